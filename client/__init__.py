@@ -1,0 +1,43 @@
+"""warptune's client and records. Importing this needs neither torch nor Triton."""
+
+from warptune._version import VERSION as __version__
+from warptune.client import Client
+from warptune.errors import InvalidInput, NotFound, Unauthorized, Unavailable, WarptuneError
+from warptune.records import (
+    Answer,
+    Device,
+    DeviceInfo,
+    Finalist,
+    Implementation,
+    Job,
+    KernelInfo,
+    Progress,
+    Provenance,
+    Published,
+    Resources,
+    Result,
+    Trial,
+)
+
+__all__ = [
+    "Answer",
+    "Client",
+    "Device",
+    "DeviceInfo",
+    "Finalist",
+    "Implementation",
+    "InvalidInput",
+    "Job",
+    "KernelInfo",
+    "NotFound",
+    "Progress",
+    "Provenance",
+    "Published",
+    "Resources",
+    "Result",
+    "Trial",
+    "Unauthorized",
+    "Unavailable",
+    "WarptuneError",
+    "__version__",
+]

@@ -1,0 +1,1 @@
+"""Search, compile, verify, time. Internal."""
