@@ -1,0 +1,42 @@
+"""How the command line and the dashboard write times, rates, problems and configs."""
+
+import json
+import math
+from collections.abc import Mapping
+
+from warptune.records import Scalar
+
+MISSING = "–"
+
+
+def format_number(value: float | None) -> str:
+    """Three significant digits or more, and never an exponent: `0.0123`, `12.3`, `1,234`."""
+    if value is None:
+        return MISSING
+    rounded = float(f"{value:.3g}")
+    decimals = max(0, 2 - math.floor(math.log10(abs(rounded)))) if rounded and math.isfinite(rounded) else 0
+    return f"{value:,.{min(decimals, 9)}f}"
+
+
+def format_time(us: float | None) -> str:
+    """Microseconds in the unit that suits them: `12.3 µs`, `1.23 ms`, `4.50 s`."""
+    if us is None:
+        return MISSING
+    for unit, size in (("µs", 1.0), ("ms", 1e3)):
+        if us / size < 999.5:
+            return f"{format_number(us / size)} {unit}"
+    return f"{format_number(us / 1e6)} s"
+
+
+def format_ratio(ratio: float | None) -> str:
+    return MISSING if ratio is None else f"{ratio:.2f}×"
+
+
+def format_value(value: Scalar) -> str:
+    """A value as it is typed on the command line."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def format_fields(fields: Mapping[str, Scalar]) -> str:
+    """A problem or a config as it is typed on the command line: `m=1 n=2 bias=false`."""
+    return " ".join(f"{name}={format_value(value)}" for name, value in fields.items())
