@@ -1,0 +1,81 @@
+"""Rules for every test: what it sees of this machine, and when it may skip."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = [
+    "pytester",
+]
+
+settings.register_profile(
+    "warptune", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("warptune")
+
+# The user's own choice of GPUs. It is kept in the environment, because xdist's workers start with the GPUs hidden.
+VISIBLE_GPUS = os.environ.setdefault("TESTS_VISIBLE_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+
+
+def show_gpus(shown):
+    if shown and VISIBLE_GPUS == "all":
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS if shown else ""
+
+
+@functools.cache
+def has_gpu():
+    """Asks a child, so that this process creates no CUDA context."""
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def needs_gpu(item):
+    return item.get_closest_marker("gpu") is not None
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.upper().startswith("WARPTUNE_")]:
+        del os.environ[name]
+    data_folder = os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="warptune-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(data_folder, ignore_errors=True))
+    os.environ["no_proxy"] = "127.0.0.1,localhost,::1"
+    show_gpus(False)
+
+
+def pytest_collection_modifyitems(items):
+    """GPU tests go first: CUDA reads the visible devices once in a process."""
+    items.sort(key=lambda item: not needs_gpu(item))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Runs before any fixture, so that the servers which fixtures start see what the test may see."""
+    show_gpus(needs_gpu(item))
+    if needs_gpu(item) and not has_gpu():
+        pytest.skip("needs a GPU, and torch sees none")
+
+
+def forbid_skip_in_ci(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"Only GPU tests may skip in CI. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if needs_gpu(item) else forbid_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip_in_ci((yield))
