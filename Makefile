@@ -1,15 +1,44 @@
 PYTHON ?= python3
-VENV := .venv
-BIN := $(VENV)/bin
+PORT ?= 8000
+BIN := .venv/bin
 # Each of these is installed as warptune.NAME, and client/ as warptune itself.
 FOLDERS := cli db kernels service tuner web
 
-.PHONY: lint
+.PHONY: install run test lint constraints
+
+install: .venv/installed
+
+run: install
+	exec $(BIN)/warptune serve --port $(PORT) $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # mypy does not follow setuptools' mapping of folders to packages, so it reads a tree of links.
-lint:
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@tree=$$(mktemp -d) && trap 'rm -r "$$tree"' EXIT && mkdir "$$tree/warptune" && \
 	ln -s "$(CURDIR)"/client/*.py $(foreach folder,$(FOLDERS),"$(CURDIR)/$(folder)") "$$tree/warptune" && \
 	cd "$$tree" && "$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p warptune
+
+# Pins what is installed now.
+constraints:
+	pins=$$(grep '^#' constraints.txt && $(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip) && \
+	echo "$$pins" > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+# uv installs torch several times faster than pip. Debian's Python makes a venv with pip only if python3-venv is there.
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warptune needs Python 3.11 or newer: make PYTHON=python3.12")'
+	if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then \
+		$(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet --constraint constraints.txt uv; \
+	elif $(PYTHON) -c 'import pip' 2>/dev/null; then \
+		$(PYTHON) -m venv --without-pip .venv && \
+		$(PYTHON) -m pip --python $(BIN)/python install --quiet --constraint constraints.txt uv; \
+	else \
+		echo "This Python has no pip. On Debian and Ubuntu: apt-get install python3-venv" >&2; exit 1; \
+	fi
