@@ -1,0 +1,5 @@
+"""Storage: the tables, their migrations, and the operations that all writers share. Imports no torch."""
+
+from warptune.db.urls import default_url
+
+__all__ = ["default_url"]

@@ -1,0 +1,67 @@
+"""Which database a URL names."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from warptune.errors import InvalidInput
+
+_FORMS = "Write sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."
+
+
+def default_url() -> str:
+    """An SQLite file in the user's data folder."""
+    return URL.create("sqlite", database=str(_default_file())).render_as_string()
+
+
+def resolve_url(text: str | None) -> URL:
+    """Checks `text`, or else `WARPTUNE_DB` or the default, and picks its driver."""
+    text = (text or os.environ.get("WARPTUNE_DB") or default_url()).strip()
+    try:
+        url = make_url(text)
+    except (ArgumentError, ValueError):
+        # The text is not repeated, as it may hold a password.
+        raise InvalidInput(f"the database's URL cannot be read. {_FORMS}", "db") from None
+    if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername in ("sqlite", "sqlite+pysqlite"):
+        return URL.create("sqlite", database=str(_sqlite_file(url)))
+    raise InvalidInput(f"{url.drivername!r} is not a supported kind of database. {_FORMS}", "db")
+
+
+def shown(url: URL) -> str:
+    """The database's name for a message, with no password."""
+    if url.drivername == "sqlite":
+        return str(url.database)
+    return url.set(drivername="postgresql").difference_update_query(["password"]).render_as_string()
+
+
+def _default_file() -> Path:
+    return platformdirs.user_data_path("warptune", appauthor=False) / "warptune.db"
+
+
+def _sqlite_file(url: URL) -> Path:
+    if url.host or url.query or not url.database or url.database == ":memory:":
+        raise InvalidInput(
+            "an SQLite URL names a file, with no host or options: sqlite:///relative/path or sqlite:////absolute/path",
+            "db",
+        )
+    try:
+        # Links are resolved so that every name of one file leads to the same scheduler lock.
+        path = Path(url.database).expanduser().resolve()
+        if path == _default_file().resolve():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            reason = "it is a folder"
+        elif not path.parent.is_dir():
+            reason = f"the folder {path.parent} does not exist"
+        elif not os.access(path.parent, os.W_OK):
+            reason = f"the folder {path.parent} is not writable"
+        else:
+            return path
+    except (OSError, RuntimeError, ValueError) as error:
+        reason = str(error)
+    raise InvalidInput(f"cannot keep a database at {url.database!r}: {reason}", "db")

@@ -1,0 +1,221 @@
+"""Everything that the routes, the pages and the serverless command line do."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from warptune.db import jobs, results, trials
+from warptune.db.counts import Counts, count
+from warptune.db.database import Database
+from warptune.db.paging import LARGEST_PAGE, Window
+from warptune.db.presence import read_presence
+from warptune.records import (
+    Answer,
+    DeviceInfo,
+    Job,
+    JobRequest,
+    KernelInfo,
+    Page,
+    Published,
+    Result,
+    Scalar,
+    State,
+    Trial,
+)
+from warptune.service.operations_catalog import Catalog
+from warptune.service.operations_devices import device_for_lookup, settled_presence, with_waiting
+from warptune.service.operations_filters import result_filter
+from warptune.service.operations_lookup import look_up
+from warptune.service.operations_publish import publish
+from warptune.service.operations_submit import job_request, submit
+
+if TYPE_CHECKING:
+    from warptune.service.scheduler import Scheduler
+
+_Item = TypeVar("_Item")
+_LONGEST_POLL_S = 0.1
+
+
+class Operations:
+    """`Client`'s methods on a database. Safe to share between threads; every method may block.
+
+    By itself it runs no job: see `serving` and `standalone` in `warptune.service.scheduler_modes`.
+    `db` defaults to `WARPTUNE_DB`, then to `default_url()`. torch is imported when a kernel is first needed.
+    """
+
+    def __init__(self, db: str | None = None, kernels: Sequence[str] = ()) -> None:
+        self.database = Database(db)
+        self.catalog = Catalog(kernels)
+        self.scheduler: Scheduler | None = None
+
+    def submit(self, request: JobRequest, *, idempotency_key: str | None = None) -> Job:
+        """Checks and queues a job. A repeated `idempotency_key` gives the job that it first made."""
+        job_id = submit(self.database, self.catalog, self.scheduler, request, idempotency_key)
+        if self.scheduler:
+            self.scheduler.adopt(job_id)
+        return self.job(job_id)
+
+    def tune(
+        self,
+        kernel: str,
+        problems: Iterable[Mapping[str, Scalar]],
+        *,
+        device: str | None = None,
+        trials: int | None = None,
+        seconds: float | None = None,
+        trial_timeout_s: float | None = None,
+        seed: int = 0,
+        only: Mapping[str, Sequence[Scalar]] | None = None,
+        configs: Iterable[Mapping[str, Scalar]] = (),
+    ) -> Job:
+        budget = {"trials": trials, "seconds": seconds, "trial_timeout_s": trial_timeout_s}
+        return self.submit(job_request(kernel, problems, configs, device=device, seed=seed, only=only, **budget))
+
+    def bench(
+        self,
+        kernel: str,
+        problems: Iterable[Mapping[str, Scalar]],
+        *,
+        device: str | None = None,
+        trial_timeout_s: float | None = None,
+        seed: int = 0,
+        configs: Iterable[Mapping[str, Scalar]] = (),
+    ) -> Job:
+        options = {"device": device, "seed": seed, "trial_timeout_s": trial_timeout_s}
+        return self.submit(job_request(kernel, problems, configs, mode="bench", **options))
+
+    def job(self, job_id: int) -> Job:
+        return with_waiting(self.database, [jobs.read_job(self.database, job_id)])[0]
+
+    def job_state(self, job_id: int) -> State:
+        """One indexed read, for polling."""
+        return jobs.read_state(self.database, job_id)
+
+    def jobs(self, *, state: str | None = None, kernel: str | None = None) -> Iterator[Job]:
+        return _all_pages(partial(self.jobs_page, state=state, kernel=kernel, limit=100))
+
+    def jobs_page(
+        self, *, state: str | None = None, kernel: str | None = None, limit: int = 100, cursor: str | None = None
+    ) -> Page[Job]:
+        """The newest first."""
+        page = jobs.list_jobs(self.database, state, kernel, Window.of(limit, cursor))
+        return Page[Job](items=with_waiting(self.database, page.items), next=page.next)
+
+    def wait(self, job_id: int, timeout: float | None = None) -> Job:
+        started, pause = time.monotonic(), 0.01
+        while (state := self.job_state(job_id)) in jobs.ACTIVE:
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise TimeoutError(f"job {job_id} is still {state} after {timeout:g} s")
+            time.sleep(pause)
+            pause = min(pause * 1.2, _LONGEST_POLL_S)
+        return self.job(job_id)
+
+    def cancel(self, job_id: int) -> Job:
+        """Ends the job at once, and keeps its trials and results. A job that has ended stays as it is."""
+        jobs.cancel_job(self.database, job_id)
+        if self.scheduler:
+            self.scheduler.wake()
+        return self.job(job_id)
+
+    def trials(self, job_id: int, *, status: str | None = None) -> Iterator[Trial]:
+        return _all_pages(partial(self.trials_page, job_id, status=status, limit=LARGEST_PAGE))
+
+    def trials_page(
+        self, job_id: int, *, status: str | None = None, limit: int = 100, cursor: str | None = None
+    ) -> Page[Trial]:
+        """In the order in which they ended."""
+        window = Window.of(limit, cursor)
+        kept, following = window.cut(trials.list_trials(self.database, job_id, status, window), lambda pair: pair[0])
+        return Page[Trial](items=[trial for _, trial in kept], next=following)
+
+    def trials_after(
+        self, job_id: int, cursor: str | None = None, *, limit: int = LARGEST_PAGE
+    ) -> list[tuple[str, Trial]]:
+        """The trials stored since `cursor`, each with the cursor that follows it. None is ever skipped.
+
+        Read `job_state` first: once it says that the job has ended, no trial is added.
+        """
+        found = trials.list_trials(self.database, job_id, None, Window.of(limit, cursor))
+        return [(str(trial_id), trial) for trial_id, trial in found[:limit]]
+
+    def best(
+        self,
+        kernel: str,
+        problem: Mapping[str, Scalar],
+        *,
+        device: str | None = None,
+        triton: str | None = None,
+        fingerprints: Iterable[str] = (),
+    ) -> Answer:
+        """Values may be strings, as from a query. `{"_problem": JSON}` stands for the fields in that JSON."""
+        chosen = partial(device_for_lookup, self.database, self.scheduler, device)
+        return look_up(self.database, self.catalog, kernel, problem, chosen, triton, list(fingerprints) or None)
+
+    def results(
+        self,
+        *,
+        kernel: str | None = None,
+        device: str | None = None,
+        problem: Mapping[str, Scalar] | None = None,
+        winners: bool = False,
+    ) -> Iterator[Result]:
+        return _all_pages(
+            partial(
+                self.results_page, kernel=kernel, device=device, problem=problem, winners=winners, limit=LARGEST_PAGE
+            )
+        )
+
+    def results_page(
+        self,
+        *,
+        kernel: str | None = None,
+        device: str | None = None,
+        problem: Mapping[str, Scalar] | None = None,
+        winners: bool = False,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> Page[Result]:
+        """The newest first. `problem` has bare field names, and its values may be strings."""
+        window = Window.of(limit, cursor)
+        wanted = result_filter(self.database, self.catalog, kernel, device, problem or {}, winners)
+        return results.list_results(self.database, wanted, window)
+
+    def publish(self, result: Result, *, imported: bool = False) -> Published:
+        return publish(self.database, self.catalog, result, "imported" if imported else "published")
+
+    def devices(self, *, wait: bool = True) -> list[DeviceInfo]:
+        """Attached devices first. With `wait`, workers that are starting get a moment to appear."""
+        return (settled_presence(self.database, self.scheduler) if wait else read_presence(self.database)).devices
+
+    def kernels(self) -> list[KernelInfo]:
+        return self.catalog.descriptions()
+
+    def kernel(self, name: str) -> KernelInfo:
+        return self.catalog.description(name)
+
+    def counts(self) -> Counts:
+        """For metrics: `.jobs` by state, `.trials` by status, `.results` by source, and `.queued_problems`."""
+        return count(self.database)
+
+    def ping(self) -> None:
+        """Raises `Unavailable` unless the database answers."""
+        self.database.ping()
+
+    def close(self) -> None:
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _all_pages(fetch: Callable[..., Page[_Item]]) -> Iterator[_Item]:
+    cursor = None
+    while True:
+        page = fetch(cursor=cursor)
+        yield from page.items
+        if (cursor := page.next) is None:
+            return
