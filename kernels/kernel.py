@@ -1,0 +1,106 @@
+"""The `Kernel` interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import pydantic
+import torch
+
+from warptune.records import Config, Device, Scalar
+
+EXACT_MARK = "warptune: matched exactly"
+# An integer that is no size, so `nearest` never ranges over it: `heads: Exact`, or `Annotated[PositiveInt, Exact]`.
+Exact = Annotated[int, EXACT_MARK]
+
+Choices = Mapping[str, Sequence[Scalar]]
+
+
+class Cost(NamedTuple):
+    """The arithmetic that a problem needs, and the fewest bytes that it must move."""
+
+    flops: float
+    bytes_moved: float
+
+
+class Tolerance(NamedTuple):
+    """An element passes within `relative * abs(expected) + of_rms * rms(expected) + absolute`."""
+
+    relative: float = 0.0
+    of_rms: float = 0.0
+    absolute: float = 0.0
+
+
+class Kernel(ABC):
+    """An operation with its problem schema, space, reference and launcher.
+
+    `space`, `rejects`, `skips`, `default` and `cost` must work with no GPU.
+    """
+
+    name: ClassVar[str]
+    Problem: ClassVar[type[pydantic.BaseModel]]
+    # Parameters added after results were stored, each with the value that those results' configs take.
+    added_parameters: ClassVar[Mapping[str, Scalar]] = {}
+
+    @abstractmethod
+    def space(self, problem: Any, device: Device) -> Choices | Sequence[Choices]:
+        """Each parameter's values, or a list of such spaces with `implementation` naming each."""
+
+    @abstractmethod
+    def inputs(self, problem: Any, torch_device: torch.device) -> Sequence[Any]:
+        """Random inputs. The generator is seeded. `torch_device` may be `meta`."""
+
+    @abstractmethod
+    def output(self, problem: Any, torch_device: torch.device) -> Any:
+        """An empty output tensor, or a tuple of them."""
+
+    @abstractmethod
+    def reference(self, problem: Any, *inputs: Any, **_: Any) -> Any:
+        """What the output should hold, computed by PyTorch in higher precision."""
+
+    @abstractmethod
+    def launch(self, problem: Any, config: Config, out: Any, *inputs: Any, **_: Any) -> None:
+        """Starts the kernels. It may allocate workspace, but reads no tensor's values on the host."""
+
+    def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
+        """Why this config is illegal, or None."""
+        return None
+
+    def skips(self, problem: Any, config: Config, device: Device) -> bool:
+        """Whether a legal config is not worth a trial. It can still be served, or asked for by name."""
+        return False
+
+    def default(self, problem: Any, device: Device) -> Config | None:
+        """The config to use where nothing is stored. None means the first legal one."""
+        return None
+
+    def initial(self, problem: Any, *inputs: Any, **_: Any) -> Any:
+        """The outputs' starting values, restored before each run. None for an output that is only written."""
+        return None
+
+    def prepare(self, problem: Any, config: Config, *inputs: Any, **_: Any) -> Sequence[Any]:
+        """The inputs as `launch` wants them. Untimed, so only for work done once, such as packing weights."""
+        return inputs
+
+    def baselines(self, problem: Any, *inputs: Any, **_: Any) -> Mapping[str, Callable[[], object]]:
+        """Rivals to race, by name. Each is called with no arguments and leaves the inputs unchanged."""
+        return {}
+
+    def cost(self, problem: Any) -> Cost | None:
+        return None
+
+    def tolerance(self, problem: Any) -> Tolerance | float | Sequence[Tolerance | float | None] | None:
+        """The error allowed, for all outputs or for each. A number sets `relative` and `of_rms`; None goes by dtype."""
+        return None
+
+    def suites(self) -> Mapping[str, Sequence[Mapping[str, Scalar]]]:
+        """Named lists of problems. `warptune selftest` runs the one named `selftest`."""
+        return {}
+
+    def code(self, problem: Any, config: Config) -> Sequence[object]:
+        """The functions that run this config. Its fingerprint covers them and the project code that they reach."""
+        return (self.prepare, self.launch)
+
+    def run_on_hardware(self, implementation: str, target: str) -> bool | None:
+        """False for an implementation that its authors have only compiled for this target. None if undeclared."""
+        return None

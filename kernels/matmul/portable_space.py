@@ -1,0 +1,116 @@
+"""The portable matmul's configs: which exist, which are legal, which are worth a trial, and the default."""
+
+from typing import Any
+
+from warptune.kernels.kernel import Choices
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.parts.sizes import ceil_div, covering_block
+from warptune.kernels.targets import Target, target_of
+from warptune.records import Config, Device, Scalar
+
+_MOST_ACCUMULATORS = 128  # for each thread; twice as many spill
+_BARRIER_BYTES = 1024
+_MOST_INTERPRETED_STEPS = 1024
+
+
+def space(device: Device) -> Choices:
+    target = target_of(device)
+    choices: dict[str, list[Scalar]] = {
+        "implementation": ["portable"],
+        "block_m": [16, 32, 64, 128, 256],
+        "block_n": [16, 32, 64, 128, 256],
+        "block_k": [16, 32, 64, 128, 256],
+        "num_warps": [2, 4, 8],
+        "num_stages": [1, 2, 3] if target.backend == "hip" else [2, 3, 4, 5, 6, 8],
+        "group_m": [1, 4, 8, 16, 32],
+        "persistent": [False, True],
+        "loads": ["pointer", "tma"] if "tma" in target.features else ["pointer"],
+        "split_k": [1, 2, 3, 4, 8, 16],
+        "store_chunks": [1, 2, 4],
+    }
+    if target.backend == "hip":
+        choices["waves_per_eu"] = [0, 1, 2, 4]
+    if "mfma" in target.features:
+        choices["matrix_instr_nonkdim"] = [16, 32]
+        choices["kpack"] = [1] if target.name == "gfx950" else [1, 2]
+    return choices
+
+
+def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> str | None:
+    target = target_of(device)
+    block_m, block_n = config["block_m"], config["block_n"]
+    if config["loads"] == "tma" and (obstacle := problem.tma_obstacle()):
+        return obstacle
+    if block_m * block_n > _MOST_ACCUMULATORS * config["num_warps"] * target.warp_size:
+        return f"a {block_m}×{block_n} accumulator does not fit in the registers of {config['num_warps']} warps"
+    if block_n < 16 * config["store_chunks"]:
+        return "a store chunk needs 16 columns"
+    if config.get("matrix_instr_nonkdim", 0) > min(block_m, block_n):
+        return "the MFMA instruction is larger than the tile"
+    if (needed := _shared_bytes(problem, config, target)) > target.shared_bytes:
+        return f"it needs up to {needed:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
+    return None
+
+
+def _shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target) -> int:
+    """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
+    block_m, block_n, size = config["block_m"], config["block_n"], problem.element_bytes
+    stage = (block_m + block_n) * config["block_k"] * size
+    stages = max(1, config["num_stages"] - 1) if target.backend == "hip" else config["num_stages"]
+    writing = block_m * block_n * 4 if config["split_k"] > 1 else block_m * block_n * size // config["store_chunks"]
+    barriers = _BARRIER_BYTES if target.backend == "cuda" else 0
+    # A persistent program writes one tile while it loads the next; otherwise the two share memory.
+    return barriers + (stages * stage + writing if config["persistent"] else max(stages * stage, writing))
+
+
+def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> bool:
+    block_m, block_n, block_k, splits = config["block_m"], config["block_n"], config["block_k"], config["split_k"]
+    tile_rows = ceil_div(problem.m, block_m)
+    tiles, steps = tile_rows * ceil_div(problem.n, block_n), ceil_div(problem.k, block_k)
+    oversized = any(
+        block > covering_block(size)
+        for block, size in ((block_m, problem.m), (block_n, problem.n), (block_k, problem.k))
+    )
+    if oversized or splits > steps:
+        return True
+    if target_of(device).backend == "cpu":
+        return tiles * max(steps, splits) > _MOST_INTERPRETED_STEPS
+    # Unrolled scalar FMAs: large tiles take minutes to build, and spill.
+    unrolled = problem.dtype == "float32" and block_m * block_n * block_k > 2**16 * config["num_warps"]
+    return (
+        unrolled
+        or (splits > 1 and (tiles * splits > 8 * device.sm_count or steps < 2 * splits))
+        or (config["persistent"] and tiles * splits <= device.sm_count)
+        or (config["store_chunks"] > 1 and not (config["persistent"] and block_m * block_n >= 128 * 128))
+        or (config["group_m"] > 1 and (tiles <= device.sm_count or config["group_m"] > 2 * tile_rows))
+    )
+
+
+def default(problem: MatmulProblem, device: Device) -> Config:
+    """The largest tile that still occupies most SMs, with as many stages as fit."""
+    target = target_of(device)
+    tma = "tma" in target.features and problem.tma_obstacle() is None
+    roomy = target.shared_bytes > 200_000 and problem.element_bytes == 2
+    for height, width in [(128, 256)] * roomy + [(128, 128), (64, 128), (64, 64), (64, 32)]:
+        block_m, block_n = min(height, covering_block(problem.m)), min(width, covering_block(problem.n))
+        tiles = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n)
+        if tiles >= 0.7 * device.sm_count and block_n <= 4 * block_m:
+            break
+    persistent = tma and tiles > device.sm_count and block_m * block_n >= 128 * 128
+    depth_bytes = 512 if block_m + block_n <= 64 else 256 if block_m + block_n <= 128 else 128
+    choices = space(device)
+    config: dict[str, Any] = {name: values[0] for name, values in choices.items()} | {
+        "block_m": block_m,
+        "block_n": block_n,
+        "block_k": min(
+            32 if problem.dtype == "float32" else depth_bytes // problem.element_bytes, covering_block(problem.k)
+        ),
+        "num_warps": 8 if block_m * block_n > 128 * 128 else 4,
+        "group_m": 8 if tiles > device.sm_count and problem.m > 4 * block_m else 1,
+        "persistent": persistent,
+        "loads": "tma" if tma and block_m >= 64 else "pointer",
+    }
+    for stages in choices["num_stages"][:4]:
+        if rejects(problem, config | {"num_stages": stages}, device) is None:
+            config["num_stages"] = stages
+    return config

@@ -1,0 +1,12 @@
+"""Arithmetic on sizes, for the host. Triton's own versions are too slow to call for every config of a space."""
+
+SMALLEST_BLOCK = 16
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def covering_block(size: int) -> int:
+    """The smallest block that covers `size` in one piece."""
+    return max(SMALLEST_BLOCK, 1 << (size - 1).bit_length())

@@ -1,0 +1,152 @@
+"""Parsing a kernel's problems, and the keys that they are stored under."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from warptune.errors import InvalidInput, unknown_name
+from warptune.kernels.kernel import EXACT_MARK, Exact, Kernel
+from warptune.kernels.scalars import index_of, spelled
+from warptune.records import Problem, Scalar
+
+_LARGEST_INTEGER = 2**53  # the largest that every JSON reader holds exactly
+_LONGEST_TEXT = 200
+
+
+def parse_problem(kernel: Kernel, fields: Mapping[str, object]) -> BaseModel:
+    """The kernel's own problem object. Values may be text, as a query or a command line gives them."""
+    typed = {name: _typed(name, _field(kernel, name), value) for name, value in fields.items()}
+    try:
+        problem = kernel.Problem.model_validate(typed, by_name=True)
+    except ValidationError as error:
+        raise _explained(kernel, error) from None
+    for name, value in problem_fields(problem).items():
+        _check_storable(name, getattr(problem, name) if value is None else value)
+    return problem
+
+
+def parse_field(kernel: Kernel, name: str, text: object) -> Scalar:
+    """One field's value, as `problem_fields` would give it."""
+    field = _field(kernel, name)
+    adapter: TypeAdapter[Any] = TypeAdapter(field.rebuild_annotation())
+    try:
+        value: Scalar = adapter.dump_python(adapter.validate_python(_typed(name, field, text)), mode="json")
+    except ValidationError as error:
+        raise _explained(kernel, error, name) from None
+    _check_storable(name, value)
+    return value
+
+
+def problem_fields(problem: BaseModel) -> Problem:
+    """Every field, with the defaults filled in."""
+    return problem.model_dump(mode="json", by_alias=False, include=set(type(problem).model_fields))
+
+
+def problem_key(problem: BaseModel) -> str:
+    """Defaults are left out, so that a field added later leaves the keys of stored problems as they are."""
+    return _key(problem, without=frozenset())
+
+
+def family_key(problem: BaseModel) -> str:
+    """The same for problems that differ only in their sizes."""
+    return _key(problem, without=frozenset(sizes(problem)))
+
+
+def sizes(problem: BaseModel) -> dict[str, int]:
+    values = {name: getattr(problem, name) for name in _size_fields(type(problem))}
+    return {name: value for name, value in values.items() if type(value) is int}
+
+
+def distance(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
+    """How many doublings lie between two sets of sizes."""
+    return math.hypot(*(_doublings(ours.get(name, 0)) - _doublings(theirs.get(name, 0)) for name in {*ours, *theirs}))
+
+
+def suites(kernel: Kernel) -> dict[str, list[Problem]]:
+    declared: Any = kernel.suites
+    return {name: list(map(dict, listed)) for name, listed in (declared() if callable(declared) else declared).items()}
+
+
+def suite(kernel: Kernel, name: str) -> list[Problem]:
+    known = suites(kernel)
+    if name not in known:
+        raise InvalidInput(unknown_name(f"{kernel.name} suite", name, known), "suite")
+    return known[name]
+
+
+def _doublings(size: int) -> float:
+    return math.log2(size) if size > 0 else -1 - math.log2(1 - size)
+
+
+def _key(problem: BaseModel, without: frozenset[str]) -> str:
+    names = set(type(problem).model_fields) - without
+    given = problem.model_dump(mode="json", by_alias=False, include=names, exclude_defaults=True)
+    return json.dumps(given, sort_keys=True, separators=(",", ":"))
+
+
+def _field(kernel: Kernel, name: str) -> FieldInfo:
+    known = kernel.Problem.model_fields
+    if name not in known:
+        raise InvalidInput(unknown_name(f"{kernel.name} field", name, known), name)
+    return known[name]
+
+
+def _parts(annotation: object) -> Iterator[object]:
+    """An annotation and all that is nested in it."""
+    yield annotation
+    if get_origin(annotation) is not Literal:
+        for argument in get_args(annotation):
+            yield from _parts(argument)
+
+
+@cache
+def _size_fields(schema: type[BaseModel]) -> tuple[str, ...]:
+    def is_size(field: FieldInfo) -> bool:
+        parts = [*_parts(field.annotation), *field.metadata]
+        return int in parts and EXACT_MARK not in parts and Exact not in parts
+
+    return tuple(name for name, field in schema.model_fields.items() if is_size(field))
+
+
+def _typed(name: str, field: FieldInfo, value: object) -> object:
+    """Mends the two things that Pydantic's lax mode gets wrong here: true is no size, and "2" is `Literal[2]`."""
+    parts = list(_parts(field.annotation))
+    if isinstance(value, bool) and int in parts and bool not in parts:
+        raise InvalidInput(f"{name} must be an integer, not {spelled(value)}", name)
+    choices = [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]
+    if type(None) in parts and str not in parts:
+        choices.append(None)
+    place = index_of(value, choices) if choices and isinstance(value, str) else None
+    return value if place is None else choices[place]
+
+
+def _check_storable(name: str, value: object) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidInput(f"{name} must be a finite number", name)
+    if isinstance(value, int) and abs(value) > _LARGEST_INTEGER:
+        raise InvalidInput(f"{name} is too large: the limit is {_LARGEST_INTEGER}", name)
+    if isinstance(value, str) and (len(value) > _LONGEST_TEXT or not value.isprintable()):
+        raise InvalidInput(f"{name} must be printable text of at most {_LONGEST_TEXT} characters", name)
+
+
+def _explained(kernel: Kernel, error: ValidationError, field: str | None = None) -> InvalidInput:
+    faults = error.errors()
+    names = [field or (str(fault["loc"][0]) if fault["loc"] else None) for fault in faults]
+    if missing := [str(name) for name, fault in zip(names, faults, strict=True) if fault["type"] == "missing"]:
+        return InvalidInput(f"a {kernel.name} problem needs {', '.join(missing)}", missing[0])
+    name, message = names[0], faults[0]["msg"].removeprefix("Value error, ")
+    if name is None:
+        return InvalidInput(message)
+    given = ascii(faults[0]["input"])[:80]
+    return InvalidInput(f"{name} is {given}: {message[0].lower()}{message[1:]}", name)
+
+
+def is_scalar_field(field: FieldInfo) -> bool:
+    containers = (list, tuple, dict, set, frozenset, BaseModel)
+    types = [get_origin(part) or part for part in _parts(field.annotation) if get_origin(part) is not Annotated]
+    return not any(isinstance(part, type) and issubclass(part, containers) for part in types)

@@ -1,0 +1,116 @@
+"""Finds kernels: the built-in ones, entry points, and the files and modules that the operator names."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from pydantic import BaseModel
+
+from warptune.errors import InvalidInput, NotFound, WarptuneError, unknown_name
+from warptune.kernels.faults import summary
+from warptune.kernels.kernel import Kernel
+from warptune.kernels.matmul import Matmul
+from warptune.kernels.problems import is_scalar_field
+
+ENTRY_POINT_GROUP = "warptune.kernels"
+_BUILT_IN: tuple[type[Kernel], ...] = (Matmul,)
+
+
+class Registry:
+    def __init__(self, sources: Sequence[str] = ()) -> None:
+        self._kernels: dict[str, Kernel] = {}
+        for built_in in _BUILT_IN:
+            self._add(built_in)
+        for origin in (*importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), *sources):
+            name = origin if isinstance(origin, str) else f"the entry point {origin.name}"
+            try:
+                for kernel_class in _classes_in(_imported(origin) if isinstance(origin, str) else origin.load()):
+                    self._add(kernel_class)
+            except (Exception, SystemExit) as error:
+                reason = str(error) if isinstance(error, WarptuneError) else summary(error)
+                raise InvalidInput(f"cannot load kernels from {name}: {reason}", "kernels") from error
+
+    def get(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            raise NotFound(unknown_name("kernel", name, self._kernels), "kernel")
+        return self._kernels[name]
+
+    def __iter__(self) -> Iterator[Kernel]:
+        return iter(self._kernels.values())
+
+    def _add(self, kernel_class: type[Kernel]) -> None:
+        _check(kernel_class)
+        taken = self._kernels.get(kernel_class.name)
+        if taken is None:
+            self._kernels[kernel_class.name] = kernel_class()
+        elif type(taken) is not kernel_class:
+            raise InvalidInput(f"the name {kernel_class.name!r} is taken by {type(taken).__qualname__}")
+
+
+def _imported(source: str) -> ModuleType:
+    if not source.endswith(".py") and "/" not in source:
+        if "" not in sys.path:
+            sys.path.append("")
+        return importlib.import_module(source)
+    path = Path(source).expanduser().resolve()
+    if not path.is_file():
+        raise InvalidInput("there is no such file")
+    # The file may import its neighbours, as it could if run as a script. They come last, so they shadow nothing.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    name = _module_name(path)
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        if spec is None or spec.loader is None:
+            raise InvalidInput("it is no Python file")
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _module_name(path: Path) -> str:
+    """The file's own name if that imports this very file, so that a neighbour's import of it loads no second copy."""
+    if path.stem.isidentifier():
+        spec = importlib.util.find_spec(path.stem)
+        if spec is not None and spec.origin is not None and Path(spec.origin).resolve() == path:
+            return path.stem
+    return f"kernels_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+
+
+def _classes_in(loaded: object) -> list[type[Kernel]]:
+    """The named kernels in a module. A class with no name is a base for others."""
+    members = vars(loaded).values() if isinstance(loaded, ModuleType) else [loaded]
+    classes = [member for member in members if isinstance(member, type) and issubclass(member, Kernel)]
+    named = [found for found in classes if "name" in vars(found)]
+    if not named:
+        raise InvalidInput("it has no subclass of warptune.kernels.Kernel with a `name`")
+    return named
+
+
+def _check(kernel_class: type[Kernel]) -> None:
+    title = kernel_class.__qualname__
+    if not isinstance(kernel_class.name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", kernel_class.name, re.ASCII):
+        raise InvalidInput(f"{title}.name must be up to 100 letters, digits, '_', '.' and '-'")
+    if inspect.isabstract(kernel_class):
+        raise InvalidInput(f"{title} lacks {', '.join(sorted(kernel_class.__abstractmethods__))}")
+    schema = getattr(kernel_class, "Problem", None)
+    if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+        raise InvalidInput(f"{title}.Problem must be a Pydantic model")
+    # Pydantic keeps annotated names that start with "_" out of the fields.
+    for name in (*schema.model_fields, *inspect.get_annotations(schema)):
+        if name == "device" or name.startswith("_"):
+            raise InvalidInput(f"{title}.Problem cannot have the field {name!r}: lookups keep that name for themselves")
+    for name, field in schema.model_fields.items():
+        if not is_scalar_field(field):
+            raise InvalidInput(f"{title}.Problem.{name} must be a scalar: a number, a string or a boolean")

@@ -1,0 +1,78 @@
+"""GPU architectures and their limits. Nothing here needs hardware."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from warptune.errors import InvalidInput, unknown_name
+from warptune.records import INTERPRETER, Device
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """An architecture. `shared_bytes` is the most shared memory (LDS) that one program may use."""
+
+    name: str
+    shared_bytes: int
+    features: frozenset[str] = frozenset()
+    warp_size: int = 32
+
+    @property
+    def backend(self) -> str:
+        """Triton's name for the back end, or `cpu` for the interpreter."""
+        return "cuda" if self.name.startswith("sm_") else "hip" if self.name.startswith("gfx") else "cpu"
+
+
+def _target(name: str, shared_kib: int, features: str, warp_size: int = 32) -> Target:
+    return Target(name, shared_kib * KIB, frozenset(features.split()), warp_size)
+
+
+# Each with the SM or CU count of a common card, for its nominal device.
+_KNOWN = [
+    (_target("sm_80", 163, "tf32"), 108),
+    (_target("sm_86", 99, "tf32"), 84),
+    (_target("sm_89", 99, "tf32"), 142),
+    (_target("sm_90", 227, "tf32 tma wgmma"), 132),
+    (_target("sm_100", 227, "tf32 tma tcgen05"), 148),
+    (_target("sm_103", 227, "tf32 tma tcgen05"), 148),
+    (_target("sm_120", 99, "tf32 tma"), 170),
+    (_target("gfx90a", 64, "mfma", warp_size=64), 104),
+    (_target("gfx942", 64, "tf32 mfma", warp_size=64), 304),
+    (_target("gfx950", 160, "mfma", warp_size=64), 256),
+    (_target("gfx1100", 64, "wmma"), 96),
+    (_target("gfx1201", 64, "wmma"), 64),
+]
+TARGETS = {target.name: target for target, _ in _KNOWN}
+TENSOR_MEMORY_COLUMNS = 512
+
+# The interpreter runs tensor descriptors. A few "SMs" make persistent programs loop on small problems.
+_INTERPRETER_TARGET = _target("cpu", 227, "tf32 tma")
+INTERPRETER_DEVICE = Device(name=INTERPRETER, target=_INTERPRETER_TARGET.name, sm_count=3)
+
+
+def target_of(device: Device) -> Target:
+    """The device's architecture. One that is not listed gets limits that every GPU of its maker meets."""
+    return _named(device.target)
+
+
+@lru_cache(maxsize=64)
+def _named(name: str) -> Target:
+    if name == _INTERPRETER_TARGET.name:
+        return _INTERPRETER_TARGET
+    if name in TARGETS:
+        return TARGETS[name]
+    if re.fullmatch(r"sm_\d{2,3}", name):
+        return _target(name, 48, "")
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", name):
+        return _target(name, 64, "", warp_size=64 if name.startswith("gfx9") else 32)
+    raise InvalidInput(unknown_name("target", name, TARGETS), "target")
+
+
+def nominal_device(target: str) -> Device:
+    """A stand-in for any card of this architecture."""
+    for known, sm_count in _KNOWN:
+        if known.name == target.lower():
+            return Device(name=known.name, target=known.name, sm_count=sm_count)
+    raise InvalidInput(unknown_name("target", target, TARGETS), "target")
