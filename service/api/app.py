@@ -1,0 +1,38 @@
+"""The application: routes, pages and middleware put together."""
+
+import threading
+
+from fastapi import FastAPI
+
+from warptune import __version__
+from warptune.service.api import catalog, jobs, monitoring, results
+from warptune.service.api.access import AccessControl
+from warptune.service.api.errors import handle_errors
+from warptune.service.api.openapi import complete_openapi
+from warptune.service.operations import Operations
+from warptune.service.settings import Settings
+from warptune.web.pages import add_pages
+
+
+def create_app(operations: Operations, settings: Settings, host: str, stopping: threading.Event) -> FastAPI:
+    """`host` is the name that it is served under. Event streams end once `stopping` is set."""
+    app = FastAPI(
+        title="warptune",
+        summary="A benchmarking and autotuning service for Triton GPU kernels",
+        version=__version__,
+        # FastAPI's own pages of documentation load their scripts from a CDN.
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.operations = operations
+    app.state.stopping = stopping
+    app.state.metrics = monitoring.metrics_registry(operations)
+    for routes in (results, jobs, catalog, monitoring):
+        app.include_router(routes.router)
+    add_pages(app, operations)
+    handle_errors(app)
+    app.add_middleware(AccessControl, settings=settings, host=host)
+    app.add_middleware(monitoring.RequestMetrics, registry=app.state.metrics)
+    complete_openapi(app, settings.wants_token)
+    return app

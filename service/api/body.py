@@ -1,0 +1,88 @@
+"""Reading a request's JSON body, within limits."""
+
+import codecs
+import math
+from typing import Any, get_args
+
+import pydantic_core
+from fastapi import Request
+from pydantic import BaseModel
+from starlette.requests import ClientDisconnect
+
+from warptune.errors import InvalidInput, unknown_name
+from warptune.service.api.errors import Refusal, field_path
+
+MAX_BODY_BYTES = 4 * 2**20
+_Steps = tuple[str | int, ...]
+
+
+class JsonRequest(Request):
+    """A request whose body `read` has checked. FastAPI then validates what it gets from `json`."""
+
+    _content: bytes
+    _document: Any
+
+    async def read(self, model: type[BaseModel]) -> None:
+        media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if media_type != "application/json":
+            raise Refusal(415, "the body must be JSON. Send `Content-Type: application/json`.", "Content-Type")
+        self._content = await self._read_within_limit()
+        try:
+            self._document = pydantic_core.from_json(self._content.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise Refusal(400, f"body: must be valid JSON in UTF-8; {error}.", "body") from None
+        if not isinstance(self._document, dict):
+            raise InvalidInput(f"body: must be a JSON object with fields of: {', '.join(model.model_fields)}.", "body")
+        _check(self._document, model, ())
+
+    async def body(self) -> bytes:
+        return self._content
+
+    async def json(self) -> Any:
+        return self._document
+
+    async def _read_within_limit(self) -> bytes:
+        too_large = Refusal(413, f"body: the limit is {MAX_BODY_BYTES // 2**20} MiB. Split the request.", "body")
+        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        content = bytearray()
+        try:
+            async for chunk in self.stream():
+                content += chunk
+                if len(content) > MAX_BODY_BYTES:
+                    raise too_large
+        except ClientDisconnect:
+            raise Refusal(400, "body: the connection closed before its end.", "body") from None
+        return bytes(content)
+
+
+def _check(value: object, model: type[BaseModel] | None, steps: _Steps) -> None:
+    """Refuses the fields that `model` would ignore, and the values that a database cannot store."""
+    if isinstance(value, dict):
+        known = model.model_fields if model else {}
+        for name, item in value.items():
+            if model and name not in known:
+                raise InvalidInput(unknown_name("field", name, known), field_path((*steps, name)))
+            _check(name, None, steps)
+            _check(item, _model_in(known[name].annotation) if model else None, (*steps, name))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            _check(item, model, (*steps, index))
+    elif fault := _fault_of(value):
+        raise InvalidInput(f"{field_path(steps)}: {fault}.", field_path(steps))
+
+
+def _fault_of(value: object) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"must be a finite number; got {value}"
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        return "is too large: an integer must fit in 64 bits"
+    if isinstance(value, str) and "\0" in value:
+        return "must not contain the NUL character"
+    return None
+
+
+def _model_in(annotation: object) -> type[BaseModel] | None:
+    """The record type in `Record`, `Record | None` or `list[Record]`."""
+    candidates = (annotation, *get_args(annotation))
+    return next((kind for kind in candidates if isinstance(kind, type) and issubclass(kind, BaseModel)), None)

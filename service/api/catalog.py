@@ -1,0 +1,26 @@
+"""The routes that say which kernels and devices there are."""
+
+from fastapi import APIRouter
+
+from warptune.records import DeviceInfo, KernelInfo, Page
+from warptune.service.api.parameters import Paging, Service
+from warptune.service.api.strict import StrictRoute
+
+router = APIRouter(prefix="/v1", tags=["catalog"], route_class=StrictRoute)
+
+
+@router.get("/kernels")
+def list_kernels(service: Service, paging: Paging) -> Page[KernelInfo]:
+    return paging.of(service.kernels())
+
+
+@router.get("/kernels/{name}")
+def get_kernel(service: Service, name: str) -> KernelInfo:
+    """Adds the kernel's spaces and source."""
+    return service.kernel(name)
+
+
+@router.get("/devices")
+def list_devices(service: Service, paging: Paging) -> Page[DeviceInfo]:
+    """Those that are attached, then those that only have results."""
+    return paging.of(service.devices())

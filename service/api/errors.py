@@ -1,0 +1,110 @@
+"""Every error as RFC 9457's `application/problem+json`, or as a page for a browser."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from warptune.errors import InvalidInput, NotFound, WarptuneError
+from warptune.web.render import error_page
+
+MEDIA_TYPE = "application/problem+json"
+_LONGEST_ECHO = 80
+_log = logging.getLogger(__name__)
+
+
+class ProblemDetails(BaseModel):
+    """An error, in the form of RFC 9457."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str = Field(description="The cause and the remedy")
+    field: str | None = Field(description="The part of the request to change, where one is to blame")
+
+
+class Refusal(InvalidInput):
+    """A request refused for a reason that has an HTTP status of its own."""
+
+    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+        super().__init__(message, field)
+        self.status = status
+
+
+def error_response(request: Request, status: int, detail: str, field: str | None = None) -> Response:
+    title = HTTPStatus(status).phrase
+    if "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/v1/"):
+        return error_page(request, status, title, detail)
+    body = ProblemDetails(title=title, status=status, detail=detail, field=field)
+    return Response(body.model_dump_json(), status, media_type=MEDIA_TYPE)
+
+
+def field_path(steps: Iterable[str | int]) -> str:
+    """`problems[0].m` for `("problems", 0, "m")`."""
+    parts = (f"[{step}]" if isinstance(step, int) else f".{step[:_LONGEST_ECHO]}" for step in steps)
+    return "".join(parts).removeprefix(".")
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (WarptuneError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    match error:
+        case Refusal():
+            return error_response(request, error.status, str(error), error.field)
+        case InvalidInput():
+            return error_response(request, 404 if isinstance(error, NotFound) else 422, str(error), error.field)
+        case RequestValidationError():
+            return error_response(request, 422, *_explain(error))
+        case HTTPException():
+            response = error_response(request, error.status_code, _routing_detail(request, error))
+            response.headers.update(error.headers or {})
+            return response
+        case WarptuneError():
+            _log.error("%s %r: %s", request.method, request.scope["path"], error)
+            return error_response(request, 503, str(error))
+    return error_response(request, 500, "the service failed on this request. Its log has the cause.")
+
+
+def _routing_detail(request: Request, error: HTTPException) -> str:
+    path = request.scope["path"][:_LONGEST_ECHO]
+    if error.status_code == 404:
+        return f"nothing is at {path!r}. /openapi.json lists the routes."
+    if error.status_code == 405:
+        return f"{path!r} does not take {request.method}. /openapi.json lists its methods."
+    return error.detail
+
+
+def _explain(failure: RequestValidationError) -> tuple[str, str]:
+    """The first complaint as a detail and its field."""
+    error = failure.errors()[0]
+    place, *steps = error["loc"]
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "must").replace("should", "must")
+    if place == "body" and error["type"] != "missing":
+        present = _steps_into(failure.body, steps)
+        if present != steps:
+            # The further step names a member of a union, and the records' only union is the scalar.
+            steps, message = present, "must be a number, a string, a boolean or null"
+    field = field_path(steps) or place
+    if error["type"] == "missing":
+        return f"{field}: is required. Add it to the request.", field
+    given = error.get("input")
+    echo = "" if isinstance(given, Mapping | list) else f"; got {repr(given)[:_LONGEST_ECHO]}"
+    return f"{field}: {message[:1].lower()}{message[1:]}{echo}.", field
+
+
+def _steps_into(value: Any, steps: list[str | int]) -> list[str | int]:
+    """The leading `steps` that lead somewhere in `value`."""
+    for count, step in enumerate(steps):
+        try:
+            value = value[step]
+        except (LookupError, TypeError):
+            return steps[:count]
+    return steps

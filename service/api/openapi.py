@@ -1,0 +1,43 @@
+"""Corrections to the OpenAPI document that FastAPI generates."""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from warptune.service.api.access import OPEN_PATHS
+from warptune.service.api.errors import MEDIA_TYPE, ProblemDetails
+from warptune.service.api.strict import PROBLEM_PREFIX
+
+_ERROR = {"content": {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
+
+
+def complete_openapi(app: FastAPI, wants_token: bool) -> None:
+    """Adds what FastAPI cannot see: our errors, the token, and the parameters that a kernel defines."""
+    document = app.openapi()
+    schemas = document["components"]["schemas"]
+    for unused in ("HTTPValidationError", "ValidationError"):
+        schemas.pop(unused, None)
+    schemas["ProblemDetails"] = ProblemDetails.model_json_schema()
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            responses = operation["responses"]
+            responses.pop("422", None)
+            responses["4XX"] = {"description": "Refused: `detail` names the field and the remedy", **_ERROR}
+            responses["503"] = {"description": "The database or a needed package is not available", **_ERROR}
+            if wants_token and path not in OPEN_PATHS:
+                operation["security"] = [{"token": []}]
+            if PROBLEM_PREFIX in operation:
+                operation["parameters"].append(_problem_parameter(operation.pop(PROBLEM_PREFIX)))
+
+
+def _problem_parameter(prefix: str) -> dict[str, Any]:
+    scalar = {"type": ["string", "number", "boolean"]}
+    return {
+        "name": "problem",
+        "in": "query",
+        "description": f"Fields of the kernel's `problem_schema`, one parameter each: `{prefix}m=16&{prefix}n=4096`",
+        "style": "form",
+        "explode": True,
+        "schema": {"type": "object", "propertyNames": {"pattern": f"^{prefix}"}, "additionalProperties": scalar},
+    }

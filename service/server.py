@@ -1,0 +1,102 @@
+"""Starts and stops the service: its port, its workers and its HTTP server."""
+
+import errno
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+import uvicorn
+
+from warptune.errors import InvalidInput, Unavailable
+from warptune.service.api.access import is_loopback
+from warptune.service.api.app import create_app
+from warptune.service.scheduler_modes import serving
+from warptune.service.settings import Settings, load_settings
+
+_GRACE_S = 5
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def serve(host: str, port: int, db: str | None, kernels: Sequence[str], workers: bool) -> None:
+    """Returns after SIGINT or SIGTERM. Unfinished jobs go on at the next start."""
+    settings = load_settings()
+    with (
+        _listen(host, port, settings) as listener,
+        _stop_signal() as stopping,
+        serving(db, kernels, workers=workers) as operations,
+    ):
+        config = uvicorn.Config(
+            create_app(operations, settings, host, stopping),
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        _Server(config, _url_of(listener), stopping).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, url: str, stopping: threading.Event) -> None:
+        super().__init__(config)
+        self._url = url
+        self._stopping = stopping
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self._stopping.is_set():
+            self.should_exit = True
+        else:
+            print(f"warptune is serving at {self._url} (Ctrl+C stops it)", flush=True)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn waits for open responses, and an event stream stays open until it is told.
+        self._stopping.set()
+        await super().shutdown(sockets)
+
+
+@contextmanager
+def _stop_signal() -> Iterator[threading.Event]:
+    """The first signal asks for a clean stop. A second one ends the process, and so its workers, at once."""
+    stopping = threading.Event()
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        for each in _STOP_SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
+        stopping.set()
+
+    previous = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
+    try:
+        yield stopping
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _listen(host: str, port: int, settings: Settings) -> socket.socket:
+    """Takes the port before anything slow starts. Early clients wait in its backlog."""
+    try:
+        candidates = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InvalidInput(f"--host {host!r} is no address or known name: {error}", "host") from None
+    family, _, _, _, address = min(candidates, key=lambda candidate: candidate[0] != socket.AF_INET)
+    if not settings.wants_token and not is_loopback(str(address[0])):
+        message = f"--host {host} lets other machines connect, so it needs a token. Set WARPTUNE_TOKEN to a secret."
+        raise InvalidInput(message, "host")
+    try:
+        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise Unavailable(f"port {port} on {host} is in use. Stop what holds it, or give another --port.") from None
+        raise InvalidInput(f"cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}", "host") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,38 @@
+"""The service's settings that come from the environment."""
+
+from pydantic import SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from warptune.errors import InvalidInput
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="WARPTUNE_")
+
+    token: SecretStr | None = None
+    read_token: SecretStr | None = None
+
+    @field_validator("token", "read_token")
+    @classmethod
+    def _fit_for_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        # A token read from a file often ends in a newline.
+        text = token.get_secret_value().strip() if token else ""
+        if not (text.isascii() and text.isprintable()):
+            raise ValueError("must be printable ASCII")
+        return SecretStr(text) if text else None
+
+    @property
+    def wants_token(self) -> bool:
+        return bool(self.token or self.read_token)
+
+
+def load_settings() -> Settings:
+    try:
+        settings = Settings()
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = f"WARPTUNE_{str(first['loc'][0]).upper()}"
+        raise InvalidInput(f"{name}: {first['msg'].removeprefix('Value error, ')}", name) from None
+    if settings.token and settings.token == settings.read_token:
+        raise InvalidInput("WARPTUNE_READ_TOKEN must differ from WARPTUNE_TOKEN", "WARPTUNE_READ_TOKEN")
+    return settings
