@@ -12,6 +12,8 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
     "pytester",
+    "support.browser",
+    "support.server",
 ]
 
 settings.register_profile(
