@@ -1,0 +1,71 @@
+"""Column types that behave alike on SQLite and PostgreSQL, whatever text they are given."""
+
+import hashlib
+import json
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import BigInteger, DateTime, Dialect, Integer, Text, TypeDecorator
+
+LARGEST_ID = 2**63 - 1
+# Only a column declared INTEGER numbers itself in SQLite, where it has 64 bits anyway.
+Id = BigInteger().with_variant(Integer(), "sqlite")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def digest(*parts: object) -> str:
+    """A short stand-in for JSON values in an index, as PostgreSQL indexes no long text."""
+    return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=16).hexdigest()
+
+
+def _encodable(value: Any) -> Any:
+    """Spells out lone surrogates, which no reply could carry."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode() if _SURROGATE.search(value) else value
+    if isinstance(value, dict):
+        return {_encodable(name): _encodable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_encodable(item) for item in value]
+    return value
+
+
+class SafeText(TypeDecorator[str]):
+    """Text with NUL spelled out, since PostgreSQL refuses it."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return None if value is None else str(_encodable(value)).replace("\0", "\\x00")
+
+
+class Json(TypeDecorator[Any]):
+    """JSON as ASCII text. PostgreSQL's jsonb would refuse NUL and reorder the fields."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str:
+        return json.dumps(_encodable(value), allow_nan=False, separators=(",", ":"), default=datetime.isoformat)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
+class Moment(TypeDecorator[datetime]):
+    """A time in UTC. SQLite keeps no zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))

@@ -1,0 +1,70 @@
+"""The devices, and what the scheduler tells other processes about itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, select, update
+
+from warptune.db.database import Database, upsert
+from warptune.db.lock import scheduler_lock
+from warptune.db.tables import devices, scheduler
+from warptune.records import Device, DeviceInfo, Record, device_key
+
+
+class SchedulerStatus(Record):
+    starting: bool = True
+    own_jobs: list[int] | None = None  # The only jobs that it runs; None for all.
+    fault: str | None = None  # Why a worker could not start.
+
+
+@dataclass(frozen=True)
+class Presence:
+    scheduler: SchedulerStatus | None  # None while no process holds the lock.
+    devices: list[DeviceInfo]  # Attached ones first.
+    ever_attached: frozenset[str]  # Keys.
+
+    @property
+    def attached(self) -> list[DeviceInfo]:
+        return [device for device in self.devices if device.workers]
+
+    def find(self, name: str) -> DeviceInfo | None:
+        return next((device for device in self.devices if device_key(device.name) == device_key(name)), None)
+
+
+def read_presence(database: Database) -> Presence:
+    """A killed scheduler leaves its rows behind, so they count only while the lock is held."""
+    with database.read() as connection:
+        held = scheduler_lock(database).is_held(connection)
+        status = SchedulerStatus.model_validate(connection.scalar(select(scheduler.c.record)) or {}) if held else None
+        rows = connection.execute(select(devices)).all()
+    known = [DeviceInfo(**row.record, workers=row.workers * held, busy=row.busy * held) for row in rows]
+    known.sort(key=lambda device: (not device.workers, device_key(device.name)))
+    return Presence(status, known, frozenset(row.key for row in rows if row.ever_attached))
+
+
+def announce(database: Database, status: SchedulerStatus, attached: Sequence[DeviceInfo]) -> None:
+    """For the holder of the lock. What a worker says of its device replaces any earlier record."""
+    with database.write() as connection:
+        record = {"record": status.model_dump()}
+        connection.execute(
+            upsert(connection, scheduler)
+            .values(id=1, **record)
+            .on_conflict_do_update(index_elements=["id"], set_=record)
+        )
+        connection.execute(update(devices).where(devices.c.workers > 0).values(workers=0, busy=0))
+        for device in attached:
+            row = {"record": _record(device), "ever_attached": True, "workers": device.workers, "busy": device.busy}
+            insert = upsert(connection, devices).values(key=device_key(device.name), **row)
+            connection.execute(insert.on_conflict_do_update(index_elements=["key"], set_=row))
+
+
+def remember_device(connection: Connection, device: Device) -> str:
+    """Adds a device unless it is known, and returns its name as first spelled."""
+    key = device_key(device.name)
+    row = {"key": key, "record": _record(device), "ever_attached": False, "workers": 0, "busy": 0}
+    connection.execute(upsert(connection, devices).values(row).on_conflict_do_nothing())
+    return str(connection.execute(select(devices.c.record).where(devices.c.key == key)).scalar_one()["name"])
+
+
+def _record(device: Device) -> dict[str, object]:
+    return device.model_dump(include=set(Device.model_fields))

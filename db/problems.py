@@ -1,0 +1,57 @@
+"""Problems, each stored once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from sqlalchemy import Connection, select
+
+from warptune.db.columns import digest
+from warptune.db.database import upsert
+from warptune.db.tables import problem_fields, problems
+from warptune.records import Problem, Scalar
+
+
+@dataclass(frozen=True)
+class KeyedProblem:
+    """A checked problem with its keys. Only its kernel can make them, so the caller does."""
+
+    kernel: str
+    fields: Problem
+    key: str
+    family_key: str
+    sizes: dict[str, int]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.kernel, self.key)
+
+    @cached_property
+    def family(self) -> str:
+        return digest(self.kernel, self.family_key)
+
+
+def value_digest(value: Scalar) -> str:
+    """2.0 and 2 are one value."""
+    return digest(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def store_problems(connection: Connection, wanted: Sequence[KeyedProblem]) -> list[int]:
+    """Their ids, in order."""
+    # In one order everywhere, so that two writers cannot wait for each other.
+    by_digest = dict(sorted({problem.digest: problem for problem in wanted}.items()))
+    rows = [
+        {name: getattr(problem, name) for name in ("kernel", "key", "digest", "family", "fields", "sizes")}
+        for problem in by_digest.values()
+    ]
+    insert = upsert(connection, problems).on_conflict_do_nothing().returning(problems.c.digest, problems.c.id)
+    fields = [
+        {"problem_id": added.id, "name": digest(name), "value": value_digest(value)}
+        for added in connection.execute(insert, rows).all()
+        for name, value in by_digest[added.digest].fields.items()
+    ]
+    if fields:
+        connection.execute(problem_fields.insert(), fields)
+    found = connection.execute(select(problems.c.digest, problems.c.id).where(problems.c.digest.in_(by_digest)))
+    ids = {row.digest: row.id for row in found}
+    return [ids[problem.digest] for problem in wanted]

@@ -1,0 +1,100 @@
+"""Which task runs next. A task is one problem of one job."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import exists, func, select, update
+
+from warptune.db.columns import now
+from warptune.db.database import Database
+from warptune.db.jobs import ACTIVE, state_of
+from warptune.db.tables import jobs, problems, tasks
+from warptune.records import Problem
+
+_IN_TURN = (jobs.c.turn, jobs.c.started_at.is_not(None), jobs.c.id)
+_HAS_QUEUED_TASK = exists().where(tasks.c.state == "queued", tasks.c.job_id == jobs.c.id).correlate(jobs)
+_WAITING_JOBS = select(jobs.c.id, jobs.c.device).where(jobs.c.state.in_(ACTIVE), _HAS_QUEUED_TASK).order_by(*_IN_TURN)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to run a task and to write what comes of it, until it ends or is queued again."""
+
+    task_id: int
+    attempt: int
+    job_id: int
+    problem_id: int
+    kernel: str
+    problem: Problem
+    device: str  # Its key.
+    options: dict[str, Any]
+    lost_workers: int
+
+
+@dataclass(frozen=True)
+class Queue:
+    waiting: dict[int, str]  # The device's key for each job that has a queued task, in turn.
+    running: dict[int, tuple[int, str]]  # The job and the device's key for each running task.
+
+    def problems_ahead(self) -> dict[int, int]:
+        """For each waiting job, those that run on its device or start there first."""
+        ahead = Counter(device for _, device in self.running.values())
+        found = {}
+        for job_id, device in self.waiting.items():
+            found[job_id] = ahead[device]
+            ahead[device] += 1
+        return found
+
+
+def read_queue(database: Database) -> Queue:
+    with database.read() as connection:
+        waiting = {row.id: row.device for row in connection.execute(_WAITING_JOBS)}
+        running = select(tasks.c.id, tasks.c.job_id, tasks.c.device).where(tasks.c.state == "running")
+        return Queue(waiting, {row.id: (row.job_id, row.device) for row in connection.execute(running)})
+
+
+def claim(database: Database, job_id: int, busy_problems: Collection[int] = ()) -> Claim | None:
+    """Starts the job's first queued task whose problem is not running on its device, and ends the job's turn."""
+    twin = tasks.alias()
+    twin_runs = exists().where(
+        twin.c.problem_id == tasks.c.problem_id, twin.c.device == tasks.c.device, twin.c.state == "running"
+    )
+    first = (
+        select(tasks, problems.c.kernel, problems.c.fields)
+        .join_from(tasks, problems)
+        .where(tasks.c.state == "queued", tasks.c.job_id == job_id)
+        .where(~twin_runs, tasks.c.problem_id.not_in(busy_problems))
+        .order_by(tasks.c.id)
+        .limit(1)
+    )
+    with database.write() as connection:
+        state_of(connection, job_id, lock=True)
+        if (task := connection.execute(first).first()) is None:
+            return None
+        connection.execute(update(tasks).where(tasks.c.id == task.id).values(state="running", attempt=task.attempt + 1))
+        job = connection.execute(select(jobs.c.options, jobs.c.started_at).where(jobs.c.id == job_id)).one()
+        last_turn = connection.execute(select(func.max(jobs.c.turn))).scalar_one()
+        started = {"state": "running", "turn": last_turn + 1, "started_at": job.started_at or now()}
+        connection.execute(update(jobs).where(jobs.c.id == job_id).values(started))
+    return Claim(
+        task_id=task.id,
+        attempt=task.attempt + 1,
+        job_id=job_id,
+        problem_id=task.problem_id,
+        kernel=task.kernel,
+        problem=task.fields,
+        device=task.device,
+        options=job.options,
+        lost_workers=task.lost_workers,
+    )
+
+
+def requeue_abandoned(database: Database, task_id: int, job_id: int) -> None:
+    """For a task that the database shows as running, and that no worker has."""
+    with database.write() as connection:
+        state_of(connection, job_id, lock=True)
+        connection.execute(
+            update(tasks).where(tasks.c.id == task_id, tasks.c.state == "running").values(state="queued")
+        )

@@ -1,0 +1,31 @@
+"""Reading trials."""
+
+from typing import get_args
+
+from sqlalchemy import select
+
+from warptune.db.database import Database
+from warptune.db.jobs import state_of
+from warptune.db.paging import Window
+from warptune.db.tables import trials
+from warptune.errors import InvalidInput, unknown_name
+from warptune.records import Status, Trial
+
+
+def list_trials(database: Database, job_id: int, status: str | None, window: Window) -> list[tuple[int, Trial]]:
+    """The window's trials with their ids, not yet cut."""
+    query = select(trials.c.id, trials.c.record).where(trials.c.job_id == job_id)
+    if status:
+        if status not in get_args(Status):
+            raise InvalidInput(unknown_name("status", status, get_args(Status)), "status")
+        query = query.where(trials.c.status == status)
+    with database.read() as connection:
+        state_of(connection, job_id)
+        rows = connection.execute(window.narrow(query, trials.c.id, newest_first=False)).all()
+    return [(row.id, Trial.model_validate(row.record)) for row in rows]
+
+
+def trials_of_task(database: Database, task_id: int) -> list[Trial]:
+    with database.read() as connection:
+        records = connection.scalars(select(trials.c.record).where(trials.c.task_id == task_id).order_by(trials.c.id))
+        return [Trial.model_validate(record) for record in records]

@@ -1,0 +1,75 @@
+"""The kernels of this process. Loading them imports torch, so it waits until one is needed."""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from warptune.db.problems import KeyedProblem
+from warptune.db.results import Standing
+from warptune.records import KernelInfo, Scalar
+from warptune.tuner.platform import require_triton
+
+if TYPE_CHECKING:
+    from warptune.kernels.kernel import Kernel
+    from warptune.kernels.registry import Registry
+
+_OPAQUE_PREFIX = "triton:"
+
+
+class Catalog:
+    """Call a method of this before importing from `warptune.kernels`: threads must not import torch together."""
+
+    def __init__(self, sources: Sequence[str] = ()) -> None:
+        self._sources = tuple(sources)
+        self._loading = threading.Lock()
+        self._registry: Registry | None = None
+        self._descriptions: dict[tuple[str, bool], KernelInfo] = {}
+
+    def load(self) -> "Registry":
+        with self._loading:
+            if self._registry is None:
+                require_triton()
+                from warptune.kernels.registry import Registry
+
+                self._registry = Registry(self._sources)
+            return self._registry
+
+    def get(self, name: str) -> "Kernel":
+        return self.load().get(name)
+
+    def descriptions(self) -> list[KernelInfo]:
+        return [self.description(kernel.name, detail=False) for kernel in self.load()]
+
+    def description(self, name: str, detail: bool = True) -> KernelInfo:
+        kernel = self.get(name)
+        from warptune.kernels.describe import describe
+
+        if (name, detail) not in self._descriptions:
+            self._descriptions[name, detail] = describe(kernel, detail)
+        return self._descriptions[name, detail]
+
+    def standing(self) -> Standing:
+        self.load()
+        from warptune.kernels.lookup import standing
+
+        return standing
+
+
+def keyed(kernel: "Kernel", problem: BaseModel) -> KeyedProblem:
+    from warptune.kernels.problems import family_key, problem_fields, problem_key, sizes
+
+    return KeyedProblem(kernel.name, problem_fields(problem), problem_key(problem), family_key(problem), sizes(problem))
+
+
+def is_opaque(kernel: str) -> bool:
+    """Whether this names a kernel of the `autotune` decorator, which no service loads."""
+    return kernel.startswith(_OPAQUE_PREFIX)
+
+
+def keyed_opaque(kernel: str, fields: Mapping[str, Scalar]) -> KeyedProblem:
+    """Nothing is known of the fields, so the problem has no sizes and is a family by itself."""
+    key = json.dumps(dict(fields), sort_keys=True, separators=(",", ":"))
+    return KeyedProblem(kernel, dict(fields), key, key, {})

@@ -1,0 +1,115 @@
+"""Which device a request means, and why a job waits."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from warptune.db.database import Database
+from warptune.db.presence import Presence, read_presence
+from warptune.db.queue import read_queue
+from warptune.errors import InvalidInput, NotFound, Unavailable, unknown_name
+from warptune.records import Device, DeviceInfo, Job, device_key
+
+if TYPE_CHECKING:
+    from warptune.service.scheduler import Scheduler
+
+# A server answers within a client's usual timeout. A command with no server has nothing better to do than wait.
+_SERVER_PATIENCE_S = 25.0
+_COMMAND_PATIENCE_S = 300.0
+_POLL_S = 0.02
+
+
+def settled_presence(
+    database: Database, scheduler: "Scheduler | None", enough: Callable[[Presence], bool] = lambda _: False
+) -> Presence:
+    """Waits while workers are starting, unless what is there already is `enough`."""
+    deadline = time.monotonic() + (_COMMAND_PATIENCE_S if scheduler and scheduler.own_jobs_only else _SERVER_PATIENCE_S)
+    while True:
+        presence = read_presence(database)
+        # With the lock free, this process's scheduler is about to take it.
+        starting = presence.scheduler.starting if presence.scheduler else scheduler is not None
+        if not starting or enough(presence) or time.monotonic() > deadline:
+            return presence
+        time.sleep(_POLL_S)
+
+
+def device_for_job(database: Database, scheduler: "Scheduler | None", name: str | None) -> Device:
+    presence = settled_presence(database, scheduler, lambda seen: bool(name and _workers(seen, name)))
+    alone = scheduler is not None and scheduler.own_jobs_only and scheduler.leading
+    if name and (device := presence.find(name)) and (device.workers or not alone):
+        return _plain(device)
+    # While its scheduler restarts, a service still takes jobs for the one device that it has had.
+    former = [] if alone else [known for known in presence.devices if device_key(known.name) in presence.ever_attached]
+    if not name and (candidates := presence.attached or former):
+        return _only(candidates, "attached")
+    if not presence.attached and presence.scheduler:
+        raise Unavailable(f"no device is attached: {presence.scheduler.fault or 'the workers are still starting'}")
+    if not name:
+        raise InvalidInput(
+            "no device is attached, as no scheduler is running on this database. Start `warptune serve` on a machine "
+            f"with the device, or name a known one. Known: {_names(presence.devices)}.",
+            "device",
+        )
+    if presence.find(name):
+        raise InvalidInput(f"{name} is not attached to this machine. Attached: {_names(presence.attached)}.", "device")
+    raise NotFound(unknown_name("device", name, (known.name for known in presence.devices)), "device")
+
+
+def device_for_lookup(database: Database, scheduler: "Scheduler | None", name: str | None) -> Device:
+    from warptune.kernels.targets import TARGETS, nominal_device
+
+    target = next((target for target in TARGETS if name and device_key(target) == device_key(name)), None)
+    presence = settled_presence(
+        database, scheduler, lambda seen: bool(target or (seen.find(name) if name else seen.attached))
+    )
+    if name:
+        if device := presence.find(name):
+            return _plain(device)
+        if target:
+            return nominal_device(target)
+        message = unknown_name("device", name, (known.name for known in presence.devices))
+        raise NotFound(f"{message} A target will do too: {', '.join(TARGETS)}.", "device")
+    if not presence.devices:
+        raise InvalidInput(f"no device is known yet. Give a target as the device: {', '.join(TARGETS)}.", "device")
+    return _only(presence.attached, "attached") if presence.attached else _only(presence.devices, "known")
+
+
+def with_waiting(database: Database, jobs: list[Job]) -> list[Job]:
+    """Says of each unfinished job that has no problem running why that is."""
+    if unfinished := [job for job in jobs if not job.finished]:
+        presence, ahead = read_presence(database), read_queue(database).problems_ahead()
+        for job in unfinished:
+            if presence.scheduler is None or all(problem.state != "running" for problem in job.progress):
+                job.waiting = _why_waiting(job, presence, ahead.get(job.id, 0))
+    return jobs
+
+
+def _why_waiting(job: Job, presence: Presence, ahead: int) -> str:
+    status = presence.scheduler
+    if status is None:
+        return "no scheduler is running on this database: start `warptune serve`"
+    if not _workers(presence, job.device):
+        if status.starting:
+            return "the workers are starting"
+        return f"no worker for {job.device}: {status.fault or f'attached are {_names(presence.attached)}'}"
+    if status.own_jobs is not None and job.id not in status.own_jobs:
+        return "a `warptune tune` or `bench` command is this database's scheduler, and runs only its own jobs"
+    return f"{ahead} problem{'s' * (ahead > 1)} ahead on {job.device}" if ahead else f"next on {job.device}"
+
+
+def _workers(presence: Presence, name: str) -> int:
+    return device.workers if (device := presence.find(name)) else 0
+
+
+def _only(devices: Sequence[DeviceInfo], how: str) -> Device:
+    if len(devices) > 1:
+        raise InvalidInput(f"name a device, as several are {how}: {_names(devices)}.", "device")
+    return _plain(devices[0])
+
+
+def _plain(device: DeviceInfo) -> Device:
+    return Device.model_validate(device.model_dump())
+
+
+def _names(devices: Sequence[DeviceInfo]) -> str:
+    return ", ".join(device.name for device in devices) or "none"

@@ -1,0 +1,69 @@
+"""Turns the filters for results, as users write them, into a query's."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+
+from warptune.db.database import Database
+from warptune.db.presence import read_presence
+from warptune.db.results import FieldMatch, ResultFilter, has_field, has_kernel
+from warptune.errors import InvalidInput, NotFound, unknown_name
+from warptune.records import Scalar
+from warptune.service.operations_catalog import Catalog, is_opaque
+from warptune.service.operations_checks import check_storable
+from warptune.service.operations_lookup import LARGEST_PROBLEM_BYTES
+
+_MOST_FIELDS = 64
+
+
+def result_filter(
+    database: Database,
+    catalog: Catalog,
+    kernel: str | None,
+    device: str | None,
+    fields: Mapping[str, Scalar],
+    winners: bool,
+) -> ResultFilter:
+    if device and not (presence := read_presence(database)).find(device):
+        raise NotFound(unknown_name("device", device, (known.name for known in presence.devices)), "device")
+    check_storable(dict(fields), "problem", LARGEST_PROBLEM_BYTES)
+    if len(fields) > _MOST_FIELDS:
+        raise InvalidInput(f"at most {_MOST_FIELDS} fields of the problem can be filtered on", "problem")
+    readings = {name: _readings(database, catalog, kernel, name, value) for name, value in fields.items()}
+    return ResultFilter(kernel, device, readings, winners)
+
+
+def _readings(database: Database, catalog: Catalog, kernel: str | None, name: str, given: Scalar) -> list[FieldMatch]:
+    if kernel and is_opaque(kernel):
+        return _literal(given)
+    loaded = [each for each in catalog.load() if not kernel or each.name == kernel]
+    if kernel and not loaded:
+        if not has_kernel(database, kernel):
+            catalog.get(kernel)  # Raises, with the closest name.
+        return _literal(given)
+    from warptune.kernels.problems import parse_field
+
+    readings, refusals = [], []
+    for each in loaded:
+        try:
+            value = parse_field(each, name, given)
+        except InvalidInput as error:
+            refusals.append((name not in each.Problem.model_fields, str(error)))
+        else:
+            readings.append(FieldMatch(value, each.name, is_default=each.Problem.model_fields[name].default == value))
+    if readings:
+        return readings if kernel else readings + _literal(given)
+    # With no kernel named, the field may belong to one that is not loaded here.
+    unknown_to_all, reason = min(refusals)
+    if not kernel and unknown_to_all and has_field(database, name):
+        return _literal(given)
+    raise InvalidInput(f"problem.{name}: {reason}", f"problem.{name}")
+
+
+def _literal(given: Scalar) -> list[FieldMatch]:
+    """With no schema to ask, the text `16` may be a string or a number."""
+    readings = [FieldMatch(given)]
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            readings.append(FieldMatch(json.loads(given)))
+    return readings

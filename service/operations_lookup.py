@@ -1,0 +1,105 @@
+"""Answers a lookup from the stored winners."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, get_args
+
+from pydantic import BaseModel
+
+from warptune.db.database import Database
+from warptune.db.winners import devices_with_results, family_sizes, winners_by_id, winners_of
+from warptune.errors import InvalidInput
+from warptune.records import Answer, Device, Problem, Result, Scalar
+from warptune.service.operations_catalog import Catalog, is_opaque, keyed, keyed_opaque
+from warptune.service.operations_checks import check_name, check_storable
+
+if TYPE_CHECKING:
+    from warptune.kernels.kernel import Kernel
+
+LARGEST_PROBLEM_BYTES = 2**14
+_BATCH = 32
+
+
+def look_up(
+    database: Database,
+    catalog: Catalog,
+    name: str,
+    fields: Mapping[str, Scalar],
+    find_device: Callable[[], Device],
+    triton: str | None,
+    fingerprints: list[str] | None,
+) -> Answer:
+    """The device is found last, as that may wait for workers."""
+    fields = _unwrapped(fields)
+    if is_opaque(name):
+        check_name(name, "kernel", 200)
+        standing = catalog.standing()
+        device = find_device()
+
+        def is_fresh(result: Result) -> bool:
+            origin = result.provenance
+            return triton in (None, origin.triton) and (not fingerprints or origin.fingerprint in fingerprints)
+
+        answer = Answer(kernel=name, problem=fields, device=device.name, config={}, match="default")
+        if stored := winners_of(database, keyed_opaque(name, fields), device.name):
+            answer.result = max(stored, key=lambda result: (is_fresh(result), standing(result)))
+            answer.config, answer.match = answer.result.config, "exact" if is_fresh(answer.result) else "stale"
+    else:
+        kernel = catalog.get(name)
+        from warptune.kernels.problems import parse_problem
+
+        problem = parse_problem(kernel, fields)
+        answer = best_stored(database, kernel, problem, find_device(), triton, fingerprints)
+    if answer.match == "default":
+        answer.devices_with_results = devices_with_results(database, name)
+    return answer
+
+
+def best_stored(
+    database: Database,
+    kernel: "Kernel",
+    problem: BaseModel,
+    device: Device,
+    triton: str | None = None,
+    fingerprints: list[str] | None = None,
+) -> Answer:
+    """What `choose` would say of the whole family, from as few results as that takes."""
+    from warptune.kernels.lookup import choose
+    from warptune.kernels.problems import distance
+
+    keys = keyed(kernel, problem)
+    answer = choose(kernel, problem, device, winners_of(database, keys, device.name), triton, fingerprints)
+    if answer.result:
+        return answer
+    sizes = family_sizes(database, keys, device.name)
+    by_distance = sorted((distance(keys.sizes, theirs), result_id) for result_id, theirs in sizes.items())
+    for start in range(0, len(by_distance), _BATCH):
+        batch = by_distance[start : start + _BATCH]
+        leader = [answer.result] if answer.result else []
+        if answer.match == "nearest" and distance(keys.sizes, _sizes(kernel, leader[0])) < batch[0][0]:
+            break
+        candidates = winners_by_id(database, [result_id for _, result_id in batch])
+        answer = choose(kernel, problem, device, leader + candidates, triton, fingerprints)
+    return answer
+
+
+def _sizes(kernel: "Kernel", result: Result) -> dict[str, int]:
+    from warptune.kernels.problems import parse_problem, sizes
+
+    return sizes(parse_problem(kernel, result.problem))
+
+
+def _unwrapped(fields: Mapping[str, Scalar]) -> Problem:
+    if "_problem" not in fields:
+        check_storable(dict(fields), "problem", LARGEST_PROBLEM_BYTES)
+        return dict(fields)
+    if len(fields) > 1:
+        raise InvalidInput("_problem stands for all the fields: give no other beside it", "_problem")
+    try:
+        decoded = json.loads(str(fields["_problem"]))
+    except (ValueError, RecursionError):
+        decoded = None
+    if not isinstance(decoded, dict) or not all(isinstance(value, get_args(Scalar)) for value in decoded.values()):
+        raise InvalidInput("_problem must be a JSON object of numbers, strings, booleans and nulls", "_problem")
+    check_storable(decoded, "_problem", LARGEST_PROBLEM_BYTES)
+    return decoded

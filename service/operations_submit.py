@@ -1,0 +1,80 @@
+"""Checks a request in full before it becomes a job."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from warptune.db.columns import digest
+from warptune.db.database import Database
+from warptune.db.jobs import Retry, add_job, earlier_job
+from warptune.errors import InvalidInput
+from warptune.records import JobRequest, Scalar
+from warptune.service.operations_catalog import Catalog, keyed
+from warptune.service.operations_checks import check_name, check_storable, validating, within
+from warptune.service.operations_devices import device_for_job
+
+if TYPE_CHECKING:
+    from warptune.service.scheduler import Scheduler
+
+_LARGEST_PART_BYTES = 2**23
+
+
+def job_request(
+    kernel: str, problems: Iterable[Mapping[str, Scalar]], configs: Iterable[Mapping[str, Scalar]], **options: object
+) -> JobRequest:
+    """The request that `Client` would send for these arguments."""
+    lists = {"problems": problems, "configs": configs}
+    listed = {name: [items] if isinstance(items, Mapping) else list(items) for name, items in lists.items()}
+    given = {name: value for name, value in options.items() if value is not None}
+    with validating():
+        return JobRequest.model_validate({"kernel": kernel, **listed, **given})
+
+
+def submit(
+    database: Database,
+    catalog: Catalog,
+    scheduler: "Scheduler | None",
+    request: JobRequest,
+    idempotency_key: str | None,
+) -> int:
+    for part in ("problems", "only", "configs"):
+        check_storable(getattr(request, part), part, _LARGEST_PART_BYTES)
+    retry = None
+    if idempotency_key is not None:
+        check_name(idempotency_key, "Idempotency-Key", 255)
+        retry = Retry(idempotency_key, digest(request.model_dump(exclude_defaults=True)))
+        if (job_id := earlier_job(database, retry)) is not None:
+            return job_id
+    if request.mode == "bench" and request.only:
+        raise InvalidInput("only: a bench searches nothing. Give `configs` to choose what it times.", "only")
+
+    kernel = catalog.get(request.kernel)
+    from warptune.kernels.admission import admit
+    from warptune.kernels.problems import parse_problem
+    from warptune.kernels.space import Space
+
+    distinct = {}
+    for index, fields in enumerate(request.problems):
+        with within(f"problems[{index}]"):
+            problem = parse_problem(kernel, fields)
+        keys = keyed(kernel, problem)
+        distinct.setdefault(keys.key, (f"problems[{index}]", problem, keys))
+
+    device = device_for_job(database, scheduler, request.device)
+    only: dict[str, list[Scalar]] = {}
+    for place, problem, _ in distinct.values():
+        with within(place):
+            admit(kernel, problem, device)
+        try:
+            space = Space(kernel, problem, device, request.only)
+            space.default()
+            for index, config in enumerate(request.configs):
+                with within(f"configs[{index}]", has_fields=False):
+                    space.complete(config)
+        except InvalidInput as error:
+            raise InvalidInput(f"{error} (for {place})", error.field or place) from None
+        # A value may be in the spaces of only some problems.
+        for name, values in space.only.items():
+            only[name] = only.get(name, []) + [value for value in values if value not in only.get(name, [])]
+
+    checked = request.model_copy(update={"only": only})
+    return add_job(database, checked, device.name, [keys for _, _, keys in distinct.values()], retry)

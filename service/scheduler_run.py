@@ -1,0 +1,108 @@
+"""One task on one worker: stores each trial as it arrives, and then how the task ended."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from warptune.db import outcomes
+from warptune.db.database import Database
+from warptune.db.queue import Claim
+from warptune.errors import Unavailable, WarptuneError
+from warptune.records import Result
+from warptune.service.operations_catalog import Catalog
+from warptune.service.pool import Pool, Slot
+from warptune.service.scheduler_task import build_task
+from warptune.tuner.task import TaskFailed, WorkerLost
+
+log = logging.getLogger(__name__)
+
+MOST_LOST_WORKERS = 3
+_RETRY_S = 0.5
+_Value = TypeVar("_Value")
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Run:
+    """Starts at once, in a thread of its own."""
+
+    def __init__(
+        self, database: Database, catalog: Catalog, pool: Pool, slot: Slot, claim: Claim, on_done: Callable[[], None]
+    ) -> None:
+        self.claim = claim
+        self.done = False
+        self._database, self._catalog, self._pool, self._slot, self._on_done = database, catalog, pool, slot, on_done
+        self._abandoned = threading.Event()
+        self._thread = threading.Thread(target=self._main, name=f"job-{claim.job_id}", daemon=True)
+        self._thread.start()
+
+    def abandon(self) -> None:
+        """Stops the worker, and blames nothing on the task. A worker may miss it while starting, so repeat it."""
+        self._abandoned.set()
+        self._slot.runner.cancel()
+
+    def join(self, timeout: float) -> None:
+        self._thread.join(timeout)
+
+    def _main(self) -> None:
+        try:
+            try:
+                self._follow()
+            except _Abandoned:
+                raise
+            except Exception as error:
+                self._record_fault(error)
+        except _Abandoned:
+            pass
+        except Exception:
+            log.exception("the end of a task of job %d could not be stored", self.claim.job_id)
+        finally:
+            self.done = True
+            self._on_done()
+
+    def _follow(self) -> None:
+        task = self._patiently(build_task, self._catalog, self._slot.device)
+        if self._abandoned.is_set():
+            return
+        result = None
+        for item in self._slot.runner.run(task):
+            if isinstance(item, Result):
+                result = item
+            elif not self._patiently(outcomes.record_trial, item):
+                self.abandon()
+        if result is None:
+            raise TaskFailed("the worker ended the task with no result")
+        self._patiently(outcomes.record_result, result, self._catalog.standing())
+
+    def _record_fault(self, error: Exception) -> None:
+        if isinstance(error, WorkerLost):
+            self._pool.replace(self._slot)
+        if self._abandoned.is_set():
+            return
+        reason = str(error)
+        if isinstance(error, WorkerLost):
+            log.warning("a worker was lost during job %d: %s", self.claim.job_id, error)
+            if self.claim.lost_workers + 1 < MOST_LOST_WORKERS:
+                self._patiently(outcomes.record_lost_worker)
+                return
+            reason = f"its worker was lost {MOST_LOST_WORKERS} times, the last time because {error}"
+        elif not isinstance(error, WarptuneError):
+            log.error("a task of job %d failed unexpectedly", self.claim.job_id, exc_info=error)
+            reason = f"{type(error).__name__}: {error}"
+        self._patiently(outcomes.record_failure, reason)
+
+    def _patiently(self, step: Callable[..., _Value], *arguments: object) -> _Value:
+        """Waits out a fault of the database, so that nothing measured is dropped."""
+        reported = False
+        while True:
+            try:
+                return step(self._database, self.claim, *arguments)
+            except Unavailable as error:
+                if not reported:
+                    log.error("job %d waits for the database: %s", self.claim.job_id, error)
+                reported = True
+                if self._abandoned.wait(_RETRY_S):
+                    raise _Abandoned from error

@@ -1,0 +1,88 @@
+"""What a worker is told: the job's options, the stored answer, and what earlier jobs saw."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from warptune.db.database import Database
+from warptune.db.history import Relative, earlier_trials, relatives
+from warptune.db.presence import read_presence
+from warptune.db.problems import KeyedProblem
+from warptune.db.queue import Claim
+from warptune.db.results import Standing
+from warptune.db.trials import trials_of_task
+from warptune.db.winners import winners_of_id
+from warptune.errors import NotFound
+from warptune.records import INTERPRETER, Device, device_key
+from warptune.service.operations_catalog import Catalog, keyed
+from warptune.service.operations_lookup import best_stored
+from warptune.tuner.task import Observation, Precedent, Task, TaskFailed
+
+MOST_PRECEDENTS = 16
+_MOST_CANDIDATES = 4 * MOST_PRECEDENTS
+
+
+def build_task(database: Database, claim: Claim, catalog: Catalog, device: Device) -> Task:
+    try:
+        kernel = catalog.get(claim.kernel)
+    except NotFound as error:
+        raise TaskFailed(
+            f"the process that schedules this database has not loaded the kernel; start it with --kernels FILE. {error}"
+        ) from None
+    from warptune.kernels.problems import parse_problem
+
+    problem = parse_problem(kernel, claim.problem)
+    keys = keyed(kernel, problem)
+    answer = best_stored(database, kernel, problem, device)
+    return Task(
+        kernel=kernel.name,
+        problem=keys.fields,
+        **claim.options,
+        incumbent=answer.config,
+        incumbent_match=answer.match,
+        resumed=trials_of_task(database, claim.task_id),
+        history=_history(database, claim, keys, device, catalog.standing()) if claim.options["mode"] == "tune" else [],
+    )
+
+
+def _history(
+    database: Database, claim: Claim, problem: KeyedProblem, device: Device, standing: Standing
+) -> list[Precedent]:
+    history: list[Precedent] = []
+    for relative, name in islice(_by_relevance(database, claim, problem, device), _MOST_CANDIDATES):
+        trials = earlier_trials(database, relative.problem_id, device_key(name), claim.task_id)
+        winner = max(winners_of_id(database, relative.problem_id, device_key(name)), key=standing, default=None)
+        if trials or winner:
+            seen = [Observation(config=trial.config, status=trial.status, time_us=trial.time_us) for trial in trials]
+            config = winner.config if winner else None
+            history.append(Precedent(problem=relative.fields, device=name, observations=seen, winner=config))
+        if len(history) == MOST_PRECEDENTS:
+            break
+    return history
+
+
+def _by_relevance(
+    database: Database, claim: Claim, problem: KeyedProblem, device: Device
+) -> Iterator[tuple[Relative, str]]:
+    """Problems with their device's name. Each step is read only if those before it left room."""
+    from warptune.kernels.problems import distance
+
+    def nearest_first(names: list[str], same_family: bool) -> list[tuple[Relative, str]]:
+        found = [
+            (relative, name)
+            for name in names
+            for relative in relatives(database, problem, device_key(name), same_family=same_family)
+            if (relative.problem_id, device_key(name)) != (claim.problem_id, claim.device)
+        ]
+        return sorted(found, key=lambda pair: distance(problem.sizes, pair[0].sizes))
+
+    yield Relative(claim.problem_id, problem.fields, problem.sizes), device.name
+    yield from nearest_first([device.name], same_family=True)
+    yield from nearest_first([device.name], same_family=False)
+    # The interpreter's times say nothing of a GPU, nor the reverse.
+    if claim.device != INTERPRETER:
+        known = read_presence(database).devices
+        others = [other for other in known if device_key(other.name) not in (claim.device, INTERPRETER)]
+        others.sort(key=lambda other: other.target != device.target)
+        names = [other.name for other in others[:MOST_PRECEDENTS]]
+        yield from nearest_first(names, same_family=True)
+        yield from nearest_first(names, same_family=False)
