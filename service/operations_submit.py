@@ -60,7 +60,6 @@ def submit(
         distinct.setdefault(keys.key, (f"problems[{index}]", problem, keys))
 
     device = device_for_job(database, scheduler, request.device)
-    only: dict[str, list[Scalar]] = {}
     for place, problem, _ in distinct.values():
         with within(place):
             admit(kernel, problem, device)
@@ -72,9 +71,6 @@ def submit(
                     space.complete(config)
         except InvalidInput as error:
             raise InvalidInput(f"{error} (for {place})", error.field or place) from None
-        # A value may be in the spaces of only some problems.
-        for name, values in space.only.items():
-            only[name] = only.get(name, []) + [value for value in values if value not in only.get(name, [])]
 
-    checked = request.model_copy(update={"only": only})
+    checked = request.model_copy(update={"only": space.only})
     return add_job(database, checked, device.name, [keys for _, _, keys in distinct.values()], retry)

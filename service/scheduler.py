@@ -147,20 +147,22 @@ class Scheduler:
 
     def _dispatch(self, pool: Pool, status: PoolStatus) -> None:
         """Each idle worker takes one problem from the job whose turn it is."""
+        waiting = self._waiting_jobs()
         for slot in status.slots:
             if slot in self._runs:
                 continue
             device = device_key(slot.device.name)
             # A cancelled task counts until its worker has let go of it.
             busy = [run.claim.problem_id for run in self._runs.values() if run.claim.device == device]
-            turns = (job_id for job_id, wanted in self._waiting_jobs().items() if wanted == device)
+            turns = (job_id for job_id, wanted in waiting.items() if wanted == device)
             if claimed := next(filter(None, (claim(self._database, job_id, busy) for job_id in turns)), None):
                 self._runs[slot] = Run(self._database, self._catalog, pool, slot, claimed, self.wake)
+                waiting = self._waiting_jobs()
         if self.own_jobs_only and not status.starting:
             # A command has no other workers to wait for.
             attached = {device_key(slot.device.name): slot.device.name for slot in status.slots}
             reason = status.fault or f"this machine has only {', '.join(attached.values())}"
-            for job_id, wanted in self._waiting_jobs().items():
+            for job_id, wanted in waiting.items():
                 if wanted not in attached:
                     fail_job(self._database, job_id, f"no worker for the job's device: {reason}")
 

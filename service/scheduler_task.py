@@ -29,14 +29,16 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
             f"the process that schedules this database has not loaded the kernel; start it with --kernels FILE. {error}"
         ) from None
     from warptune.kernels.problems import parse_problem
+    from warptune.kernels.space import Space
 
     problem = parse_problem(kernel, claim.problem)
     keys = keyed(kernel, problem)
     answer = best_stored(database, kernel, problem, device)
+    space = Space(kernel, problem, device, claim.options["only"])
     return Task(
         kernel=kernel.name,
         problem=keys.fields,
-        **claim.options,
+        **{**claim.options, "configs": [space.complete(config) for config in claim.options["configs"]]},
         incumbent=answer.config,
         incumbent_match=answer.match,
         resumed=trials_of_task(database, claim.task_id),

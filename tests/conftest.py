@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
     "pytester",
+    "support.postgres",
     "support.browser",
     "support.server",
 ]

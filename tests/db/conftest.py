@@ -1,0 +1,10 @@
+import pytest
+
+from warptune.db.database import Database
+
+
+@pytest.fixture
+def database(database_url):
+    opened = Database(database_url)
+    yield opened
+    opened.close()
