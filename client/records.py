@@ -115,6 +115,7 @@ class Result(Record):
     resources: Resources | None = None
     flops: float | None = None
     bytes_moved: float | None = None
+    notes: list[str] = Field(default=[], description="Finalists and baselines that failed in the race, and why")
 
     @property
     def speedup(self) -> float | None:

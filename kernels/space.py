@@ -59,7 +59,7 @@ class Space:
         return dict(config)
 
     def rejects(self, config: Mapping[str, Scalar]) -> str | None:
-        """Why this config cannot be used here. A value outside the space is illegal: the kernel never vouched for it."""
+        """Why this config cannot be used here. A value outside the space is illegal: nothing vouches for it."""
         config = self.upgraded(config)
         if any(_inside(part, config) is not None for part in self._whole):
             return self.rejects_member(config)

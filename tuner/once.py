@@ -1,0 +1,79 @@
+"""One launch or one build in this very process, where a debugger or a profiler can see it.
+
+Triton is imported only once it is known whether it has to interpret.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from warptune.records import Config, Device, Resources, Trial
+from warptune.tuner import platform
+from warptune.tuner.children import Failure
+from warptune.tuner.task import TaskFailed
+
+
+class Compiled(NamedTuple):
+    target: str
+    config: Config
+    resources: Resources
+    assembly: str
+    compile_s: float
+
+
+def launch_once(
+    sources: Sequence[str], kernel_name: str, fields: Mapping[str, object], config: Config | None, seed: int = 0
+) -> tuple[Device, Trial]:
+    platform.require_triton()
+    on_gpu = platform.gpu_count() > 0
+    platform.use_interpreter(not on_gpu)
+    import torch
+
+    from warptune.kernels.admission import admit
+    from warptune.kernels.launching import device_of
+    from warptune.kernels.problems import parse_problem, problem_fields
+    from warptune.kernels.registry import Registry
+    from warptune.kernels.space import Space
+    from warptune.tuner.diagnosis import failure_of
+    from warptune.tuner.fixture import Fixture
+    from warptune.tuner.pipeline import failed_trial
+
+    kernel = Registry(sources).get(kernel_name)
+    problem = parse_problem(kernel, fields)
+    probe = torch.empty(0, device="cuda" if on_gpu else "cpu")
+    device = device_of(probe)
+    admit(kernel, problem, device)
+    space = Space(kernel, problem, device)
+    config = space.complete(config) if config else space.default()
+    fixture = Fixture(kernel, problem, device, probe.device, seed)
+    try:
+        fixture.verify(fixture.candidate(config))
+    except Exception as error:
+        return device, failed_trial(kernel_name, problem_fields(problem), config, failure_of(error), seed)
+    return device, Trial(problem=problem_fields(problem), config=config, status="ok")
+
+
+def compile_once(
+    sources: Sequence[str], kernel_name: str, fields: Mapping[str, object], target: str, config: Config | None
+) -> Compiled:
+    platform.require_triton()
+    platform.use_interpreter(False)
+    from warptune.kernels.problems import parse_problem
+    from warptune.kernels.registry import Registry
+    from warptune.kernels.space import Space
+    from warptune.kernels.targets import nominal_device
+    from warptune.tuner.building import dry_run
+    from warptune.tuner.resources import assembly_of, resources_of
+
+    kernel, device = Registry(sources).get(kernel_name), nominal_device(target)
+    space = Space(kernel, parse_problem(kernel, fields), device)
+    config = space.complete(config) if config else space.default()
+    started = time.monotonic()
+    try:
+        binaries = dry_run(kernel, space.problem, config, device)
+    except Failure as failure:
+        raise TaskFailed(f"{failure.status}: {failure.detail}") from None
+    compile_s = time.monotonic() - started
+    if (resources := resources_of(binaries)) is None:
+        raise TaskFailed(f"{kernel_name} launched no Triton kernel")
+    return Compiled(device.target, config, resources, "\n".join(map(assembly_of, binaries)), compile_s)

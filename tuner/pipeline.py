@@ -1,0 +1,119 @@
+"""Keeps the cores building and the GPU timing, until the configs or the budget run out."""
+
+import json
+import math
+import shlex
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
+
+from warptune.kernels.fingerprint import fingerprint
+from warptune.kernels.scalars import spelled
+from warptune.kernels.space import Space
+from warptune.records import Config, Problem, Trial
+from warptune.tuner.building import Build
+from warptune.tuner.children import Child, Failure
+from warptune.tuner.rig import Rig
+from warptune.tuner.task import Task
+
+_LONGEST_DETAIL = 4000
+
+
+class Proposer(Protocol):
+    def ask(self) -> Config | None:
+        """The next config to try, or None if there is none for now."""
+
+    def tell(self, trial: Trial) -> None: ...
+
+
+class Deadlines:
+    """A build and a run each get their own time."""
+
+    def __init__(self, task: Task, rig: Rig) -> None:
+        self.build_s = task.trial_timeout_s or 120.0
+        self.run_s = task.trial_timeout_s or (60.0 if rig.gpu is None else 20.0)
+        # For a run in which the GPU's process may have to compile.
+        self.unbuilt_run_s = self.run_s if rig.gpu is None else self.build_s + self.run_s
+
+
+class Pipeline:
+    def __init__(self, rig: Rig, task: Task, space: Space, proposer: Proposer) -> None:
+        self._rig, self._task, self._space, self._proposer = rig, task, space, proposer
+        self._deadlines = Deadlines(task, rig)
+        self._started = time.monotonic() - max((trial.elapsed_s for trial in task.resumed), default=0.0)
+        self._in_child: dict[Child, tuple[Config, Build | None]] = {}
+        self._built: deque[tuple[Config, Build | None]] = deque()
+        self._best_us = min((trial.time_us for trial in task.resumed if trial.time_us), default=None)
+
+    def trials(self, most: float, width: int) -> Iterator[Trial]:
+        """Up to `most` new trials, with up to `width` configs under way at a time."""
+        rig, asked = self._rig, 0
+        while True:
+            # The time budget waits for one good trial, so that even a short one gives a result.
+            until = self._started + (self._task.seconds or math.inf) if self._best_us else math.inf
+            out_of_time = time.monotonic() >= until
+            if out_of_time:
+                self._drop_builds()
+            self._feed_runner()
+            while not out_of_time and asked < most and len(self._in_child) + len(self._built) < width and self._begin():
+                asked += 1
+                self._feed_runner()
+            if not self._in_child and not self._built:
+                return
+            child = rig.next_reply(math.inf if out_of_time else until)
+            if child is not None and (trial := self._collect(child)) is not None:
+                self._feed_runner()
+                self._proposer.tell(trial)
+                yield trial
+
+    def _begin(self) -> bool:
+        idle = next((builder for builder in self._rig.builders if not builder.busy), None)
+        if (self._rig.builders and idle is None) or (config := self._proposer.ask()) is None:
+            return False
+        if idle is None:
+            self._built.append((config, None))
+        else:
+            idle.send(self._deadlines.build_s, "build", self._task.kernel, self._task.problem, config)
+            self._in_child[idle] = config, None
+        return True
+
+    def _feed_runner(self) -> None:
+        waiting = self._built or self._in_child
+        if waiting and self._rig.runner_ready(self._task) and self._built:
+            config, build = self._in_child[self._rig.runner] = self._built.popleft()
+            allowed_s = self._deadlines.run_s if build else self._deadlines.unbuilt_run_s
+            self._rig.runner.send(allowed_s, "trial", config, self._best_us)
+
+    def _drop_builds(self) -> None:
+        self._built.clear()
+        for builder in self._rig.builders:
+            if self._in_child.pop(builder, None):
+                builder.kill()
+
+    def _collect(self, child: Child) -> Trial | None:
+        config, build = self._in_child.pop(child)
+        try:
+            if child is not self._rig.runner:
+                self._built.append((config, child.receive()))
+                return None
+            time_us = self._rig.receive_from_runner()
+        except Failure as failure:
+            outcome = failed_trial(self._task.kernel, self._task.problem, config, failure, self._task.seed)
+        else:
+            outcome = Trial(problem=self._task.problem, config=config, status="ok", time_us=time_us)
+            self._best_us = min(time_us, self._best_us or time_us)
+        if build:
+            outcome.compile_s, outcome.resources = build.compile_s, build.resources
+        outcome.elapsed_s = time.monotonic() - self._started
+        outcome.fingerprint = fingerprint(self._space.kernel, self._space.problem, config)
+        return outcome
+
+
+def failed_trial(kernel: str, problem: Problem, config: Config, failure: Failure, seed: int) -> Trial:
+    fields = [f"{name}={spelled(value)}" for name, value in problem.items() if value is not None]
+    command = ["warptune", "launch", kernel, *fields, "--config", json.dumps(config, separators=(",", ":"))]
+    if seed:
+        command += ["--seed", str(seed)]
+    detail = failure.detail.encode(errors="replace").decode().replace("\0", "")[:_LONGEST_DETAIL]
+    return Trial(problem=problem, config=config, status=failure.status, detail=detail, command=shlex.join(command))

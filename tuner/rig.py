@@ -1,0 +1,104 @@
+"""One device's children: builders on every core, and the one process that runs candidates."""
+
+import math
+from multiprocessing.connection import Connection
+from typing import Any
+
+from warptune.kernels.registry import Registry
+from warptune.records import Device
+from warptune.tuner.building import Builder
+from warptune.tuner.children import Child, Failure, first_ready
+from warptune.tuner.runner import Runner
+from warptune.tuner.task import Task, TaskFailed
+
+_LOAD_S = 600.0
+# Triton never frees what it has compiled or loaded, so children are replaced after this many calls.
+_BUILDER_LIFE = 500
+_RUNNER_LIFE = 20_000
+
+
+class Rig:
+    """`gpu` is None for the interpreter. A wait raises `Cancelled` once `interrupt` has something to read."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        device: Device,
+        gpu: int | None,
+        builders: int,
+        interrupt: "Connection[Any, Any] | None" = None,
+    ) -> None:
+        self.registry, self.device, self.gpu = registry, device, gpu
+        self.builders = [Child(lambda: Builder(registry, device), "building") for _ in range(builders)]
+        self.runner = Child(lambda: Runner(registry, device, gpu), "running")
+        self._interrupt = interrupt
+        self._loaded: Task | None = None
+        self._chore: str | None = None
+
+    def warm_up(self) -> None:
+        self._start_chore("warm_up")
+
+    def runner_ready(self, task: Task) -> bool:
+        """Whether the runner is idle with this task's tensors. If it is idle without them, it starts making them."""
+        if self.runner.busy:
+            return False
+        if self._loaded is task and self.runner.alive:
+            return True
+        self._loaded = task
+        self._start_chore("load", task.kernel, task.problem, task.seed)
+        return False
+
+    def next_reply(self, until: float = math.inf) -> Child | None:
+        """A child whose reply the caller must receive. None if `until` has passed, or if the runner became free."""
+        child = first_ready([self.runner, *self.builders], self._interrupt, until)
+        if child is not self.runner or self._chore is None:
+            return child
+        chore, self._chore = self._chore, None
+        try:
+            self.runner.receive()
+        except Failure as failure:
+            if chore == "load":
+                raise TaskFailed(f"the inputs and the reference could not be made: {failure.detail}") from None
+        return None
+
+    def call(self, task: Task, allowed_s: float, method: str, *arguments: object) -> Any:
+        """Runs one of the runner's methods to its end. No builder may be busy."""
+        while not self.runner_ready(task):
+            self.next_reply()
+        self.runner.send(allowed_s, method, *arguments)
+        self.next_reply()
+        return self.receive_from_runner()
+
+    def receive_from_runner(self) -> Any:
+        try:
+            return self.runner.receive()
+        except Failure as failure:
+            if failure.status == "wrong":  # its missing writes may have gone to the reference instead
+                self._loaded = None
+            raise
+
+    def abandon(self) -> None:
+        """Stops the builds and the candidate that are under way."""
+        for builder in self.builders:
+            if builder.busy or builder.calls > _BUILDER_LIFE:
+                builder.kill()
+        if self.runner.busy and self._chore in (None, "load"):
+            self.runner.kill()
+            self._chore = None
+
+    def release(self) -> None:
+        """Ends a task, and gives its GPU memory back."""
+        self.abandon()
+        self._loaded = None
+        if self.runner.calls > _RUNNER_LIFE and not self.runner.busy:
+            self.runner.kill()
+        if not self.runner.busy:
+            self._start_chore("unload" if self.runner.alive else "warm_up")
+
+    def close(self) -> None:
+        for child in (self.runner, *self.builders):
+            child.kill()
+
+    def _start_chore(self, method: str, *arguments: object) -> None:
+        self._chore = method
+        self.runner.send(_LOAD_S, method, *arguments)

@@ -1,0 +1,117 @@
+"""The worker's process: finds its device, loads the kernels, and runs tasks until its parent goes."""
+
+import contextlib
+import gc
+import sys
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+from warptune.errors import WarptuneError
+from warptune.records import Device
+from warptune.tuner import children, platform
+from warptune.tuner.lifeline import hang_on
+from warptune.tuner.task import Task, TaskFailed, WorkerInfo, WorkerLost
+from warptune.tuner.worker import DONE
+
+if TYPE_CHECKING:
+    from warptune.tuner.rig import Rig
+
+_PROBE_S = 120.0
+
+
+def main(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str]) -> None:
+    try:
+        rig, info = _start(connection, gpu, sources)
+    except WarptuneError as error:
+        connection.send(WorkerLost(str(error)))
+        return
+    connection.send(info)
+    while True:
+        # Anything else is a cancel that came after its task had ended.
+        if isinstance(task := connection.recv(), Task):
+            connection.send(_run(task, rig, connection))
+
+
+def _run(task: Task, rig: "Rig", connection: "Connection[Any, Any]") -> TaskFailed | str:
+    from warptune.kernels.faults import summary
+    from warptune.tuner.tuning import tune
+
+    try:
+        for event in tune(task, rig):
+            connection.send(event)
+    except children.Cancelled:
+        pass
+    except WarptuneError as error:
+        return TaskFailed(str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return TaskFailed(f"the tuner failed: {summary(error)}")
+    return DONE
+
+
+class _Probe:
+    """Asks the driver from a child, since a process that has touched it can no longer fork one that uses the GPU."""
+
+    def count(self) -> int:
+        return platform.gpu_count()
+
+    def device(self, gpu: int) -> Device:
+        from warptune.kernels.launching import gpu_device
+
+        return gpu_device(gpu)
+
+
+def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str]) -> tuple["Rig", WorkerInfo]:
+    platform.require_triton()
+    import torch  # noqa: F401 (before the fork, so that it is imported once)
+
+    probe = children.Child(_Probe, "looking for GPUs")
+    try:
+        count = _ask(probe, "count")
+        if count and gpu >= count:
+            raise WarptuneError(f"there is no GPU {gpu}: {count} are visible")
+        platform.use_interpreter(count == 0)
+        device = _ask(probe, "device", gpu) if count else None
+    finally:
+        probe.kill()
+
+    import joblib
+    import triton
+    from triton.runtime.cache import triton_key
+
+    from warptune.kernels.registry import Registry
+    from warptune.kernels.targets import INTERPRETER_DEVICE
+    from warptune.tuner.rig import Rig
+
+    registry = Registry(sources)
+    if sys.modules["torch"].cuda.is_initialized():
+        raise WarptuneError("a kernel's file uses the GPU as it is imported; move that into the kernel's methods")
+    if device is None:
+        rig = Rig(registry, INTERPRETER_DEVICE, None, 0, connection)
+    else:
+        triton_key()  # hashes all of Triton; the children inherit the answer
+        rig = Rig(registry, device, gpu, -(-joblib.cpu_count() // count), connection)
+    gc.freeze()  # or a child's first collection would copy every page
+    rig.warm_up()
+    import warptune.tuner.tuning  # noqa: F401 (slow, so it is done while the GPU's child starts)
+
+    return rig, WorkerInfo(device=rig.device, gpu_count=count, triton=triton.__version__)
+
+
+def _ask(probe: children.Child, method: str, *arguments: object) -> Any:
+    probe.send(_PROBE_S, method, *arguments)
+    children.first_ready([probe], None)
+    try:
+        return probe.receive()
+    except children.Failure as failure:
+        raise WarptuneError(f"the GPU driver failed: {failure.detail}") from None
+
+
+if __name__ == "__main__":
+    channel, lifeline, gpu_index = map(int, sys.argv[1:4])
+    hang_on(lifeline)
+    children.parent_only.update((channel, lifeline))
+    with contextlib.suppress(EOFError, ConnectionError):
+        main(Connection(channel), gpu_index, sys.argv[4:])
