@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from pydantic import BaseModel
+
 from warptune.db.columns import digest
 from warptune.db.database import Database
 from warptune.db.jobs import Retry, add_job, earlier_job
+from warptune.db.problems import KeyedProblem
 from warptune.errors import InvalidInput
 from warptune.records import JobRequest, Scalar
 from warptune.service.operations_catalog import Catalog, keyed
@@ -52,7 +55,7 @@ def submit(
     from warptune.kernels.problems import parse_problem
     from warptune.kernels.space import Space
 
-    distinct = {}
+    distinct: dict[str, tuple[str, BaseModel, KeyedProblem]] = {}
     for index, fields in enumerate(request.problems):
         with within(f"problems[{index}]"):
             problem = parse_problem(kernel, fields)

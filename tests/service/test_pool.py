@@ -1,0 +1,93 @@
+"""Real worker processes."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from support.stored import eventually, python_process
+
+from warptune.service.operations import Operations
+from warptune.service.pool import LocalPool
+from warptune.service.scheduler_modes import serving, standalone
+
+PACED = [str(Path(__file__).parents[1] / "support/paced_kernel.py")]
+SLOW = [{"n": 64, "pause_ms": 30}]
+COMMAND = """
+import sys
+from warptune.service.scheduler_modes import standalone
+with standalone(sys.argv[1], sys.argv[2:]) as operations:
+    print(operations.scheduler.leading, "torch" in sys.modules, flush=True)
+    operations.wait(operations.tune("paced", [{"n": 32, "pause_ms": 200}], trials=40).id)
+"""
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@pytest.fixture
+def new_children():
+    before = set(psutil.Process().children(recursive=True))
+    return lambda: alive(set(psutil.Process().children(recursive=True)) - before)
+
+
+def test_a_killed_worker_is_replaced_and_its_task_resumed(tmp_path, new_children):
+    with serving(f"sqlite:///{tmp_path}/a.db", PACED) as operations:
+        job = operations.tune("paced", SLOW, trials=20)
+        assert job.device == "cpu-interpreter"
+        before = eventually(lambda: list(operations.trials(job.id)))
+        for child in new_children():
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        assert operations.job_state(job.id) == "running"
+        job = operations.wait(job.id, 200)
+        trials = list(operations.trials(job.id))
+        assert (job.state, len(trials), trials[: len(before)]) == ("succeeded", 20, before)
+        assert operations.best("paced", SLOW[0]).result == job.results[0]
+    eventually(lambda: not new_children())
+
+
+def test_a_following_command_takes_over_from_a_killed_one(database_url):
+    with python_process(COMMAND, database_url, *PACED) as holder:
+        assert holder.stdout.readline() == "True False\n"
+        with standalone(database_url, PACED) as operations:
+            [theirs] = eventually(lambda: list(operations.jobs(state="running")))
+            ours = operations.tune("paced", [{"n": 64}], trials=3)
+            assert "runs only its own jobs" in ours.waiting
+            orphans = psutil.Process(holder.pid).children(recursive=True)
+            holder.kill()
+            assert operations.wait(ours.id, 200).state == "succeeded"
+            assert [problem.state for problem in operations.job(theirs.id).progress] == ["queued"]
+            assert orphans
+            assert not alive(orphans)
+    with Operations(database_url) as reader:
+        assert "no scheduler is running" in reader.job(theirs.id).waiting
+
+
+def test_a_worker_that_cannot_start_gives_its_reason(tmp_path, new_children):
+    (tmp_path / "broken.py").write_text("raise RuntimeError('no licence file')")
+    changed = threading.Event()
+    pool = LocalPool([str(tmp_path / "broken.py")], changed.set)
+    try:
+        assert changed.wait(120)
+        status = pool.status()
+        assert (status.slots, status.starting) == ([], False)
+        assert "no licence file" in status.fault
+    finally:
+        pool.close()
+    eventually(lambda: not new_children())
+
+
+def test_closing_a_pool_that_is_starting_leaves_no_process(new_children):
+    pool = LocalPool([], lambda: None)
+    eventually(new_children)
+    pool.close()
+    assert pool.status().fault is None
+    eventually(lambda: not new_children())
