@@ -1,5 +1,6 @@
 """What lookups read."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, exists, select
@@ -20,14 +21,18 @@ def winners_of_id(database: Database, problem_id: int, device: str) -> list[Resu
     return _read(database, winners.c.problem_id == problem_id, winners.c.device == device)
 
 
-def family_sizes(database: Database, problem: KeyedProblem, device: str) -> dict[int, dict[str, int]]:
-    """The sizes of each winner in the problem's family, by result id."""
-    query = select(winners.c.result_id, problems.c.sizes).join_from(winners, problems)
+def family_sizes(database: Database, problem: KeyedProblem, device: str) -> list[dict[int, dict[str, int]]]:
+    """For each Triton version and fingerprint, the sizes of the family's winners by result id."""
+    query = (
+        select(winners.c.triton, winners.c.fingerprint, winners.c.result_id, problems.c.sizes)
+        .join_from(winners, problems)
+        .where(winners.c.family == problem.family, winners.c.device == device_key(device))
+    )
+    versions: dict[tuple[str, str], dict[int, dict[str, int]]] = defaultdict(dict)
     with database.read() as connection:
-        rows = connection.execute(
-            query.where(winners.c.family == problem.family, winners.c.device == device_key(device))
-        )
-        return {row.result_id: row.sizes for row in rows}
+        for triton, fingerprint, result_id, sizes in connection.execute(query):
+            versions[triton, fingerprint][result_id] = sizes
+    return list(versions.values())
 
 
 def winners_by_id(database: Database, result_ids: Collection[int]) -> list[Result]:

@@ -1,6 +1,8 @@
 """Answers a lookup from the stored winners."""
 
 import json
+import math
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, get_args
 
@@ -67,26 +69,26 @@ def best_stored(
     from warptune.kernels.lookup import choose
     from warptune.kernels.problems import distance
 
+    def among(results: list[Result]) -> Answer:
+        return choose(kernel, problem, device, results, triton, fingerprints)
+
+    def nearest_legal(sizes: dict[int, dict[str, int]]) -> list[Result]:
+        by_distance = sorted((distance(keys.sizes, theirs), result_id) for result_id, theirs in sizes.items())
+        start = 0
+        while start < len(by_distance):
+            # Results at one distance stay in one batch, as `choose` breaks their ties.
+            farthest = by_distance[min(start + _BATCH, len(by_distance)) - 1][0]
+            end = bisect_right(by_distance, (farthest, math.inf))
+            if found := among(winners_by_id(database, [result_id for _, result_id in by_distance[start:end]])).result:
+                return [found]
+            start = end
+        return []
+
     keys = keyed(kernel, problem)
-    answer = choose(kernel, problem, device, winners_of(database, keys, device.name), triton, fingerprints)
-    if answer.result:
+    if (answer := among(winners_of(database, keys, device.name))).result:
         return answer
-    sizes = family_sizes(database, keys, device.name)
-    by_distance = sorted((distance(keys.sizes, theirs), result_id) for result_id, theirs in sizes.items())
-    for start in range(0, len(by_distance), _BATCH):
-        batch = by_distance[start : start + _BATCH]
-        leader = [answer.result] if answer.result else []
-        if answer.match == "nearest" and distance(keys.sizes, _sizes(kernel, leader[0])) < batch[0][0]:
-            break
-        candidates = winners_by_id(database, [result_id for _, result_id in batch])
-        answer = choose(kernel, problem, device, leader + candidates, triton, fingerprints)
-    return answer
-
-
-def _sizes(kernel: "Kernel", result: Result) -> dict[str, int]:
-    from warptune.kernels.problems import parse_problem, sizes
-
-    return sizes(parse_problem(kernel, result.problem))
+    # The results of one version are all fresh or all stale, so only its nearest legal one can win.
+    return among([found for sizes in family_sizes(database, keys, device.name) for found in nearest_legal(sizes)])
 
 
 def _unwrapped(fields: Mapping[str, Scalar]) -> Problem:

@@ -27,6 +27,8 @@ def publish(database: Database, catalog: Catalog, given: Result, source: Source)
     eligible = result.eligible and result.source != "bench"
     result = result.model_copy(update={"problem": problem.fields, "source": source, "eligible": eligible})
     stored, new = publish_result(database, problem, result, standing)
+    if not stored.eligible:
+        return Published(result=stored, stored=new, serving=False, note="it is not eligible, so lookups pass it over")
 
     def served(triton: str | None, fingerprints: list[str] | None) -> Result | None:
         device = device_for_lookup(database, None, stored.device)
@@ -39,8 +41,6 @@ def publish(database: Database, catalog: Catalog, given: Result, source: Source)
 
 
 def _why_not(result: Result, rival: Result | None) -> str:
-    if not result.eligible:
-        return "it is not eligible, so lookups pass it over"
     if rival == result:
         return f"it answers only callers with Triton {result.provenance.triton} and its fingerprint"
     if rival is None or rival.problem != result.problem:
