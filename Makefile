@@ -12,7 +12,7 @@ run: install
 	exec $(BIN)/warptune serve --port $(PORT) $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # mypy does not follow setuptools' mapping of folders to packages, so it reads a tree of links.
 lint: install

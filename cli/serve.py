@@ -2,18 +2,22 @@
 
 from typing import Annotated
 
-import typer
+from typer import Option
+
+from warptune.cli import _options as options
 
 
 def serve(
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
-    db: Annotated[str | None, typer.Option(envvar="WARPTUNE_DB")] = None,
-    kernels: list[str] | None = None,
-    no_workers: Annotated[bool, typer.Option("--no-workers", help="Answer lookups, and run no jobs.")] = False,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="The port to listen on.")] = 8000,
+    db: options.Database = None,
+    kernels: options.KernelSources = None,
+    no_workers: Annotated[bool, Option("--no-workers", help="Answer lookups and queue jobs, but run none.")] = False,
 ) -> None:
     """Start the service and its dashboard."""
-    from warptune.db import default_url
+    from warptune.tuner.platform import require_triton
+
+    require_triton()
     from warptune.service import server
 
-    server.serve(host, port, db or default_url(), kernels or [], not no_workers)
+    server.serve(host, port, db, kernels or [], not no_workers)

@@ -1,0 +1,41 @@
+"""What a verb works on: a service, or a database. Both have the same methods."""
+
+import os
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, TypeAlias
+
+from warptune.cli._output import tell
+from warptune.client import Client
+from warptune.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from warptune.service.operations import Operations
+
+Backend: TypeAlias = "Client | Operations"
+
+
+def connect(
+    server: str | None, db: str | None, kernels: list[str] | None, workers: bool = False
+) -> AbstractContextManager[Backend]:
+    """With `workers` and no server, this machine's devices are attached, and run the jobs that this process submits."""
+    if server and db:
+        raise InvalidInput("give --server or --db, not both")
+    # A flag wins over the environment.
+    if server := server or (None if db else os.environ.get("WARPTUNE_SERVER")):
+        if kernels:
+            tell("--kernels is ignored: the service has the kernels that `warptune serve --kernels` loaded.")
+        return Client(server)
+    if workers:
+        return attach_workers(db, kernels)
+    from warptune.service.operations import Operations
+
+    return Operations(db, kernels or ())
+
+
+def attach_workers(db: str | None, kernels: list[str] | None) -> "AbstractContextManager[Operations]":
+    from warptune.tuner.platform import require_triton
+
+    require_triton()
+    from warptune.service.scheduler_modes import standalone
+
+    return standalone(db, kernels or ())

@@ -1,0 +1,47 @@
+"""The arguments and options that several verbs take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+KernelName = Annotated[str, Argument(metavar="KERNEL", help="One of `warptune kernels`.")]
+Fields = Annotated[list[str] | None, Argument(metavar="NAME=VALUE", help="The problem's fields.")]
+SweptFields = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="NAME=VALUE",
+        help="The problem's fields; m=1,16,128 gives all combinations. They override a suite's or a file's.",
+    ),
+]
+JobId = Annotated[int, Argument(metavar="JOB", min=1, help="One of `warptune jobs`.")]
+
+Suite = Annotated[str | None, Option("--suite", metavar="NAME", help="A named list of problems.")]
+ProblemFile = Annotated[
+    Path | None, Option("--problems", metavar="FILE", help="Problems as JSON, JSON Lines or CSV; - is standard input.")
+]
+Devices = Annotated[
+    list[str] | None, Option("--device", metavar="NAME", help="Repeat it for one job on each of several devices.")
+]
+DeviceName = Annotated[str | None, Option("--device", metavar="NAME", help="One of `warptune devices`.")]
+KernelFilter = Annotated[str | None, Option("--kernel", metavar="NAME", help="Only this kernel's.")]
+OneConfig = Annotated[
+    str | None, Option("--config", metavar="JSON", help="Parameters left out come from the default config.")
+]
+Seed = Annotated[int, Option("--seed", metavar="N", min=0, max=2**31 - 1, help="Seeds the job's random choices.")]
+TrialTimeout = Annotated[
+    float | None, Option("--trial-timeout", metavar="SECONDS", help="How long one trial may take.")
+]
+Detach = Annotated[bool, Option("--detach", help="Queue the job and return at once.")]
+
+Server = Annotated[
+    str | None, Option("--server", metavar="URL", help="The service to talk to. Default: WARPTUNE_SERVER.")
+]
+Database = Annotated[
+    str | None,
+    Option("--db", metavar="URL", help="The database. Default: WARPTUNE_DB, else an SQLite file in your data folder."),
+]
+KernelSources = Annotated[
+    list[str] | None, Option("--kernels", metavar="FILE_OR_MODULE", help="Load your own kernels. May be repeated.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on standard output.")]

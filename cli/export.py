@@ -1,0 +1,95 @@
+"""`warptune export`"""
+
+import gzip
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from warptune.cli import _options as options
+from warptune.cli._backend import Backend, connect
+from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_as_jsonl, space_paths
+from warptune.cli._files import write_file
+from warptune.cli._output import Output, count
+from warptune.errors import InvalidInput, WarptuneError
+from warptune.records import Job, Problem, device_key
+
+
+class Format(StrEnum):
+    jsonl = "jsonl"
+    csv = "csv"
+    space = "space"
+
+
+def export(
+    file_format: Annotated[
+        Format, Option("--format", help="jsonl, for `warptune import`; csv, for a spreadsheet; space: every trial.")
+    ] = Format.jsonl,
+    kernel: options.KernelFilter = None,
+    device: Annotated[str | None, Option(metavar="NAME", help="Only this device's.")] = None,
+    job_id: Annotated[int | None, Option("--job", metavar="JOB", min=1, help="Only this job's.")] = None,
+    folder: Annotated[
+        Path | None, Option("--dir", metavar="FOLDER", help="Write files here, and not to standard output.")
+    ] = None,
+    server: options.Server = None,
+    db: options.Database = None,
+    kernels: options.KernelSources = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write the current winners, or the trials of jobs."""
+    if as_json and not folder and file_format != Format.jsonl:
+        raise InvalidInput(f"--json and --format {file_format} cannot both have standard output; add --dir")
+    out = Output(as_json, carries_data=not folder)
+
+    def wanted(job: Job) -> bool:
+        return kernel in (None, job.kernel) and device_key(device or job.device) == device_key(job.device)
+
+    with connect(server, db, kernels) as backend:
+        if file_format == Format.space:
+            jobs = [backend.job(job_id)] if job_id else backend.jobs(kernel=kernel)
+            spaces = _recorded_spaces(backend, list(filter(wanted, jobs)))
+            files = dict(zip(space_paths(spaces), (space.as_csv() for space in spaces), strict=True))
+        else:
+            if job_id:
+                results = job.results if wanted(job := backend.job(job_id)) else []
+            else:
+                results = list(backend.results(kernel=kernel, device=device, winners=True))
+            text = results_as_csv(results) if file_format == Format.csv else results_as_jsonl(results)
+            files = {Path(f"results.{file_format}"): text}
+
+    if folder:
+        _write(out, {folder / path: text for path, text in files.items()})
+    elif len(files) > 1:
+        raise InvalidInput(f"that is {count(len(files), 'problem')}, each a file of its own; add --dir FOLDER")
+    elif as_json:
+        out.document({"items": results})
+    else:
+        out.data(*files.values())
+
+
+def _write(out: Output, files: dict[Path, str]) -> None:
+    for path, text in files.items():
+        # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
+        content = text.encode("utf-8-sig" if path.suffix == ".csv" and not text.isascii() else "utf-8")
+        write_file(path, gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
+        out.line(str(path))
+    out.document({"files": list(files)})
+
+
+def _recorded_spaces(backend: Backend, newest_first: list[Job]) -> list[RecordedSpace]:
+    """Of a config that several jobs tried, the newest trial is kept."""
+    spaces: dict[tuple[str, str, str], RecordedSpace] = {}
+    for job in newest_first:
+        for trial in backend.trials(job.id):
+            key = (job.kernel, job.device, _key(trial.problem))
+            space = spaces.setdefault(key, RecordedSpace(job.kernel, job.device, trial.problem))
+            space.trials.setdefault(_key(trial.config), trial)
+    if not spaces:
+        raise WarptuneError("there are no such trials to export")
+    return list(spaces.values())
+
+
+def _key(fields: Problem) -> str:
+    return json.dumps(fields, sort_keys=True)
