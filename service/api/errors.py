@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Mapping
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -87,24 +86,12 @@ def _explain(failure: RequestValidationError) -> tuple[str, str]:
     error = failure.errors()[0]
     place, *steps = error["loc"]
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "must").replace("should", "must")
-    if place == "body" and error["type"] != "missing":
-        present = _steps_into(failure.body, steps)
-        if present != steps:
-            # The further step names a member of a union, and the records' only union is the scalar.
-            steps, message = present, "must be a number, a string, a boolean or null"
+    if steps[-1:] == ["bool"] and error["type"] == "bool_type":
+        # Pydantic complains once for each member of the union `Scalar`, and names the member as a last step.
+        steps, message = steps[:-1], "must be a number, a string, a boolean or null"
     field = field_path(steps) or place
     if error["type"] == "missing":
         return f"{field}: is required. Add it to the request.", field
     given = error.get("input")
     echo = "" if isinstance(given, Mapping | list) else f"; got {repr(given)[:_LONGEST_ECHO]}"
     return f"{field}: {message[:1].lower()}{message[1:]}{echo}.", field
-
-
-def _steps_into(value: Any, steps: list[str | int]) -> list[str | int]:
-    """The leading `steps` that lead somewhere in `value`."""
-    for count, step in enumerate(steps):
-        try:
-            value = value[step]
-        except (LookupError, TypeError):
-            return steps[:count]
-    return steps

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Request, Response
 
+from warptune.db.paging import Window
 from warptune.errors import InvalidInput
 from warptune.records import Job, JobRequest, Page, State, Status, Trial
 from warptune.service.api.events import END, EventStream, job_events
@@ -64,7 +65,7 @@ def follow_job(
         return Response(status_code=204)
     cursor = last_event_id or None
     try:
-        service.trials_after(job_id, cursor, limit=1)
+        Window.of(1, cursor)
     except InvalidInput:
         message = "Last-Event-ID: give the id of an event of this stream, or leave it out."
         raise InvalidInput(message, "Last-Event-ID") from None

@@ -5,8 +5,7 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
 
-from warptune.db.paging import LARGEST_PAGE
-from warptune.errors import InvalidInput
+from warptune.db.paging import LARGEST_PAGE, Window
 from warptune.records import DeviceInfo, KernelInfo, Page
 from warptune.service.operations import Operations
 
@@ -20,10 +19,8 @@ class _Paging:
 
     def of(self, items: list[_Named]) -> Page[_Named]:
         """One page of a list that is short enough to be read whole."""
-        cursor = self.cursor or "0"
-        if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
-            raise InvalidInput("cursor: give the `next` of the previous page, or leave it out.", "cursor")
-        start, end = int(cursor), int(cursor) + self.limit
+        start = Window.of(self.limit, self.cursor).beyond or 0
+        end = start + self.limit
         return Page(items=items[start:end], next=str(end) if end < len(items) else None)
 
 

@@ -22,7 +22,7 @@ class StrictRoute(APIRoute):
         handle = super().get_route_handler()
         known = _query_names(self.dependant)
         prefix = (self.openapi_extra or {}).get(PROBLEM_PREFIX)
-        body_model = self.body_field.field_info.annotation if self.body_field else None
+        body_model: Any = self.body_field.field_info.annotation if self.body_field else None
 
         async def handle_strictly(request: Request) -> Response:
             _check_url(request, known, prefix)
