@@ -10,7 +10,7 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
 from warptune.errors import InvalidInput
-from warptune.records import Job, Progress, State, Status
+from warptune.records import Job, Problem, Progress, State, Status
 from warptune.web.backend import Backend
 from warptune.web.render import page
 
@@ -63,7 +63,8 @@ def job(request: Request, service: _Service, job_id: int, status: str = "", curs
     found = service.job(job_id)
     trials = service.trials_page(job_id, status=status or None, limit=_TRIALS, cursor=cursor)
     done = sum(_fraction_done(found, progress) for progress in found.progress) / len(found.problems)
-    return page(request, "job.html", job=found, trials=trials, fraction_done=done, statuses=get_args(Status))
+    context = {"job": found, "trials": trials, "shared": _shared_fields(found.problems), "fraction_done": done}
+    return page(request, "job.html", 200, statuses=get_args(Status), **context)
 
 
 @_router.post("/jobs/{job_id}/cancel")
@@ -90,13 +91,19 @@ def results(request: Request, service: _Service, filters: Annotated[_ResultFilte
         )
     except InvalidInput as error:
         return page(request, "results.html", 422, error=str(error), **form)
-    return page(request, "results.html", error=None, results=found, **form)
+    return page(request, "results.html", 200, error=None, results=found, **form)
 
 
 def _fraction_done(job: Job, progress: Progress) -> float:
     if progress.state not in ("queued", "running"):
         return 1.0
     return min(progress.trials / job.trials, 1.0) if job.trials else 0.0
+
+
+def _shared_fields(problems: list[Problem]) -> Problem:
+    """What several problems have in common. The page says it once, so that its rows show what differs."""
+    first, *others = problems
+    return {name: value for name, value in first.items() if others and all(each.get(name) == value for each in others)}
 
 
 def _parse_fields(text: str) -> dict[str, str]:
