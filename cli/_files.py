@@ -12,7 +12,7 @@ from typing import Any
 from warptune.cli._arguments import unique_names
 from warptune.errors import InvalidInput
 
-_BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//|```)[^\n]*)*")
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_names)
 
 

@@ -1,9 +1,17 @@
 """The arguments and options that several verbs take."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+
+def check_seconds(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise BadParameter("give a number of seconds above 0")
+    return seconds
+
 
 KernelName = Annotated[str, Argument(metavar="KERNEL", help="One of `warptune kernels`.")]
 Fields = Annotated[list[str] | None, Argument(metavar="NAME=VALUE", help="The problem's fields.")]
@@ -28,9 +36,10 @@ KernelFilter = Annotated[str | None, Option("--kernel", metavar="NAME", help="On
 OneConfig = Annotated[
     str | None, Option("--config", metavar="JSON", help="Parameters left out come from the default config.")
 ]
-Seed = Annotated[int, Option("--seed", metavar="N", min=0, max=2**31 - 1, help="Seeds the job's random choices.")]
+Seed = Annotated[int, Option("--seed", metavar="N", min=0, max=2**31 - 1, help="Seeds the inputs and the search.")]
 TrialTimeout = Annotated[
-    float | None, Option("--trial-timeout", metavar="SECONDS", help="How long one trial may take.")
+    float | None,
+    Option("--trial-timeout", callback=check_seconds, metavar="SECONDS", help="How long one trial may take."),
 ]
 Detach = Annotated[bool, Option("--detach", help="Queue the job and return at once.")]
 

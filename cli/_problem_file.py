@@ -14,6 +14,10 @@ from warptune.records import KernelInfo, Problem
 
 _MOST_MIB = 16
 _ROWS_ABOVE_HEADER = 100
+# Columns for the reader. Any other unknown column is refused: it may be a field under a wrong name.
+_COMMENTARY = re.compile(r"(name|label|layer|note|comment|remark|description)s?", re.IGNORECASE)
+# A spreadsheet's #N/A or #DIV/0! is a bad value, and no comment.
+_COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$|#*$)|#$")
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*")  # noqa: RUF001
 
 
@@ -55,7 +59,8 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
     known, negated_line, delimiter, header = max(candidates, key=lambda candidate: candidate[:2])
     if not known:
         raise InvalidInput(f"{path} has no header row that names fields of {kernel.name}: {', '.join(schemas)}")
-    for name in filter(None, header):
+    ignored = {name for name in header if name not in schemas and _COMMENTARY.fullmatch(name)}
+    for name in (name for name in header if name and name not in ignored):
         if name not in schemas:
             raise InvalidInput(f"{place(path, -negated_line)}: {unknown_name('column', name, schemas)}")
         if header.count(name) > 1:
@@ -65,9 +70,10 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
     for line, cells in _rows(path, text, delimiter):
         if line > -negated_line and names_of(cells) != header:
             try:
-                yield line, _problem(header, cells, integers, delimiter)
+                problem = _problem(header, cells, integers, delimiter)
             except ValueError as error:
                 raise InvalidInput(f"{place(path, line)}: {error}") from None
+            yield line, {name: value for name, value in problem.items() if name not in ignored}
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -76,7 +82,7 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
     try:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells) and not _COMMENT.match(cells[0]):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InvalidInput(f"{place(path, reader.line_num)}: {error}") from None

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from warptune._format import MISSING, format_fields, format_number, format_ratio, format_time
 from warptune.cli._output import Cell, Output, count, device_label, plain, state_text
-from warptune.records import INTERPRETER, Job, Problem, Progress, Result, Trial
+from warptune.records import INTERPRETER, Job, Problem, Progress, Trial
 
 _FAILURES_SHOWN_IN_FULL = 10
 _KINDS_SHOWN = 5
@@ -40,11 +40,7 @@ def show_job(out: Output, job: Job) -> None:
     if shared:
         out.line("Problem: " if len(job.problems) == 1 else "Every problem: ", shared)
     out.line()
-    rows = [
-        [label(progress.problem), *cells]
-        for progress in job.progress
-        for cells in _rows_of(progress, [result for result in job.results if result.problem == progress.problem], job)
-    ]
+    rows = [[label(progress.problem), *cells] for progress in job.progress for cells in _rows_of(progress, job)]
     headings = ["problem", ">time", ">TFLOP/s", ">GB/s", ">ratio", "baseline"]
     headings += [">trials" if job.mode == "tune" else "match", "config"]
     first = 0 if len(job.problems) > 1 else 1
@@ -53,9 +49,14 @@ def show_job(out: Output, job: Job) -> None:
         out.line(remark)
 
 
-def _rows_of(progress: Progress, results: list[Result], job: Job) -> list[list[Cell]]:
+def _rows_of(progress: Progress, job: Job) -> list[list[Cell]]:
+    """The problem's result. A bench of given configs has a row for each."""
     trials = f"{progress.trials:,}" if job.mode == "tune" else None
-    rows: list[list[Cell]] = [
+    winner = next((result for result in job.results if result.problem == progress.problem), None)
+    if winner is None:
+        return [[*[MISSING] * 5, trials or MISSING, state_text(progress.state)]]
+    rivals = winner.runners_up if job.mode == "bench" and job.configs else []
+    return [
         [
             format_time(result.time_us),
             format_number(result.tflops),
@@ -65,17 +66,8 @@ def _rows_of(progress: Progress, results: list[Result], job: Job) -> list[list[C
             trials or result.match or "given",
             format_fields(result.config),
         ]
-        for result in results
+        for result in (winner, *(winner.model_copy(update=dict(rival)) for rival in rivals))
     ]
-    if job.mode == "bench" and job.configs and len(results) == 1:
-        rows += _rows_of_rivals(progress, results[0], job)
-    return rows or [[*[MISSING] * 5, trials or MISSING, state_text(progress.state)]]
-
-
-def _rows_of_rivals(progress: Progress, winner: Result, job: Job) -> list[list[Cell]]:
-    """The other configs that a bench was given."""
-    rivals = [winner.model_copy(update={"config": r.config, "time_us": r.time_us}) for r in winner.runners_up]
-    return _rows_of(progress, rivals, job.model_copy(update={"configs": []})) if rivals else []
 
 
 def _remarks(job: Job, label: Callable[[Problem], str]) -> list[str]:
@@ -89,8 +81,8 @@ def _remarks(job: Job, label: Callable[[Problem], str]) -> list[str]:
         )
     if job.results and job.device == INTERPRETER:
         remarks.append("The interpreter proves correctness only: these times say nothing about a GPU.")
-    for disturbance, times in Counter(d for result in job.results for d in result.provenance.disturbances).items():
-        remarks.append(f"While {count(times, 'problem')} raced: {disturbance}")
+    for note, times in Counter(note for r in job.results for note in (*r.provenance.disturbances, *r.notes)).items():
+        remarks.append(f"In {count(times, 'race')}: {note}")
     if job.mode == "tune" and (kept := sum(not result.eligible for result in job.results)):
         remarks.append(f"For {count(kept, 'problem')} lookups keep the stored winner, which this search did not beat.")
     return ["", *remarks] if remarks else []

@@ -11,6 +11,7 @@ def launch(
     kernel: options.KernelName,
     fields: options.Fields = None,
     config: options.OneConfig = None,
+    seed: options.Seed = 0,
     kernels: options.KernelSources = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -21,7 +22,7 @@ def launch(
     require_triton()
     from warptune.tuner.once import launch_once
 
-    device, trial = launch_once(kernels or [], kernel, problem, given)
+    device, trial = launch_once(kernels or [], kernel, problem, given, seed)
     out.document({"kernel": kernel, "device": device.name, **dict(trial)})
     out.facts(
         {

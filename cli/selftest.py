@@ -2,7 +2,7 @@
 
 from warptune._format import format_fields
 from warptune.cli import _options as options
-from warptune.cli._output import Output, count, device_label, state_text
+from warptune.cli._output import Output, count, device_label, plain, state_text
 from warptune.cli._report import show_failures
 from warptune.errors import WarptuneError
 
@@ -17,8 +17,8 @@ def selftest(kernels: options.KernelSources = None, as_json: options.AsJson = Fa
 
     checks, failures = [], []
     for check in run_checks(kernels or []):
-        trial = check.trial
-        out.line(state_text(trial.status), f"  {check.kernel} {check.implementation}  {format_fields(trial.problem)}")
+        trial, config = check.trial, plain(format_fields(check.trial.config), "dim")
+        out.line(state_text(trial.status), f"  {check.kernel} {format_fields(trial.problem)}  ", config)
         checks.append({"device": check.device, "kernel": check.kernel, "implementation": check.implementation})
         checks[-1] |= dict(trial)
         if trial.status != "ok":

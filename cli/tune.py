@@ -19,7 +19,9 @@ def tune(
     problems: options.ProblemFile = None,
     devices: options.Devices = None,
     trials: Annotated[int | None, Option(metavar="N", help="At most so many trials for each problem.")] = None,
-    seconds: Annotated[float | None, Option(metavar="S", help="At most so long for each problem.")] = None,
+    seconds: Annotated[
+        float | None, Option(metavar="S", callback=options.check_seconds, help="At most so long for each problem.")
+    ] = None,
     only: Annotated[
         list[str] | None, Option(metavar="PARAMETER=VALUE,...", help="Search only these values. May be repeated.")
     ] = None,

@@ -1,0 +1,111 @@
+"""From words and files to problems."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warptune import InvalidInput, KernelInfo
+from warptune.cli._arguments import combine, parse_config, parse_sweep
+from warptune.cli._files import json_records
+from warptune.cli._problem_file import read_problems
+
+FIELDS = {"m": {"type": "integer"}, "head_dim": {"type": "integer"}, "dtype": {"type": "string"}}
+KERNEL = KernelInfo(name="toy", problem_schema={"properties": FIELDS})
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        (tmp_path / "f").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [{name: str(value) for name, value in p.items()} for _, p in read_problems(tmp_path / "f", KERNEL)]
+
+    return read
+
+
+def test_words_override_each_base_and_repeats_are_dropped():
+    bases = [{"m": 1, "n": 8}, {"m": 2, "n": 8}, {"m": 2, "n": 9}]
+    assert combine(bases, parse_sweep(["m=5,6,5"])) == [
+        (0, {"m": "5", "n": 8}),
+        (0, {"m": "6", "n": 8}),
+        (2, {"m": "5", "n": 9}),
+        (2, {"m": "6", "n": 9}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["m"], "name=value"),
+        (["=1"], "name=value"),
+        (["m=1,,2"], "name=value"),
+        (["m=1", "m=2"], "twice"),
+        ([f"{name}=0,1,2,3,4,5,6,7,8,9" for name in "abcdefghijkl"], "1,000,000,000,000 problems"),
+    ],
+)
+def test_bad_words_are_refused(words, message):
+    with pytest.raises(InvalidInput, match=message):
+        parse_sweep(words)
+
+
+@pytest.mark.parametrize("text", ["a=1", "[]", '{"a": [1]}', '{"a": NaN}', '{"a": 1, "a": 2}', "[" * 9999])
+def test_a_config_is_one_flat_object(text):
+    with pytest.raises(InvalidInput, match="--config"):
+        parse_config(text)
+
+
+CLEAN = "m,head_dim,dtype\n4096,64,bf16\n1,128,\n"
+RECORDS = [{"m": 4096, "head_dim": 64, "dtype": "bf16"}, {"m": 1, "head_dim": 128}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("\n", "\r"),
+        "sep=;\n" + CLEAN.replace(",", ";").replace("4096", "4.096"),
+        "Größen, m first\n\n".encode("cp1252") + CLEAN.encode(),
+        ' M , Head Dim ,"DTYPE",\n"4,096", 64 , bf16,\n,,,\n# decode\nm,head_dim,dtype,\n1,128',
+        "```csv\nLayer,m,head_dim,dtype\nq,4096,64,bf16\nk,1,128,\n```",
+        json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
+        "\r\n\r\n".join(map(json.dumps, RECORDS)),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_problems(read, content):
+    assert read(content) == [{"m": "4096", "head_dim": "64", "dtype": "bf16"}, {"m": "1", "head_dim": "128"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no problems"),
+        ("1,2\n3,4\n", "no header row"),
+        ("m,dtyp\n1,a\n", "line 1: unknown column 'dtyp'. Did you mean 'dtype'?"),
+        ("m,M\n1,2\n", "line 1: the column 'm' is there twice"),
+        ("m,head_dim\n\n4,096,64\n", "line 3: '64' stands in a column with no name"),
+        ("m;head_dim\n2,000;64\n", "line 2: m is 2,000, which could be 2 or 2000"),
+        ('{"m": 1}\n{"m": \n', "line 2: not valid JSON"),
+        ('[\n{"m": 1},\n{"m": [1, 2]}\n]', "line 3: 'm' must be one"),
+        ('[{"m": 1},', "ends before"),
+        (b"PK\x03\x04\x14\x00\x06\x00", "not a text file"),
+        pytest.param(b"m\n" + b"1\n" * 2**23, "larger than 16 MiB", id="huge"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_its_line(read, content, message):
+    with pytest.raises(InvalidInput, match=re.escape(message)):
+        read(content)
+
+
+def test_a_spreadsheets_error_is_not_dropped_as_a_comment(read):
+    assert read("m\n#N/A\n# note\n#DIV/0!\n####") == [{"m": "#N/A"}, {"m": "#DIV/0!"}, {"m": "####"}]
+
+
+@given(st.lists(st.dictionaries(st.text(), st.text() | st.integers())))
+def test_json_lines_and_arrays_hold_the_same_records(records):
+    lines = [json.dumps(record, ensure_ascii=False) for record in records]
+    assert list(json_records("\n".join(lines))) == list(enumerate(records, 1))
+    assert [record for _, record in json_records(json.dumps(records, indent=1))] == records
