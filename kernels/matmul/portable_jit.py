@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from warptune.kernels.parts.constants import Constants
 from warptune.kernels.parts.tiles import grouped_tile
 
 
 @dataclass(frozen=True)
-class Access:
+class Access(Constants):
     """How the kernel reaches one matrix: by a descriptor, or by (pointer, row stride, column stride)."""
 
     tma: bool
@@ -18,7 +19,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Constants):
     """All that is fixed when the kernel is built."""
 
     block_m: int
@@ -99,7 +100,7 @@ def _store_split(out, partial, partials, arrivals, tile, split, top, left, m, n,
     """The last split to arrive sums them all in a fixed order, so the result is the same in every run."""
     SIZE: tl.constexpr = PLAN.block_m * PLAN.block_n
     rows = tl.arange(0, PLAN.block_m)[:, None]
-    slots = partials + tile.to(tl.int64) * (PLAN.splits * SIZE) + rows * PLAN.block_n + tl.arange(0, PLAN.block_n)
+    slots = partials + tl.cast(tile, tl.int64) * (PLAN.splits * SIZE) + rows * PLAN.block_n + tl.arange(0, PLAN.block_n)
     inside = top + rows < m
     tl.store(slots + split * SIZE, partial, inside)
     tl.debug_barrier()  # one thread signals for all

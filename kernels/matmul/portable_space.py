@@ -109,6 +109,7 @@ def default(problem: MatmulProblem, device: Device) -> Config:
         "group_m": 8 if tiles > device.sm_count and problem.m > 4 * block_m else 1,
         "persistent": persistent,
         "loads": "tma" if tma and block_m >= 64 else "pointer",
+        "store_chunks": 2 if persistent else 1,
     }
     for stages in choices["num_stages"][:4]:
         if rejects(problem, config | {"num_stages": stages}, device) is None:

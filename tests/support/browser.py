@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 # The browser may reach loopback alone.
@@ -25,7 +24,10 @@ def browser():
     executable = next(filter(None, map(shutil.which, NAMES)), None)
     if not executable:
         pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable, args=FLAGS) as running:
+    with (
+        pytest.importorskip("playwright.sync_api").sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=executable, args=FLAGS) as running,
+    ):
         yield running
 
 

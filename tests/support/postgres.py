@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import psycopg
 import pytest
 
 
@@ -42,7 +41,9 @@ class Postgres:
 
     def new_database(self):
         name = f"test_{next(self._numbers)}"
-        with psycopg.connect(host=str(self.folder), port=5432, user="tester", dbname="postgres", autocommit=True) as db:
+        with pytest.importorskip("psycopg").connect(
+            host=str(self.folder), port=5432, user="tester", dbname="postgres", autocommit=True
+        ) as db:
             db.execute(f"CREATE DATABASE {name}")
         return f"postgresql://tester@/{name}?host={self.folder}&port=5432"
 
