@@ -43,7 +43,8 @@ def sample_problem(kernel: Kernel) -> BaseModel | None:
     """Some valid problem: the first of the kernel's suites, or else one with the same number in each required field."""
     required = [name for name, field in kernel.Problem.model_fields.items() if field.is_required()]
     listed = [problem for problems in suites(kernel).values() for problem in problems]
-    for fields in (*listed, *(dict.fromkeys(required, size) for size in _SAMPLE_SIZES)):
+    listed += [dict.fromkeys(required, size) for size in _SAMPLE_SIZES]
+    for fields in listed:
         with suppress(InvalidInput):
             return parse_problem(kernel, fields)
     return None

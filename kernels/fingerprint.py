@@ -2,10 +2,8 @@
 
 import ast
 import hashlib
-import inspect
 import sys
-import textwrap
-from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
@@ -13,13 +11,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from warptune.kernels import syntax
 from warptune.kernels.faults import kernel_code
 from warptune.kernels.kernel import Kernel
 from warptune.records import Config
 
-# Fields that differ between Python versions, or that say nothing about what runs.
-_IGNORED_FIELDS = {"type_params", "type_comment", "kind", "ctx", "returns"}
-_MISSING = object()
+# They describe devices and problems. Adding a target or a dtype alias must not make every result stale.
+_DESCRIPTIVE_MODULES = {f"warptune.kernels.{name}" for name in ("kernel", "targets", "launching", "dtypes")}
 
 
 def fingerprint(kernel: Kernel, problem: BaseModel, config: Config) -> str:
@@ -29,7 +27,13 @@ def fingerprint(kernel: Kernel, problem: BaseModel, config: Config) -> str:
 
 def reached_modules(kernel: Kernel, problem: BaseModel, config: Config) -> set[str]:
     """The modules that hold the code under this config's fingerprint."""
-    return _Reach(kernel, tuple(kernel.code(problem, config))).modules
+    with kernel_code(kernel, "code"):
+        return _Reach(kernel, tuple(kernel.code(problem, config))).modules
+
+
+def read_sources(kernel: Kernel) -> None:
+    """Called as a kernel is loaded. Read later, its files might hold other code than the code that runs."""
+    _digest(kernel, (kernel.prepare, kernel.launch))
 
 
 @lru_cache(maxsize=1024)
@@ -44,7 +48,7 @@ class _Reach:
         self.texts: set[str] = set()
         self.modules: set[str] = set()
         self._kernel = kernel
-        self._seen: set[int] = set()
+        self._seen: set[object] = set()
         self._packages = {_package(type(kernel)), *(_package(_unwrapped(root)) for root in roots)}
         for root in roots:
             self._visit("", root)
@@ -53,67 +57,97 @@ class _Reach:
         value = _unwrapped(named)
         if isinstance(value, FunctionType | type):
             # A Triton kernel counts wherever it lives: an adapter's results go stale with the engine's kernel.
-            if id(value) not in self._seen and (_is_jitted(named) or self._is_ours(value)):
-                self._seen.add(id(value))
+            if value not in self._seen and (_is_jitted(named) or self._is_ours(value)):
+                self._seen.add(value)
                 self._read(value)
-        elif isinstance(value, dict):
-            for key, item in value.items():
-                self._visit_item(f"{name}[{key!r}]", item)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, tuple):
             for place, item in enumerate(value):
                 self._visit(f"{name}[{place}]", item)
-        elif value is None or isinstance(value, bool | int | float | str) or type(value).__name__ == "dtype":
+        elif isinstance(value, dict | list):
+            # It may be a cache that fills as the kernel runs, so only the code that was registered in it counts.
+            for item in value.values() if isinstance(value, dict) else value:
+                if callable(item) and "<locals>" not in getattr(_unwrapped(item), "__qualname__", "<locals>"):
+                    self._visit(name, item)
+        elif _is_plain(value):
             self.texts.add(f"{name}={value!a}")
 
-    def _visit_item(self, name: str, item: object) -> None:
-        """A dict may be a cache that fills as the kernel runs, so only the code in it counts."""
-        if callable(item):
-            self._visit(name, item)
+    def _visit_variable(self, label: str, owner: syntax.Namespace, name: str, named: object) -> None:
+        """What can change as the kernel runs counts by the code that defines it, and all else by its value."""
+        value = _unwrapped(named)
+        if isinstance(value, ModuleType) or (label, owner) in self._seen:
+            return
+        self._seen.add((label, owner))
+        if isinstance(value, FunctionType | type) or not self._is_ours(owner):
+            self._visit(label, named)
+            return
+        home, assigned, rebound = syntax.definition(owner, name)
+        if (rebound or not _is_plain(value)) and self._is_ours(home):
+            self.texts.add(f"{label}={syntax.canonical(assigned)}")
+            self._follow(assigned, _module_of(home), {}, set())
+        if not rebound:
+            self._visit(label, named)
 
-    def _is_ours(self, code: FunctionType | type) -> bool:
-        if code.__module__ == Kernel.__module__ or _package(code) in sys.stdlib_module_names:
+    def _is_ours(self, code: FunctionType | syntax.Namespace) -> bool:
+        module = code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
+        package = module.partition(".")[0]
+        if package in sys.stdlib_module_names:
             return False
-        if _package(code) == "warptune":
-            return code.__module__.startswith("warptune.kernels.") and code.__module__ not in _DESCRIPTIVE_MODULES
-        file = getattr(sys.modules.get(code.__module__), "__file__", None)
+        if package == "warptune":
+            return module.startswith("warptune.kernels.") and module not in _DESCRIPTIVE_MODULES
+        file = getattr(sys.modules.get(module), "__file__", None)
         installed = file is None or any(part.endswith("-packages") for part in Path(file).parts)
-        return _package(code) in self._packages or not installed
+        return package in self._packages or not installed
 
     def _read(self, code: FunctionType | type) -> None:
         self.modules.add(code.__module__)
-        try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-        except (OSError, TypeError, SyntaxError):
-            self.texts.add(code.__qualname__)
-            return
-        self.texts.add(_canonical(tree))
+        tree = syntax.statements_of(code)
+        self.texts.add(syntax.canonical(tree) if tree else code.__qualname__)
+        enclosed: dict[str, object] = {}
         if isinstance(code, FunctionType):
-            scope, local = code.__globals__ | inspect.getclosurevars(code).nonlocals, set(code.__code__.co_varnames)
-        else:
-            scope, local = vars(sys.modules[code.__module__]), set()
-        for node in _walk(tree):
-            if (
-                isinstance(node, ast.Name | ast.Attribute)
-                and (value := self._value(node, scope, local)) is not _MISSING
-            ):
-                self._visit(ast.unparse(node), value)
+            for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+                with suppress(ValueError):  # not yet assigned
+                    enclosed[name] = cell.cell_contents
+        self._follow(tree, _module_of(code), enclosed, syntax.local_names(tree))
 
-    def _value(self, node: ast.expr, scope: dict[str, Any], local: set[str]) -> object:
+    def _follow(self, tree: object, module: ModuleType, enclosed: dict[str, object], local: set[str]) -> None:
+        for node in syntax.walk(tree):
+            if isinstance(node, ast.Name) and node.id in enclosed:
+                if node.id not in local and not node.id.startswith("__"):
+                    self._visit(node.id, enclosed[node.id])
+            elif isinstance(node, ast.Name | ast.Attribute):
+                for owner, name in self._variables(node, module, local):
+                    self._visit_variable(ast.unparse(node), owner, name, vars(owner)[name])
+
+    def _variables(self, node: ast.expr, module: ModuleType, local: set[str]) -> list[tuple[syntax.Namespace, str]]:
+        """The variables of modules and of the kernel's classes that an expression may mean."""
         if isinstance(node, ast.Name):
-            if node.id == "self":
-                return self._kernel
-            return _MISSING if node.id in local or node.id.startswith("__") else scope.get(node.id, _MISSING)
-        if isinstance(node, ast.Attribute):
-            owner = self._value(node.value, scope, local)
-            if owner is self._kernel:
-                return getattr(type(owner), node.attr, _MISSING)
-            if isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] not in ("torch", "triton"):
-                return vars(owner).get(node.attr, _MISSING)
-        return _MISSING
+            known = node.id in vars(module) and node.id not in local and not node.id.startswith("__")
+            return [(module, node.id)] if known else []
+        if not isinstance(node, ast.Attribute):
+            return []
+        if (holder := ast.unparse(node.value)) in ("self", "cls", "super()"):
+            classes = type(self._kernel).__mro__
+            found: list[tuple[syntax.Namespace, str]] = [(c, node.attr) for c in classes if node.attr in vars(c)]
+            if holder == "super()":
+                return found
+            return found[:1] or [(c, "__init__") for c in classes if "__init__" in vars(c)]
+        holders = [vars(owner)[name] for owner, name in self._variables(node.value, module, local)]
+        modules = [held for held in holders if isinstance(held, ModuleType) and node.attr in vars(held)]
+        return [(held, node.attr) for held in modules if held.__name__.partition(".")[0] not in ("torch", "triton")]
 
 
-# They describe devices and problems. Adding a target or a dtype alias must not make every result stale.
-_DESCRIPTIVE_MODULES = {"warptune.kernels.targets", "warptune.kernels.launching", "warptune.kernels.dtypes"}
+def _module_of(code: FunctionType | syntax.Namespace) -> ModuleType:
+    if isinstance(code, ModuleType):
+        return code
+    module = sys.modules.get(code.__module__) or ModuleType(str(code.__module__))
+    if isinstance(code, FunctionType) and vars(module) is not code.__globals__:  # run by `exec`, or loaded again
+        module = ModuleType(str(code.__module__))
+        vars(module).update(code.__globals__)
+    return module
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, bool | int | float | str) or type(value).__name__ == "dtype"
 
 
 def _package(code: object) -> str:
@@ -139,29 +173,3 @@ def _unwrapped(value: Any) -> object:
             value = value.__wrapped__
         else:
             return value
-
-
-def _fields(node: ast.AST) -> Iterator[tuple[str, Any]]:
-    for name, value in ast.iter_fields(node):
-        # Of the annotations, only `constexpr` changes what Triton builds.
-        idle_annotation = name == "annotation" and value is not None and "constexpr" not in ast.unparse(value)
-        if name not in _IGNORED_FIELDS and not idle_annotation and value is not None and value != []:
-            yield name, [item for item in value if not _is_docstring(item)] if isinstance(value, list) else value
-
-
-def _walk(node: object) -> Iterator[ast.AST]:
-    if isinstance(node, ast.AST):
-        yield node
-        for _, value in _fields(node):
-            for item in value if isinstance(value, list) else [value]:
-                yield from _walk(item)
-
-
-def _canonical(node: object) -> str:
-    if isinstance(node, ast.AST):
-        return f"{type(node).__name__}({','.join(f'{name}={_canonical(value)}' for name, value in _fields(node))})"
-    return f"[{','.join(map(_canonical, node))}]" if isinstance(node, list) else ascii(node)
-
-
-def _is_docstring(node: object) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)

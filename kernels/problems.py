@@ -3,13 +3,15 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from warptune.errors import InvalidInput, unknown_name
+from warptune.kernels.faults import kernel_code
 from warptune.kernels.kernel import EXACT_MARK, Exact, Kernel
 from warptune.kernels.scalars import index_of, spelled
 from warptune.records import Problem, Scalar
@@ -21,10 +23,11 @@ _LONGEST_TEXT = 200
 def parse_problem(kernel: Kernel, fields: Mapping[str, object]) -> BaseModel:
     """The kernel's own problem object. Values may be text, as a query or a command line gives them."""
     typed = {name: _typed(name, _field(kernel, name), value) for name, value in fields.items()}
-    try:
-        problem = kernel.Problem.model_validate(typed, by_name=True)
-    except ValidationError as error:
-        raise _explained(kernel, error) from None
+    with kernel_code(kernel, "Problem"):
+        try:
+            problem = _validated(kernel.Problem, typed)
+        except ValidationError as error:
+            raise _explained(kernel, error) from None
     for name, value in problem_fields(problem).items():
         _check_storable(name, getattr(problem, name) if value is None else value)
     return problem
@@ -49,12 +52,18 @@ def problem_fields(problem: BaseModel) -> Problem:
 
 def problem_key(problem: BaseModel) -> str:
     """Defaults are left out, so that a field added later leaves the keys of stored problems as they are."""
-    return _key(problem, without=frozenset())
+    return _as_key(essential_fields(problem))
 
 
 def family_key(problem: BaseModel) -> str:
     """The same for problems that differ only in their sizes."""
-    return _key(problem, without=frozenset(sizes(problem)))
+    ranging = sizes(problem)
+    return _as_key({name: value for name, value in essential_fields(problem).items() if name not in ranging})
+
+
+def essential_fields(problem: BaseModel) -> Problem:
+    """The fields without which it would be another problem. A default may be an alias, or follow another field."""
+    return dict(_essential(type(problem), json.dumps(problem_fields(problem))))
 
 
 def sizes(problem: BaseModel) -> dict[str, int]:
@@ -69,7 +78,9 @@ def distance(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
 
 def suites(kernel: Kernel) -> dict[str, list[Problem]]:
     declared: Any = kernel.suites
-    return {name: list(map(dict, listed)) for name, listed in (declared() if callable(declared) else declared).items()}
+    with kernel_code(kernel, "suites"):
+        named = declared() if callable(declared) else declared
+        return {name: list(map(dict, listed)) for name, listed in named.items()}
 
 
 def suite(kernel: Kernel, name: str) -> list[Problem]:
@@ -83,10 +94,29 @@ def _doublings(size: int) -> float:
     return math.log2(size) if size > 0 else -1 - math.log2(1 - size)
 
 
-def _key(problem: BaseModel, without: frozenset[str]) -> str:
-    names = set(type(problem).model_fields) - without
-    given = problem.model_dump(mode="json", by_alias=False, include=names, exclude_defaults=True)
-    return json.dumps(given, sort_keys=True, separators=(",", ":"))
+def _validated(schema: type[BaseModel], fields: Mapping[str, object]) -> BaseModel:
+    """Pydantic takes a default as written. Validating it too makes leaving a field out the same as giving it."""
+    problem = schema.model_validate(fields, by_name=True)
+    if len(fields) == len(schema.model_fields):
+        return problem
+    return schema.model_validate({name: getattr(problem, name) for name in schema.model_fields}, by_name=True)
+
+
+@lru_cache(maxsize=16_384)
+def _essential(schema: type[BaseModel], fields_json: str) -> Problem:
+    whole: Problem = json.loads(fields_json)
+    kept = whole
+    for name, field in reversed(schema.model_fields.items()):
+        if not field.is_required():
+            without = {other: value for other, value in kept.items() if other != name}
+            with suppress(Exception):  # a validator cannot do without it
+                if problem_fields(_validated(schema, without)) == whole:
+                    kept = without
+    return kept
+
+
+def _as_key(fields: Problem) -> str:
+    return json.dumps(fields, sort_keys=True, separators=(",", ":"))
 
 
 def _field(kernel: Kernel, name: str) -> FieldInfo:

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from warptune.errors import InvalidInput, NotFound, WarptuneError, unknown_name
 from warptune.kernels.faults import summary
+from warptune.kernels.fingerprint import read_sources
 from warptune.kernels.kernel import Kernel
 from warptune.kernels.matmul import Matmul
 from warptune.kernels.problems import is_scalar_field
@@ -26,13 +27,14 @@ _BUILT_IN: tuple[type[Kernel], ...] = (Matmul,)
 class Registry:
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._kernels: dict[str, Kernel] = {}
+        self._sources: dict[str, str] = {}
         for built_in in _BUILT_IN:
             self._add(built_in)
         for origin in (*importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), *sources):
             name = origin if isinstance(origin, str) else f"the entry point {origin.name}"
             try:
                 for kernel_class in _classes_in(_imported(origin) if isinstance(origin, str) else origin.load()):
-                    self._add(kernel_class)
+                    self._add(kernel_class, origin if isinstance(origin, str) else None)
             except (Exception, SystemExit) as error:
                 reason = str(error) if isinstance(error, WarptuneError) else summary(error)
                 raise InvalidInput(f"cannot load kernels from {name}: {reason}", "kernels") from error
@@ -42,24 +44,35 @@ class Registry:
             raise NotFound(unknown_name("kernel", name, self._kernels), "kernel")
         return self._kernels[name]
 
+    def source_of(self, name: str) -> str | None:
+        """What to give `--kernels`, in any folder, to load this kernel. None for one that is always found."""
+        return self._sources.get(name)
+
     def __iter__(self) -> Iterator[Kernel]:
         return iter(self._kernels.values())
 
-    def _add(self, kernel_class: type[Kernel]) -> None:
+    def _add(self, kernel_class: type[Kernel], source: str | None = None) -> None:
         _check(kernel_class)
         taken = self._kernels.get(kernel_class.name)
         if taken is None:
-            self._kernels[kernel_class.name] = kernel_class()
+            self._kernels[kernel_class.name] = kernel = kernel_class()
+            read_sources(kernel)
+            if source is not None:
+                self._sources[kernel.name] = str(_file_of(source) or source)
         elif type(taken) is not kernel_class:
             raise InvalidInput(f"the name {kernel_class.name!r} is taken by {type(taken).__qualname__}")
 
 
+def _file_of(source: str) -> Path | None:
+    """None for a module's name."""
+    return Path(source).expanduser().resolve() if source.endswith(".py") or "/" in source else None
+
+
 def _imported(source: str) -> ModuleType:
-    if not source.endswith(".py") and "/" not in source:
+    if (path := _file_of(source)) is None:
         if "" not in sys.path:
             sys.path.append("")
         return importlib.import_module(source)
-    path = Path(source).expanduser().resolve()
     if not path.is_file():
         raise InvalidInput("there is no such file")
     # The file may import its neighbours, as it could if run as a script. They come last, so they shadow nothing.

@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -106,7 +107,7 @@ class Space:
 
     def _legal_near(self, parts: list[Part], field: str | None = None) -> Config:
         wanted, first_reason = self._declared_default, None
-        for part in sorted(parts, key=lambda part: not _holds(part, wanted)):
+        for part in sorted(parts, key=lambda part: _unlikeness(part, wanted)):
             start = {name: values[index_of(wanted.get(name, values[0]), values) or 0] for name, values in part.items()}
             for config in _outward_from(start, part, in_order=not wanted):
                 if (reason := self.rejects_member(config)) is None:
@@ -138,7 +139,7 @@ def _checked_parts(declared: object) -> list[Part]:
 
 
 def _checked_values(name: str, declared: object) -> list[Scalar]:
-    values = list(declared) if isinstance(declared, list | tuple | range) else [declared]
+    values: list[Any] = list(declared) if isinstance(declared, list | tuple | range) else [declared]
     finite = all(math.isfinite(value) for value in values if isinstance(value, float))
     if not values or not finite or not all(isinstance(value, Scalar) for value in values):
         raise TypeError(f"{name} needs a list of one or more JSON scalars, not {declared!r}")
@@ -155,6 +156,11 @@ def _narrowed(parts: list[Part], only: Part) -> list[Part]:
 
 def _holds(part: Part, config: Mapping[str, Scalar]) -> bool:
     return all(value in part.get(name, []) for name, value in config.items())
+
+
+def _unlikeness(part: Part, config: Config) -> tuple[bool, int]:
+    lacking = [name for name, value in config.items() if value not in part.get(name, [])]
+    return "implementation" in lacking, len(lacking)
 
 
 def _inside(part: Part, config: Mapping[str, Scalar]) -> Config | None:

@@ -102,7 +102,7 @@ def _compiling_for(target: Target) -> Iterator[list[Any]]:
     compiled: list[Any] = []
     real_run, real_driver = JITFunction.run, driver._active
 
-    def compile_only(function: Any, *arguments: object, warmup: bool, **options: object) -> Any:
+    def compile_only(function: Any, /, *arguments: object, warmup: bool, **options: object) -> Any:
         try:
             compiled.append(real_run(function, *arguments, warmup=True, **options))
         except Exception as error:

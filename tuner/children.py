@@ -1,6 +1,6 @@
 """Forked children that can be killed and replaced. Candidates are built and run nowhere else.
 
-The worker has imported torch and Triton but has no threads and no GPU context, so a fork is safe and takes milliseconds.
+The worker has imported torch and Triton but has no threads and no GPU context, so a fork is safe and quick.
 """
 
 import contextlib
@@ -30,6 +30,8 @@ class Failure(Exception):
     """A candidate failed."""
 
     def __init__(self, status: Status, detail: str, spoils_process: bool = False) -> None:
+        # It ends up in JSON and in databases, which take neither NUL nor half a surrogate pair.
+        detail = detail.encode(errors="replace").decode().replace("\0", "")
         super().__init__(status, detail, spoils_process)
         self.status, self.detail, self.spoils_process = status, detail, spoils_process
 
@@ -56,12 +58,17 @@ class Child:
     def busy(self) -> bool:
         return self.deadline is not None
 
-    def send(self, allowed_s: float, method: str, *arguments: object) -> None:
-        if self.alive and self.connection.poll():  # it died while idle, which is no fault of this call
+    def notice_idle_death(self) -> None:
+        """Forgets a process that died between calls, which is no fault of the next one."""
+        if self.alive and not self.busy and self.connection.poll():
             self.kill()
+
+    def send(self, allowed_s: float, method: str, *arguments: object) -> None:
+        self.notice_idle_death()
         if not self.alive:
             self._start()
-        self._output.truncate(0)
+        self._output.seek(0)  # the child shares this offset
+        self._output.truncate()
         self._allowed_s, self.deadline = allowed_s, time.monotonic() + allowed_s
         self.calls += 1
         with contextlib.suppress(OSError):  # `receive` reports the death
@@ -105,12 +112,12 @@ class Child:
     def _printed(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), _OUTPUT_TAIL_BYTES, max(0, size - _OUTPUT_TAIL_BYTES))
-        return tail.decode(errors="replace").strip()
+        return tail.replace(b"\0", b"").decode(errors="replace").strip()
 
     def _start(self) -> None:
         self.connection, theirs = connections.Pipe()
         their_lifeline, self._lifeline = os.pipe()
-        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (`kill` closes it)
+        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (`kill` closes it)
         parent_only.update((self._lifeline, self.connection.fileno()))
         sys.stdout.flush()
         if (pid := os.fork()) == 0:

@@ -1,5 +1,7 @@
 """Which status an exception from a candidate means, and what to tell the user."""
 
+import json
+import shlex
 import traceback
 from pathlib import PurePath
 
@@ -8,7 +10,14 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 from warptune.kernels.faults import summary
+from warptune.kernels.problems import essential_fields, problem_fields
+from warptune.kernels.registry import Registry
+from warptune.kernels.scalars import spelled
+from warptune.kernels.space import Space
+from warptune.records import Config, Trial
 from warptune.tuner.children import Failure
+
+_LONGEST_DETAIL = 4000
 
 
 def failure_of(error: Exception) -> Failure:
@@ -31,6 +40,24 @@ def compile_failure(error: Exception) -> Failure:
     excerpt = next((link for link in reversed(chain) if isinstance(link, CompilationError)), None)
     shown = dict.fromkeys(link for link in (chain[-1], excerpt) if link is not None)
     return Failure("compile_error", "\n".join(f"{type(link).__name__}: {link}" for link in shown))
+
+
+def failed_trial(registry: Registry, space: Space, config: Config, failure: Failure, seed: int) -> Trial:
+    """With the command that repeats it."""
+    kernel = space.kernel.name
+    fields = [f"{name}={spelled(value)}" for name, value in essential_fields(space.problem).items()]
+    command = ["warptune", "launch", kernel, *fields, "--config", json.dumps(config, separators=(",", ":"))]
+    if seed:
+        command += ["--seed", str(seed)]
+    if source := registry.source_of(kernel):
+        command += ["--kernels", source]
+    return Trial(
+        problem=problem_fields(space.problem),
+        config=config,
+        status=failure.status,
+        detail=failure.detail[:_LONGEST_DETAIL],
+        command=shlex.join(command),
+    )
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -15,9 +15,11 @@ class Expectation:
         if not isinstance(reference, torch.Tensor) or reference.shape != out.shape:
             found = tuple(reference.shape) if isinstance(reference, torch.Tensor) else type(reference).__name__
             raise TaskFailed(f"the reference for {name} is {found}, but the output's shape is {tuple(out.shape)}")
+        if out.is_complex():
+            raise TaskFailed(f"{name} is complex; give its real and imaginary parts, as torch.view_as_real does")
         self._name = name
         allowed = _as_tolerance(tolerance, out.dtype)
-        if not out.is_floating_point() and not any(allowed):
+        if out.dtype == torch.bool or not (out.is_floating_point() or any(allowed)):
             self._low = self._high = reference.to(out.device, out.dtype, copy=True)
             return
         narrow = out.is_floating_point() and out.element_size() <= 4

@@ -34,11 +34,11 @@ def launch_once(
     from warptune.kernels.problems import parse_problem, problem_fields
     from warptune.kernels.registry import Registry
     from warptune.kernels.space import Space
-    from warptune.tuner.diagnosis import failure_of
+    from warptune.tuner.diagnosis import failed_trial, failure_of
     from warptune.tuner.fixture import Fixture
-    from warptune.tuner.pipeline import failed_trial
 
-    kernel = Registry(sources).get(kernel_name)
+    registry = Registry(sources)
+    kernel = registry.get(kernel_name)
     problem = parse_problem(kernel, fields)
     probe = torch.empty(0, device="cuda" if on_gpu else "cpu")
     device = device_of(probe)
@@ -49,7 +49,7 @@ def launch_once(
     try:
         fixture.verify(fixture.candidate(config))
     except Exception as error:
-        return device, failed_trial(kernel_name, problem_fields(problem), config, failure_of(error), seed)
+        return device, failed_trial(registry, space, config, failure_of(error), seed)
     return device, Trial(problem=problem_fields(problem), config=config, status="ok")
 
 

@@ -1,23 +1,22 @@
 """Keeps the cores building and the GPU timing, until the configs or the budget run out."""
 
-import json
 import math
-import shlex
 import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
 from warptune.kernels.fingerprint import fingerprint
-from warptune.kernels.scalars import spelled
 from warptune.kernels.space import Space
-from warptune.records import Config, Problem, Trial
+from warptune.records import Config, Trial
 from warptune.tuner.building import Build
 from warptune.tuner.children import Child, Failure
+from warptune.tuner.diagnosis import failed_trial
 from warptune.tuner.rig import Rig
 from warptune.tuner.task import Task
 
-_LONGEST_DETAIL = 4000
+# A time budget waits for one good trial, so that even a short one gives a result, but only through this many failures.
+PATIENCE = 64
 
 
 class Proposer(Protocol):
@@ -45,13 +44,14 @@ class Pipeline:
         self._in_child: dict[Child, tuple[Config, Build | None]] = {}
         self._built: deque[tuple[Config, Build | None]] = deque()
         self._best_us = min((trial.time_us for trial in task.resumed if trial.time_us), default=None)
+        self._ended = len(task.resumed)
 
     def trials(self, most: float, width: int) -> Iterator[Trial]:
         """Up to `most` new trials, with up to `width` configs under way at a time."""
         rig, asked = self._rig, 0
         while True:
-            # The time budget waits for one good trial, so that even a short one gives a result.
-            until = self._started + (self._task.seconds or math.inf) if self._best_us else math.inf
+            waiting = self._best_us is None and self._ended < PATIENCE
+            until = math.inf if waiting else self._started + (self._task.seconds or math.inf)
             out_of_time = time.monotonic() >= until
             if out_of_time:
                 self._drop_builds()
@@ -63,6 +63,7 @@ class Pipeline:
                 return
             child = rig.next_reply(math.inf if out_of_time else until)
             if child is not None and (trial := self._collect(child)) is not None:
+                self._ended += 1
                 self._feed_runner()
                 self._proposer.tell(trial)
                 yield trial
@@ -99,7 +100,7 @@ class Pipeline:
                 return None
             time_us = self._rig.receive_from_runner()
         except Failure as failure:
-            outcome = failed_trial(self._task.kernel, self._task.problem, config, failure, self._task.seed)
+            outcome = failed_trial(self._rig.registry, self._space, config, failure, self._task.seed)
         else:
             outcome = Trial(problem=self._task.problem, config=config, status="ok", time_us=time_us)
             self._best_us = min(time_us, self._best_us or time_us)
@@ -108,12 +109,3 @@ class Pipeline:
         outcome.elapsed_s = time.monotonic() - self._started
         outcome.fingerprint = fingerprint(self._space.kernel, self._space.problem, config)
         return outcome
-
-
-def failed_trial(kernel: str, problem: Problem, config: Config, failure: Failure, seed: int) -> Trial:
-    fields = [f"{name}={spelled(value)}" for name, value in problem.items() if value is not None]
-    command = ["warptune", "launch", kernel, *fields, "--config", json.dumps(config, separators=(",", ":"))]
-    if seed:
-        command += ["--seed", str(seed)]
-    detail = failure.detail.encode(errors="replace").decode().replace("\0", "")[:_LONGEST_DETAIL]
-    return Trial(problem=problem, config=config, status=failure.status, detail=detail, command=shlex.join(command))

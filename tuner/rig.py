@@ -42,6 +42,7 @@ class Rig:
         """Whether the runner is idle with this task's tensors. If it is idle without them, it starts making them."""
         if self.runner.busy:
             return False
+        self.runner.notice_idle_death()
         if self._loaded is task and self.runner.alive:
             return True
         self._loaded = task

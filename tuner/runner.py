@@ -10,7 +10,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.faults import kernel_code
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.registry import Registry
-from warptune.kernels.space import config_key
+from warptune.kernels.space import config_key, implementation_of
 from warptune.records import Config, Device, Problem
 from warptune.tuner.diagnosis import failure_of
 from warptune.tuner.fixture import Candidate, Fixture
@@ -34,6 +34,7 @@ class Runner:
         self._fixture: Fixture | None = None
         self._baselines: Mapping[str, Callable[[], object]] | None = None
         self._entered: dict[str, Candidate] = {}
+        self._interpreted: set[str] = set()
 
     def warm_up(self) -> None:
         """Does the slow parts of a first launch, while there is nothing to time yet."""
@@ -68,13 +69,14 @@ class Runner:
         with self._judging() as fixture:
             candidate = fixture.candidate(config)
             if self._place.type == "cpu":
-                return self._verified_sample(fixture, candidate)
+                return self._verified_sample(fixture, candidate, implementation_of(config))
             fixture.verify(candidate)
+            fixture.poison()  # or a config that does its work only once would pass, and be the fastest
             times = self._stopwatch.samples(candidate.launch, fixture.restore, 1)
             if best_us is None or times[0] < _HOPELESS * best_us:
                 more = max(2, min(8, int(_SAMPLING_US / times[0])))
                 times += self._stopwatch.samples(candidate.launch, fixture.restore, more)
-            fixture.check_surroundings(candidate)
+            fixture.check_outputs(candidate)
             return statistics.median(times)
 
     def baseline_names(self) -> list[str]:
@@ -92,10 +94,16 @@ class Runner:
 
     def samples(self, contestant: Contestant, count: int) -> list[float]:
         with self._judging() as fixture:
-            return self._stopwatch.samples(self._entry(fixture, contestant).launch, fixture.restore, count)
+            candidate = self._entry(fixture, contestant)
+            times = self._stopwatch.samples(candidate.launch, fixture.restore, count)
+            fixture.check_surroundings(candidate)  # or the next to be verified would take the blame
+            return times
 
-    def _verified_sample(self, fixture: Fixture, candidate: Candidate) -> float:
+    def _verified_sample(self, fixture: Fixture, candidate: Candidate, implementation: str) -> float:
         """An interpreted run is slow and its time means little, so one run serves for both."""
+        if implementation not in self._interpreted:  # the first run also pays for rewriting the kernel's source
+            fixture.verify(candidate)
+            self._interpreted.add(implementation)
         [time_us] = self._stopwatch.samples(candidate.launch, fixture.poison, 1)
         fixture.check_outputs(candidate)
         return time_us
@@ -115,6 +123,7 @@ class Runner:
 
     def _forget(self) -> None:
         self._fixture, self._baselines, self._entered = None, None, {}
+        self._interpreted.clear()
 
     @contextmanager
     def _judging(self) -> Iterator[Fixture]:

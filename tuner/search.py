@@ -76,7 +76,9 @@ class Search:
         self._study.tell(asked, trial.time_us or float("inf"))
 
     def _legal(self, point: Point) -> bool:
-        return self._space.rejects_member(self._lattice.config(point)) is None
+        config = self._lattice.config(point)
+        # A config that lies in several parts of a union belongs to the first.
+        return self._space.rejects_member(config) is None and (point[0] == 0 or self._lattice.point(config) == point)
 
     def _skipped(self, point: Point) -> bool:
         return self._space.skips(self._lattice.config(point))

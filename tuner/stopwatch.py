@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ class GpuStopwatch:
         The GPU is held back until the host has queued the whole launch, so no host time is counted. That is checked
         for each sample, and one that the GPU began too early is taken again with a longer delay.
         """
-        marks = []
+        marks: list[tuple[Any, Any]] = []
         while len(marks) < count:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
             restore()
@@ -36,7 +37,8 @@ class GpuStopwatch:
             start.record()
             launch()
             end.record()
-            if not start.query() or self._delay_cycles >= _LONGEST_DELAY_CYCLES:
+            began_early = start.query()  # type: ignore[no-untyped-call]
+            if not began_early or self._delay_cycles >= _LONGEST_DELAY_CYCLES:
                 marks.append((start, end))
             else:
                 self._delay_cycles *= 2

@@ -23,9 +23,12 @@ def tune(task: Task, rig: Rig) -> Iterator[Trial | Result]:
     problem = parse_problem(kernel, task.problem)
     admit(kernel, problem, rig.device)
     space = Space(kernel, problem, rig.device, task.only)
-    task = task.model_copy(
-        update={"problem": problem_fields(problem), "configs": [space.complete(config) for config in task.configs]}
-    )
+    checked = {"problem": problem_fields(problem), "configs": [space.complete(config) for config in task.configs]}
+    # The service may have loaded another version of the kernel than this worker has.
+    if task.incumbent is None or space.rejects(task.incumbent):
+        task = task.model_copy(update={**checked, "incumbent": None, "incumbent_match": "default"})
+    else:
+        task = task.model_copy(update={**checked, "incumbent": space.upgraded(task.incumbent)})
     trials = list(task.resumed)
     try:
         for trial in _trials(task, rig, space):

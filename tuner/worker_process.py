@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -85,6 +86,8 @@ def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str])
     from warptune.kernels.targets import INTERPRETER_DEVICE
     from warptune.tuner.rig import Rig
 
+    # Kernels' files often call torch.cuda.is_available(), which would otherwise start the driver and spoil every fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     registry = Registry(sources)
     if sys.modules["torch"].cuda.is_initialized():
         raise WarptuneError("a kernel's file uses the GPU as it is imported; move that into the kernel's methods")
