@@ -36,6 +36,6 @@ def attach_workers(db: str | None, kernels: list[str] | None) -> "AbstractContex
     from warptune.tuner.platform import require_triton
 
     require_triton()
-    from warptune.service.scheduler_modes import standalone
+    from warptune.service.scheduler.modes import standalone
 
     return standalone(db, kernels or ())

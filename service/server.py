@@ -14,7 +14,7 @@ import uvicorn
 from warptune.errors import InvalidInput, Unavailable
 from warptune.service.api.access import is_loopback
 from warptune.service.api.app import create_app
-from warptune.service.scheduler_modes import serving
+from warptune.service.scheduler.modes import serving
 from warptune.service.settings import Settings, load_settings
 
 _GRACE_S = 5

@@ -10,8 +10,7 @@ from warptune import Client, Device, InvalidInput, NotFound
 from warptune.kernels.lookup import choose
 from warptune.kernels.problems import parse_problem
 from warptune.records import JobRequest
-from warptune.service import operations_lookup
-from warptune.service.operations import Operations
+from warptune.service.operations import Operations, lookup
 
 ONE, TWO = {"block": 1, "unroll": 1}, {"block": 2, "unroll": 1}
 OURS = {"triton": "3.6.0", "fingerprints": ["f"]}
@@ -93,7 +92,7 @@ def test_the_device_of_a_lookup(operations):
 
 
 def test_a_lookup_agrees_with_the_rule_applied_to_everything(operations, monkeypatch):
-    monkeypatch.setattr(operations_lookup, "_BATCH", 2)
+    monkeypatch.setattr(lookup, "_BATCH", 2)
     chance, kernel = random.Random(0), operations.catalog.get("tiny")
     for day in range(40):
         n = chance.choice([1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64])
@@ -197,7 +196,7 @@ def test_reading_and_cancelling_import_no_torch(operations, database_url):
     code = """
 import sys
 from warptune.service.operations import Operations
-import warptune.service.scheduler_modes
+import warptune.service.scheduler.modes
 with Operations(sys.argv[1]) as operations:
     [job] = operations.jobs()
     operations.cancel(job.id), operations.wait(job.id), list(operations.trials(job.id)), operations.devices()

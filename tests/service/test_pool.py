@@ -10,13 +10,13 @@ from support.stored import eventually, python_process
 
 from warptune.service.operations import Operations
 from warptune.service.pool import LocalPool
-from warptune.service.scheduler_modes import serving, standalone
+from warptune.service.scheduler.modes import serving, standalone
 
 PACED = [str(Path(__file__).parents[1] / "support/paced_kernel.py")]
 SLOW = [{"n": 64, "pause_ms": 30}]
 COMMAND = """
 import sys
-from warptune.service.scheduler_modes import standalone
+from warptune.service.scheduler.modes import standalone
 with standalone(sys.argv[1], sys.argv[2:]) as operations:
     print(operations.scheduler.leading, "torch" in sys.modules, flush=True)
     operations.wait(operations.tune("paced", [{"n": 32, "pause_ms": 200}], trials=40).id)

@@ -6,10 +6,10 @@ from support.scripted_pool import TINY, ScriptedPool, scripted
 from support.stored import CARD, OTHER_CARD, eventually
 
 from warptune import InvalidInput, Unavailable
-from warptune.service import scheduler
 from warptune.service.operations import Operations
-from warptune.service.scheduler_modes import scheduling
-from warptune.service.scheduler_run import MOST_LOST_WORKERS
+from warptune.service.scheduler import loop
+from warptune.service.scheduler.modes import scheduling
+from warptune.service.scheduler.run import MOST_LOST_WORKERS
 from warptune.tuner.task import TaskFailed, WorkerLost
 
 
@@ -87,7 +87,7 @@ def test_a_failed_problem_fails_the_job_and_keeps_the_other_results(database_url
 
 
 def test_a_local_submit_and_cancel_need_no_poll(database_url, monkeypatch):
-    monkeypatch.setattr(scheduler, "_POLL_S", 3600)
+    monkeypatch.setattr(loop, "_POLL_S", 3600)
     with scripted(database_url) as (operations, pool):
         job = operations.tune("tiny", sizes(1, 2))
         script = pool.next()

@@ -2,7 +2,7 @@ from support.scripted_pool import scripted
 from support.stored import CARD, OTHER_CARD, result_for
 
 from warptune import Device
-from warptune.service.scheduler_task import MOST_PRECEDENTS
+from warptune.service.scheduler.task import MOST_PRECEDENTS
 
 INTERPRETER = Device(name="cpu-interpreter", target="cpu", sm_count=3)
 CONFIG = {"block": 1, "unroll": 2}

@@ -8,7 +8,7 @@ from support.stored import CARD, eventually, result_for
 
 from warptune import Trial
 from warptune.service.pool import PoolStatus, Slot
-from warptune.service.scheduler_modes import scheduling
+from warptune.service.scheduler.modes import scheduling
 
 TINY = [str(Path(__file__).with_name("tiny_kernel.py"))]
 

@@ -13,8 +13,8 @@ from warptune.db.trials import trials_of_task
 from warptune.db.winners import winners_of_id
 from warptune.errors import NotFound
 from warptune.records import INTERPRETER, Device, device_key
-from warptune.service.operations_catalog import Catalog, keyed
-from warptune.service.operations_lookup import best_stored
+from warptune.service.operations.catalog import Catalog, keyed
+from warptune.service.operations.lookup import best_stored
 from warptune.tuner.task import Observation, Precedent, Task, TaskFailed
 
 MOST_PRECEDENTS = 16

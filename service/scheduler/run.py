@@ -10,9 +10,9 @@ from warptune.db.database import Database
 from warptune.db.queue import Claim
 from warptune.errors import Unavailable, WarptuneError
 from warptune.records import Result
-from warptune.service.operations_catalog import Catalog
+from warptune.service.operations.catalog import Catalog
 from warptune.service.pool import Pool, Slot
-from warptune.service.scheduler_task import build_task
+from warptune.service.scheduler.task import build_task
 from warptune.tuner.task import TaskFailed, WorkerLost
 
 log = logging.getLogger(__name__)

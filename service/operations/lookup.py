@@ -12,8 +12,8 @@ from warptune.db.database import Database
 from warptune.db.winners import devices_with_results, family_sizes, winners_by_id, winners_of
 from warptune.errors import InvalidInput
 from warptune.records import Answer, Device, Problem, Result, Scalar
-from warptune.service.operations_catalog import Catalog, is_opaque, keyed, keyed_opaque
-from warptune.service.operations_checks import check_name, check_storable
+from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
+from warptune.service.operations.checks import check_name, check_storable
 
 if TYPE_CHECKING:
     from warptune.kernels.kernel import Kernel

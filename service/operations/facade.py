@@ -1,4 +1,4 @@
-"""Everything that the routes, the pages and the serverless command line do."""
+"""All operations behind one object."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,12 +23,12 @@ from warptune.records import (
     State,
     Trial,
 )
-from warptune.service.operations_catalog import Catalog
-from warptune.service.operations_devices import device_for_lookup, settled_presence, with_waiting
-from warptune.service.operations_filters import result_filter
-from warptune.service.operations_lookup import look_up
-from warptune.service.operations_publish import publish
-from warptune.service.operations_submit import job_request, submit
+from warptune.service.operations.catalog import Catalog
+from warptune.service.operations.devices import device_for_lookup, settled_presence, with_waiting
+from warptune.service.operations.filters import result_filter
+from warptune.service.operations.lookup import look_up
+from warptune.service.operations.publish import publish
+from warptune.service.operations.submit import job_request, submit
 
 if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler
@@ -40,7 +40,7 @@ _LONGEST_POLL_S = 0.1
 class Operations:
     """`Client`'s methods on a database. Safe to share between threads; every method may block.
 
-    By itself it runs no job: see `serving` and `standalone` in `warptune.service.scheduler_modes`.
+    By itself it runs no job: see `serving` and `standalone` in `warptune.service.scheduler.modes`.
     `db` defaults to `WARPTUNE_DB`, then to `default_url()`. torch is imported when a kernel is first needed.
     """
 

@@ -11,9 +11,9 @@ from warptune.db.jobs import Retry, add_job, earlier_job
 from warptune.db.problems import KeyedProblem
 from warptune.errors import InvalidInput
 from warptune.records import JobRequest, Scalar
-from warptune.service.operations_catalog import Catalog, keyed
-from warptune.service.operations_checks import check_name, check_storable, validating, within
-from warptune.service.operations_devices import device_for_job
+from warptune.service.operations.catalog import Catalog, keyed
+from warptune.service.operations.checks import check_name, check_storable, validating, within
+from warptune.service.operations.devices import device_for_job
 
 if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler

@@ -14,9 +14,9 @@ from warptune.db.presence import SchedulerStatus, announce
 from warptune.db.queue import claim, read_queue, requeue_abandoned
 from warptune.errors import Unavailable
 from warptune.records import DeviceInfo, device_key
-from warptune.service.operations_catalog import Catalog
+from warptune.service.operations.catalog import Catalog
 from warptune.service.pool import Pool, PoolFactory, PoolStatus, Slot
-from warptune.service.scheduler_run import Run
+from warptune.service.scheduler.run import Run
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from warptune.db.problems import KeyedProblem
 from warptune.db.results import publish_result
 from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, Published, Result, Source, device_key
-from warptune.service.operations_catalog import Catalog, is_opaque, keyed, keyed_opaque
-from warptune.service.operations_checks import check_name, check_storable, validating, within
-from warptune.service.operations_devices import device_for_lookup
-from warptune.service.operations_lookup import LARGEST_PROBLEM_BYTES, look_up
+from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
+from warptune.service.operations.checks import check_name, check_storable, validating, within
+from warptune.service.operations.devices import device_for_lookup
+from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, look_up
 
 _LARGEST_RESULT_BYTES = 2**18
 _LONGEST_TIME_US = 86_400e6

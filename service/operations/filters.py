@@ -9,9 +9,9 @@ from warptune.db.presence import read_presence
 from warptune.db.results import FieldMatch, ResultFilter, has_field, has_kernel
 from warptune.errors import InvalidInput, NotFound, unknown_name
 from warptune.records import Scalar
-from warptune.service.operations_catalog import Catalog, is_opaque
-from warptune.service.operations_checks import check_storable
-from warptune.service.operations_lookup import LARGEST_PROBLEM_BYTES
+from warptune.service.operations.catalog import Catalog, is_opaque
+from warptune.service.operations.checks import check_storable
+from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES
 
 _MOST_FIELDS = 64
 
