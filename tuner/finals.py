@@ -63,14 +63,14 @@ def decide(task: Task, rig: Rig, space: Space, trials: list[Trial]) -> Result:
 def _final(task: Task, rig: Rig, race: Race, passed: list[Trial], also: list[Config]) -> list[Lane]:
     """Races the best of `passed` with `also` and the baselines. If all of those best drop out, the next ones race."""
     baselines = race.baselines()
-    while passed:
+    while passed := [trial for trial in passed if trial.config not in race.out]:
         best_us = passed[0].time_us or 0
         if task.mode == "bench":
             entrants = [trial.config for trial in passed]
         else:
             close = [trial.config for trial in passed if (trial.time_us or 0) <= _HEAT_WITHIN * best_us]
             entrants = close[: 1 if rig.gpu is None else _IN_HEAT]
-        passed, finalists = passed[len(entrants) :], entrants
+        finalists = entrants
         if task.mode == "tune" and len(entrants) > _IN_FINAL:
             heat = race.run(entrants, _HEAT_ROUNDS, best_us)
             finalists = [lane.contestant for lane in heat[:_IN_FINAL] if not isinstance(lane.contestant, str)]

@@ -46,6 +46,7 @@ class Race:
         self._deadlines = Deadlines(task, rig)
         self._chance = random.Random(task.seed)
         self.notes: list[str] = []
+        self.out: list[Contestant] = []
 
     def baselines(self) -> list[str]:
         """None in the interpreter, whose times say nothing of a GPU."""
@@ -57,18 +58,17 @@ class Race:
         return []
 
     def run(self, contestants: Sequence[Contestant], rounds: int, expected_us: float) -> list[Lane]:
-        """The fastest first. A config is verified before and after; one that fails is out, and the rest run again."""
+        """The fastest first. A config is verified before and after; one that fails stays out, and the rest rerun."""
         per_turn = max(2, min(6, int(_TURN_US / expected_us)))
         if self._rig.gpu is None:
             rounds, per_turn = 2, 1
         elif expected_us > _SLOW_US:
             rounds, per_turn = 3, 1
-        remaining = list(contestants)
         while True:
-            lanes = [Lane(contestant) for contestant in remaining]
+            lanes = [Lane(contestant) for contestant in contestants if contestant not in self.out]
             if (failed := self._attempt(lanes, rounds, per_turn)) is None:
                 return sorted(lanes, key=lambda lane: lane.time_us)
-            remaining.remove(failed.contestant)
+            self.out.append(failed.contestant)
 
     def _attempt(self, lanes: list[Lane], rounds: int, per_turn: int) -> Lane | None:
         """The lane that failed, if one did."""
