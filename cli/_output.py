@@ -35,10 +35,6 @@ def device_label(name: str) -> str:
     return f"{name} (proves correctness only)" if name == INTERPRETER else name
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
     """A heading that starts with `>` is that of a column of figures. Other cells wrap, and none is cut short."""
     built = Table(box=None, pad_edge=False, header_style="bold")

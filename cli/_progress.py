@@ -9,8 +9,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 
-from warptune._format import format_time
-from warptune.cli._output import count, table, tell
+from warptune._format import count, format_time
+from warptune.cli._output import table, tell
 from warptune.cli._report import job_heading, problem_labeller
 from warptune.records import Job
 

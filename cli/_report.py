@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from warptune._format import MISSING, format_fields, format_number, format_ratio, format_time
-from warptune.cli._output import Cell, Output, count, device_label, plain, state_text
-from warptune.records import INTERPRETER, Job, Problem, Progress, Trial
+from warptune._format import MISSING, count, format_fields, format_number, format_ratio, format_time, shared_fields
+from warptune.cli._output import Cell, Output, device_label, plain, state_text
+from warptune.records import INTERPRETER, Job, Problem, Progress, Result, Trial
 
 _FAILURES_SHOWN_IN_FULL = 10
 _KINDS_SHOWN = 5
@@ -26,7 +26,7 @@ def job_heading(job: Job) -> Text:
 
 def problem_labeller(problems: Sequence[Problem]) -> tuple[str, Callable[[Problem], str]]:
     """The fields that all problems share, and a function that names a problem by the rest."""
-    shared = {name: value for name, value in problems[0].items() if all(p.get(name) == value for p in problems)}
+    shared = shared_fields(problems)
 
     def label(problem: Problem) -> str:
         return format_fields({name: value for name, value in problem.items() if name not in shared})
@@ -40,7 +40,12 @@ def show_job(out: Output, job: Job) -> None:
     if shared:
         out.line("Problem: " if len(job.problems) == 1 else "Every problem: ", shared)
     out.line()
-    rows = [[label(progress.problem), *cells] for progress in job.progress for cells in _rows_of(progress, job)]
+    winners = {frozenset(result.problem.items()): result for result in job.results}
+    rows = [
+        [label(progress.problem), *cells]
+        for progress in job.progress
+        for cells in _rows_of(progress, winners.get(frozenset(progress.problem.items())), job)
+    ]
     headings = ["problem", ">time", ">TFLOP/s", ">GB/s", ">ratio", "baseline"]
     headings += [">trials" if job.mode == "tune" else "match", "config"]
     first = 0 if len(job.problems) > 1 else 1
@@ -49,10 +54,9 @@ def show_job(out: Output, job: Job) -> None:
         out.line(remark)
 
 
-def _rows_of(progress: Progress, job: Job) -> list[list[Cell]]:
+def _rows_of(progress: Progress, winner: Result | None, job: Job) -> list[list[Cell]]:
     """The problem's result. A bench of given configs has a row for each."""
     trials = f"{progress.trials:,}" if job.mode == "tune" else None
-    winner = next((result for result in job.results if result.problem == progress.problem), None)
     if winner is None:
         return [[*[MISSING] * 5, trials or MISSING, state_text(progress.state)]]
     rivals = winner.runners_up if job.mode == "bench" and job.configs else []

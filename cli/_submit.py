@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from warptune._format import format_fields
 from warptune.cli._arguments import combine
 from warptune.cli._backend import Backend
 from warptune.cli._output import Output, tell
@@ -34,10 +35,13 @@ def chosen_problems(
     try:
         yield [problem for _, problem in combined]
     except InvalidInput as error:
-        if not (blamed := re.match(r"problems[.\[](\d+)\]?", error.field or "")):
-            raise
         # The user wrote no list, so its index would tell them nothing.
-        message = str(error).removeprefix(f"{error.field}: ").removesuffix(f" (for {blamed[0]})")
+        if blamed := re.match(r"problems[.\[](\d+)\]?", error.field or ""):
+            message = str(error).removeprefix(f"{error.field}: ").removesuffix(f" (for {blamed[0]})")
+        elif blamed := re.search(r" \(for problems\[(\d+)\]\)$", str(error)):
+            message = f"{str(error).removesuffix(blamed[0])} (for {format_fields(combined[int(blamed[1])][1])})"
+        else:
+            raise
         place = bases[combined[int(blamed[1])][0]][0]
         raise InvalidInput(f"{place}: {message}" if place else message, error.field) from None
 

@@ -8,11 +8,12 @@ from typing import Annotated
 
 from typer import Option
 
+from warptune._format import count
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
 from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_as_jsonl, space_paths
 from warptune.cli._files import write_file
-from warptune.cli._output import Output, count
+from warptune.cli._output import Output
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.records import Job, Problem, device_key
 
@@ -47,15 +48,18 @@ def export(
         return kernel in (None, job.kernel) and device_key(device or job.device) == device_key(job.device)
 
     with connect(server, db, kernels) as backend:
+        if (kernel or device) and (job_id or file_format == Format.space):
+            # These filters are applied here, so this call is what refuses an unknown name.
+            next(backend.results(kernel=kernel, device=device, winners=True), None)
+        job = backend.job(job_id) if job_id else None
+        if job and not wanted(job):
+            raise InvalidInput(f"job {job.id} is of {job.kernel} on {job.device}; leave out --kernel and --device")
         if file_format == Format.space:
-            jobs = [backend.job(job_id)] if job_id else backend.jobs(kernel=kernel)
+            jobs = [job] if job else backend.jobs(kernel=kernel)
             spaces = _recorded_spaces(backend, list(filter(wanted, jobs)))
             files = dict(zip(space_paths(spaces), (space.as_csv() for space in spaces), strict=True))
         else:
-            if job_id:
-                results = job.results if wanted(job := backend.job(job_id)) else []
-            else:
-                results = list(backend.results(kernel=kernel, device=device, winners=True))
+            results = job.results if job else list(backend.results(kernel=kernel, device=device, winners=True))
             text = results_as_csv(results) if file_format == Format.csv else results_as_jsonl(results)
             files = {Path(f"results.{file_format}"): text}
 

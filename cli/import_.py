@@ -6,10 +6,11 @@ from typing import Annotated
 from pydantic import ValidationError
 from typer import Argument
 
+from warptune._format import count
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
 from warptune.cli._files import is_json, json_records, place, read_text
-from warptune.cli._output import Output, count, tell
+from warptune.cli._output import Output, tell
 from warptune.errors import InvalidInput
 from warptune.records import Result
 

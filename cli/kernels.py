@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from warptune._format import format_value
+from warptune._format import count, format_value
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
-from warptune.cli._output import Output, count, plain
+from warptune.cli._output import Output, plain
 from warptune.records import KernelInfo
 
 

@@ -1,8 +1,8 @@
 """`warptune selftest`"""
 
-from warptune._format import format_fields
+from warptune._format import count, format_fields
 from warptune.cli import _options as options
-from warptune.cli._output import Output, count, device_label, plain, state_text
+from warptune.cli._output import Output, device_label, plain, state_text
 from warptune.cli._report import show_failures
 from warptune.errors import WarptuneError
 

@@ -1,7 +1,7 @@
 """`warptune wait`"""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from warptune.cli import _options as options
 from warptune.cli._backend import attach_workers, connect
@@ -11,6 +11,9 @@ from warptune.cli._submit import conclude
 from warptune.client import Client
 from warptune.errors import WarptuneError
 from warptune.records import DeviceInfo, Job
+
+if TYPE_CHECKING:
+    from warptune.service.operations import Operations
 
 
 def wait(
@@ -22,11 +25,11 @@ def wait(
 ) -> None:
     """Follow a job to its end. With no scheduler on the database, run it here."""
     out = Output(as_json)
-    with connect(server, db, kernels) as backend:
+    with connect(server, db, kernels) as backend, ExitStack() as stack:
+        fetch = backend.job if isinstance(backend, Client) else _StandIn(backend, db, kernels, stack).job
         job = backend.job(job_id)
         try:
-            with nullcontext() if job.finished or isinstance(backend, Client) else _running_here(job, db, kernels):
-                ended = follow([job], backend.job)
+            ended = follow([job], fetch)
         except KeyboardInterrupt:
             tell(
                 f"Job {job_id} is not cancelled. `warptune wait {job_id}` goes on, `warptune cancel {job_id}` ends it."
@@ -35,21 +38,35 @@ def wait(
         conclude(out, backend, ended)
 
 
-@contextmanager
-def _running_here(job: Job, db: str | None, kernels: list[str] | None) -> Iterator[None]:
-    """Only where the lock is free and this machine has the job's device and kernel: waiting must not fail a job."""
-    with ExitStack() as stack:
+class _StandIn:
+    """Runs the awaited job here once the database has no scheduler, be that at the start or when another goes away."""
+
+    def __init__(self, operations: "Operations", db: str | None, kernels: list[str] | None, stack: ExitStack) -> None:
+        self._operations, self._db, self._kernels, self._stack = operations, db, kernels, stack
+        self._decided = False
+
+    def job(self, job_id: int) -> Job:
+        job = self._operations.job(job_id)
+        if not (self._decided or job.finished or self._operations.is_scheduled()):
+            self._decided = True
+            self._take_over(job)
+            return self._operations.job(job_id)
+        return job
+
+    def _take_over(self, job: Job) -> None:
+        """Only where this machine has the job's device and kernel: waiting must not fail a job."""
         try:
-            here = stack.enter_context(attach_workers(db, kernels))
-            if (scheduler := here.scheduler) and scheduler.leading and _has_device(here.devices(), job):
+            here = self._stack.enter_context(attach_workers(self._db, self._kernels))
+            if not (here.scheduler and here.scheduler.leading):
+                self._decided = False  # Another process was quicker.
+            elif _has_device(here.devices(), job):
                 here.catalog.get(job.kernel)
-                scheduler.adopt(job.id)
-            else:
-                stack.close()
+                here.scheduler.adopt(job.id)
+                self._operations = here
+                return
         except WarptuneError as error:
-            stack.close()
             tell(f"Job {job.id} cannot run here: {error}")
-        yield
+        self._stack.close()
 
 
 def _has_device(devices: list[DeviceInfo], job: Job) -> bool:

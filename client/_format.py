@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from warptune.records import Scalar
+from warptune.records import Problem, Scalar
 
 MISSING = "–"
 
@@ -40,3 +40,12 @@ def format_value(value: Scalar) -> str:
 def format_fields(fields: Mapping[str, Scalar]) -> str:
     """A problem or a config as it is typed on the command line: `m=1 n=2 bias=false`."""
     return " ".join(f"{name}={format_value(value)}" for name, value in fields.items())
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shared_fields(problems: Sequence[Problem]) -> Problem:
+    """What all these problems have in common. It is said once, so that each row shows what differs."""
+    return {name: value for name, value in problems[0].items() if all(each.get(name) == value for each in problems)}

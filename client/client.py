@@ -1,23 +1,23 @@
 """The HTTP client."""
 
+import json
 import os
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from warptune._verbs import JobVerbs, all_pages
 from warptune.errors import InvalidInput, NotFound, Unauthorized, Unavailable, WarptuneError
-from warptune.records import Answer, DeviceInfo, Job, KernelInfo, Mode, Page, Published, Result, Scalar, Trial
+from warptune.records import Answer, DeviceInfo, Job, KernelInfo, Page, Published, Result, Scalar, Trial
 
 _Record = TypeVar("_Record", bound=BaseModel)
 _PAGE_SIZE = 1000
-_LONGEST_POLL_S = 0.5
 
 
-class Client:
+class Client(JobVerbs):
     """Talks to a warptune service. `url` and `token` default to `WARPTUNE_SERVER` and `WARPTUNE_TOKEN`."""
 
     def __init__(self, url: str | None = None, *, token: str | None = None, timeout: float = 30.0) -> None:
@@ -33,54 +33,12 @@ class Client:
         except httpx.InvalidURL as error:
             raise InvalidInput(f"{self.url!r} is no valid URL: {error}", "server") from None
 
-    def tune(
-        self,
-        kernel: str,
-        problems: Iterable[Mapping[str, Scalar]],
-        *,
-        device: str | None = None,
-        trials: int | None = None,
-        seconds: float | None = None,
-        trial_timeout_s: float | None = None,
-        seed: int = 0,
-        only: Mapping[str, Sequence[Scalar]] | None = None,
-        configs: Iterable[Mapping[str, Scalar]] = (),
-    ) -> Job:
-        """Queues a search for each problem, and returns at once."""
-        budget = {"trials": trials, "seconds": seconds, "trial_timeout_s": trial_timeout_s}
-        return self._submit("tune", kernel, problems, configs, device=device, seed=seed, only=only, **budget)
-
-    def bench(
-        self,
-        kernel: str,
-        problems: Iterable[Mapping[str, Scalar]],
-        *,
-        device: str | None = None,
-        trial_timeout_s: float | None = None,
-        seed: int = 0,
-        configs: Iterable[Mapping[str, Scalar]] = (),
-    ) -> Job:
-        """Queues a race of the stored winners, or of `configs`, against the baselines. It changes no winner."""
-        return self._submit(
-            "bench", kernel, problems, configs, device=device, seed=seed, trial_timeout_s=trial_timeout_s
-        )
-
     def job(self, job_id: int) -> Job:
         return self._call(Job, "GET", f"/v1/jobs/{_segment(job_id)}")
 
     def jobs(self, *, state: str | None = None, kernel: str | None = None) -> Iterator[Job]:
         """The newest first."""
         return self._items(Page[Job], "/v1/jobs", {"state": state, "kernel": kernel}, page_size=100)
-
-    def wait(self, job_id: int, timeout: float | None = None) -> Job:
-        """The job once it has ended, in whatever state. Raises `TimeoutError` after `timeout` seconds."""
-        started, pause = time.monotonic(), 0.02
-        while not (job := self.job(job_id)).finished:
-            if timeout is not None and time.monotonic() - started >= timeout:
-                raise TimeoutError(f"job {job_id} is still {job.state} after {timeout:g} s")
-            time.sleep(pause)
-            pause = min(pause * 1.2, _LONGEST_POLL_S)
-        return job
 
     def cancel(self, job_id: int) -> Job:
         return self._call(Job, "POST", f"/v1/jobs/{_segment(job_id)}/cancel")
@@ -99,7 +57,9 @@ class Client:
         fingerprints: Iterable[str] = (),
     ) -> Answer:
         """The config to use. `triton` and `fingerprints` are the caller's, where they differ from the service's."""
-        query = {**problem, "device": device, "_triton": triton, "_fingerprint": ",".join(fingerprints) or None}
+        # As JSON the values keep their types, which an opaque problem's key needs, and a null stays a null.
+        fields = problem if "_problem" in problem else {"_problem": _json(problem)}
+        query = {**fields, "device": device, "_triton": triton, "_fingerprint": ",".join(fingerprints) or None}
         return self._call(Answer, "GET", f"/v1/configs/{_segment(kernel)}", query=query)
 
     def results(
@@ -138,26 +98,16 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(
-        self,
-        mode: Mode,
-        kernel: str,
-        problems: Iterable[Mapping[str, Scalar]],
-        configs: Iterable[Mapping[str, Scalar]],
-        **options: object,
-    ) -> Job:
-        body = {"kernel": kernel, "mode": mode, "problems": _listed(problems), "configs": _listed(configs), **options}
-        return self._call(Job, "POST", "/v1/jobs", body=_given(body))
+    def _submit(self, request: dict[str, object]) -> Job:
+        return self._call(Job, "POST", "/v1/jobs", body=request)
 
     def _items(
         self, page_type: type[Page[_Record]], path: str, query: Mapping[str, Scalar], page_size: int = _PAGE_SIZE
     ) -> Iterator[_Record]:
-        cursor = None
-        while True:
-            page = self._call(page_type, "GET", path, query={**query, "limit": page_size, "cursor": cursor})
-            yield from page.items
-            if (cursor := page.next) is None:
-                return
+        def fetch(cursor: str | None) -> Page[_Record]:
+            return self._call(page_type, "GET", path, query={**query, "limit": page_size, "cursor": cursor})
+
+        return all_pages(fetch)
 
     def _call(
         self,
@@ -167,8 +117,11 @@ class Client:
         query: Mapping[str, Scalar] | None = None,
         body: object = None,
     ) -> _Record:
+        content, headers = (None, {}) if body is None else (_json(body), {"Content-Type": "application/json"})
         try:
-            request = self._http.build_request(method, path, params=_given(query or {}), json=body)
+            request = self._http.build_request(
+                method, path, params=_given(query or {}), content=content, headers=headers
+            )
         except (TypeError, ValueError, httpx.InvalidURL) as error:
             raise InvalidInput(f"the request cannot be sent: {error}") from None
         try:
@@ -191,8 +144,24 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _listed(items: Iterable[Mapping[str, Scalar]]) -> list[Mapping[str, Scalar]]:
-    return [items] if isinstance(items, Mapping) else list(items)
+def _json(value: object) -> str:
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"the request cannot be sent: {error}") from None
+
+
+def _plain(value: object) -> object:
+    """What programs have at hand: NumPy's numbers, torch's dtypes, and any mapping or range."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+        return str(value).removeprefix("torch.")
+    raise TypeError(f"a {type(value).__name__} has no form in JSON")
 
 
 def _error_of(response: httpx.Response) -> WarptuneError:

@@ -153,8 +153,8 @@ class JobRequest(Record):
     mode: Mode = "tune"
     device: str | None = Field(default=None, max_length=200)
     trials: int | None = Field(default=None, gt=0, le=100_000, strict=True)
-    seconds: float | None = Field(default=None, gt=0, le=7 * 86_400)
-    trial_timeout_s: float | None = Field(default=None, gt=0, le=3_600)
+    seconds: float | None = Field(default=None, gt=0, le=7 * 86_400, strict=True)
+    trial_timeout_s: float | None = Field(default=None, gt=0, le=3_600, strict=True)
     seed: int = Field(default=0, ge=0, lt=2**31, strict=True)
     only: dict[str, list[Scalar]] = Field(default={}, description="Restricts parameters to these values")
     configs: list[Config] = Field(
@@ -180,7 +180,7 @@ class Job(Record):
     device: str
     state: State
     error: str | None = None
-    waiting: str | None = Field(default=None, description="Why a queued job has not started")
+    waiting: str | None = Field(default=None, description="Why an unfinished job makes no headway")
     problems: list[Problem]
     trials: int | None = None
     seconds: float | None = None

@@ -58,7 +58,9 @@ def _earlier_job(connection: Connection, retry: Retry) -> int | None:
     query = select(jobs.c.id, jobs.c.request_digest).where(jobs.c.idempotency_key == retry.idempotency_key)
     row = connection.execute(query).first()
     if row and row.request_digest != retry.request_digest:
-        raise InvalidInput(f"this idempotency key made job {row.id} from another request. Use a new key.")
+        raise InvalidInput(
+            f"this idempotency key made job {row.id} from another request. Use a new key.", "Idempotency-Key"
+        )
     return row.id if row else None
 
 

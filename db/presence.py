@@ -15,6 +15,7 @@ class SchedulerStatus(Record):
     starting: bool = True
     own_jobs: list[int] | None = None  # The only jobs that it runs; None for all.
     fault: str | None = None  # Why a worker could not start.
+    stalled: str | None = None  # Why its writes fail.
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, exists, select, union
 
 from warptune.db.columns import digest
-from warptune.db.database import upsert
-from warptune.db.tables import problem_fields, problems
+from warptune.db.database import Database, upsert
+from warptune.db.tables import jobs, problem_fields, problems, results
 from warptune.records import Problem, Scalar
 
 
@@ -55,3 +55,15 @@ def store_problems(connection: Connection, wanted: Sequence[KeyedProblem]) -> li
     found = connection.execute(select(problems.c.digest, problems.c.id).where(problems.c.digest.in_(by_digest)))
     ids = {row.digest: row.id for row in found}
     return [ids[problem.digest] for problem in wanted]
+
+
+def has_kernel(database: Database, kernel: str) -> bool:
+    """Whether a job or a result names it."""
+    named = exists().where(results.c.kernel == kernel) | exists().where(jobs.c.kernel == kernel)
+    with database.read() as connection:
+        return bool(connection.scalar(select(named)))
+
+
+def stored_kernels(database: Database) -> list[str]:
+    with database.read() as connection:
+        return list(connection.scalars(union(select(results.c.kernel), select(jobs.c.kernel))))

@@ -93,11 +93,6 @@ def list_results(database: Database, wanted: ResultFilter, window: Window) -> Pa
     return Page[Result](items=[Result.model_validate(row.record) for row in rows], next=following)
 
 
-def has_kernel(database: Database, kernel: str) -> bool:
-    with database.read() as connection:
-        return bool(connection.scalar(select(exists().where(results.c.kernel == kernel))))
-
-
 def has_field(database: Database, name: str) -> bool:
     with database.read() as connection:
         return bool(connection.scalar(select(exists().where(problem_fields.c.name == digest(name)))))

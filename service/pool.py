@@ -41,7 +41,7 @@ class PoolStatus:
 
 class Pool(Protocol):
     def status(self) -> PoolStatus:
-        """Returns at once."""
+        """Returns at once. It has no worker that is known to be dead, so that no task is blamed for an idle one."""
 
     def replace(self, slot: Slot) -> None:
         """Drops a lost worker at once, and starts another in the background."""
@@ -54,11 +54,17 @@ class Pool(Protocol):
 PoolFactory = Callable[[Callable[[], None]], Pool]
 
 
+class _LocalWorker(Worker):
+    @property
+    def has_died(self) -> bool:
+        return self._process.poll() is not None
+
+
 @dataclass
 class _Gpu:
     starting: bool = True
     fault: str | None = None
-    worker: Worker | None = None
+    worker: _LocalWorker | None = None
     slot: Slot | None = None
 
 
@@ -77,6 +83,10 @@ class LocalPool:
 
     def status(self) -> PoolStatus:
         with self._changed:
+            for index, gpu in enumerate(self._gpus):
+                if gpu.slot and gpu.worker and gpu.worker.has_died:
+                    log.warning("the worker for GPU %d has died; starting another", index)
+                    self.replace(gpu.slot)
             return PoolStatus(
                 slots=[gpu.slot for gpu in self._gpus if gpu.slot],
                 starting=any(gpu.starting for gpu in self._gpus),
@@ -129,7 +139,7 @@ class LocalPool:
         with self._changed:
             if self._closed:
                 return
-            worker = gpu.worker = Worker(self._kernels, index)
+            worker = gpu.worker = _LocalWorker(self._kernels, index)
         try:
             info = worker.ready()
             with self._changed:

@@ -9,8 +9,9 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
+from warptune._format import shared_fields
 from warptune.errors import InvalidInput
-from warptune.records import Job, Problem, Progress, State, Status
+from warptune.records import Job, Progress, State, Status
 from warptune.web.backend import Backend
 from warptune.web.render import page
 
@@ -63,7 +64,8 @@ def job(request: Request, service: _Service, job_id: int, status: str = "", curs
     found = service.job(job_id)
     trials = service.trials_page(job_id, status=status or None, limit=_TRIALS, cursor=cursor)
     done = sum(_fraction_done(found, progress) for progress in found.progress) / len(found.problems)
-    context = {"job": found, "trials": trials, "shared": _shared_fields(found.problems), "fraction_done": done}
+    shared = shared_fields(found.problems) if len(found.problems) > 1 else {}
+    context = {"job": found, "trials": trials, "shared": shared, "fraction_done": done}
     return page(request, "job.html", 200, statuses=get_args(Status), **context)
 
 
@@ -98,12 +100,6 @@ def _fraction_done(job: Job, progress: Progress) -> float:
     if progress.state not in ("queued", "running"):
         return 1.0
     return min(progress.trials / job.trials, 1.0) if job.trials else 0.0
-
-
-def _shared_fields(problems: list[Problem]) -> Problem:
-    """What several problems have in common. The page says it once, so that its rows show what differs."""
-    first, *others = problems
-    return {name: value for name, value in first.items() if others and all(each.get(name) == value for each in others)}
 
 
 def _parse_fields(text: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 
 from warptune import __version__
-from warptune._format import MISSING, format_fields, format_number, format_ratio, format_time, format_value
+from warptune._format import MISSING, count, format_fields, format_number, format_ratio, format_time, format_value
 from warptune.records import INTERPRETER
 
 _HEADERS = {
@@ -38,10 +38,6 @@ def _in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("warptune.web"),
     autoescape=True,
@@ -52,7 +48,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals.update(INTERPRETER=INTERPRETER, MISSING=MISSING, VERSION=__version__, query_with=_query_with)
 _templates.filters.update(
-    counted=_counted,
+    counted=count,
     fields=format_fields,
     number=format_number,
     ratio=format_ratio,

@@ -16,9 +16,14 @@ JobId = Annotated[int, Path(alias="id")]
 
 
 @router.post("", status_code=202)
-def submit_job(service: Service, request: JobRequest, response: Response) -> Job:
+def submit_job(
+    service: Service,
+    request: JobRequest,
+    response: Response,
+    key: Annotated[str | None, Header(alias="Idempotency-Key", description="Repeated, it gives the first job")] = None,
+) -> Job:
     """Checks the request and queues it."""
-    job = service.submit(request)
+    job = service.submit(request, idempotency_key=key)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 

@@ -74,12 +74,17 @@ def device_for_lookup(database: Database, scheduler: "Scheduler | None", name: s
     return _only(presence.attached, "attached") if presence.attached else _only(presence.devices, "known")
 
 
-def with_waiting(database: Database, jobs: list[Job]) -> list[Job]:
-    """Says of each unfinished job that has no problem running why that is."""
+def with_waiting(database: Database, scheduler: "Scheduler | None", jobs: list[Job]) -> list[Job]:
+    """Says of each unfinished job that makes no headway why that is."""
     if unfinished := [job for job in jobs if not job.finished]:
         presence, ahead = read_presence(database), read_queue(database).problems_ahead()
+        # A scheduler that cannot write may not be able to say so in the database either.
+        source = scheduler if scheduler and (scheduler.leading or not presence.scheduler) else presence.scheduler
+        stalled = source.stalled if source else None
         for job in unfinished:
-            if presence.scheduler is None or all(problem.state != "running" for problem in job.progress):
+            if stalled:
+                job.waiting = f"the scheduler keeps trying, as {stalled}"
+            elif presence.scheduler is None or all(problem.state != "running" for problem in job.progress):
                 job.waiting = _why_waiting(job, presence, ahead.get(job.id, 0))
     return jobs
 

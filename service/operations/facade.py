@@ -1,10 +1,10 @@
 """All operations behind one object."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
+from warptune._verbs import JobVerbs, all_pages
 from warptune.db import jobs, results, trials
 from warptune.db.counts import Counts, count
 from warptune.db.database import Database
@@ -24,20 +24,18 @@ from warptune.records import (
     Trial,
 )
 from warptune.service.operations.catalog import Catalog
+from warptune.service.operations.checks import validating
 from warptune.service.operations.devices import device_for_lookup, settled_presence, with_waiting
-from warptune.service.operations.filters import result_filter
+from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
 from warptune.service.operations.publish import publish
-from warptune.service.operations.submit import job_request, submit
+from warptune.service.operations.submit import submit
 
 if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler
 
-_Item = TypeVar("_Item")
-_LONGEST_POLL_S = 0.1
 
-
-class Operations:
+class Operations(JobVerbs):
     """`Client`'s methods on a database. Safe to share between threads; every method may block.
 
     By itself it runs no job: see `serving` and `standalone` in `warptune.service.scheduler.modes`.
@@ -56,60 +54,28 @@ class Operations:
             self.scheduler.adopt(job_id)
         return self.job(job_id)
 
-    def tune(
-        self,
-        kernel: str,
-        problems: Iterable[Mapping[str, Scalar]],
-        *,
-        device: str | None = None,
-        trials: int | None = None,
-        seconds: float | None = None,
-        trial_timeout_s: float | None = None,
-        seed: int = 0,
-        only: Mapping[str, Sequence[Scalar]] | None = None,
-        configs: Iterable[Mapping[str, Scalar]] = (),
-    ) -> Job:
-        budget = {"trials": trials, "seconds": seconds, "trial_timeout_s": trial_timeout_s}
-        return self.submit(job_request(kernel, problems, configs, device=device, seed=seed, only=only, **budget))
-
-    def bench(
-        self,
-        kernel: str,
-        problems: Iterable[Mapping[str, Scalar]],
-        *,
-        device: str | None = None,
-        trial_timeout_s: float | None = None,
-        seed: int = 0,
-        configs: Iterable[Mapping[str, Scalar]] = (),
-    ) -> Job:
-        options = {"device": device, "seed": seed, "trial_timeout_s": trial_timeout_s}
-        return self.submit(job_request(kernel, problems, configs, mode="bench", **options))
+    def _submit(self, request: dict[str, object]) -> Job:
+        with validating():
+            checked = JobRequest.model_validate(request)
+        return self.submit(checked)
 
     def job(self, job_id: int) -> Job:
-        return with_waiting(self.database, [jobs.read_job(self.database, job_id)])[0]
+        return with_waiting(self.database, self.scheduler, [jobs.read_job(self.database, job_id)])[0]
 
     def job_state(self, job_id: int) -> State:
         """One indexed read, for polling."""
         return jobs.read_state(self.database, job_id)
 
     def jobs(self, *, state: str | None = None, kernel: str | None = None) -> Iterator[Job]:
-        return _all_pages(partial(self.jobs_page, state=state, kernel=kernel, limit=100))
+        return all_pages(partial(self.jobs_page, state=state, kernel=kernel, limit=100))
 
     def jobs_page(
         self, *, state: str | None = None, kernel: str | None = None, limit: int = 100, cursor: str | None = None
     ) -> Page[Job]:
         """The newest first."""
+        check_kernel_filter(self.database, self.catalog, kernel)
         page = jobs.list_jobs(self.database, state, kernel, Window.of(limit, cursor))
-        return Page[Job](items=with_waiting(self.database, page.items), next=page.next)
-
-    def wait(self, job_id: int, timeout: float | None = None) -> Job:
-        started, pause = time.monotonic(), 0.01
-        while (state := self.job_state(job_id)) in jobs.ACTIVE:
-            if timeout is not None and time.monotonic() - started >= timeout:
-                raise TimeoutError(f"job {job_id} is still {state} after {timeout:g} s")
-            time.sleep(pause)
-            pause = min(pause * 1.2, _LONGEST_POLL_S)
-        return self.job(job_id)
+        return Page[Job](items=with_waiting(self.database, self.scheduler, page.items), next=page.next)
 
     def cancel(self, job_id: int) -> Job:
         """Ends the job at once, and keeps its trials and results. A job that has ended stays as it is."""
@@ -119,7 +85,7 @@ class Operations:
         return self.job(job_id)
 
     def trials(self, job_id: int, *, status: str | None = None) -> Iterator[Trial]:
-        return _all_pages(partial(self.trials_page, job_id, status=status, limit=LARGEST_PAGE))
+        return all_pages(partial(self.trials_page, job_id, status=status, limit=LARGEST_PAGE))
 
     def trials_page(
         self, job_id: int, *, status: str | None = None, limit: int = 100, cursor: str | None = None
@@ -160,7 +126,7 @@ class Operations:
         problem: Mapping[str, Scalar] | None = None,
         winners: bool = False,
     ) -> Iterator[Result]:
-        return _all_pages(
+        return all_pages(
             partial(
                 self.results_page, kernel=kernel, device=device, problem=problem, winners=winners, limit=LARGEST_PAGE
             )
@@ -188,6 +154,10 @@ class Operations:
         """Attached devices first. With `wait`, workers that are starting get a moment to appear."""
         return (settled_presence(self.database, self.scheduler) if wait else read_presence(self.database)).devices
 
+    def is_scheduled(self) -> bool:
+        """Whether any process is this database's scheduler."""
+        return read_presence(self.database).scheduler is not None
+
     def kernels(self) -> list[KernelInfo]:
         return self.catalog.descriptions()
 
@@ -210,12 +180,3 @@ class Operations:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _all_pages(fetch: Callable[..., Page[_Item]]) -> Iterator[_Item]:
-    cursor = None
-    while True:
-        page = fetch(cursor=cursor)
-        yield from page.items
-        if (cursor := page.next) is None:
-            return

@@ -1,4 +1,4 @@
-"""Turns the filters for results, as users write them, into a query's."""
+"""Turns the filters of lists, as users write them, into a query's."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from warptune.db.database import Database
 from warptune.db.presence import read_presence
-from warptune.db.results import FieldMatch, ResultFilter, has_field, has_kernel
+from warptune.db.problems import has_kernel, stored_kernels
+from warptune.db.results import FieldMatch, ResultFilter, has_field
 from warptune.errors import InvalidInput, NotFound, unknown_name
 from warptune.records import Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque
@@ -14,6 +15,15 @@ from warptune.service.operations.checks import check_storable
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES
 
 _MOST_FIELDS = 64
+
+
+def check_kernel_filter(database: Database, catalog: Catalog, kernel: str | None) -> None:
+    """A misspelt name must not pass for a kernel with nothing stored. What is stored needs no loaded kernel."""
+    if not kernel or is_opaque(kernel) or has_kernel(database, kernel):
+        return
+    if kernel not in (loaded := {each.name for each in catalog.load()}):
+        stored = {name for name in stored_kernels(database) if not is_opaque(name)}
+        raise NotFound(unknown_name("kernel", kernel, loaded | stored), "kernel")
 
 
 def result_filter(
@@ -24,6 +34,7 @@ def result_filter(
     fields: Mapping[str, Scalar],
     winners: bool,
 ) -> ResultFilter:
+    check_kernel_filter(database, catalog, kernel)
     if device and not (presence := read_presence(database)).find(device):
         raise NotFound(unknown_name("device", device, (known.name for known in presence.devices)), "device")
     check_storable(dict(fields), "problem", LARGEST_PROBLEM_BYTES)
@@ -38,8 +49,6 @@ def _readings(database: Database, catalog: Catalog, kernel: str | None, name: st
         return _literal(given)
     loaded = [each for each in catalog.load() if not kernel or each.name == kernel]
     if kernel and not loaded:
-        if not has_kernel(database, kernel):
-            catalog.get(kernel)  # Raises, with the closest name.
         return _literal(given)
     from warptune.kernels.problems import parse_field
 

@@ -1,6 +1,5 @@
 """Checks a request in full before it becomes a job."""
 
-from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
@@ -10,26 +9,15 @@ from warptune.db.database import Database
 from warptune.db.jobs import Retry, add_job, earlier_job
 from warptune.db.problems import KeyedProblem
 from warptune.errors import InvalidInput
-from warptune.records import JobRequest, Scalar
+from warptune.records import JobRequest
 from warptune.service.operations.catalog import Catalog, keyed
-from warptune.service.operations.checks import check_name, check_storable, validating, within
+from warptune.service.operations.checks import check_name, check_storable, within
 from warptune.service.operations.devices import device_for_job
 
 if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler
 
 _LARGEST_PART_BYTES = 2**23
-
-
-def job_request(
-    kernel: str, problems: Iterable[Mapping[str, Scalar]], configs: Iterable[Mapping[str, Scalar]], **options: object
-) -> JobRequest:
-    """The request that `Client` would send for these arguments."""
-    lists = {"problems": problems, "configs": configs}
-    listed = {name: [items] if isinstance(items, Mapping) else list(items) for name, items in lists.items()}
-    given = {name: value for name, value in options.items() if value is not None}
-    with validating():
-        return JobRequest.model_validate({"kernel": kernel, **listed, **given})
 
 
 def submit(

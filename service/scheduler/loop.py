@@ -42,6 +42,7 @@ class Scheduler:
         self._runs: dict[Slot, Run] = {}
         self._own_jobs: list[int] = []
         self._announced: tuple[SchedulerStatus, list[DeviceInfo]] | None = None
+        self._fault: str | None = None
         self._woken = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
@@ -50,6 +51,11 @@ class Scheduler:
     def leading(self) -> bool:
         """Whether this process holds the lock."""
         return self._pool is not None
+
+    @property
+    def stalled(self) -> str | None:
+        """Why no job makes headway, such as a full disk."""
+        return self._fault or self._fault_of_runs()
 
     def adopt(self, job_id: int) -> None:
         """Tells of a job that this process has just queued."""
@@ -76,21 +82,25 @@ class Scheduler:
         self._thread.join()
 
     def _loop(self) -> None:
-        last_fault = None
         while not self._stopping:
             try:
                 self._round()
-                if last_fault:
+                if self._fault:
                     log.warning("the scheduler works again")
-                last_fault = None
+                self._fault = None
             except Exception as error:
-                if repr(error) != last_fault:
-                    log.error("the scheduler will try again: %s", error, exc_info=not isinstance(error, Unavailable))
-                last_fault = repr(error)
+                expected = isinstance(error, Unavailable)
+                fault = str(error) if expected else f"it failed with {error!r}"
+                if fault != self._fault:
+                    log.error("the scheduler will try again: %s", fault, exc_info=not expected)
+                self._fault = fault
                 time.sleep(_POLL_S)
             self._woken.wait(_POLL_S)
             self._woken.clear()
         self._step_down()
+
+    def _fault_of_runs(self) -> str | None:
+        return next(filter(None, [run.stalled for run in list(self._runs.values())]), None)
 
     def _round(self) -> None:
         if self._pool and not self._lock.is_ours():
@@ -178,7 +188,8 @@ class Scheduler:
             DeviceInfo(**each.model_dump(), workers=workers[key], busy=busy[key]) for key, each in devices.items()
         ]
         own_jobs = list(self._own_jobs) if self.own_jobs_only else None
-        news = SchedulerStatus(starting=pool.starting, own_jobs=own_jobs, fault=pool.fault), attached
+        stalled = self._fault_of_runs()
+        news = SchedulerStatus(starting=pool.starting, own_jobs=own_jobs, fault=pool.fault, stalled=stalled), attached
         if news != self._announced:
             announce(self._database, *news)
             self._announced = news

@@ -34,6 +34,7 @@ class Run:
     ) -> None:
         self.claim = claim
         self.done = False
+        self.stalled: str | None = None  # The database's fault, while it is waited out.
         self._database, self._catalog, self._pool, self._slot, self._on_done = database, catalog, pool, slot, on_done
         self._abandoned = threading.Event()
         self._thread = threading.Thread(target=self._main, name=f"job-{claim.job_id}", daemon=True)
@@ -96,13 +97,15 @@ class Run:
 
     def _patiently(self, step: Callable[..., _Value], *arguments: object) -> _Value:
         """Waits out a fault of the database, so that nothing measured is dropped."""
-        reported = False
-        while True:
-            try:
-                return step(self._database, self.claim, *arguments)
-            except Unavailable as error:
-                if not reported:
-                    log.error("job %d waits for the database: %s", self.claim.job_id, error)
-                reported = True
-                if self._abandoned.wait(_RETRY_S):
-                    raise _Abandoned from error
+        try:
+            while True:
+                try:
+                    return step(self._database, self.claim, *arguments)
+                except Unavailable as error:
+                    if not self.stalled:
+                        log.error("job %d waits for the database: %s", self.claim.job_id, error)
+                    self.stalled = str(error)
+                    if self._abandoned.wait(_RETRY_S):
+                        raise _Abandoned from error
+        finally:
+            self.stalled = None

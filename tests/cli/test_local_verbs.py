@@ -8,9 +8,11 @@ import socket
 import psutil
 import pytest
 from support.command import NOISY_KERNEL, Command, finish, without
+from support.scripted_pool import scripted
 from support.server import still_alive, wait_until
 
 from warptune import __version__
+from warptune.kernels.targets import INTERPRETER_DEVICE
 from warptune.service.operations import Operations
 
 
@@ -30,6 +32,14 @@ def test_wait_runs_a_detached_job_where_no_service_does(local):
     job = local.json("tune", "noisy", "n=8", "--detach")
     assert local.json("wait", job["id"])["state"] == "succeeded"
     assert "It had ended already" in local("cancel", job["id"]).stdout
+
+
+def test_wait_takes_over_when_the_scheduler_goes_away(local):
+    with scripted(local.env["WARPTUNE_DB"], [INTERPRETER_DEVICE], [str(NOISY_KERNEL)]) as (operations, _):
+        operations.tune("noisy", [{"n": 9}])  # The only worker never ends this one.
+        process = local.start("wait", operations.tune("noisy", [{"n": 8}]).id, "--json")
+        assert "ahead" in process.stderr.readline()
+    assert json.loads(finish(process).stdout)["state"] == "succeeded"
 
 
 def test_ctrl_c_cancels_the_job_and_leaves_no_process(local):

@@ -166,6 +166,10 @@ def test_export_as_spaces_writes_a_file_for_each_problem(remote, tuned, tmp_path
     assert sorted(row.rsplit(",", 2)[0] for row in rows) == ["128,1,ok", "32,1,ok", "64,1,ok"]
 
 
+def test_export_refuses_a_filter_that_its_job_does_not_pass(remote, tuned):
+    assert "is of noisy" in remote("export", f"--job={tuned.id}", "--kernel=matmul", status=2).stderr
+
+
 def test_an_export_is_imported_whole_and_bad_records_are_named(remote, local, tuned):
     lines = remote("export", "--kernel=noisy").stdout.splitlines()
     first = json.loads(lines[0])
@@ -202,6 +206,10 @@ def test_a_closed_pipe_is_quiet(remote, tuned, words):
         (["tune", "noisy", "n=1", "--seconds=nan"], "seconds"),
         (["tune", "noisy", "--problems=absent.csv"], "cannot read absent.csv"),
         (["best", "noisy", "n=1,2"], "takes one problem"),
+        (["tune", "noisy", "n=1", "--only=block=7"], "(for n=1)"),
+        (["jobs", "--kernel=noisey"], "Did you mean 'noisy'"),
+        (["export", "--kernel=noisey"], "Did you mean 'noisy'"),
+        (["export", "--format=space", "--dir=out", "--device=cpu-interpretor"], "Did you mean 'cpu-interpreter'"),
         (["wait", "999999"], "999999"),
         (["jobs", "--db=sqlite:///x.db"], "not both"),
     ],

@@ -4,7 +4,9 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 from support.samples import foreign_result
 
 from warptune import Client, InvalidInput, NotFound, Unavailable
@@ -56,6 +58,22 @@ def test_a_long_list_is_read_page_by_page(client, monkeypatch):
         client.publish(foreign_result("Card of five results", size=size), imported=True)
     found = client.results(device="Card of five results")
     assert [(result.problem["size"], result.source) for result in found] == [(4 - n, "imported") for n in range(5)]
+
+
+def test_an_opaque_problem_is_found_as_it_was_published(client):
+    problem = {"size": 64, "text": "64", "flag": True, "mask": None, "device": "cuda"}
+    published = client.publish(foreign_result("Card of typed fields", problem=problem)).result
+    assert client.best(published.kernel, problem, device=published.device).result == published
+    assert client.best(published.kernel, problem | {"size": "64"}, device=published.device).match == "default"
+
+
+def test_it_takes_the_values_that_a_program_has_at_hand(client):
+    problem = {"m": np.int64(16), "n": 16, "k": 16, "dtype": torch.float16}
+    job = client.cancel(client.tune("matmul", [problem], only={"block_m": np.array([16, 32])}).id)
+    assert (job.problems[0]["m"], job.problems[0]["dtype"], job.only) == (16, "float16", {"block_m": [16, 32]})
+    assert client.best("matmul", problem).problem == job.problems[0]
+    with pytest.raises(InvalidInput, match="no form in JSON"):
+        client.best("matmul", problem | {"m": object()})
 
 
 def test_kernels_and_devices(client):

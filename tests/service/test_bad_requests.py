@@ -6,10 +6,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.samples import foreign_result
+from support.server import Server
 
 JSON = {"Content-Type": "application/json"}
 JOB = {"kernel": "matmul", "problems": [{"m": 16, "n": 16, "k": 16}]}
 LOOKUP = "/v1/configs/matmul?m=16&n=16&k=16"
+
+
+@pytest.fixture(scope="module")
+def server_on_postgres(postgres, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server"), db=postgres.new_database()) as running:
+        yield running
+    assert "Traceback" not in running.log, running.log
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def server(request, server):
+    """PostgreSQL refuses text and numbers that SQLite takes, so every case runs on both."""
+    return server if request.param == "sqlite" else request.getfixturevalue("server_on_postgres")
 
 
 def check_refusal(response, status, field, *words):
@@ -35,6 +49,8 @@ def with_problem(**changes):
         ({"trails": 3}, 422, "trails", "Did you mean 'trials'"),
         ({"trials": 0}, 422, "trials", "greater than 0"),
         ({"trials": True}, 422, "trials", "integer"),
+        ({"seconds": True}, 422, "seconds", "number"),
+        ({"trial_timeout_s": True}, 422, "trial_timeout_s", "number"),
         ({"mode": "fast"}, 422, "mode", "'tune' or 'bench'"),
         ({"seconds": float("nan")}, 422, "seconds", "finite"),
         ({"problems": []}, 422, "problems", "at least 1"),
@@ -89,6 +105,14 @@ def test_a_body_must_be_declared_as_json(server):
     check_refusal(server.http.post("/v1/jobs", content=json.dumps(JOB)), 415, "Content-Type", "application/json")
 
 
+def test_an_idempotency_key_makes_one_job_and_refuses_another_request(server):
+    key = {"Idempotency-Key": "once"}
+    first, again = (server.http.post("/v1/jobs", json=JOB, headers=key).json()["id"] for _ in range(2))
+    server.client.cancel(first)
+    assert first == again
+    check_refusal(server.http.post("/v1/jobs", json={**JOB, "seed": 1}, headers=key), 422, "Idempotency-Key", "new key")
+
+
 def test_an_unknown_field_is_refused_at_any_depth(server):
     result = foreign_result().model_dump(mode="json")
     result["provenance"]["device"]["sm_cuont"] = 1
@@ -111,6 +135,8 @@ def test_an_unknown_field_is_refused_at_any_depth(server):
         ("/v1/jobs/1?verbose=1", 422, "verbose", "unknown query parameter"),
         ("/v1/jobs/1/trials?status=okay", 422, "status", "'ok'"),
         ("/v1/kernels/matmull", 404, "kernel", "Did you mean 'matmul'"),
+        ("/v1/jobs?kernel=matmull", 404, "kernel", "Did you mean 'matmul'"),
+        ("/v1/results?kernel=matmull", 404, "kernel", "Did you mean 'matmul'"),
         ("/v1/results?kernal=matmul", 422, "kernal", "Did you mean 'kernel'"),
         ("/v1/results?m=16", 422, "m", "problem.FIELD"),
         ("/v1/results?kernel=matmul&problem.mm=1", 422, "problem.mm", "Did you mean 'm'"),

@@ -67,7 +67,8 @@ def test_pages_filters_and_retries_of_jobs(operations):
     assert ([job.id for job in first.items + last.items], last.next) == ([ids[3], ids[1], ids[0]], None)
     operations.cancel(ids[1])
     assert [job.id for job in operations.jobs(state="cancelled", kernel="tiny")] == [ids[1]]
-    assert list(operations.jobs(kernel="a\0\ud800")) == []
+    with pytest.raises(NotFound, match="unknown kernel"):
+        operations.jobs_page(kernel="a\0\ud800")
     for bad in ({"limit": 0}, {"limit": 1001}, {"cursor": "x"}, {"cursor": "9" * 19}, {"state": "done"}):
         with pytest.raises(InvalidInput) as caught:
             operations.jobs_page(**bad)
@@ -188,6 +189,18 @@ def test_filters_of_results(operations):
     ]:
         with pytest.raises(InvalidInput, match=message):
             times(**filters)
+
+
+def test_a_kernel_filter_knows_the_kernels_that_are_loaded_or_stored(operations, database_url):
+    assert list(operations.results(kernel="tiny")) == list(operations.jobs(kernel="tiny")) == []
+    operations.publish(result_for({"n": 1}, ONE, kernel="triton:a.b"))
+    operations.tune("tiny", [{"n": 1}], device=CARD.name)
+    with Operations(database_url) as without_tiny:
+        assert (len(list(without_tiny.jobs(kernel="tiny"))), list(without_tiny.results(kernel="tiny"))) == (1, [])
+        assert list(without_tiny.results(kernel="triton:not.yet")) == []
+        for page in (without_tiny.jobs_page, without_tiny.results_page):
+            with pytest.raises(NotFound, match="Did you mean 'tiny'"):
+                page(kernel="tinny")
 
 
 def test_reading_and_cancelling_import_no_torch(operations, database_url):

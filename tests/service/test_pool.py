@@ -6,8 +6,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from sqlalchemy import select
+from support.server import still_alive
 from support.stored import eventually, python_process
 
+from warptune.db.tables import tasks
 from warptune.service.operations import Operations
 from warptune.service.pool import LocalPool
 from warptune.service.scheduler.modes import serving, standalone
@@ -23,19 +26,10 @@ with standalone(sys.argv[1], sys.argv[2:]) as operations:
 """
 
 
-def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
 @pytest.fixture
 def new_children():
     before = set(psutil.Process().children(recursive=True))
-    return lambda: alive(set(psutil.Process().children(recursive=True)) - before)
+    return lambda: still_alive(set(psutil.Process().children(recursive=True)) - before)
 
 
 def test_a_killed_worker_is_replaced_and_its_task_resumed(tmp_path, new_children):
@@ -54,6 +48,18 @@ def test_a_killed_worker_is_replaced_and_its_task_resumed(tmp_path, new_children
     eventually(lambda: not new_children())
 
 
+def test_an_idle_worker_that_died_is_replaced_and_counts_against_no_task(tmp_path, new_children):
+    with serving(f"sqlite:///{tmp_path}/a.db", PACED) as operations:
+        eventually(operations.devices)
+        for child in new_children():
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        eventually(lambda: not operations.devices(wait=False)[0].workers, timeout=30)
+        assert operations.wait(operations.tune("paced", [{"n": 64}], trials=2).id, 200).state == "succeeded"
+        with operations.database.read() as connection:
+            assert connection.execute(select(tasks.c.attempt, tasks.c.lost_workers)).all() == [(1, 0)]
+
+
 def test_a_following_command_takes_over_from_a_killed_one(database_url):
     with python_process(COMMAND, database_url, *PACED) as holder:
         assert holder.stdout.readline() == "True False\n"
@@ -66,7 +72,7 @@ def test_a_following_command_takes_over_from_a_killed_one(database_url):
             assert operations.wait(ours.id, 200).state == "succeeded"
             assert [problem.state for problem in operations.job(theirs.id).progress] == ["queued"]
             assert orphans
-            assert not alive(orphans)
+            assert not still_alive(orphans)
     with Operations(database_url) as reader:
         assert "no scheduler is running" in reader.job(theirs.id).waiting
 

@@ -215,8 +215,23 @@ def test_a_trial_waits_out_a_fault_of_the_database(database_url, caplog):
             connection.exec_driver_sql("ALTER TABLE tallies RENAME TO hidden")
         script.trial(4)
         eventually(lambda: "waits for the database" in caplog.text)
+        with Operations(database_url) as other:
+            eventually(lambda: all("tallies" in (each.job(job.id).waiting or "") for each in (operations, other)))
         with operations.database.write() as connection:
             connection.exec_driver_sql("ALTER TABLE hidden RENAME TO tallies")
+        eventually(lambda: operations.job(job.id).waiting is None)
         script.finish(2)
         assert operations.wait(job.id, 60).state == "succeeded"
         assert blocks(operations.trials(job.id)) == [4, 2]
+
+
+def test_a_job_that_cannot_be_started_for_a_failing_write_says_so(tmp_path):
+    with scripted(f"sqlite:///{tmp_path}/a.db") as (operations, pool):
+        with operations.database.write() as connection:
+            connection.exec_driver_sql("CREATE TRIGGER faulty BEFORE UPDATE ON tasks BEGIN DELETE FROM gone; END")
+        job = operations.tune("tiny", sizes(8))
+        eventually(lambda: "no such table" in operations.job(job.id).waiting)
+        with operations.database.write() as connection:
+            connection.exec_driver_sql("DROP TRIGGER faulty")
+        pool.next().finish()
+        assert operations.wait(job.id, 60).state == "succeeded"
