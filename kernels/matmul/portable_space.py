@@ -58,6 +58,9 @@ def _shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target
     stage = (block_m + block_n) * config["block_k"] * size
     stages = max(1, config["num_stages"] - 1) if target.backend == "hip" else config["num_stages"]
     writing = block_m * block_n * 4 if config["split_k"] > 1 else block_m * block_n * size // config["store_chunks"]
+    whole_rows = target.features & {"wgmma", "tcgen05"} and block_m >= max(64, 16 * config["num_warps"])
+    if config["store_chunks"] > 1 and not whole_rows:  # splitting the columns then moves data between warps
+        writing += block_m * block_n * 2
     barriers = _BARRIER_BYTES if target.backend == "cuda" else 0
     # A persistent program writes one tile while it loads the next; otherwise the two share memory.
     return barriers + (stages * stage + writing if config["persistent"] else max(stages * stage, writing))
