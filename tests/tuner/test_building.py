@@ -1,0 +1,70 @@
+"""Builds for a real target with no GPU, in children that can be killed."""
+
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+from support.server import still_alive, wait_until
+from triton.runtime.cache import triton_key
+
+from warptune.kernels.registry import Registry
+from warptune.kernels.targets import nominal_device
+from warptune.tuner.children import Failure
+from warptune.tuner.rig import Rig
+from warptune.tuner.task import Task
+from warptune.tuner.tuning import tune
+
+
+@pytest.fixture(scope="module")
+def rig(sources):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a forked child cannot use its parent's thread pool
+    triton_key()  # slow, and the children inherit it
+    with closing(Rig(Registry(sources), nominal_device("sm_90"), gpu=None, builders=2)) as rig:
+        yield rig
+    torch.set_num_threads(threads)
+
+
+def build(rig, fault, allowed_s=120):
+    rig.builders[0].send(allowed_s, "build", "unbuildable", {"n": 256}, {"fault": fault})
+    while (child := rig.next_reply()) is None:
+        pass
+    return child.receive()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [
+        ("odd_block", "compile_error", ["must be a power of 2", "tl.arange(0, BLOCK)"]),
+        ("many_warps", "out_of_resources", ["2,048 threads"]),
+        ("much_shared", "out_of_resources", ["bytes of shared memory", "232,448"]),
+        ("abort", "crashed", ["signal 6 (Aborted) while building\nlast words"]),
+        ("hang", "timeout", ["while building"]),
+    ],
+)
+def test_a_failed_build_gets_its_status_and_the_next_one_works(rig, fault, status, words):
+    with pytest.raises(Failure) as failure:
+        build(rig, fault, allowed_s=0.3 if fault == "hang" else 120)
+    assert failure.value.status == status
+    assert all(word in failure.value.detail for word in words), failure.value.detail
+    assert build(rig, "good").resources.registers > 0
+
+
+def test_a_launch_that_reads_its_data_is_left_to_the_gpus_process(rig):
+    assert build(rig, "reads_data") is None
+
+
+def test_builders_and_the_runner_work_through_a_space_together(rig):
+    *trials, result = tune(Task(kernel="tiny", problem={"n": 4}, trials=100), rig)
+    assert sorted(tuple(trial.config.values()) for trial in trials) == [(b, u) for b in (1, 2, 4) for u in (1, 2)]
+    assert all(trial.status == "ok" and trial.compile_s is not None for trial in trials)
+    assert result.device == "sm_90"
+
+
+def test_a_runner_that_dies_while_idle_is_replaced_and_no_config_is_blamed(rig):
+    task, config = Task(kernel="tiny", problem={"n": 4}), {"block": 1, "unroll": 1}
+    rig.call(task, 60, "verify", config)
+    (runner := psutil.Process(rig.runner._pid)).kill()
+    wait_until(lambda: not still_alive([runner]), "the runner to end")
+    assert rig.call(task, 60, "trial", config, None) > 0

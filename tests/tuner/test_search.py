@@ -1,0 +1,92 @@
+"""Which configs the search proposes."""
+
+import math
+import random
+
+import pytest
+from support.tiny_kernel import Tiny
+
+from warptune import Trial
+from warptune.kernels.space import Space, config_key, configs_of
+from warptune.kernels.targets import nominal_device
+from warptune.tuner.search import Search
+from warptune.tuner.task import Precedent, Task
+
+
+def space_of(declared, only=None, rejects=lambda config: False, skips=lambda config: False):
+    methods = {
+        "space": lambda self, problem, device: declared,
+        "rejects": lambda self, problem, config, device: rejects(config),
+        "skips": lambda self, problem, config, device: skips(config),
+    }
+    return Space(type("Listed", (Tiny,), methods)(), Tiny.Problem(n=1), nominal_device("sm_90"), only)
+
+
+def searched(space, time_of=lambda config: 1.0, most=math.inf, width=1, **options):
+    """The trials, with `width` under way at a time. A time of None is a failure."""
+    search, under_way, trials = Search(space, Task(kernel="tiny", problem={}, **options)), [], []
+    while len(trials) < most:
+        while len(under_way) < width and (config := search.ask()) is not None:
+            under_way.append(config)
+        if not under_way:
+            break
+        time_us = time_of(config := under_way.pop(0))
+        trials.append(Trial(problem={}, config=config, status="ok" if time_us else "wrong", time_us=time_us))
+        search.tell(trials[-1])
+    return trials
+
+
+def keys(trials):
+    return sorted(config_key(trial.config) for trial in trials)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_legal_config_is_proposed_exactly_once_even_across_a_restart(seed):
+    chance = random.Random(seed)
+    values = {"block": [16, 32, 64, 128], "mode": ["a", "b", None], "flag": [False, True]}
+    parts = [
+        {name: chance.sample(listed, chance.randint(1, len(listed))) for name, listed in values.items()}
+        | chance.choice([{}, {}, {"extra": [1.5, 2.5]}])
+        for _ in range(chance.randint(1, 3))
+    ]
+    every = sorted({config_key(config) for part in parts for config in configs_of(part)})
+    legal = chance.sample(every, math.ceil(0.7 * len(every)))
+    space = space_of(parts, rejects=lambda config: config_key(config) not in legal)
+    options = {"time_of": lambda config: chance.choice([None, 1.0, 2.0, 9.0]), "width": chance.randint(1, 5)}
+    before = searched(space, most=chance.randint(0, 8), seed=seed, **options)
+    assert keys(before + searched(space, resumed=before, seed=seed, **options)) == sorted(legal)
+
+
+@pytest.mark.parametrize("declared", [{}, {"block": [4]}, [{"block": [4]}, {"block": [4]}]])
+def test_a_space_of_one_config_has_one_trial(declared):
+    assert len(searched(space_of(declared))) == 1
+
+
+def test_only_bounds_the_search_and_what_it_inherits():
+    history = [Precedent(problem={}, device="d", observations=[], winner={"a": 9})]
+    trials = searched(space_of({"a": range(10)}, only={"a": [2, 3]}), incumbent={"a": 8}, history=history)
+    assert [trial.config["a"] for trial in trials] == [2, 3]
+
+
+def test_named_configs_go_first_then_the_incumbent_the_default_and_legal_earlier_winners():
+    history = [Precedent(problem={}, device="d", observations=[], winner={"a": a}) for a in (13, 99, 5, 7)]
+    space = space_of({"a": range(20)}, rejects=lambda config: config["a"] == 13)
+    trials = searched(space, most=4, configs=[{"a": 9}], incumbent={"a": 5}, history=history)
+    assert [trial.config["a"] for trial in trials] == [9, 5, 0, 7]
+
+
+def test_skipped_configs_come_last():
+    trials = searched(space_of({"a": range(20)}, skips=lambda config: config["a"] % 2))
+    assert [trial.config["a"] % 2 for trial in trials] == [0] * 10 + [1] * 10
+
+
+def test_the_search_learns_and_a_seed_repeats_it():
+    """11 of these 32,768 configs are this near the best, so 50 random trials find one in one run of 60."""
+    space, best = space_of(dict.fromkeys("abcde", range(8))), {"a": 5, "b": 2, "c": 6, "d": 3, "e": 4}
+
+    def time_of(config):
+        return 10 + sum((config[name] - best[name]) ** 2 for name in best)
+
+    runs = [searched(space, time_of, most=50, seed=seed) for seed in (0, 1, 0)]
+    assert all(min(trial.time_us for trial in run) <= 11 for run in runs)
+    assert runs[0] == runs[2] != runs[1]
