@@ -18,6 +18,9 @@ from warptune.web.render import page
 _RECENT_JOBS = 10
 _ROWS = 50
 _TRIALS = 200
+# A job's page is fetched again every second, and a job may have thousands of problems.
+_PROBLEMS = 200
+_UNSOLVED_ORDER = ("running", "failed", "queued", "cancelled")
 
 _router = APIRouter(include_in_schema=False)
 
@@ -66,7 +69,8 @@ def job(request: Request, service: _Service, job_id: int, status: str = "", curs
     done = sum(_fraction_done(found, progress) for progress in found.progress) / len(found.problems)
     shared = shared_fields(found.problems) if len(found.problems) > 1 else {}
     context = {"job": found, "trials": trials, "shared": shared, "fraction_done": done}
-    return page(request, "job.html", 200, statuses=get_args(Status), **context)
+    unsolved = [progress for state in _UNSOLVED_ORDER for progress in found.progress if progress.state == state]
+    return page(request, "job.html", 200, statuses=get_args(Status), unsolved=unsolved, most_rows=_PROBLEMS, **context)
 
 
 @_router.post("/jobs/{job_id}/cancel")

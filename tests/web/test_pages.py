@@ -120,3 +120,11 @@ def test_pages_fit_a_phone_and_ask_no_other_host(server, page, failures):
             page.goto(server.url + path)
             assert page.evaluate("document.documentElement.scrollWidth") <= width, path
     assert {url.startswith(server.url + "/") for url in requested} == {True}
+
+
+def test_a_sweep_of_many_problems_keeps_its_page_short(server, page):
+    job = server.client.tune("paced", [{"n": n, "pause_ms": 2000} for n in range(1000, 1250)])
+    server.client.cancel(job.id)
+    page.goto(f"{server.url}/jobs/{job.id}")
+    expect(page.locator("#problems tbody tr")).to_have_count(200)
+    expect(page.locator("main")).to_contain_text(f"And 50 more: warptune jobs {job.id} lists them all")
