@@ -34,7 +34,7 @@ class Tolerance(NamedTuple):
 class Kernel(ABC):
     """An operation with its problem schema, space, reference and launcher.
 
-    `space`, `rejects`, `skips`, `default` and `cost` must work with no GPU.
+    `space`, `rejects`, `skips`, `default`, `starts` and `cost` must work with no GPU.
     """
 
     name: ClassVar[str]
@@ -73,6 +73,10 @@ class Kernel(ABC):
     def default(self, problem: Any, device: Device) -> Config | None:
         """The config to use where nothing is stored. None means the first legal one."""
         return None
+
+    def starts(self, problem: Any, device: Device) -> Sequence[Config]:
+        """Configs that a search should try early, the most promising first."""
+        return ()
 
     def initial(self, problem: Any, *inputs: Any, **_: Any) -> Any:
         """The outputs' starting values, restored before each run. None for an output that is only written."""

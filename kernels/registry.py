@@ -14,6 +14,7 @@ from types import ModuleType
 from pydantic import BaseModel
 
 from warptune.errors import InvalidInput, NotFound, WarptuneError, unknown_name
+from warptune.kernels.epilogue import Epilogue
 from warptune.kernels.faults import summary
 from warptune.kernels.fingerprint import read_sources
 from warptune.kernels.kernel import Kernel
@@ -102,13 +103,13 @@ def _module_name(path: Path) -> str:
 
 
 def _classes_in(loaded: object) -> list[type[Kernel]]:
-    """The named kernels in a module. A class with no name is a base for others."""
+    """The named kernels in a module. A class with no name is a base for others. Epilogues register themselves."""
     members = vars(loaded).values() if isinstance(loaded, ModuleType) else [loaded]
-    classes = [member for member in members if isinstance(member, type) and issubclass(member, Kernel)]
+    classes = [member for member in members if isinstance(member, type) and issubclass(member, Kernel | Epilogue)]
     named = [found for found in classes if "name" in vars(found)]
     if not named:
-        raise InvalidInput("it has no subclass of warptune.kernels.Kernel with a `name`")
-    return named
+        raise InvalidInput("it has no subclass of warptune.kernels.Kernel or Epilogue with a `name`")
+    return [found for found in named if issubclass(found, Kernel)]
 
 
 def _check(kernel_class: type[Kernel]) -> None:

@@ -105,9 +105,16 @@ class Space:
         with kernel_code(self.kernel, "default"):
             return dict(self.kernel.default(self.problem, self.device) or {})
 
+    @cached_property
+    def starts(self) -> list[Config]:
+        with kernel_code(self.kernel, "starts"):
+            return [self.upgraded(config) for config in self.kernel.starts(self.problem, self.device)]
+
     def _legal_near(self, parts: list[Part], field: str | None = None) -> Config:
-        wanted, first_reason = self._declared_default, None
-        for part in sorted(parts, key=lambda part: _unlikeness(part, wanted)):
+        default, first_reason = self._declared_default, None
+        for part in sorted(parts, key=lambda part: _unlikeness(part, default)):
+            others = self.starts if not _holds(part, default) else []
+            wanted = min([default, *others], key=lambda config: _unlikeness(part, config))
             start = {name: values[index_of(wanted.get(name, values[0]), values) or 0] for name, values in part.items()}
             for config in _outward_from(start, part, in_order=not wanted):
                 if (reason := self.rejects_member(config)) is None:

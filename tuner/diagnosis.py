@@ -39,7 +39,12 @@ def compile_failure(error: Exception) -> Failure:
         chain.append(chain[-1].__cause__)
     excerpt = next((link for link in reversed(chain) if isinstance(link, CompilationError)), None)
     shown = dict.fromkeys(link for link in (chain[-1], excerpt) if link is not None)
-    return Failure("compile_error", "\n".join(f"{type(link).__name__}: {link}" for link in shown))
+    return Failure("compile_error", "\n".join(map(_said, shown)))
+
+
+def _said(error: BaseException) -> str:
+    """An error with no message, such as a bare assertion's, is known by where it was raised."""
+    return f"{type(error).__name__}: {str(error) or ''.join(traceback.format_tb(error.__traceback__, -1)).strip()}"
 
 
 def failed_trial(registry: Registry, space: Space, config: Config, failure: Failure, seed: int) -> Trial:

@@ -15,6 +15,7 @@ from warptune.tuner.sampler import ModelSampler
 from warptune.tuner.task import Task
 
 _INHERITED_WINNERS = 6
+_STARTS = 12
 
 
 class SpaceSpent(Exception):
@@ -35,13 +36,14 @@ class Search:
             if (point := self._lattice.point(trial.config)) is not None:
                 self._finish(self._enqueued(point), trial)
 
-        # What was asked for by name, what serves now, the default, and what won for the most similar problems.
+        # What was asked for by name, what serves now, the default, similar problems' winners, the kernel's hints.
         default = space.default()
         winners = [space.upgraded(precedent.winner) for precedent in task.history if precedent.winner]
         inherited = [config for config in winners if space.searches(config) and not space.rejects(config)]
         incumbent = [task.incumbent] if task.incumbent and space.searches(task.incumbent) else []
         promising = list({config_key(c): c for c in inherited if not space.skips(c)}.values())[:_INHERITED_WINNERS]
-        self._first = deque([*task.configs, *incumbent, default, *promising])
+        starts = [config for config in space.starts if space.searches(config) and not space.rejects(config)]
+        self._first = deque([*task.configs, *incumbent, default, *promising, *starts[:_STARTS]])
 
     def ask(self) -> Config | None:
         while self._first:

@@ -2,77 +2,123 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
 from warptune.kernels.dtypes import torch_dtype
+from warptune.kernels.epilogue import StoringEpilogue
 from warptune.kernels.kernel import Choices, Cost, Kernel, Tolerance
-from warptune.kernels.matmul import portable, portable_space, vendor
+from warptune.kernels.matmul import hopper, hopper_space, portable, portable_space, vendor
 from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.matmul.reference import finished
 from warptune.kernels.matmul.suites import SUITES
+from warptune.kernels.matmul.tensors import Tensors
 from warptune.kernels.parts.matrices import empty_matrix, filled_normally
 from warptune.records import Config, Device, Scalar
 
 
+class _Implementation(NamedTuple):
+    launch: Callable[[MatmulProblem, dict[str, Any], Tensors], None]
+    # Has `space`, `rejects`, `skips` and `starts`.
+    configs: ModuleType
+
+
+# The default is the first that can run the problem.
+_IMPLEMENTATIONS: dict[Scalar, _Implementation] = {
+    "hopper": _Implementation(hopper.launch, hopper_space),
+    "portable": _Implementation(portable.launch, portable_space),
+}
+
+
 class Matmul(Kernel):
-    """Dense matrix product, in any layout."""
+    """Dense matrix product in any layout, with fused epilogues."""
 
     name = "matmul"
     Problem = MatmulProblem
 
     def space(self, problem: MatmulProblem, device: Device) -> list[Choices]:
-        return [portable_space.space(device)]
+        return [space for each in _IMPLEMENTATIONS.values() if (space := each.configs.space(device))]
 
     def rejects(self, problem: MatmulProblem, config: Config, device: Device) -> str | None:
-        return portable_space.rejects(problem, config, device)
+        reason: str | None = _IMPLEMENTATIONS[config["implementation"]].configs.rejects(problem, config, device)
+        return reason
 
     def skips(self, problem: MatmulProblem, config: Config, device: Device) -> bool:
-        return portable_space.skips(problem, config, device)
+        return bool(_IMPLEMENTATIONS[config["implementation"]].configs.skips(problem, config, device))
 
     def default(self, problem: MatmulProblem, device: Device) -> Config:
-        return portable_space.default(problem, device)
+        return self.starts(problem, device)[0]
 
-    def inputs(self, problem: MatmulProblem, torch_device: torch.device) -> tuple[torch.Tensor, ...]:
-        """Scaled so that the product's elements have unit variance, whatever k is."""
-        m, n, k, dtype = problem.m, problem.n, problem.k, torch_dtype(problem.dtype)
-        a = empty_matrix(m, k, dtype, torch_device, transposed=problem.a_transposed, aligned=problem.aligned)
-        b = empty_matrix(k, n, dtype, torch_device, transposed=problem.b_transposed, aligned=problem.aligned)
-        return filled_normally(a, k**-0.25), filled_normally(b, k**-0.25)
+    def starts(self, problem: MatmulProblem, device: Device) -> list[Config]:
+        """Each implementation's best, then each one's second best, and so on."""
+        usable = [each.configs for each in _IMPLEMENTATIONS.values() if each.configs.space(device)]
+        ranks = zip_longest(*(configs.starts(problem, device) for configs in usable))
+        return [config for rank in ranks for config in rank if config is not None]
 
-    def output(self, problem: MatmulProblem, torch_device: torch.device) -> torch.Tensor:
-        return empty_matrix(problem.m, problem.n, torch_dtype(problem.dtype), torch_device, aligned=problem.aligned)
+    def inputs(self, problem: MatmulProblem, torch_device: torch.device) -> tuple[Any, ...]:
+        """a, b, scale, bias, residual and the epilogue's extras. The product has unit variance, whatever k is."""
+        m, n, k, dtype, aligned = problem.m, problem.n, problem.k, torch_dtype(problem.dtype), problem.aligned
+        a = empty_matrix(m, k, dtype, torch_device, transposed=problem.a_transposed, aligned=aligned)
+        b = empty_matrix(k, n, dtype, torch_device, transposed=problem.b_transposed, aligned=aligned)
+        return (
+            filled_normally(a, k**-0.25),
+            filled_normally(b, k**-0.25),
+            torch.full((1,), 0.7, device=torch_device) if problem.scale else None,
+            filled_normally(torch.empty(n, dtype=dtype, device=torch_device), 0.5) if problem.bias else None,
+            filled_normally(self.output(problem, torch_device)) if problem.residual else None,
+            *(problem.fused.inputs(problem, torch_device) if problem.fused else ()),
+        )
 
-    def reference(self, problem: MatmulProblem, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        wide = torch.float32 if problem.element_bytes == 2 else torch.float64
-        return a.to(wide) @ b.to(wide)
+    def output(self, problem: MatmulProblem, torch_device: torch.device) -> Any:
+        if isinstance(problem.fused, StoringEpilogue):
+            return problem.fused.output(problem, torch_device)
+        return empty_matrix(problem.m, problem.width, problem.output_dtype, torch_device, aligned=problem.aligned)
 
-    def tolerance(self, problem: MatmulProblem) -> Tolerance:
+    def initial(self, problem: MatmulProblem, *inputs: Any) -> Any:
+        if isinstance(problem.fused, StoringEpilogue):
+            return problem.fused.initial(problem, *_tensors(None, inputs).extras)
+        return None
+
+    def reference(self, problem: MatmulProblem, *inputs: Any) -> Any:
+        tensors, wide = _tensors(None, inputs), torch.float32 if problem.element_bytes == 2 else torch.float64
+        return finished(problem, tensors.a.to(wide) @ tensors.b.to(wide), tensors)
+
+    def tolerance(self, problem: MatmulProblem) -> Tolerance | Sequence[Tolerance]:
         """One rounding of the output, and the error of summing k products of a unit-variance result in float32."""
-        if problem.dtype == "float32":
-            return Tolerance(relative=2**-20, absolute=2**-20 * math.sqrt(problem.k))
+        rounding = max(2**-20, torch.finfo(problem.output_dtype).eps)
         # Matrix units truncate as they accumulate, so their error grows in line with k.
         summing = max(2**-12, problem.k * 2**-24)
-        if problem.dtype == "tf32":
-            return Tolerance(relative=2**-9, absolute=2**-8 + summing)
-        return Tolerance(relative=torch.finfo(torch_dtype(problem.dtype)).eps, absolute=summing)
+        if problem.dtype == "float32":
+            product = Tolerance(relative=rounding, absolute=2**-20 * math.sqrt(problem.k))
+        elif problem.dtype == "tf32":
+            product = Tolerance(relative=max(rounding, 2**-9), absolute=2**-8 + summing)
+        else:
+            product = Tolerance(relative=rounding, absolute=summing)
+        return problem.fused.tolerance(problem, product) if problem.fused else product
 
-    def launch(
-        self, problem: MatmulProblem, config: Config, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor
-    ) -> None:
-        portable.launch(problem, config, out, a, b)
+    def launch(self, problem: MatmulProblem, config: Config, out: Any, *inputs: Any) -> None:
+        _IMPLEMENTATIONS[config["implementation"]].launch(problem, config, _tensors(out, inputs))
 
     def code(self, problem: MatmulProblem, config: Config) -> Sequence[object]:
-        return (portable.launch,)
+        return _IMPLEMENTATIONS[config["implementation"]].launch, *([problem.fused.function] if problem.fused else [])
 
-    def baselines(self, problem: MatmulProblem, a: torch.Tensor, b: torch.Tensor) -> dict[str, Callable[[], object]]:
-        return vendor.baselines(problem, a, b)
+    def baselines(self, problem: MatmulProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
+        return vendor.baselines(problem, _tensors(None, inputs))
 
     def cost(self, problem: MatmulProblem) -> Cost:
         m, n, k = problem.m, problem.n, problem.k
-        return Cost(flops=2 * m * n * k, bytes_moved=(m * k + k * n + m * n) * problem.element_bytes)
+        read = (m * k + k * n + n * problem.bias) * problem.element_bytes
+        return Cost(2 * m * n * k, read + m * problem.width * problem.output_dtype.itemsize * (1 + problem.residual))
 
     def suites(self) -> dict[str, list[dict[str, Scalar]]]:
         return SUITES
 
     def run_on_hardware(self, implementation: str, target: str) -> bool:
         return target == "sm_90"
+
+
+def _tensors(out: Any, inputs: Sequence[Any]) -> Tensors:
+    return Tensors(out, *inputs[:5])._replace(extras=tuple(inputs[5:]))

@@ -3,7 +3,10 @@
 from typing import Any
 
 from warptune.kernels.kernel import Choices
+from warptune.kernels.matmul.activations import BUILT_IN
 from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.matmul.schedule import GROUPS, SPLITS, wastes_schedule
+from warptune.kernels.matmul.tensors import tile_count
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.targets import Target, target_of
 from warptune.records import Config, Device, Scalar
@@ -22,10 +25,10 @@ def space(device: Device) -> Choices:
         "block_k": [16, 32, 64, 128, 256],
         "num_warps": [2, 4, 8],
         "num_stages": [1, 2, 3] if target.backend == "hip" else [2, 3, 4, 5, 6, 8],
-        "group_m": [1, 4, 8, 16, 32],
+        "group_m": GROUPS,
         "persistent": [False, True],
         "loads": ["pointer", "tma"] if "tma" in target.features else ["pointer"],
-        "split_k": [1, 2, 3, 4, 8, 16],
+        "split_k": SPLITS,
         "store_chunks": [1, 2, 4],
     }
     if target.backend == "hip":
@@ -41,7 +44,7 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
     block_m, block_n = config["block_m"], config["block_n"]
     if config["loads"] == "tma" and (obstacle := problem.tma_obstacle()):
         return obstacle
-    if block_m * block_n > _MOST_ACCUMULATORS * config["num_warps"] * target.warp_size:
+    if problem.parts * block_m * block_n > _MOST_ACCUMULATORS * config["num_warps"] * target.warp_size:
         return f"a {block_m}×{block_n} accumulator does not fit in the registers of {config['num_warps']} warps"
     if block_n < 16 * config["store_chunks"]:
         return "a store chunk needs 16 columns"
@@ -55,9 +58,12 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
 def _shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target) -> int:
     """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
     block_m, block_n, size = config["block_m"], config["block_n"], problem.element_bytes
-    stage = (block_m + block_n) * config["block_k"] * size
+    stage = (block_m + block_n * problem.parts) * config["block_k"] * size
     stages = max(1, config["num_stages"] - 1) if target.backend == "hip" else config["num_stages"]
-    writing = block_m * block_n * 4 if config["split_k"] > 1 else block_m * block_n * size // config["store_chunks"]
+    chunk = block_m * block_n // config["store_chunks"]
+    writing = block_m * block_n * 4 if config["split_k"] > 1 else chunk * problem.output_dtype.itemsize
+    if problem.residual or problem.stores_itself or problem.epilogue not in BUILT_IN:  # more tiles change layout
+        writing += chunk * 4
     whole_rows = target.features & {"wgmma", "tcgen05"} and block_m >= max(64, 16 * config["num_warps"])
     if config["store_chunks"] > 1 and not whole_rows:  # splitting the columns then moves data between warps
         writing += block_m * block_n * 2
@@ -68,35 +74,32 @@ def _shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target
 
 def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> bool:
     block_m, block_n, block_k, splits = config["block_m"], config["block_n"], config["block_k"], config["split_k"]
-    tile_rows = ceil_div(problem.m, block_m)
-    tiles, steps = tile_rows * ceil_div(problem.n, block_n), ceil_div(problem.k, block_k)
-    oversized = any(
-        block > covering_block(size)
-        for block, size in ((block_m, problem.m), (block_n, problem.n), (block_k, problem.k))
-    )
-    if oversized or splits > steps:
+    steps = ceil_div(problem.k, block_k)
+    blocks_and_sizes = (block_m, problem.m), (block_n, problem.width), (block_k, problem.k)
+    if any(block > covering_block(size) for block, size in blocks_and_sizes) or splits > steps:
         return True
     if target_of(device).backend == "cpu":
-        return tiles * max(steps, splits) > _MOST_INTERPRETED_STEPS
+        return tile_count(problem, config) * steps > _MOST_INTERPRETED_STEPS
     # Unrolled scalar FMAs: large tiles take minutes to build, and spill.
     unrolled = problem.dtype == "float32" and block_m * block_n * block_k > 2**16 * config["num_warps"]
     return (
         unrolled
-        or (splits > 1 and (tiles * splits > 8 * device.sm_count or steps < 2 * splits))
-        or (config["persistent"] and tiles * splits <= device.sm_count)
+        or wastes_schedule(problem, config, device, block_k)
         or (config["store_chunks"] > 1 and not (config["persistent"] and block_m * block_n >= 128 * 128))
-        or (config["group_m"] > 1 and (tiles <= device.sm_count or config["group_m"] > 2 * tile_rows))
     )
 
 
-def default(problem: MatmulProblem, device: Device) -> Config:
+def starts(problem: MatmulProblem, device: Device) -> list[Config]:
     """The largest tile that still occupies most SMs, with as many stages as fit."""
     target = target_of(device)
     tma = "tma" in target.features and problem.tma_obstacle() is None
     roomy = target.shared_bytes > 200_000 and problem.element_bytes == 2
     for height, width in [(128, 256)] * roomy + [(128, 128), (64, 128), (64, 64), (64, 32)]:
-        block_m, block_n = min(height, covering_block(problem.m)), min(width, covering_block(problem.n))
-        tiles = ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n)
+        block_m, block_n = (
+            min(height, covering_block(problem.m)),
+            min(width // problem.parts, covering_block(problem.width)),
+        )
+        tiles = ceil_div(problem.m, block_m) * ceil_div(problem.width, block_n)
         if tiles >= 0.7 * device.sm_count and block_n <= 4 * block_m:
             break
     persistent = tma and tiles > device.sm_count and block_m * block_n >= 128 * 128
@@ -108,7 +111,7 @@ def default(problem: MatmulProblem, device: Device) -> Config:
         "block_k": min(
             32 if problem.dtype == "float32" else depth_bytes // problem.element_bytes, covering_block(problem.k)
         ),
-        "num_warps": 8 if block_m * block_n > 128 * 128 else 4,
+        "num_warps": 8 if problem.parts * block_m * block_n > 128 * 128 else 4,
         "group_m": 8 if tiles > device.sm_count and problem.m > 4 * block_m else 1,
         "persistent": persistent,
         "loads": "tma" if tma and block_m >= 64 else "pointer",
@@ -117,4 +120,4 @@ def default(problem: MatmulProblem, device: Device) -> Config:
     for stages in choices["num_stages"][:4]:
         if rejects(problem, config | {"num_stages": stages}, device) is None:
             config["num_stages"] = stages
-    return config
+    return [config]

@@ -1,21 +1,29 @@
 """What a matmul computes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field
+import torch
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from warptune.kernels.dtypes import canonical_dtype, torch_dtype
+from warptune.errors import unknown_name
+from warptune.kernels.dtypes import DType, canonical_dtype, torch_dtype
+from warptune.kernels.epilogue import REGISTERED, Epilogue, StoringEpilogue
+from warptune.kernels.matmul import activations  # noqa: F401 (importing them registers them)
 from warptune.kernels.parts.matrices import VECTOR_BYTES
 
 # Leaves room for a tile's overhang in 32-bit coordinates.
 Size = Annotated[int, Field(gt=0, le=2**31 - 2**16)]
 
 
+def _list_epilogues(schema: dict[str, Any]) -> None:
+    schema["enum"] = ["none", *REGISTERED]
+
+
 class MatmulProblem(BaseModel, frozen=True, extra="forbid", title="matmul"):
-    """out[m, n] = a[m, k] @ b[k, n], accumulated in float32."""
+    """out = epilogue(scale * (a[m, k] @ b[k, n]) + bias) + residual, accumulated in float32."""
 
     m: Size
-    n: Size
+    n: Size = Field(description="With a gated epilogue it counts both halves, the gate's first")
     k: Size
     dtype: Annotated[Literal["bfloat16", "float16", "float32", "tf32"], BeforeValidator(canonical_dtype)] = Field(
         default="bfloat16", description="tf32 is float32 data, multiplied with 10-bit mantissas"
@@ -23,14 +31,70 @@ class MatmulProblem(BaseModel, frozen=True, extra="forbid", title="matmul"):
     layout: Literal["nt", "nn", "tn", "tt"] = Field(
         default="nt", description="A letter each for A and B: n is row-major, t is transposed. nt is F.linear's"
     )
+    epilogue: str = Field(default="none", json_schema_extra=_list_epilogues)
+    bias: bool = Field(default=False, description="Adds a vector of n")
+    scale: bool = Field(default=False, description="Multiplies by one float32 in device memory")
+    residual: bool = Field(default=False, description="Adds a matrix like the output")
+    out_dtype: DType | None = Field(default=None, description="The operands' dtype, unless given")
     aligned: bool = Field(
-        default=True,
-        description="Tensors start on 16 bytes and any padding of rows is whole 16 bytes. Else any strides",
+        default=True, description="Tensors start on 16 bytes, and rows are padded by whole 16 bytes if at all"
     )
+
+    @field_validator("epilogue")
+    @classmethod
+    def _registered(cls, name: str) -> str:
+        for known in ("none", *REGISTERED):
+            if name.lower() == known.lower():
+                return known
+        raise ValueError(unknown_name("epilogue", name, ["none", *REGISTERED]))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_spelling(cls, fields: Any) -> Any:
+        """An output dtype that is the operands' own is the same problem as none."""
+        if isinstance(fields, dict):
+            operands = canonical_dtype(fields.get("dtype", "bfloat16"))
+            if canonical_dtype(fields.get("out_dtype")) == ("float32" if operands == "tf32" else operands):
+                return fields | {"out_dtype": None}
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.gated and self.n % 2:
+            raise ValueError(f"n must be even for {self.epilogue}: it counts the gate's half and its partner's")
+        if self.stores_itself and (self.residual or self.out_dtype):
+            raise ValueError(f"{self.epilogue} does its own storing, so residual and out_dtype do not apply")
+        return self
+
+    @property
+    def fused(self) -> Epilogue | None:
+        return REGISTERED.get(self.epilogue)
+
+    @property
+    def gated(self) -> bool:
+        return self.fused is not None and self.fused.gated
+
+    @property
+    def stores_itself(self) -> bool:
+        return isinstance(self.fused, StoringEpilogue)
+
+    @property
+    def parts(self) -> int:
+        """How many accumulators an output tile has."""
+        return 2 if self.gated else 1
+
+    @property
+    def width(self) -> int:
+        """The output's columns."""
+        return self.n // self.parts
 
     @property
     def element_bytes(self) -> int:
         return torch_dtype(self.dtype).itemsize
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return torch_dtype(self.out_dtype or self.dtype)
 
     @property
     def a_transposed(self) -> bool:
@@ -44,7 +108,14 @@ class MatmulProblem(BaseModel, frozen=True, extra="forbid", title="matmul"):
         """Why TMA cannot load the operands, or None."""
         if not self.aligned:
             return "TMA needs bases and strides that are multiples of 16 bytes, and the problem is not aligned"
-        for name in ("m" if self.a_transposed else "k", "k" if self.b_transposed else "n"):
-            if getattr(self, name) * self.element_bytes % VECTOR_BYTES:
-                return f"TMA needs rows that are multiples of 16 bytes, and {name}={getattr(self, name)} is not"
+        for extent in (self.m if self.a_transposed else self.k, self.k if self.b_transposed else self.width):
+            if extent * self.element_bytes % VECTOR_BYTES:
+                return f"TMA needs rows that are multiples of 16 bytes, and one of {extent} elements is not"
+        return None
+
+    def tma_store_obstacle(self) -> str | None:
+        if self.stores_itself:
+            return f"{self.epilogue} does its own storing"
+        if not self.aligned or self.width * self.output_dtype.itemsize % VECTOR_BYTES:
+            return "a TMA store writes on to the next 16 bytes, and the output's rows do not end there"
         return None

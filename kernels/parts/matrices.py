@@ -1,11 +1,17 @@
 """What a matrix's address and strides allow, worked out on the host."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from warptune.kernels.parts.addressing import Access
+
 VECTOR_BYTES = 16  # the widest load of one thread, and what TMA needs of bases and strides
+
+# Makes a TMA descriptor from a tensor, its shape and strides and a block's shape, each with the contiguous axis last.
+Describe = Callable[[torch.Tensor, list[int], list[int], list[int]], object]
 
 
 class Storage(NamedTuple):
@@ -29,21 +35,23 @@ def storage_of(matrix: torch.Tensor, transposed: bool) -> Storage:
     return Storage(transposed, 0)
 
 
-def tma_view(matrix: torch.Tensor, storage: Storage) -> tuple[list[int], list[int]] | None:
-    """The shape and strides for a descriptor, contiguous axis last, or None if TMA cannot address the matrix.
+def kernel_arguments(
+    matrices: Sequence[torch.Tensor], transposed: bool, block: Sequence[int] = (), describe: Describe | None = None
+) -> tuple[tuple[object, ...], Access]:
+    """Matrices of one shape and strides, as a kernel takes them: descriptors if asked for and possible, else pointers.
 
-    Rows must also end on 16 bytes, since a TMA store writes on to that boundary.
+    TMA is used only if the rows also end on 16 bytes, since a TMA store writes on to that boundary.
     """
-    if storage.vector * matrix.element_size() != VECTOR_BYTES:
-        return None
-    rows = matrix.T if storage.transposed else matrix
-    return list(rows.shape), [rows.stride(0) if rows.shape[0] > 1 else rows.shape[1], 1]
-
-
-def needs_wide_offsets(*tensors: torch.Tensor) -> bool:
-    """Whether some element lies too far from its tensor's first for a 32-bit offset."""
-    spans = (sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)) for t in tensors)
-    return max(spans) >= 2**31
+    first = matrices[0]
+    flipped, vector = min(storage_of(matrix, transposed) for matrix in matrices)
+    if describe is None or vector * first.element_size() != VECTOR_BYTES:
+        span = sum((size - 1) * step for size, step in zip(first.shape, first.stride(), strict=True))
+        return tuple((matrix, *matrix.stride()) for matrix in matrices), Access(False, flipped, vector, span >= 2**31)
+    order = slice(None, None, -1 if flipped else 1)
+    shape, leading = list(first.shape[order]), first.stride()[order][0]
+    strides = [leading if shape[0] > 1 else shape[1], 1]
+    descriptors = tuple(describe(matrix, shape, strides, list(block[order])) for matrix in matrices)
+    return descriptors, Access(True, flipped, vector, False)
 
 
 def empty_matrix(

@@ -1,7 +1,19 @@
-"""The tile scheduler: which output tile a piece of work is."""
+"""The tile scheduler: which output tile, and which share of K, a piece of work is."""
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
+
+from warptune.kernels.parts.constants import Constants
+
+
+@dataclass(frozen=True)
+class Tiling(Constants):
+    block_m: int
+    block_n: int
+    step_k: int
+    splits: int
 
 
 @triton.jit
@@ -12,3 +24,22 @@ def grouped_tile(tile, tile_rows, tile_columns, group):
     height = tl.minimum(tile_rows - top, group)
     inside = tile % band_tiles
     return top + inside % height, inside // height
+
+
+@triton.jit
+def work_count(m, n, TILING: tl.constexpr):
+    return tl.cdiv(m, TILING.block_m) * tl.cdiv(n, TILING.block_n) * TILING.splits
+
+
+@triton.jit
+def steps_of_work(k, TILING: tl.constexpr):
+    """The same for every split. Steps past the end of K read zeros."""
+    return tl.cdiv(k, TILING.step_k * TILING.splits)
+
+
+@triton.jit
+def corner_of_work(work, m, n, k, group, TILING: tl.constexpr):
+    """Its first row, column and depth."""
+    tile, split = work // TILING.splits, work % TILING.splits
+    row, column = grouped_tile(tile, tl.cdiv(m, TILING.block_m), tl.cdiv(n, TILING.block_n), group)
+    return row * TILING.block_m, column * TILING.block_n, split * steps_of_work(k, TILING) * TILING.step_k

@@ -1,0 +1,61 @@
+"""The Hopper matmul's launcher."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from warptune.kernels.launching import device_of
+from warptune.kernels.matmul.hopper_budget import Shape, programs_per_sm, registers_at_launch
+from warptune.kernels.matmul.hopper_jit import Plan, Side, hopper_matmul
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.matmul.tensors import Tensors, a_argument, b_arguments, output_arguments, tile_count
+from warptune.kernels.parts.tiles import Tiling
+
+
+def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> None:
+    shape, swap, block_k = Shape.of(config), config["swap"], config["block_k"]
+    describe = partial(_swizzled_descriptor, config["swizzle"])
+    a, a_access = a_argument(problem, tensors, (shape.columns if swap else shape.rows, block_k), describe)
+    b, partner, b_access = b_arguments(problem, tensors, (shape.rows if swap else shape.columns, block_k), describe)
+    left_access, right_access = (b_access, a_access) if swap else (a_access, b_access)
+    if not (a_access.tma and b_access.tma):
+        raise ValueError("the operands are not aligned as the problem says, so TMA cannot load them")
+
+    chunk = shape.rows, shape.columns // config["store_chunks"]
+    describe_out = partial(_swizzled_descriptor, 128) if config["store"] == "tma" else None
+    out, finishing, writing = output_arguments(
+        problem, config, tensors, chunk[::-1] if swap else chunk, describe_out, writers=shape.slabs
+    )
+    plan = Plan(
+        tiling=Tiling(config["block_m"], config["block_n"], block_k * config["k_tiles"], config["split_k"]),
+        writing=writing,
+        left=Side(shape.rows, shape.slabs, left_access.transposed),
+        right=Side(shape.columns, 1, right_access.transposed),
+        stages=config["num_stages"],
+        k_tiles=config["k_tiles"],
+        producers=config["producers"],
+        consumers=config["consumers"],
+        take_turns=config["take_turns"],
+        registers=config["consumer_registers"],
+        store_buffers=shape.store_buffers,
+    )
+    programs = tile_count(problem, config) * config["split_k"]
+    if config["persistent"]:
+        programs = min(programs, device_of(tensors.a).sm_count * programs_per_sm(problem, config))
+    sizes = problem.m, problem.width, problem.k
+    hopper_matmul[(programs,)](
+        a, b, partner, out, finishing, *sizes, config["group_m"], plan, num_warps=4, maxnreg=registers_at_launch(config)
+    )
+
+
+def _swizzled_descriptor(
+    swizzle: int, matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
+) -> object:
+    size = matrix.element_size()
+    width = min(swizzle, block[-1] * size)
+    return TensorDescriptor(
+        matrix, shape, strides, block, gl.NVMMASharedLayout(width if width >= 32 else 0, 8 * size, 2)
+    )

@@ -1,0 +1,57 @@
+"""How a Hopper config divides its tile, and what it takes of an SM."""
+
+from typing import Any, NamedTuple, Self
+
+from warptune.kernels.matmul.hopper_jit import PRODUCER_REGISTERS
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.parts.sizes import ceil_div
+
+SM_REGISTERS = 65536
+WARPGROUP = 128
+WORKING_REGISTERS = 32  # beside the accumulators
+_SM_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 1024  # by the driver, for each program
+_BOOKKEEPING_BYTES = 1024  # barriers, and the arguments on their way to each role
+
+
+class Shape(NamedTuple):
+    """One consumer's accumulator, in `wgmma`'s orientation, and how many of them make a tile."""
+
+    rows: int
+    columns: int
+    slabs: int
+    store_buffers: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Self:
+        left, right = (
+            (config["block_n"], config["block_m"]) if config["swap"] else (config["block_m"], config["block_n"])
+        )
+        slabs = 1 if config["take_turns"] else config["consumers"]
+        # With many chunks, one is filled while the one before is being sent.
+        buffers = 0 if config["store"] == "direct" else 1 if config["store_chunks"] <= 2 else 2
+        return cls(left // slabs, right, slabs, buffers)
+
+
+def shared_bytes(problem: MatmulProblem, config: dict[str, Any]) -> int:
+    shape = Shape.of(config)
+    stage = (config["block_m"] + config["block_n"] * problem.parts) * config["block_k"] * config["k_tiles"]
+    chunk = shape.rows * shape.columns // config["store_chunks"] * problem.output_dtype.itemsize
+    ring: int = config["num_stages"] * stage * problem.element_bytes
+    return ring + int(config["consumers"] * shape.store_buffers * chunk) + _BOOKKEEPING_BYTES
+
+
+def registers_at_launch(config: dict[str, Any]) -> int:
+    """Every thread starts with this many. The producers' warpgroup then gives up what the consumers take."""
+    total = config["consumers"] * config["consumer_registers"] + PRODUCER_REGISTERS.value
+    # ptxas wants each single wgmma to fit in the count at launch too.
+    return max(ceil_div(total, 8 * (config["consumers"] + 1)) * 8, Shape.of(config).columns // 2 + WORKING_REGISTERS)
+
+
+def program_registers(config: dict[str, Any]) -> int:
+    return registers_at_launch(config) * WARPGROUP * int(config["consumers"] + 1)
+
+
+def programs_per_sm(problem: MatmulProblem, config: dict[str, Any]) -> int:
+    by_memory = _SM_SHARED_BYTES // (shared_bytes(problem, config) + _RESERVED_BYTES)
+    return min(by_memory, SM_REGISTERS // program_registers(config))

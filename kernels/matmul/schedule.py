@@ -1,0 +1,21 @@
+"""The parameters that share out the tiles, which every implementation has."""
+
+from typing import Any
+
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.matmul.tensors import tile_count
+from warptune.kernels.parts.sizes import ceil_div
+from warptune.records import Device, Scalar
+
+GROUPS: list[Scalar] = [1, 4, 8, 16, 32]
+SPLITS: list[Scalar] = [1, 2, 3, 4, 8, 16]
+
+
+def wastes_schedule(problem: MatmulProblem, config: dict[str, Any], device: Device, step_k: int) -> bool:
+    """Whether the config splits, loops or reorders where that cannot gain anything."""
+    tiles, splits, group = tile_count(problem, config), config["split_k"], config["group_m"]
+    return bool(
+        (splits > 1 and (tiles * splits > 8 * device.sm_count or ceil_div(problem.k, step_k) < 2 * splits))
+        or (config["persistent"] and tiles * splits <= device.sm_count)
+        or (group > 1 and (tiles <= device.sm_count or group > 2 * ceil_div(problem.m, config["block_m"])))
+    )

@@ -1,0 +1,88 @@
+"""A matmul's tensors, and how every implementation hands them to its kernel."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.parts.addressing import Access
+from warptune.kernels.parts.counters import zeroed_counters
+from warptune.kernels.parts.matrices import Describe, kernel_arguments
+from warptune.kernels.parts.sizes import ceil_div
+from warptune.kernels.parts.writer import Finishing, Writing
+
+
+class Tensors(NamedTuple):
+    """`b` is [k, n]. What the problem does not ask for is None."""
+
+    out: Any
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    residual: torch.Tensor | None = None
+    extras: tuple[Any, ...] = ()
+
+
+def tile_count(problem: MatmulProblem, config: dict[str, Any]) -> int:
+    return ceil_div(problem.m, config["block_m"]) * ceil_div(problem.width, config["block_n"])
+
+
+def a_argument(
+    problem: MatmulProblem, tensors: Tensors, block: Sequence[int] = (), describe: Describe | None = None
+) -> tuple[object, Access]:
+    """A as [m, k]."""
+    (a,), access = kernel_arguments([tensors.a], problem.a_transposed, block, describe)
+    return a, access
+
+
+def b_arguments(
+    problem: MatmulProblem, tensors: Tensors, block: Sequence[int] = (), describe: Describe | None = None
+) -> tuple[object, object | None, Access]:
+    """B as [n, k], so that it is loaded like A. Under a gated epilogue it is two matrices: the gate's and its partner's.
+
+    They are separate arguments because Triton 3.6 compiles a descriptor inside a tuple, but cannot launch it.
+    """
+    rows = tensors.b.T
+    halves = [rows[: problem.width], rows[problem.width :]] if problem.gated else [rows]
+    matrices, access = kernel_arguments(halves, not problem.b_transposed, block, describe)
+    return matrices[0], matrices[1] if problem.gated else None, access
+
+
+def output_arguments(
+    problem: MatmulProblem,
+    config: dict[str, Any],
+    tensors: Tensors,
+    chunk: Sequence[int] = (),
+    describe: Describe | None = None,
+    *,
+    writers: int = 1,
+) -> tuple[object, Finishing, Writing]:
+    """`chunk` is the shape of one TMA store. `writers` groups of warps each write their own share of a tile."""
+    out, out_access = tensors.out, None
+    if not problem.stores_itself:
+        (out,), out_access = kernel_arguments([out], False, chunk, describe)
+    residual, residual_access = None, None
+    if tensors.residual is not None:
+        (residual,), residual_access = kernel_arguments([tensors.residual], False)
+    partials = arrivals = None
+    if (splits := config["split_k"]) > 1:
+        tiles, device = tile_count(problem, config), tensors.a.device
+        elements = tiles * splits * problem.parts * config["block_m"] * config["block_n"]
+        partials = torch.empty(elements, dtype=torch.float32, device=device)
+        arrivals = zeroed_counters(tiles * writers, device)
+    finishing = Finishing(
+        scale=tensors.scale,
+        bias=None if tensors.bias is None else (tensors.bias, tensors.bias.stride(0)),
+        residual=residual,
+        function=None if problem.fused is None else problem.fused.function,
+        extras=tensors.extras or None,
+        partials=partials,
+        arrivals=arrivals,
+    )
+    return (
+        out,
+        finishing,
+        Writing(out_access, residual_access, splits, config["store_chunks"], config.get("swap", False)),
+    )

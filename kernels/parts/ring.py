@@ -1,0 +1,55 @@
+"""The ring: shared-memory stages, each with a barrier for "full" and one for "empty".
+
+Both sides count the stages that they have passed; that position gives the stage and the barriers' phase.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+
+class Ring(NamedTuple):
+    full: Any
+    empty: Any
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_ring(STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr):
+    """For so many producers filling, and so many consumers reading, each stage."""
+    return Ring(make_barriers(STAGES, PRODUCERS), make_barriers(STAGES, CONSUMERS))
+
+
+@gluon.jit
+def acquire(ring, position, BYTES: gl.constexpr):
+    """Waits until the stage is empty. Returns it, and the barrier on which this producer's copies must complete."""
+    STAGES: gl.constexpr = ring.full.shape[0]
+    stage = position % STAGES
+    # A new barrier counts as having passed the odd phase, so the first lap does not wait.
+    mbarrier.wait(ring.empty.index(stage), (position // STAGES & 1) ^ 1)
+    mbarrier.expect(ring.full.index(stage), BYTES)
+    return stage, ring.full.index(stage)
+
+
+@gluon.jit
+def wait(ring, position):
+    """Waits until the stage is full, and returns it."""
+    STAGES: gl.constexpr = ring.full.shape[0]
+    stage = position % STAGES
+    mbarrier.wait(ring.full.index(stage), position // STAGES & 1)
+    return stage
+
+
+@gluon.jit
+def release(ring, position, wanted=True):
+    STAGES: gl.constexpr = ring.full.shape[0]
+    mbarrier.arrive(ring.empty.index((position + STAGES) % STAGES), pred=wanted)

@@ -1,0 +1,36 @@
+"""The tile writer's Gluon side: coordinates in a tile's own layout, and TMA stores through swizzled shared memory."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from warptune.kernels.parts.compat import tma_store
+
+
+@gluon.jit
+def gluon_axes(tile):
+    rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
+    return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def staging_buffers(out, COUNT: gl.constexpr):
+    if COUNT > 0:
+        return gl.allocate_shared_memory(out.dtype, [COUNT, out.block_shape[0], out.block_shape[1]], out.layout)
+    else:
+        return ()
+
+
+@gluon.jit
+def put_staged(out, staging, values, top, left, CHUNK: gl.constexpr, WRITING: gl.constexpr):
+    """`staging` is (buffers, which writer this is, how many buffers each has). The chunks take those in turn."""
+    COUNT: gl.constexpr = staging[2]
+    buffer = staging[0].index(staging[1] * COUNT + CHUNK % COUNT)
+    hopper.tma.store_wait(COUNT - 1)
+    if WRITING.out.transposed:
+        buffer.store(values.permute(1, 0))
+    else:
+        buffer.store(values)
+    hopper.fence_async_shared()
+    tma_store(out, [left, top] if WRITING.out.transposed else [top, left], buffer)

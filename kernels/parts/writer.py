@@ -1,0 +1,125 @@
+"""The tile writer: from accumulators to memory, through the split-K sum, the epilogue and the conversion.
+
+It serves plain Triton and Gluon alike. The two things that differ come in as functions: `AXES(tile)` gives a column
+of the tile's row numbers and a row of its column numbers, and `PUT` sends a chunk out by TMA.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from warptune.kernels.parts.addressing import Access, addressed
+from warptune.kernels.parts.constants import Constants
+
+
+class Finishing(NamedTuple):
+    """What the writer needs beside the output. What a problem does not have is None."""
+
+    scale: Any
+    bias: Any
+    residual: Any
+    function: Any
+    extras: Any
+    partials: Any
+    arrivals: Any
+
+
+@dataclass(frozen=True)
+class Writing(Constants):
+    out: Access | None  # None where the epilogue does the storing
+    residual: Access | None
+    splits: int
+    chunks: int
+    swapped: bool  # the accumulators hold the tile transposed
+
+
+@triton.jit
+def write_tile(totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr):
+    """`totals` holds one accumulator, or a gate's and its partner's. `place` is (top, left, m, n, slot, split).
+
+    With split-K each split leaves its sums in the slot. The last to arrive adds them all in a fixed order, so the
+    result is the same in every run, and no program ever waits for another.
+    """
+    top, left, m, n, slot, split = place
+    if WRITING.splits == 1:
+        _write_chunks(totals, top, left, m, n, out, finishing, staging, 0, WRITING.chunks, AXES, PUT, WRITING)
+    else:
+        SIZE: tl.constexpr = totals[0].shape[0] * totals[0].shape[1]
+        STRIDE: tl.constexpr = SIZE * len(totals)
+        rows, columns = AXES(totals[0])
+        # In strips of eight columns, as the matrix units hold them, so that a warp's accesses are contiguous.
+        offsets = columns // 8 * (8 * totals[0].shape[0]) + rows * 8 + columns % 8
+        sums = finishing.partials + tl.cast(slot, tl.int64) * (WRITING.splits * STRIDE) + offsets
+        for part in tl.static_range(len(totals)):
+            tl.store(sums + (split * STRIDE + part * SIZE), totals[part])
+        tl.debug_barrier()  # one thread signals for all
+        if tl.atomic_add(finishing.arrivals + slot, 1, sem="acq_rel") == WRITING.splits - 1:
+            summed = (_sum_of_splits(sums, STRIDE, WRITING.splits),)
+            if len(totals) == 2:
+                summed = (summed[0], _sum_of_splits(sums + SIZE, STRIDE, WRITING.splits))
+            _write_chunks(summed, top, left, m, n, out, finishing, staging, 0, WRITING.chunks, AXES, PUT, WRITING)
+            tl.store(finishing.arrivals + slot, 0)
+
+
+@triton.jit
+def _sum_of_splits(sums, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
+    total = tl.load(sums, cache_modifier=".cg")
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(sums + split * STRIDE, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def _write_chunks(
+    totals, top, left, m, n, out, finishing, staging,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr,
+):  # fmt: skip
+    """Column chunks need less shared memory than a whole tile, which leaves room for more stages."""
+    if COUNT > 1:
+        HALF: tl.constexpr = totals[0].shape[1] // 2
+        halves = [total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split() for total in totals]
+        for side in tl.static_range(2):
+            down, across = top + side * HALF * WRITING.swapped, left + side * HALF * (1 - WRITING.swapped)
+            _write_chunks(
+                [pair[side] for pair in halves], down, across, m, n, out, finishing, staging,
+                FIRST + side * COUNT // 2, COUNT // 2, AXES, PUT, WRITING,
+            )  # fmt: skip
+    else:
+        upright = [total.permute(1, 0) for total in totals] if WRITING.swapped else totals
+        rows, columns = AXES(upright[0])
+        values = _finished(upright, top + rows, left + columns, m, n, out, finishing, WRITING)
+        if WRITING.out is not None:
+            if WRITING.out.tma:
+                PUT(out, staging, values.to(out.dtype), top, left, FIRST, WRITING)
+            else:
+                pointers, in_m, in_n = addressed(out, top + rows, left + columns, m, n, WRITING.out)
+                tl.store(pointers, values, in_m & in_n)
+
+
+@triton.jit
+def _finished(totals, rows, columns, m, n, out, finishing, WRITING: tl.constexpr):
+    """function(scale * total + bias), times its partner if it is a gate, plus the residual."""
+    values = _scaled_and_biased(totals[0], columns, 0, n, finishing)
+    inside = (rows < m) & (columns < n)
+    if WRITING.out is None:
+        finishing.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, out, finishing.extras)
+    elif finishing.function is not None:
+        values = finishing.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, finishing.extras)
+    if len(totals) == 2:
+        values *= _scaled_and_biased(totals[1], columns, n, n, finishing)
+    if finishing.residual is not None:
+        pointers, in_m, in_n = addressed(finishing.residual, rows, columns, m, n, WRITING.residual)
+        values += tl.load(pointers, in_m & in_n).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _scaled_and_biased(total, columns, first, n, finishing):
+    if finishing.scale is not None:
+        total *= tl.load(finishing.scale).to(tl.float32)
+    if finishing.bias is not None:
+        base, stride = finishing.bias
+        total += tl.load(base + (first + columns) * stride, columns < n).to(tl.float32)
+    return total
