@@ -54,17 +54,11 @@ class Pool(Protocol):
 PoolFactory = Callable[[Callable[[], None]], Pool]
 
 
-class _LocalWorker(Worker):
-    @property
-    def has_died(self) -> bool:
-        return self._process.poll() is not None
-
-
 @dataclass
 class _Gpu:
     starting: bool = True
     fault: str | None = None
-    worker: _LocalWorker | None = None
+    worker: Worker | None = None
     slot: Slot | None = None
 
 
@@ -139,7 +133,7 @@ class LocalPool:
         with self._changed:
             if self._closed:
                 return
-            worker = gpu.worker = _LocalWorker(self._kernels, index)
+            worker = gpu.worker = Worker(self._kernels, index)
         try:
             info = worker.ready()
             with self._changed:

@@ -49,6 +49,10 @@ class Worker:
             raise self._info
         return self._info
 
+    @property
+    def has_died(self) -> bool:
+        return self._process.poll() is not None
+
     def run(self, task: Task) -> Generator[Trial | Result, None, None]:
         """The task's trials, then its result. After `cancel` it just ends. Closing it early cancels the task."""
         self.ready()
