@@ -1,5 +1,8 @@
 """Epilogues: functions that a matmul applies to its results before they leave the registers."""
 
+import inspect
+import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -7,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.kernel import Tolerance
+from warptune.kernels.kernel import NAME_PATTERN, NAME_RULE, Tolerance
 
 REGISTERED: dict[str, "Epilogue"] = {}
 
@@ -26,19 +29,9 @@ class Epilogue(ABC):
     gated: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        if "name" not in vars(cls):
-            return
-        if not hasattr(getattr(cls, "function", None), "fn"):
-            raise InvalidInput(f"{cls.__qualname__}.function must be a @triton.jit function")
-        needed = ("reference", "output") if hasattr(cls, "output") else ("reference",)
-        if missing := [name for name in needed if getattr(getattr(cls, name), "__isabstractmethod__", False)]:
-            raise InvalidInput(f"{cls.__qualname__} lacks {', '.join(missing)}")
-        if cls.gated and hasattr(cls, "output"):
-            raise InvalidInput(f"{cls.__qualname__} does its own storing, so it cannot be gated")
-        taken = type(REGISTERED.get(cls.name, cls()))
-        if cls.name == "none" or (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
-            raise InvalidInput(f"the epilogue name {cls.name!r} is taken")
-        REGISTERED[cls.name] = cls()
+        if "name" in vars(cls):
+            _check(cls)
+            REGISTERED[cls.name] = cls()
 
     @abstractmethod
     def reference(self, problem: Any, values: torch.Tensor, *extras: Any, **_: Any) -> Any:
@@ -66,3 +59,32 @@ class StoringEpilogue(Epilogue):
     def initial(self, problem: Any, *extras: Any, **_: Any) -> Any:
         """The outputs' starting values, for a function that adds to them."""
         return None
+
+
+def forget_unloaded() -> None:
+    """Drops the epilogues of modules whose import failed further down, which frees their names."""
+    for name, epilogue in list(REGISTERED.items()):
+        if type(epilogue).__module__ not in sys.modules:
+            del REGISTERED[name]
+
+
+def _check(new: type[Epilogue]) -> None:
+    title, stores_itself = new.__qualname__, issubclass(new, StoringEpilogue)
+    if not isinstance(new.name, str) or not re.fullmatch(NAME_PATTERN, new.name):
+        raise InvalidInput(f"{title}.name must be {NAME_RULE}")
+    if not hasattr(getattr(new, "function", None), "fn"):
+        raise InvalidInput(f"{title}.function must be a @triton.jit function")
+    parameters = ["values", "rows", "columns", "inside", *["out"] * stores_itself, "extras"]
+    if len(inspect.signature(new.function.fn).parameters) != len(parameters):
+        raise InvalidInput(f"{title}.function must take ({', '.join(parameters)})")
+    # `__abstractmethods__` is not set until the class is complete.
+    if missing := [name for name in dir(new) if getattr(getattr(new, name, None), "__isabstractmethod__", False)]:
+        raise InvalidInput(f"{title} lacks {', '.join(missing)}")
+    if new.gated and stores_itself:
+        raise InvalidInput(f"{title} does its own storing, so it cannot be gated")
+    if new.name.lower() == "none":
+        raise InvalidInput(f"{title} cannot be named {new.name!r}, which means no epilogue")
+    # Problems name an epilogue in any letter case. A module that is loaded again replaces its own.
+    for holder in (type(known) for name, known in REGISTERED.items() if name.lower() == new.name.lower()):
+        if (holder.__module__, holder.__qualname__, holder.name) != (new.__module__, title, new.name):
+            raise InvalidInput(f"the epilogue name {new.name!r} is taken by {holder.__qualname__}")

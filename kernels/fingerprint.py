@@ -36,6 +36,11 @@ def read_sources(kernel: Kernel) -> None:
     _digest(kernel, (kernel.prepare, kernel.launch))
 
 
+def read_function_sources(kernel: Kernel, function: object) -> None:
+    """The same for a function that only some of the kernel's problems run."""
+    _Reach(kernel, (function,))
+
+
 @lru_cache(maxsize=1024)
 def _digest(kernel: Kernel, roots: tuple[object, ...]) -> str:
     return hashlib.sha256("\n".join(sorted(_Reach(kernel, roots).texts)).encode()).hexdigest()[:16]

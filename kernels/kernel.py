@@ -13,6 +13,9 @@ EXACT_MARK = "warptune: matched exactly"
 # An integer that is no size, so `nearest` never ranges over it: `heads: Exact`, or `Annotated[PositiveInt, Exact]`.
 Exact = Annotated[int, EXACT_MARK]
 
+# For kernels and epilogues. Their names go into URLs and command lines.
+NAME_PATTERN, NAME_RULE = r"(?a)\w[\w.-]{0,99}", "up to 100 letters, digits, '_', '.' and '-'"
+
 Choices = Mapping[str, Sequence[Scalar]]
 
 

@@ -14,10 +14,10 @@ from types import ModuleType
 from pydantic import BaseModel
 
 from warptune.errors import InvalidInput, NotFound, WarptuneError, unknown_name
-from warptune.kernels.epilogue import Epilogue
+from warptune.kernels.epilogue import REGISTERED, Epilogue, forget_unloaded
 from warptune.kernels.faults import summary
-from warptune.kernels.fingerprint import read_sources
-from warptune.kernels.kernel import Kernel
+from warptune.kernels.fingerprint import read_function_sources, read_sources
+from warptune.kernels.kernel import NAME_PATTERN, NAME_RULE, Kernel
 from warptune.kernels.matmul import Matmul
 from warptune.kernels.problems import is_scalar_field
 
@@ -29,16 +29,19 @@ class Registry:
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._kernels: dict[str, Kernel] = {}
         self._sources: dict[str, str] = {}
+        self._epilogue_sources: dict[str, str] = {}
         for built_in in _BUILT_IN:
             self._add(built_in)
         for origin in (*importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), *sources):
             name = origin if isinstance(origin, str) else f"the entry point {origin.name}"
             try:
-                for kernel_class in _classes_in(_imported(origin) if isinstance(origin, str) else origin.load()):
-                    self._add(kernel_class, origin if isinstance(origin, str) else None)
+                self._load(origin)
             except (Exception, SystemExit) as error:
+                forget_unloaded()
                 reason = str(error) if isinstance(error, WarptuneError) else summary(error)
                 raise InvalidInput(f"cannot load kernels from {name}: {reason}", "kernels") from error
+        for epilogue in REGISTERED.values():
+            read_function_sources(self._kernels[Matmul.name], epilogue.function)
 
     def get(self, name: str) -> Kernel:
         if name not in self._kernels:
@@ -49,8 +52,21 @@ class Registry:
         """What to give `--kernels`, in any folder, to load this kernel. None for one that is always found."""
         return self._sources.get(name)
 
+    def sources_for(self, name: str, problem: BaseModel) -> list[str]:
+        """All that `--kernels` needs for this problem: the kernel's source, and that of the epilogue that it names."""
+        needed = self.source_of(name), self._epilogue_sources.get(getattr(problem, "epilogue", ""))
+        return [source for source in dict.fromkeys(needed) if source]
+
     def __iter__(self) -> Iterator[Kernel]:
         return iter(self._kernels.values())
+
+    def _load(self, origin: str | importlib.metadata.EntryPoint) -> None:
+        source = str(_file_of(origin) or origin) if isinstance(origin, str) else None
+        for found in _classes_in(_imported(origin) if isinstance(origin, str) else origin.load()):
+            if issubclass(found, Kernel):
+                self._add(found, source)
+            elif source is not None:  # an epilogue has registered itself
+                self._epilogue_sources.setdefault(found.name, source)
 
     def _add(self, kernel_class: type[Kernel], source: str | None = None) -> None:
         _check(kernel_class)
@@ -59,7 +75,7 @@ class Registry:
             self._kernels[kernel_class.name] = kernel = kernel_class()
             read_sources(kernel)
             if source is not None:
-                self._sources[kernel.name] = str(_file_of(source) or source)
+                self._sources[kernel.name] = source
         elif type(taken) is not kernel_class:
             raise InvalidInput(f"the name {kernel_class.name!r} is taken by {type(taken).__qualname__}")
 
@@ -102,20 +118,20 @@ def _module_name(path: Path) -> str:
     return f"kernels_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
 
 
-def _classes_in(loaded: object) -> list[type[Kernel]]:
-    """The named kernels in a module. A class with no name is a base for others. Epilogues register themselves."""
+def _classes_in(loaded: object) -> list[type[Kernel] | type[Epilogue]]:
+    """The named kernels and epilogues in a module. A class with no name is a base for others."""
     members = vars(loaded).values() if isinstance(loaded, ModuleType) else [loaded]
     classes = [member for member in members if isinstance(member, type) and issubclass(member, Kernel | Epilogue)]
     named = [found for found in classes if "name" in vars(found)]
     if not named:
         raise InvalidInput("it has no subclass of warptune.kernels.Kernel or Epilogue with a `name`")
-    return [found for found in named if issubclass(found, Kernel)]
+    return named
 
 
 def _check(kernel_class: type[Kernel]) -> None:
     title = kernel_class.__qualname__
-    if not isinstance(kernel_class.name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", kernel_class.name, re.ASCII):
-        raise InvalidInput(f"{title}.name must be up to 100 letters, digits, '_', '.' and '-'")
+    if not isinstance(kernel_class.name, str) or not re.fullmatch(NAME_PATTERN, kernel_class.name):
+        raise InvalidInput(f"{title}.name must be {NAME_RULE}")
     if inspect.isabstract(kernel_class):
         raise InvalidInput(f"{title} lacks {', '.join(sorted(kernel_class.__abstractmethods__))}")
     schema = getattr(kernel_class, "Problem", None)

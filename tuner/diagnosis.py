@@ -54,7 +54,7 @@ def failed_trial(registry: Registry, space: Space, config: Config, failure: Fail
     command = ["warptune", "launch", kernel, *fields, "--config", json.dumps(config, separators=(",", ":"))]
     if seed:
         command += ["--seed", str(seed)]
-    if source := registry.source_of(kernel):
+    for source in registry.sources_for(kernel, space.problem):
         command += ["--kernels", source]
     return Trial(
         problem=problem_fields(space.problem),
