@@ -50,12 +50,12 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
         return "a store chunk needs 16 columns"
     if config.get("matrix_instr_nonkdim", 0) > min(block_m, block_n):
         return "the MFMA instruction is larger than the tile"
-    if (needed := _shared_bytes(problem, config, target)) > target.shared_bytes:
+    if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
         return f"it needs up to {needed:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
     return None
 
 
-def _shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target) -> int:
+def shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target) -> int:
     """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
     block_m, block_n, size = config["block_m"], config["block_n"], problem.element_bytes
     stage = (block_m + block_n * problem.parts) * config["block_k"] * size
@@ -69,7 +69,7 @@ def _shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target
         writing += block_m * block_n * 2
     barriers = _BARRIER_BYTES if target.backend == "cuda" else 0
     # A persistent program writes one tile while it loads the next; otherwise the two share memory.
-    return barriers + (stages * stage + writing if config["persistent"] else max(stages * stage, writing))
+    return barriers + int(stages * stage + writing if config["persistent"] else max(stages * stage, writing))
 
 
 def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> bool:
@@ -90,18 +90,22 @@ def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> boo
 
 
 def starts(problem: MatmulProblem, device: Device) -> list[Config]:
-    """The largest tile that still occupies most SMs, with as many stages as fit."""
-    target = target_of(device)
-    tma = "tma" in target.features and problem.tma_obstacle() is None
-    roomy = target.shared_bytes > 200_000 and problem.element_bytes == 2
+    """The largest tile that fits and still occupies most SMs."""
+    roomy = target_of(device).shared_bytes > 200_000 and problem.element_bytes == 2
     for height, width in [(128, 256)] * roomy + [(128, 128), (64, 128), (64, 64), (64, 32)]:
-        block_m, block_n = (
-            min(height, covering_block(problem.m)),
-            min(width // problem.parts, covering_block(problem.width)),
-        )
-        tiles = ceil_div(problem.m, block_m) * ceil_div(problem.width, block_n)
-        if tiles >= 0.7 * device.sm_count and block_n <= 4 * block_m:
+        block_m = min(height, covering_block(problem.m))
+        block_n = min(width // problem.parts, covering_block(problem.width))
+        config = _filled(problem, device, block_m, block_n)
+        busy = tile_count(problem, config) >= 0.7 * device.sm_count
+        if busy and block_n <= 4 * block_m and rejects(problem, config, device) is None:
             break
+    return [config]
+
+
+def _filled(problem: MatmulProblem, device: Device, block_m: int, block_n: int) -> dict[str, Any]:
+    """With as many stages as fit."""
+    tma = "tma" in target_of(device).features and problem.tma_obstacle() is None
+    tiles = ceil_div(problem.m, block_m) * ceil_div(problem.width, block_n)
     persistent = tma and tiles > device.sm_count and block_m * block_n >= 128 * 128
     depth_bytes = 512 if block_m + block_n <= 64 else 256 if block_m + block_n <= 128 else 128
     choices = space(device)
@@ -120,4 +124,4 @@ def starts(problem: MatmulProblem, device: Device) -> list[Config]:
     for stages in choices["num_stages"][:4]:
         if rejects(problem, config | {"num_stages": stages}, device) is None:
             config["num_stages"] = stages
-    return [config]
+    return config

@@ -4,17 +4,12 @@ from warptune.records import Problem
 
 # Llama-3-8B's QKV, output, gate-and-up and down projections, as (n, k).
 _PROJECTIONS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+_FUSED: list[Problem] = [{"n": 6144, "bias": True, "epilogue": "gelu"}, {"n": 28672, "epilogue": "swiglu"}]
+_LLM_SIZES = [(m, n, k) for m in (1, 16, 128, 1024, 8192) for n, k in _PROJECTIONS] + [(4096,) * 3, (8192,) * 3]
 
 SUITES: dict[str, list[Problem]] = {
-    "llm": [
-        *({"m": m, "n": n, "k": k} for m in (1, 16, 128, 1024, 8192) for n, k in _PROJECTIONS),
-        *({"m": size, "n": size, "k": size} for size in (4096, 8192)),
-    ],
-    "fused": [
-        {"m": m, "k": 4096, **fused}
-        for m in (16, 1024, 8192)
-        for fused in ({"n": 6144, "bias": True, "epilogue": "gelu"}, {"n": 28672, "epilogue": "swiglu"})
-    ],
+    "llm": [{"m": m, "n": n, "k": k} for m, n, k in _LLM_SIZES],
+    "fused": [{"m": m, "k": 4096, **fused} for m in (16, 1024, 8192) for fused in _FUSED],
     # Odd sizes, other layouts and other models' shapes.
     "irregular": [
         {"m": 777, "n": 4096, "k": 4096},

@@ -40,7 +40,7 @@ def a_argument(
 def b_arguments(
     problem: MatmulProblem, tensors: Tensors, block: Sequence[int] = (), describe: Describe | None = None
 ) -> tuple[object, object | None, Access]:
-    """B as [n, k], so that it is loaded like A. Under a gated epilogue it is two matrices: the gate's and its partner's.
+    """B as [n, k], so that it is loaded like A. A gated epilogue makes it two matrices: the gate's and its partner's.
 
     They are separate arguments because Triton 3.6 compiles a descriptor inside a tuple, but cannot launch it.
     """

@@ -40,17 +40,18 @@ def kernel_arguments(
 ) -> tuple[tuple[object, ...], Access]:
     """Matrices of one shape and strides, as a kernel takes them: descriptors if asked for and possible, else pointers.
 
-    TMA is used only if the rows also end on 16 bytes, since a TMA store writes on to that boundary.
+    TMA is used only if the rows also end on 16 bytes, since a TMA store writes on to that boundary, and do not
+    overlap, as those of a broadcast do: a descriptor's stride must cover a row.
     """
     first = matrices[0]
     flipped, vector = min(storage_of(matrix, transposed) for matrix in matrices)
-    if describe is None or vector * first.element_size() != VECTOR_BYTES:
+    order = slice(None, None, -1 if flipped else 1)
+    shape = list(first.shape[order])
+    leading = first.stride()[order][0] if shape[0] > 1 else shape[1]
+    if describe is None or vector * first.element_size() != VECTOR_BYTES or leading < shape[1]:
         span = sum((size - 1) * step for size, step in zip(first.shape, first.stride(), strict=True))
         return tuple((matrix, *matrix.stride()) for matrix in matrices), Access(False, flipped, vector, span >= 2**31)
-    order = slice(None, None, -1 if flipped else 1)
-    shape, leading = list(first.shape[order]), first.stride()[order][0]
-    strides = [leading if shape[0] > 1 else shape[1], 1]
-    descriptors = tuple(describe(matrix, shape, strides, list(block[order])) for matrix in matrices)
+    descriptors = tuple(describe(matrix, shape, [leading, 1], list(block[order])) for matrix in matrices)
     return descriptors, Access(True, flipped, vector, False)
 
 
