@@ -11,7 +11,8 @@ import triton.language as tl
 
 from warptune.kernels import Epilogue, StoringEpilogue
 
-HEAD_DIM = 64
+# A constant, since dividing by a run-time number takes dozens of instructions for each column.
+HEAD_DIM = tl.constexpr(64)
 
 
 @triton.jit
@@ -29,7 +30,7 @@ class CausalSoftcap(Epilogue):
     function = causal_softcap
 
     def inputs(self, problem: Any, torch_device: torch.device) -> tuple[torch.Tensor, int]:
-        return 1 + torch.rand(problem.m, device=torch_device), problem.m
+        return torch.empty(problem.m, device=torch_device).uniform_(1, 2), problem.m
 
     def reference(self, problem: Any, values: torch.Tensor, caps: torch.Tensor, tokens: int) -> torch.Tensor:
         capped = caps[:, None] * torch.tanh(values / caps[:, None])
@@ -38,9 +39,9 @@ class CausalSoftcap(Epilogue):
 
 @triton.jit
 def split_heads(values, rows, columns, inside, out, extras):
-    tokens, head_dim = extras
-    head, within = columns // head_dim, columns % head_dim
-    tl.store(out + (head * tokens + rows) * head_dim + within, values, inside)
+    (tokens,) = extras
+    head, within = columns // HEAD_DIM, columns % HEAD_DIM
+    tl.store(out + (head * tokens + rows) * HEAD_DIM + within, values, inside)
 
 
 class SplitHeads(StoringEpilogue):
@@ -49,14 +50,14 @@ class SplitHeads(StoringEpilogue):
     name = "split_heads"
     function = split_heads
 
-    def inputs(self, problem: Any, torch_device: torch.device) -> tuple[int, int]:
-        return problem.m, HEAD_DIM
+    def inputs(self, problem: Any, torch_device: torch.device) -> tuple[int]:
+        return (problem.m,)
 
     def output(self, problem: Any, torch_device: torch.device) -> torch.Tensor:
-        if problem.n % HEAD_DIM:
-            raise ValueError(f"n must be a multiple of {HEAD_DIM}")
-        shape = problem.n // HEAD_DIM, problem.m, HEAD_DIM
-        return torch.empty(shape, dtype=problem.output_dtype, device=torch_device)
+        heads, rest = divmod(problem.n, HEAD_DIM.value)
+        if rest:
+            raise ValueError(f"n must be a multiple of {HEAD_DIM.value}")
+        return torch.empty(heads, problem.m, HEAD_DIM.value, dtype=problem.output_dtype, device=torch_device)
 
-    def reference(self, problem: Any, values: torch.Tensor, tokens: int, head_dim: int) -> torch.Tensor:
-        return values.reshape(tokens, -1, head_dim).transpose(0, 1)
+    def reference(self, problem: Any, values: torch.Tensor, tokens: int) -> torch.Tensor:
+        return values.reshape(tokens, -1, HEAD_DIM.value).transpose(0, 1)
