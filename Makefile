@@ -1,10 +1,11 @@
 PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
+NEWEST_TRITON := .venv/newest-triton
 # Each of these is installed as warptune.NAME, and client/ as warptune itself.
 FOLDERS := cli db kernels service tuner web
 
-.PHONY: install run test lint constraints
+.PHONY: install run test test-newest-triton lint constraints
 
 install: .venv/installed
 
@@ -13,6 +14,11 @@ run: install
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# The tests that compile kernels, on the newest Triton. It lies beside the pinned one, and shadows it for this run.
+test-newest-triton: install
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --upgrade --target $(NEWEST_TRITON) triton
+	PYTHONPATH="$(CURDIR)/$(NEWEST_TRITON)" $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m compiles $(ARGS)
 
 # mypy does not follow setuptools' mapping of folders to packages, so it reads a tree of links.
 lint: install
