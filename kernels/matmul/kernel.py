@@ -11,7 +11,7 @@ import torch
 from warptune.kernels.dtypes import torch_dtype
 from warptune.kernels.epilogue import StoringEpilogue
 from warptune.kernels.kernel import Choices, Cost, Kernel, Tolerance
-from warptune.kernels.matmul import hopper, hopper_space, portable, portable_space, vendor
+from warptune.kernels.matmul import cdna, cdna_space, hopper, hopper_space, portable, portable_space, vendor
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import finished
 from warptune.kernels.matmul.suites import SUITES
@@ -30,6 +30,7 @@ class _Implementation(NamedTuple):
 _IMPLEMENTATIONS: dict[Scalar, _Implementation] = {
     "hopper": _Implementation(hopper.launch, hopper_space),
     "portable": _Implementation(portable.launch, portable_space),
+    "cdna": _Implementation(cdna.launch, cdna_space),  # never the default, as it has only been compiled
 }
 
 
@@ -103,10 +104,11 @@ class Matmul(Kernel):
         _IMPLEMENTATIONS[config["implementation"]].launch(problem, config, _tensors(out, inputs))
 
     def code(self, problem: MatmulProblem, config: Config) -> Sequence[object]:
-        return _IMPLEMENTATIONS[config["implementation"]].launch, *([problem.fused.function] if problem.fused else [])
+        fused = (problem.fused.function, problem.gated) if problem.fused else ()
+        return _IMPLEMENTATIONS[config["implementation"]].launch, *fused
 
     def baselines(self, problem: MatmulProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
-        return vendor.baselines(problem, _tensors(None, inputs))
+        return vendor.baselines(problem, _tensors(None, inputs), self.output(problem, torch.device("meta")))
 
     def cost(self, problem: MatmulProblem) -> Cost:
         m, n, k = problem.m, problem.n, problem.k
