@@ -3,26 +3,17 @@
 import random
 
 import pytest
+from support.matmul_builds import built, drawn, space_of
 
-from warptune.kernels.matmul import Matmul
-from warptune.kernels.problems import parse_problem
-from warptune.kernels.space import Space
-from warptune.kernels.targets import TARGETS, nominal_device
-from warptune.tuner.building import dry_run
+from warptune.kernels.matmul import portable_space
+from warptune.kernels.targets import TARGETS
 from warptune.tuner.resources import assembly_of
 
-KERNEL = Matmul()
-LARGE = {"m": 4096, "n": 4096, "k": 4096}
-
-
-def space_of(target, **fields):
-    return Space(KERNEL, parse_problem(KERNEL, LARGE | fields), nominal_device(target))
+pytestmark = pytest.mark.compiles
 
 
 def assembly(target, config, **fields):
-    space = space_of(target, **fields)
-    [binary] = dry_run(KERNEL, space.problem, space.complete(config), space.device)
-    return assembly_of(binary)
+    return assembly_of(built(space_of(target, **fields), config))
 
 
 @pytest.mark.parametrize(
@@ -38,8 +29,8 @@ def assembly(target, config, **fields):
     ],
 )
 def test_the_portable_kernel_uses_the_matrix_units(target, instructions):
-    built = assembly(target, {"implementation": "portable"})
-    assert [instruction for instruction in instructions if instruction not in built] == []
+    code = assembly(target, {"implementation": "portable"})
+    assert [instruction for instruction in instructions if instruction not in code] == []
 
 
 def test_precision_is_the_problems():
@@ -51,18 +42,34 @@ def test_sizes_that_are_multiples_of_eight_still_load_sixteen_bytes():
     assert "cp.async.cg" in assembly("sm_80", {}, n=4104, k=4104)
 
 
-def test_problems_of_other_sizes_share_a_build():
-    config = space_of("sm_90").complete({"implementation": "portable"})
-    builds = [dry_run(KERNEL, space_of("sm_90", m=m).problem, config, nominal_device("sm_90"))[0] for m in (1024, 777)]
-    assert builds[0].hash == builds[1].hash
+def test_an_unaligned_problem_assumes_no_alignment():
+    code = assembly("sm_80", {}, m=64, n=64, aligned=False)
+    assert "cp.async.cg" not in code
+    assert "ld.global.v" not in code
+
+
+@pytest.mark.parametrize("implementation", ["portable", "hopper"])
+def test_problems_of_other_sizes_share_a_build(implementation):
+    config = space_of("sm_90").complete({"implementation": implementation})
+    assert built(space_of("sm_90", m=1024), config).hash == built(space_of("sm_90", m=777), config).hash
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_legal_config_builds_within_the_targets_limits(target):
+def test_a_random_portable_config_takes_no_more_shared_memory_than_estimated(target):
     chance = random.Random(target)
-    space = space_of(target, layout=chance.choice(["nt", "nn", "tn", "tt"]))
-    for part in space.parts:
-        drawn = ({name: chance.choice(values) for name, values in part.items()} for _ in range(100_000))
-        config = next(config for config in drawn if not space.rejects(config) and not space.skips(config))
-        [binary] = dry_run(KERNEL, space.problem, config, space.device)
-        assert binary.metadata.shared <= TARGETS[target].shared_bytes
+    options = chance.choice([{}, {"residual": True}, {"epilogue": "swiglu"}, {"out_dtype": "float32"}])
+    space = space_of(target, layout=chance.choice(["nt", "nn", "tn", "tt"]), **options)
+    [part] = [part for part in space.parts if part["implementation"] == ["portable"]]
+    config = drawn(space, part, chance)
+    estimate = portable_space.shared_bytes(space.problem, config, TARGETS[target])
+    assert built(space, config).metadata.shared <= estimate, (space.problem, config)
+
+
+@pytest.mark.parametrize("implementation", ["portable", "hopper"])
+def test_no_descriptor_is_inside_a_tuple_argument(implementation):
+    """Triton 3.6 compiles that, but cannot launch it."""
+    space = space_of("sm_90", epilogue="swiglu", bias=True, scale=True, residual=True)
+    wanted = {"loads": "tma"} if implementation == "portable" else {"store": "tma"}
+    types = built(space, {"implementation": implementation} | wanted).src.signature
+    assert [name for name, kind in types.items() if "tensordesc" in str(kind)] == ["a", "b", "partner", "out"]
+    assert [name for name, kind in types.items() if isinstance(kind, tuple) and "tensordesc" in str(kind)] == []

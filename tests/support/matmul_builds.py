@@ -1,0 +1,32 @@
+"""matmul compiled for a target, with no GPU."""
+
+import functools
+from pathlib import Path
+
+from warptune.kernels.problems import parse_problem
+from warptune.kernels.registry import Registry
+from warptune.kernels.space import Space
+from warptune.kernels.targets import nominal_device
+from warptune.tuner.building import dry_run
+
+LARGE = {"m": 4096, "n": 4096, "k": 4096}
+
+
+@functools.cache
+def matmul():
+    return Registry([str(Path(__file__).parents[2] / "examples/epilogues.py")]).get("matmul")
+
+
+def space_of(target, **fields):
+    return Space(matmul(), parse_problem(matmul(), LARGE | fields), nominal_device(target))
+
+
+def built(space, config):
+    [binary] = dry_run(space.kernel, space.problem, space.complete(config), space.device)
+    return binary
+
+
+def drawn(space, part, chance):
+    """A random config that a search could try."""
+    configs = ({name: chance.choice(values) for name, values in part.items()} for _ in range(200_000))
+    return next(config for config in configs if not space.rejects_member(config) and not space.skips(config))
