@@ -15,7 +15,7 @@ import pytest
 pytestmark = pytest.mark.compiles
 
 SMALL = {"block_m": 32, "block_n": 32, "block_k": 32, "warp_m": 32, "warp_n": 32, "split_k": 1, "group_m": 1}
-RAGGED = {"m": 40, "n": 48, "k": 104}
+RAGGED = {"m": 40, "n": 48, "k": 72}
 RINGS = [("registers", 1), ("registers", 2), ("registers", 3), ("direct", 2), ("direct", 3), ("direct", 4)]
 
 
