@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from warptune.kernels.kernel import Tolerance
@@ -51,7 +52,7 @@ class Expectation:
         wide = self._low.dtype if self._low.is_floating_point() else torch.float64
         got, low, high = out.to(wide), self._low.to(wide), self._high.to(wide)
         excess = torch.maximum(low - got, got - high).nan_to_num_(nan=math.inf).masked_fill_(passes, -1)
-        at = tuple(int(axis) for axis in torch.unravel_index(excess.argmax(), out.shape))
+        at = tuple(int(axis) for axis in np.unravel_index(int(excess.argmax()), out.shape))
         bottom, top, value = float(low[at]), float(high[at]), float(got[at])
         expected = f"{bottom:.6g}" if bottom == top else f"{(bottom + top) / 2:.6g} ± {(top - bottom) / 2:.2g}"
         hint = " (NaN also marks an element that was never written)" if math.isnan(value) else ""

@@ -87,7 +87,8 @@ class Fixture:
         self.check_surroundings(candidate)
         for output in self._outputs:
             if mismatch := output.expectation.mismatch(output.tensor):
-                raise Failure("wrong", mismatch)
+                # Whatever state the kernel keeps between launches may be spoilt too, and would fail the next config.
+                raise Failure("wrong", mismatch, spoils_process=True)
 
     def check_surroundings(self, candidate: Candidate) -> None:
         if self._place.type == "cuda":

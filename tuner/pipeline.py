@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from warptune.kernels.fingerprint import fingerprint
@@ -46,15 +46,18 @@ class Pipeline:
         self._best_us = min((trial.time_us for trial in task.resumed if trial.time_us), default=None)
         self._ended = len(task.resumed)
 
-    def trials(self, most: float, width: int) -> Iterator[Trial]:
-        """Up to `most` new trials, with up to `width` configs under way at a time."""
+    def trials(self, most: float, width: int, awaited: Sequence[Config] = ()) -> Iterator[Trial]:
+        """Up to `most` new trials, with up to `width` configs under way at a time.
+
+        The time budget does not cut short a config in `awaited`.
+        """
         rig, asked = self._rig, 0
         while True:
             waiting = self._best_us is None and self._ended < PATIENCE
             until = math.inf if waiting else self._started + (self._task.seconds or math.inf)
             out_of_time = time.monotonic() >= until
             if out_of_time:
-                self._drop_builds()
+                self._drop_builds(awaited)
             self._feed_runner()
             while not out_of_time and asked < most and len(self._in_child) + len(self._built) < width and self._begin():
                 asked += 1
@@ -86,10 +89,11 @@ class Pipeline:
             allowed_s = self._deadlines.run_s if build else self._deadlines.unbuilt_run_s
             self._rig.runner.send(allowed_s, "trial", config, self._best_us)
 
-    def _drop_builds(self) -> None:
-        self._built.clear()
+    def _drop_builds(self, awaited: Sequence[Config]) -> None:
+        self._built = deque(entry for entry in self._built if entry[0] in awaited)
         for builder in self._rig.builders:
-            if self._in_child.pop(builder, None):
+            if builder in self._in_child and self._in_child[builder][0] not in awaited:
+                del self._in_child[builder]
                 builder.kill()
 
     def _collect(self, child: Child) -> Trial | None:
@@ -98,7 +102,7 @@ class Pipeline:
             if child is not self._rig.runner:
                 self._built.append((config, child.receive()))
                 return None
-            time_us = self._rig.receive_from_runner()
+            time_us = child.receive()
         except Failure as failure:
             outcome = failed_trial(self._rig.registry, self._space, config, failure, self._task.seed)
         else:

@@ -68,15 +68,7 @@ class Rig:
             self.next_reply()
         self.runner.send(allowed_s, method, *arguments)
         self.next_reply()
-        return self.receive_from_runner()
-
-    def receive_from_runner(self) -> Any:
-        try:
-            return self.runner.receive()
-        except Failure as failure:
-            if failure.status == "wrong":  # its missing writes may have gone to the reference instead
-                self._loaded = None
-            raise
+        return self.runner.receive()
 
     def abandon(self) -> None:
         """Stops the builds and the candidate that are under way."""

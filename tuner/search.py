@@ -2,6 +2,7 @@
 
 from collections import deque
 from functools import cache
+from itertools import chain, zip_longest
 from typing import Any
 
 import optuna
@@ -43,7 +44,9 @@ class Search:
         incumbent = [task.incumbent] if task.incumbent and space.searches(task.incumbent) else []
         promising = list({config_key(c): c for c in inherited if not space.skips(c)}.values())[:_INHERITED_WINNERS]
         starts = [config for config in space.starts if space.searches(config) and not space.rejects(config)]
-        self._first = deque([*task.configs, *incumbent, default, *promising, *starts[:_STARTS]])
+        self._first = deque(
+            [*task.configs, *incumbent, default, *filter(None, chain(*zip_longest(starts[:_STARTS], promising)))]
+        )
 
     def ask(self) -> Config | None:
         while self._first:

@@ -51,7 +51,8 @@ def _trials(task: Task, rig: Rig, space: Space) -> Iterator[Trial]:
     budget = task.trials or (math.inf if task.seconds else max(unbudgeted, len(task.configs)))
     # A search learns nothing from the trials that are still under way, so a small budget is not spent all at once.
     width = int(min(width, max(2, budget / 3)))
-    return Pipeline(rig, task, space, Search(space, task)).trials(budget - len(task.resumed), width)
+    # However slow the default is to build, a short search must not end with something worse.
+    return Pipeline(rig, task, space, Search(space, task)).trials(budget - len(task.resumed), width, [space.default()])
 
 
 class _Listed:
