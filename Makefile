@@ -34,7 +34,7 @@ constraints:
 	echo "$$pins" > constraints.txt
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt --editable '.[test]'
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[test]'
 	touch $@
 
 # uv installs torch several times faster than pip. Debian's Python makes a venv with pip only if python3-venv is there.
