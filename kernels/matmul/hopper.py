@@ -18,8 +18,9 @@ from warptune.kernels.parts.tiles import Tiling
 def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> None:
     shape, swap, block_k = Shape.of(config), config["swap"], config["block_k"]
     describe = partial(_swizzled_descriptor, config["swizzle"])
-    a, a_access = a_argument(problem, tensors, (shape.columns if swap else shape.rows, block_k), describe)
-    b, partner, b_access = b_arguments(problem, tensors, (shape.rows if swap else shape.columns, block_k), describe)
+    a_rows, b_rows = (shape.columns, shape.rows) if swap else (shape.rows, shape.columns)
+    a, a_access = a_argument(problem, tensors, (a_rows, block_k), describe, config["repack"])
+    b, partner, b_access = b_arguments(problem, tensors, (b_rows, block_k), describe, config["repack"])
     left_access, right_access = (b_access, a_access) if swap else (a_access, b_access)
     if not (a_access.tma and b_access.tma):
         raise ValueError("the operands are not aligned as the problem says, so TMA cannot load them")
@@ -29,6 +30,8 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     out, finishing, writing = output_arguments(
         problem, config, tensors, chunk[::-1] if swap else chunk, describe_out, writers=shape.slabs
     )
+    if describe_out and isinstance(out, tuple):
+        raise ValueError("the output is not aligned as the problem says, so TMA cannot store it")
     plan = Plan(
         tiling=Tiling(config["block_m"], config["block_n"], block_k * config["k_tiles"], config["split_k"]),
         writing=writing,

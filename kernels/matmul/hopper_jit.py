@@ -175,7 +175,8 @@ def hopper_matmul(a, b, partner, out, finishing, m, n, k, group, PLAN: gl.conste
     left = _allocated(halves if PLAN.writing.swapped else (a,), PLAN.left, PLAN)
     right = _allocated((a,) if PLAN.writing.swapped else halves, PLAN.right, PLAN)
     buffers = staging_buffers(out, PLAN.consumers * PLAN.store_buffers)
-    stages, turns = ring.make_ring(PLAN.stages, PLAN.producers, PLAN.left.slabs), ring.make_barriers(PLAN.consumers, 1)
+    stages = ring.make_ring(PLAN.stages, PLAN.producers, PLAN.left.slabs)
+    turns = ring.make_barriers(PLAN.consumers, 1) if PLAN.take_turns else ()
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     sizes = m, n, k, group
     # One expression, as an assignment would turn the constants in the list into run-time values.

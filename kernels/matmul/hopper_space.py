@@ -14,6 +14,7 @@ from warptune.kernels.matmul.hopper_budget import (
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.schedule import GROUPS, SPLITS, wastes_schedule
 from warptune.kernels.matmul.tensors import tile_count
+from warptune.kernels.parts.repacking import LINE_BYTES
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.targets import target_of
 from warptune.records import Config, Device
@@ -30,6 +31,7 @@ def space(device: Device) -> Choices | None:
         "k_tiles": [1, 2, 4],
         "num_stages": [2, 3, 4, 5, 6, 8, 12],
         "swizzle": [32, 64, 128],
+        "repack": [False, True],
         "swap": [False, True],
         "producers": [1, 2],
         "consumers": [1, 2, 3],
@@ -60,7 +62,9 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
         return "a store chunk needs 16 columns"
     if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
         return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
-    return problem.tma_obstacle() or (problem.tma_store_obstacle() if config["store"] == "tma" else None)
+    if not config["repack"] and (obstacle := problem.tma_obstacle()):
+        return obstacle
+    return problem.tma_store_obstacle() if config["store"] == "tma" else None
 
 
 def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> bool:
@@ -72,9 +76,14 @@ def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> boo
         or wastes_schedule(problem, config, device, config["block_k"] * config["k_tiles"])
         # A narrower swizzle than the tile allows only adds bank conflicts.
         or config["swizzle"] < min(128, config["block_k"] * problem.element_bytes)
+        or (config["repack"] and _on_cache_lines(problem))
         or (config["take_turns"] and works <= device.sm_count)
         or (config["store_chunks"] > 1 and (config["store"] == "direct" or shape.rows * shape.columns < 64 * 128))
     )
+
+
+def _on_cache_lines(problem: MatmulProblem) -> bool:
+    return problem.aligned and not any(length * problem.element_bytes % LINE_BYTES for length in problem.row_lengths)
 
 
 def starts(problem: MatmulProblem, device: Device) -> list[Config]:
@@ -82,7 +91,7 @@ def starts(problem: MatmulProblem, device: Device) -> list[Config]:
     shapes = [
         (block_m, block_n // problem.parts, consumers, swap, take_turns, splits)
         for block_m, block_n, consumers, swap, take_turns in _tiles(problem)
-        for splits in (1, 2, 3, 4, 8)
+        for splits in (1, 2, 3, 4, 8, 16)
     ]
     configs = [config for shape in shapes if (config := _filled(problem, device, *shape)) is not None]
     return sorted(configs, key=lambda config: _rough_cycles(problem, config, device))
@@ -105,6 +114,8 @@ def _tiles(problem: MatmulProblem) -> list[tuple[int, int, int, bool, bool]]:
         (64, 256, 1, False, False),
         (64, 128, 1, False, False),
         (128, 64, 2, False, False),
+        (128, 64, 1, True, False),
+        (128, 32, 1, False, False),
         (64, 64, 1, False, False),
     ]
 
@@ -128,6 +139,9 @@ def _filled(
         "k_tiles": 2 if block_m + block_n * problem.parts <= 128 and problem.k >= 1024 else 1,
         "num_stages": 0,
         "swizzle": 128,
+        # A copy pays where each of its rows is then read for many tiles.
+        "repack": bool(problem.tma_obstacle())
+        or (not _on_cache_lines(problem) and min(problem.m, problem.width) >= 2048),
         "swap": swap,
         "producers": 1,
         "consumers": consumers,
@@ -142,12 +156,14 @@ def _filled(
     if block_n < 16 or block_n not in (16, 32, 64, 128, 192, 256):
         return None
     if tile_count(problem, config) * splits > device.sm_count:
-        config |= {"persistent": True, "group_m": 8 if problem.m > 4 * block_m and splits == 1 else 1}
-    for stages in (8, 6, 5, 4, 3):
-        for chunks in (1, 4, 8):
-            filled = config | {"num_stages": stages, "store_chunks": chunks}
-            if not rejects(problem, filled, device) and not skips(problem, filled, device):
-                return filled
+        config |= {"persistent": True, "group_m": 16 if problem.m > 7 * block_m else 4 if problem.m > block_m else 1}
+    rings = [(stages, chunks) for stages in (8, 6, 5, 4, 3) for chunks in (1, 4, 8)]
+    if config["persistent"] and not turns:  # the matrix units idle during the store, so it goes out in one piece
+        rings.sort(key=lambda ring: ring[1])
+    for stages, chunks in rings:
+        filled = config | {"num_stages": stages, "store_chunks": chunks}
+        if not rejects(problem, filled, device) and not skips(problem, filled, device):
+            return filled
     return None
 
 
@@ -155,7 +171,7 @@ def _rough_cycles(problem: MatmulProblem, config: dict[str, Any], device: Device
     """Waves of tiles, each bound by the matrix units or by what one SM can load."""
     block_m, block_n, splits = config["block_m"], config["block_n"] * problem.parts, config["split_k"]
     waves = ceil_div(tile_count(problem, config) * splits, device.sm_count)
-    loading = (block_m + block_n) * problem.element_bytes / 40
-    per_k = max(block_m * block_n / 2048, loading) + loading / 8 + (config["num_stages"] < 4)
-    summing = 2500 + block_m * block_n * splits / 10 if splits > 1 else 0
-    return float(waves * (per_k * problem.k / splits + summing + 1000))
+    loading = (block_m + block_n) * problem.element_bytes / 64
+    per_k = max(block_m * block_n / 2048, loading) + loading / 4
+    summing = 2500 + block_m * block_n * splits / 5 if splits > 1 else 0
+    return float(waves * (per_k * problem.k / splits + summing + (0 if config["take_turns"] else 1000)))

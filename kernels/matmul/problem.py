@@ -104,11 +104,16 @@ class MatmulProblem(BaseModel, frozen=True, extra="forbid", title="matmul"):
     def b_transposed(self) -> bool:
         return self.layout[1] == "t"
 
+    @property
+    def row_lengths(self) -> tuple[int, int]:
+        """The extent of each operand's contiguous axis."""
+        return self.m if self.a_transposed else self.k, self.k if self.b_transposed else self.width
+
     def tma_obstacle(self) -> str | None:
         """Why TMA cannot load the operands, or None."""
         if not self.aligned:
             return "TMA needs bases and strides that are multiples of 16 bytes, and the problem is not aligned"
-        for extent in (self.m if self.a_transposed else self.k, self.k if self.b_transposed else self.width):
+        for extent in self.row_lengths:
             if extent * self.element_bytes % VECTOR_BYTES:
                 return f"TMA needs rows that are multiples of 16 bytes, and one of {extent} elements is not"
         return None

@@ -9,6 +9,7 @@ from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.parts.addressing import Access
 from warptune.kernels.parts.counters import zeroed_counters
 from warptune.kernels.parts.matrices import Describe, kernel_arguments
+from warptune.kernels.parts.repacking import on_cache_lines
 from warptune.kernels.parts.sizes import ceil_div
 from warptune.kernels.parts.writer import Finishing, Writing
 
@@ -30,24 +31,37 @@ def tile_count(problem: MatmulProblem, config: dict[str, Any]) -> int:
 
 
 def a_argument(
-    problem: MatmulProblem, tensors: Tensors, block: Sequence[int] = (), describe: Describe | None = None
+    problem: MatmulProblem,
+    tensors: Tensors,
+    block: Sequence[int] = (),
+    describe: Describe | None = None,
+    repack: bool = False,
 ) -> tuple[object, Access]:
     """A as [m, k]."""
-    (a,), access = kernel_arguments([tensors.a], problem.a_transposed, block, describe)
+    matrices = on_cache_lines([tensors.a], problem.a_transposed) if repack else [tensors.a]
+    (a,), access = kernel_arguments(matrices, problem.a_transposed, block, describe)
     return a, access
 
 
 def b_arguments(
-    problem: MatmulProblem, tensors: Tensors, block: Sequence[int] = (), describe: Describe | None = None
+    problem: MatmulProblem,
+    tensors: Tensors,
+    block: Sequence[int] = (),
+    describe: Describe | None = None,
+    repack: bool = False,
 ) -> tuple[object, object | None, Access]:
     """B as [n, k], so that it is loaded like A. A gated epilogue makes it two matrices: the gate's and its partner's.
 
     They are separate arguments because Triton 3.6 compiles a descriptor inside a tuple, but cannot launch it.
     """
-    rows = tensors.b.T
-    halves = [rows[: problem.width], rows[problem.width :]] if problem.gated else [rows]
-    matrices, access = kernel_arguments(halves, not problem.b_transposed, block, describe)
+    halves, transposed = _halves(problem, tensors.b.T), not problem.b_transposed
+    halves = on_cache_lines(halves, transposed) if repack else halves
+    matrices, access = kernel_arguments(halves, transposed, block, describe)
     return matrices[0], matrices[1] if problem.gated else None, access
+
+
+def _halves(problem: MatmulProblem, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+    return (rows[: problem.width], rows[problem.width :]) if problem.gated else (rows,)
 
 
 def output_arguments(
@@ -66,6 +80,9 @@ def output_arguments(
     residual, residual_access = None, None
     if tensors.residual is not None:
         (residual,), residual_access = kernel_arguments([tensors.residual], False)
+    bias, bias_access = None, None
+    if tensors.bias is not None:
+        bias, bias_access = kernel_arguments([half[None, :] for half in _halves(problem, tensors.bias)], False)
     partials = arrivals = None
     if (splits := config["split_k"]) > 1:
         tiles, device = tile_count(problem, config), tensors.a.device
@@ -74,15 +91,14 @@ def output_arguments(
         arrivals = zeroed_counters(tiles * writers, device)
     finishing = Finishing(
         scale=tensors.scale,
-        bias=None if tensors.bias is None else (tensors.bias, tensors.bias.stride(0)),
+        bias=bias,
         residual=residual,
         function=None if problem.fused is None else problem.fused.function,
         extras=tensors.extras or None,
         partials=partials,
         arrivals=arrivals,
     )
-    return (
-        out,
-        finishing,
-        Writing(out_access, residual_access, splits, config["store_chunks"], config.get("swap", False)),
+    writing = Writing(
+        out_access, bias_access, residual_access, splits, config["store_chunks"], config.get("swap", False)
     )
+    return out, finishing, writing

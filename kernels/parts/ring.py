@@ -17,6 +17,7 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    """Make none that goes unused: Triton would reuse its memory, which is undefined for a barrier not invalidated."""
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)

@@ -29,6 +29,7 @@ class Finishing(NamedTuple):
 @dataclass(frozen=True)
 class Writing(Constants):
     out: Access | None  # None where the epilogue does the storing
+    bias: Access | None
     residual: Access | None
     splits: int
     chunks: int
@@ -44,7 +45,7 @@ def write_tile(totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: 
     """
     top, left, m, n, slot, split = place
     if WRITING.splits == 1:
-        _write_chunks(totals, top, left, m, n, out, finishing, staging, 0, WRITING.chunks, AXES, PUT, WRITING)
+        _write_whole(totals, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
     else:
         SIZE: tl.constexpr = totals[0].shape[0] * totals[0].shape[1]
         STRIDE: tl.constexpr = SIZE * len(totals)
@@ -59,7 +60,7 @@ def write_tile(totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: 
             summed = (_sum_of_splits(sums, STRIDE, WRITING.splits),)
             if len(totals) == 2:
                 summed = (summed[0], _sum_of_splits(sums + SIZE, STRIDE, WRITING.splits))
-            _write_chunks(summed, top, left, m, n, out, finishing, staging, 0, WRITING.chunks, AXES, PUT, WRITING)
+            _write_whole(summed, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
             tl.store(finishing.arrivals + slot, 0)
 
 
@@ -69,6 +70,17 @@ def _sum_of_splits(sums, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
     for split in tl.static_range(1, SPLITS):
         total += tl.load(sums + split * STRIDE, cache_modifier=".cg")
     return total
+
+
+@triton.jit
+def _write_whole(
+    totals, top, left, m, n, out, finishing, staging, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr
+):
+    # The bias is added before the tile is cut up, so that its loads are waited for once and not for each chunk.
+    biased = [
+        _scaled_and_biased(totals[part], part, left, n, finishing, AXES, WRITING) for part in (0, 1)[: len(totals)]
+    ]
+    _write_chunks(biased, top, left, m, n, out, finishing, staging, 0, WRITING.chunks, AXES, PUT, WRITING)
 
 
 @triton.jit
@@ -100,15 +112,15 @@ def _write_chunks(
 
 @triton.jit
 def _finished(totals, rows, columns, m, n, out, finishing, WRITING: tl.constexpr):
-    """function(scale * total + bias), times its partner if it is a gate, plus the residual."""
-    values = _scaled_and_biased(totals[0], columns, 0, n, finishing)
+    """The function of the total, times its partner if it is a gate, plus the residual."""
+    values = totals[0]
     inside = (rows < m) & (columns < n)
     if WRITING.out is None:
         finishing.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, out, finishing.extras)
     elif finishing.function is not None:
         values = finishing.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, finishing.extras)
     if len(totals) == 2:
-        values *= _scaled_and_biased(totals[1], columns, n, n, finishing)
+        values *= totals[1]
     if finishing.residual is not None:
         pointers, in_m, in_n = addressed(finishing.residual, rows, columns, m, n, WRITING.residual)
         values += tl.load(pointers, in_m & in_n).to(tl.float32)
@@ -116,10 +128,12 @@ def _finished(totals, rows, columns, m, n, out, finishing, WRITING: tl.constexpr
 
 
 @triton.jit
-def _scaled_and_biased(total, columns, first, n, finishing):
+def _scaled_and_biased(total, PART: tl.constexpr, left, n, finishing, AXES: tl.constexpr, WRITING: tl.constexpr):
     if finishing.scale is not None:
         total *= tl.load(finishing.scale).to(tl.float32)
     if finishing.bias is not None:
-        base, stride = finishing.bias
-        total += tl.load(base + (first + columns) * stride, columns < n).to(tl.float32)
+        rows, columns = AXES(total)
+        along = left + (rows if WRITING.swapped else columns)
+        pointers, _, inside = addressed(finishing.bias[PART], tl.cast(0, tl.int32), along, 1, n, WRITING.bias)
+        total += tl.load(pointers, inside).to(tl.float32)
     return total

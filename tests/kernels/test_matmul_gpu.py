@@ -1,5 +1,7 @@
 """matmul on a real GPU, through a worker, so that a hang or a fault fails one test and no more."""
 
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -86,6 +88,44 @@ def test_every_epilogue_through_every_writer(worker, fused):
     stores_itself = fused.get("epilogue") == "split_heads"
     writers = [config for config in WRITERS if not (stores_itself and config.get("store") == "tma")]
     check(worker, {"m": 1096, "n": 1344 if stores_itself else 1328, "k": 520} | fused, configs=writers)
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_repacked_operands_under_a_gated_epilogue(worker, layout):
+    fields = {"m": 333, "n": 2 * 257, "k": 511, "layout": layout, "epilogue": "swiglu", "bias": True}
+    check(worker, fields, configs=[HOPPER | {"repack": True}])
+
+
+SPLIT_K_MANY_TIMES = """
+import torch
+from warptune.kernels.launching import gpu_device
+from warptune.kernels.matmul import Matmul
+from warptune.kernels.space import Space
+
+kernel, problem = Matmul(), Matmul.Problem(m=16, n=4096, k=14336)
+inputs, out = kernel.inputs(problem, "cuda"), kernel.output(problem, "cuda")
+for wanted in {configs}:
+    config = Space(kernel, problem, gpu_device(0)).complete(wanted)
+    kernel.launch(problem, config, out, *inputs)
+    first, differing = out.clone(), 0
+    for _ in range(10_000):
+        kernel.launch(problem, config, out.fill_(torch.nan), *inputs)
+        differing = differing + (out != first).any()
+    assert differing == 0, f"{{int(differing)}} launches differ with {{config}}"
+"""
+
+
+def test_split_k_repeats_bit_for_bit():
+    """Several programs on each SM, and thousands of launches: a race in the hand-over is rare."""
+    crowded = HOPPER | {"block_n": 64, "consumers": 1, "consumer_registers": 104, "store": "tma", "swap": True}
+    configs = [
+        crowded | {"split_k": 8, "block_k": 128, "k_tiles": 1, "num_stages": 3, "producers": 2, "persistent": False},
+        crowded | {"split_k": 4, "block_k": 32, "k_tiles": 2, "num_stages": 5, "producers": 1, "persistent": True},
+        {"implementation": "portable", "split_k": 4},
+    ]
+    script = SPLIT_K_MANY_TIMES.format(configs=configs)
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr
 
 
 def test_an_output_with_odd_rows_is_stored_directly(worker):
