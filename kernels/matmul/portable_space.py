@@ -68,8 +68,10 @@ def shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target)
     if config["store_chunks"] > 1 and not whole_rows:  # splitting the columns then moves data between warps
         writing += block_m * block_n * 2
     barriers = _BARRIER_BYTES if target.backend == "cuda" else 0
-    # A persistent program writes one tile while it loads the next; otherwise the two share memory.
-    return barriers + int(stages * stage + writing if config["persistent"] else max(stages * stage, writing))
+    # A persistent program writes one tile while it loads the next. Triton also stages a float32 tile for TMA before it
+    # frees the stages. Otherwise the two share memory.
+    apart = config["persistent"] or (config["loads"] == "tma" and problem.output_dtype.itemsize == 4)
+    return barriers + int(stages * stage + writing if apart else max(stages * stage, writing))
 
 
 def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> bool:

@@ -138,3 +138,15 @@ def test_a_baseline_does_the_whole_problem(fields, first):
     assert (name, result.dtype, result.shape, result.stride()) == (first, out.dtype, out.shape, out.stride())
     if place.type == "cpu":
         torch.testing.assert_close(result.float(), KERNEL.reference(problem, *inputs), atol=2**-5, rtol=2**-5)
+
+
+def test_a_float32_tile_stored_by_tma_counts_beside_the_stages():
+    """This config takes 262,192 bytes, though its stages take 196,608."""
+    space = Space(
+        Matmul(), parse_problem(Matmul(), {"m": 2048, "n": 2048, "k": 2048, "dtype": "tf32"}), nominal_device("sm_90")
+    )
+    tile = {"implementation": "portable", "block_m": 128, "block_n": 128, "block_k": 32, "num_warps": 4}
+    config = space.complete(
+        tile | {"num_stages": 3, "persistent": False, "loads": "tma", "split_k": 1, "store_chunks": 1}
+    )
+    assert "shared memory" in space.rejects(config | {"num_stages": 6})
