@@ -1,0 +1,86 @@
+"""A recorded search space: every legal config's status and time, from a CSV file."""
+
+import csv
+import gzip
+import io
+import json
+import math
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from warptune.errors import InvalidInput, unknown_name
+from warptune.records import Scalar, Status
+from warptune.tuner.task import Observation
+
+_MEASUREMENTS = ("status", "compile_s", "time_us")
+_MOST_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """`sizes` come from a file name such as `matmul_16x4096x4096.csv`."""
+
+    sizes: dict[str, int]
+    observations: list[Observation]
+
+
+def read_recorded(path: Path) -> Recorded:
+    text = _text(path)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise InvalidInput(f"{path}, line {reader.line_num}: {error}") from None
+    header = [name.lower() if name.lower() in _MEASUREMENTS else name for name in rows[0][1]] if rows else []
+    if "status" not in header or "time_us" not in header or set(header) <= set(_MEASUREMENTS):
+        raise InvalidInput(f"{path} needs a header with the parameters, status and time_us")
+    observations = []
+    for line, cells in rows[1:]:
+        try:
+            observations.append(_observation(header, cells))
+        except ValueError as error:
+            raise InvalidInput(f"{path}, line {line}: {error}") from None
+    if not any(observation.time_us for observation in observations):
+        raise InvalidInput(f"{path} has no config with the status ok")
+    named = re.search(r"_(\d+(?:x\d+)*)\.csv(?:\.gz)?$", path.name, re.IGNORECASE)
+    sizes = map(int, named[1].lower().split("x")) if named else ()
+    return Recorded({f"size {place}": size for place, size in enumerate(sizes)}, observations)
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file, gzip.open(file) as unzipped:
+            content = (unzipped if file.peek(2)[:2] == b"\x1f\x8b" else file).read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise InvalidInput(f"{path} holds more than {_MOST_BYTES // 2**20} MiB")
+        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise InvalidInput(f"cannot read {path}: {error}") from None
+
+
+def _observation(header: list[str], cells: list[str]) -> Observation:
+    if len(cells) != len(header):
+        raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
+    row = dict(zip(header, cells, strict=True))
+    if (status := row["status"].lower()) not in get_args(Status):
+        if not status or row["time_us"]:
+            raise ValueError(unknown_name("status", status, get_args(Status)))
+        status = "crashed"  # other tuners have their own words for a failure
+    time_us = _value(row["time_us"]) if status == "ok" else None
+    if status == "ok" and not (isinstance(time_us, int | float) and time_us > 0):
+        raise ValueError(f"time_us must be a positive number with a decimal point, not {row['time_us']!r}")
+    # An empty cell is a parameter that this config's implementation does not have.
+    config = {name: _value(cell) for name, cell in row.items() if name not in _MEASUREMENTS and cell}
+    return Observation.model_validate({"config": config, "status": status, "time_us": time_us})
+
+
+def _value(cell: str) -> Scalar:
+    try:
+        value = json.loads(cell.lower())
+    except (ValueError, RecursionError):
+        return cell
+    return value if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)) else cell

@@ -1,0 +1,83 @@
+"""Runs the tuner's own search on a recorded space. It sees a config's time only once it has tried it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from pydantic import BaseModel
+
+from warptune.kernels.kernel import Kernel
+from warptune.kernels.problems import distance
+from warptune.kernels.space import Part, Space, config_key
+from warptune.kernels.targets import INTERPRETER_DEVICE
+from warptune.records import Config, Device, Trial
+from warptune.tuner.recorded import Recorded
+from warptune.tuner.search import Search
+from warptune.tuner.task import Observation, Precedent, Task
+
+
+class Run(NamedTuple):
+    seed: int
+    tried: list[Observation]
+    fraction_of_best: float
+
+
+class Replay:
+    def __init__(self, recorded: Recorded, history: Sequence[Recorded] = ()) -> None:
+        self._outcomes = {config_key(seen.config): seen for seen in recorded.observations}
+        self._best_us = _least_time(recorded.observations)
+        self._space = Space(_RecordedKernel(self._outcomes), _NoProblem(), INTERPRETER_DEVICE)
+        nearest_first = sorted(history, key=lambda earlier: distance(recorded.sizes, earlier.sizes))
+        self._history = [_precedent(earlier) for earlier in nearest_first]
+
+    def run(self, trials: int, seed: int) -> Run:
+        search = Search(self._space, Task(kernel="recorded", problem={}, seed=seed, history=self._history))
+        tried: list[Observation] = []
+        while len(tried) < trials and (config := search.ask()) is not None:
+            tried.append(seen := self._outcomes[config_key(config)])
+            search.tell(Trial(problem={}, config=config, status=seen.status, time_us=seen.time_us))
+        return Run(seed, tried, self._best_us / _least_time(tried))
+
+
+def _least_time(observations: Sequence[Observation]) -> float:
+    return min((seen.time_us for seen in observations if seen.time_us), default=float("inf"))
+
+
+def _precedent(earlier: Recorded) -> Precedent:
+    winner = min(earlier.observations, key=lambda seen: seen.time_us or float("inf")).config
+    return Precedent(problem=dict(earlier.sizes), device="", observations=earlier.observations, winner=winner)
+
+
+class _NoProblem(BaseModel):
+    pass
+
+
+class _RecordedKernel(Kernel):
+    """Has a space and knows what is legal, and nothing of times."""
+
+    name = "recorded"
+    Problem = _NoProblem
+
+    def __init__(self, outcomes: dict[str, Observation]) -> None:
+        self._legal = set(outcomes)
+        self._configs = [seen.config for seen in outcomes.values()]
+
+    def space(self, problem: Any, device: Device) -> list[Part]:
+        """A part for each implementation. Values are sorted, so that the order of the rows tells nothing."""
+        parts: dict[str, dict[str, set[Any]]] = {}
+        for config in self._configs:
+            part = parts.setdefault(repr((config.get("implementation"), sorted(config))), {})
+            for name, value in config.items():
+                part.setdefault(name, set()).add(value)
+        return [{name: sorted(values, key=_order) for name, values in parts[key].items()} for key in sorted(parts)]
+
+    def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
+        return None if config_key(config) in self._legal else "it has no row"
+
+    def _cannot_run(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError("a recorded space has no code")
+
+    inputs = output = reference = launch = _cannot_run
+
+
+def _order(value: object) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (float("inf"), str(value))
