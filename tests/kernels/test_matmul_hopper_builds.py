@@ -170,3 +170,8 @@ def test_a_random_config_fits_its_estimate(seed):
     space = space_of("sm_90", m=chance.choice([64, 4096]), layout=chance.choice(["nt", "nn", "tn", "tt"]), **options)
     [part] = [part for part in space.parts if part["implementation"] == ["hopper"]]
     check_budget(space, drawn(space, part, chance), may_spill=True)
+
+
+def test_no_barrier_goes_unused():
+    """Triton would give its memory to split-K's arrival count, without invalidating it."""
+    assert ptx(split_k=2).count("mbarrier.init") == 2 * BASE["num_stages"]

@@ -116,3 +116,18 @@ class Unbuildable(Double):
             square[(1,)](x.half(), out, 64, 2048, num_warps=16)
         block, warps = 100 if fault == "odd_block" else 256, 64 if fault == "many_warps" else 4
         double[(1,)](x, out, problem.n, block, num_warps=warps)
+
+
+class Spoiling(Double):
+    """Once `spoiler` has run, no config writes anything in that process."""
+
+    name = "spoiling"
+    spoilt = False
+
+    def space(self, problem, device):
+        return {"behaviour": ["spoiler", "good"]}
+
+    def launch(self, problem, config, out, x):
+        self.spoilt |= config["behaviour"] == "spoiler"
+        if not self.spoilt:
+            super().launch(problem, {"block": 256, "num_warps": 4}, out, x)

@@ -155,3 +155,8 @@ def test_no_child_outlives_an_owner_that_is_killed(sources):
             owner.send_signal(signal.SIGKILL)
     assert len(children) == 2
     wait_until(lambda: not still_alive(children), "the worker and its child to end", timeout=30)
+
+
+def test_a_wrong_configs_state_does_not_fail_the_next(interpreter):
+    trials, _ = finished(interpreter, "spoiling", trials=2)
+    assert [(trial.config["behaviour"], trial.status) for trial in trials] == [("spoiler", "wrong"), ("good", "ok")]
