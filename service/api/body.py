@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from warptune.errors import InvalidInput, unknown_name
-from warptune.service.api.errors import Refusal, field_path
+from warptune.service.api.errors import Refusal
+from warptune.service.fields import field_path
 
 MAX_BODY_BYTES = 4 * 2**20
 _Steps = tuple[str | int, ...]

@@ -1,7 +1,7 @@
 """Every error as RFC 9457's `application/problem+json`, or as a page for a browser."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from warptune.errors import InvalidInput, NotFound, WarptuneError
+from warptune.service.fields import LONGEST_ECHO, field_path
 from warptune.web.render import error_page
 
 MEDIA_TYPE = "application/problem+json"
-_LONGEST_ECHO = 80
 _log = logging.getLogger(__name__)
 
 
@@ -43,12 +43,6 @@ def error_response(request: Request, status: int, detail: str, field: str | None
     return Response(body.model_dump_json(), status, media_type=MEDIA_TYPE)
 
 
-def field_path(steps: Iterable[str | int]) -> str:
-    """`problems[0].m` for `("problems", 0, "m")`."""
-    parts = (f"[{step}]" if isinstance(step, int) else f".{step[:_LONGEST_ECHO]}" for step in steps)
-    return "".join(parts).removeprefix(".")
-
-
 def handle_errors(app: FastAPI) -> None:
     for kind in (WarptuneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _respond)
@@ -73,7 +67,7 @@ async def _respond(request: Request, error: Exception) -> Response:
 
 
 def _routing_detail(request: Request, error: HTTPException) -> str:
-    path = request.scope["path"][:_LONGEST_ECHO]
+    path = request.scope["path"][:LONGEST_ECHO]
     if error.status_code == 404:
         return f"nothing is at {path!r}. /openapi.json lists the routes."
     if error.status_code == 405:
@@ -93,5 +87,5 @@ def _explain(failure: RequestValidationError) -> tuple[str, str]:
     if error["type"] == "missing":
         return f"{field}: is required. Add it to the request.", field
     given = error.get("input")
-    echo = "" if isinstance(given, Mapping | list) else f"; got {repr(given)[:_LONGEST_ECHO]}"
+    echo = "" if isinstance(given, Mapping | list) else f"; got {repr(given)[:LONGEST_ECHO]}"
     return f"{field}: {message[:1].lower()}{message[1:]}{echo}.", field

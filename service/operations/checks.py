@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pydantic import ValidationError
 
 from warptune.errors import InvalidInput
+from warptune.service.fields import field_path
 
 
 @contextmanager
@@ -26,8 +27,7 @@ def validating() -> Iterator[None]:
     except ValidationError as error:
         fault = error.errors()[0]
         # Beyond three steps, Pydantic's path only names the members of a union.
-        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"][:3])
-        field = "".join(steps).removeprefix(".")
+        field = field_path(fault["loc"][:3])
         raise InvalidInput(f"{field}: {fault['msg'][0].lower()}{fault['msg'][1:]}", field) from None
 
 
