@@ -20,12 +20,12 @@ TEST_KERNELS = (SUPPORT / "hostile_kernel.py", SUPPORT / "paced_kernel.py")
 SERVE = (sys.executable, "-m", "warptune.cli", "serve")
 
 
-def wait_until(condition, what, timeout=120):
+def wait_until(condition, what, timeout=120, pause=0.05):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+
+from support.server import wait_until
 
 from warptune import Device, Provenance, Result
 
@@ -20,12 +21,7 @@ def result_for(problem, config, *, kernel="tiny", device=CARD, day=0, triton="3.
 
 
 def eventually(probe, timeout=90):
-    """The first true value of `probe()`."""
-    deadline = time.monotonic() + timeout
-    while not (value := probe()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.01)
-    return value
+    return wait_until(probe, "it to come true", timeout, pause=0.01)
 
 
 @contextmanager
