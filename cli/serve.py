@@ -19,5 +19,6 @@ def serve(
 
     require_triton()
     from warptune.service import server
+    from warptune.service.scheduler.modes import serving
 
-    server.serve(host, port, db, kernels or [], not no_workers)
+    server.serve(host, port, serving(db, kernels or [], workers=not no_workers))

@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 import uvicorn
@@ -14,20 +14,20 @@ import uvicorn
 from warptune.errors import InvalidInput, Unavailable
 from warptune.service.api.access import is_loopback
 from warptune.service.api.app import create_app
-from warptune.service.scheduler.modes import serving
+from warptune.service.operations import Operations
 from warptune.service.settings import Settings, load_settings
 
 _GRACE_S = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def serve(host: str, port: int, db: str | None, kernels: Sequence[str], workers: bool) -> None:
+def serve(host: str, port: int, service: AbstractContextManager[Operations]) -> None:
     """Returns after SIGINT or SIGTERM. Unfinished jobs go on at the next start."""
     settings = load_settings()
     with (
         _listen(host, port, settings) as listener,
         _stop_signal() as stopping,
-        serving(db, kernels, workers=workers) as operations,
+        service as operations,
     ):
         config = uvicorn.Config(
             create_app(operations, settings, host, stopping),
