@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from warptune.records import Item, Job, Mode, Page, Scalar
+from warptune.records import Item, Job, Mode, Page, Sampler, Scalar
 
 _LONGEST_POLL_S = 0.5
 
@@ -27,12 +27,14 @@ class JobVerbs(ABC):
         seconds: float | None = None,
         trial_timeout_s: float | None = None,
         seed: int = 0,
+        sampler: Sampler | None = None,
         only: Mapping[str, Sequence[Scalar]] | None = None,
         configs: Iterable[Mapping[str, Scalar]] = (),
     ) -> Job:
         """Queues a search for each problem, and returns at once."""
         budget = {"trials": trials, "seconds": seconds, "trial_timeout_s": trial_timeout_s}
-        return self._submit(_request("tune", kernel, problems, configs, device=device, seed=seed, only=only, **budget))
+        search = {"seed": seed, "sampler": sampler, "only": only}
+        return self._submit(_request("tune", kernel, problems, configs, device=device, **search, **budget))
 
     def bench(
         self,

@@ -10,6 +10,7 @@ Problem = dict[str, Scalar]
 Config = dict[str, Scalar]
 
 Mode = Literal["tune", "bench"]
+Sampler = Literal["auto", "tpe", "random", "grid"]
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Status = Literal["ok", "wrong", "compile_error", "out_of_resources", "crashed", "timeout"]
 Match = Literal["exact", "nearest", "stale", "default"]
@@ -156,6 +157,7 @@ class JobRequest(Record):
     seconds: float | None = Field(default=None, gt=0, le=7 * 86_400, strict=True)
     trial_timeout_s: float | None = Field(default=None, gt=0, le=3_600, strict=True)
     seed: int = Field(default=0, ge=0, lt=2**31, strict=True)
+    sampler: Sampler = Field(default="auto", description="`auto` learns from earlier jobs; the others are Optuna's")
     only: dict[str, list[Scalar]] = Field(default={}, description="Restricts parameters to these values")
     configs: list[Config] = Field(
         default=[], max_length=1_000, description="To tune: tried first. To bench: timed in place of the winner"
@@ -186,6 +188,7 @@ class Job(Record):
     seconds: float | None = None
     trial_timeout_s: float | None = None
     seed: int = 0
+    sampler: Sampler = "auto"
     only: dict[str, list[Scalar]] = {}
     configs: list[Config] = []
     progress: list[Progress] = []

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from warptune.errors import WarptuneError
-from warptune.records import Config, Device, Match, Mode, Problem, Scalar, Status, Trial
+from warptune.records import Config, Device, Match, Mode, Problem, Sampler, Scalar, Status, Trial
 
 
 class Observation(BaseModel):
@@ -31,6 +31,7 @@ class Task(BaseModel):
     seconds: float | None = None
     trial_timeout_s: float | None = None
     seed: int = 0
+    sampler: Sampler = "auto"
     only: dict[str, list[Scalar]] = {}
     configs: list[Config] = []
     # The lookup's answer when the task starts. It races, and a bench with no configs times it.
