@@ -8,13 +8,14 @@ import pytest
 from support.server import Server, still_alive, wait_until
 
 from warptune import InvalidInput, Unavailable
+from warptune.service.scheduler.modes import serving
 from warptune.service.server import serve
 
 
 @pytest.fixture
 def start(tmp_path):
     """Starts the service in this process, for starts that must fail before the database is touched."""
-    yield lambda host="127.0.0.1", port=0: serve(host, port, f"sqlite:///{tmp_path}/warptune.db", [], True)
+    yield lambda host="127.0.0.1", port=0: serve(host, port, serving(f"sqlite:///{tmp_path}/warptune.db", workers=True))
     assert list(tmp_path.iterdir()) == []
 
 
