@@ -1,19 +1,22 @@
-"""Who may ask for what: tokens, and the checks that keep foreign web pages out."""
+"""Who may ask for what, and the checks that keep foreign web pages out."""
 
-import base64
 import ipaddress
-import secrets
+from functools import lru_cache
 
 from fastapi import Request, Response
-from pydantic import SecretStr
-from starlette.datastructures import Headers
+from starlette.requests import cookie_parser
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from warptune.service.api.errors import Refusal, error_response
-from warptune.service.settings import Settings
+from warptune.service.api.credentials import COOKIE, Access, Credentials
+from warptune.service.api.errors import Refusal, error_response, wants_page
+from warptune.service.api.login import CHALLENGE, login_page
 
-OPEN_PATHS = ("/healthz",)
+HEALTH_PATH = "/healthz"
+_LOGIN_PATHS = ("/login", "/logout")
+# The login page needs its styles. They are the package's own files.
+_PUBLIC_FOLDER = "/static/"
 _READING_METHODS = ("GET", "HEAD")
+_Headers = dict[bytes, bytes]
 
 
 def is_loopback(host: str) -> bool:
@@ -25,74 +28,83 @@ def is_loopback(host: str) -> bool:
 
 
 class AccessControl:
-    """Middleware, so that no route can forget it. `host` is the name that the operator serves under."""
+    """Middleware, so that no route can forget it. `host` is the name that the operator serves under.
 
-    def __init__(self, app: ASGIApp, settings: Settings, host: str) -> None:
+    It sets `request.state.access` to an `Access`, or to None for someone who has yet to sign in.
+    Every lookup passes here, so it reads the headers as they came.
+    """
+
+    def __init__(self, app: ASGIApp, credentials: Credentials, host: str) -> None:
         self._app = app
-        self._settings = settings
+        self._credentials = credentials
         self._host = host.lower()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+        if scope["type"] == "http":
+            headers = dict(scope["headers"])
+            access = scope.setdefault("state", {})["access"] = self._access_of(headers)
             try:
-                self._admit(Headers(scope=scope), writes=scope["method"] not in _READING_METHODS)
+                self._admit(scope["method"], scope["path"], headers, access)
             except Refusal as refusal:
                 return await _refuse(Request(scope), refusal)(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _admit(self, headers: Headers, writes: bool) -> None:
-        if writes and _is_from_another_site(headers):
-            raise Refusal(403, "a web page of another origin may not change anything here.", "Origin")
-        if self._settings.wants_token:
-            self._check_token(_token_in(headers), writes)
-        else:
-            self._check_host(headers.get("host", self._host))
+    def _access_of(self, headers: _Headers) -> Access | None:
+        if not self._credentials.wanted:
+            return "open"
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() == b"bearer":
+            return self._credentials.access_of_token(token.strip())
+        cookies = cookie_parser(headers.get(b"cookie", b"").decode("latin-1"))
+        return self._credentials.access_of_cookie(cookies.get(COOKIE, ""))
 
-    def _check_token(self, given: bytes, writes: bool) -> None:
-        if _matches(given, self._settings.token):
+    def _admit(self, method: str, path: str, headers: _Headers, access: Access | None) -> None:
+        if path == HEALTH_PATH:
             return
-        if not _matches(given, self._settings.read_token):
-            cause = "the token is not one of this service's" if given else "this service wants a token"
-            remedy = "Set WARPTUNE_TOKEN, send `Authorization: Bearer TOKEN`, or give it to a browser as the password"
+        writes = method not in _READING_METHODS
+        if _is_from_another_origin(headers) and (writes or headers.get(b"sec-fetch-dest") != b"document"):
+            raise Refusal(403, "a web page of another origin may link to this service, and nothing more.", "Origin")
+        if access == "open":
+            # A foreign page can point its own name at 127.0.0.1, and the browser then takes us for its origin.
+            if name := _foreign_name(headers.get(b"host", b""), self._host):
+                remedy = "Use localhost, or start the service with WARPTUNE_TOKEN set"
+                raise Refusal(403, f"a service without a token does not answer as {name[:80]!r}. {remedy}.", "Host")
+        elif path in _LOGIN_PATHS or path.startswith(_PUBLIC_FOLDER):
+            return
+        elif access is None:
+            cause = "the token is not one of this service's" if b"authorization" in headers else "a token is needed"
+            remedy = "Set WARPTUNE_TOKEN, send `Authorization: Bearer TOKEN`, or sign in at /login"
             raise Refusal(401, f"{cause}. {remedy}.", "Authorization")
-        if writes:
+        elif writes and access == "read":
             raise Refusal(403, "this token may only read. Use the service's WARPTUNE_TOKEN.", "Authorization")
 
-    def _check_host(self, header: str) -> None:
-        # A foreign page can point its own name at 127.0.0.1, and the browser then takes us for that page's origin.
-        name = (header[1:].partition("]") if header.startswith("[") else header.partition(":"))[0].lower()
-        if name != self._host and not is_loopback(name):
-            remedy = "Use localhost, or start the service with WARPTUNE_TOKEN set"
-            raise Refusal(403, f"a service without a token does not answer as {name[:80]!r}. {remedy}.", "Host")
 
-
-def _is_from_another_site(headers: Headers) -> bool:
+def _is_from_another_origin(headers: _Headers) -> bool:
     """Browsers set these headers, and a page cannot. Other clients send neither."""
-    if site := headers.get("sec-fetch-site"):
-        return site not in ("same-origin", "none")
-    origin = headers.get("origin")
-    return origin is not None and origin.partition("://")[2].lower() != headers.get("host", "").lower()
+    if site := headers.get(b"sec-fetch-site"):
+        return site not in (b"same-origin", b"none")
+    # Over plain HTTP to another machine, a browser sends only this one.
+    origin = headers.get(b"origin")
+    return origin is not None and origin.partition(b"://")[2].lower() != headers.get(b"host", b"").lower()
 
 
-def _token_in(headers: Headers) -> bytes:
-    scheme, _, credentials = headers.get("authorization", "").partition(" ")
-    given = credentials.strip().encode("latin-1")
-    if scheme.lower() == "basic":
-        try:
-            return base64.b64decode(given).partition(b":")[2]
-        except ValueError:
-            return b""
-    return given if scheme.lower() == "bearer" else b""
-
-
-def _matches(given: bytes, token: SecretStr | None) -> bool:
-    return token is not None and secrets.compare_digest(given, token.get_secret_value().encode())
+@lru_cache(maxsize=16)
+def _foreign_name(header: bytes, own_name: str) -> str | None:
+    host = header.decode("latin-1").lower()
+    name = (host[1:].partition("]") if host.startswith("[") else host.partition(":"))[0]
+    return None if name == own_name or is_loopback(name) else name
 
 
 def _refuse(request: Request, refusal: Refusal) -> Response:
-    response = error_response(request, refusal.status, str(refusal), refusal.field)
-    if refusal.status == 401:
-        # Basic makes a browser ask for the token.
-        for scheme in ("Bearer", "Basic"):
-            response.headers.append("WWW-Authenticate", f'{scheme} realm="warptune"')
+    if refusal.status != 401:
+        return error_response(request, refusal.status, str(refusal), refusal.field)
+    if wants_page(request):
+        return login_page(request, 401, _asked_for(request) if request.method == "GET" else "/")
+    response = error_response(request, 401, str(refusal), refusal.field)
+    response.headers.update(CHALLENGE)
     return response
+
+
+def _asked_for(request: Request) -> str:
+    path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
+    return f"{path}?{query}" if query else str(path)

@@ -5,8 +5,10 @@ import threading
 from fastapi import FastAPI
 
 from warptune import __version__
-from warptune.service.api import catalog, jobs, monitoring, results
+from warptune.service.api import catalog, jobs, login, monitoring, results
 from warptune.service.api.access import AccessControl
+from warptune.service.api.body_limit import BodyLimit
+from warptune.service.api.credentials import Credentials
 from warptune.service.api.errors import handle_errors
 from warptune.service.api.openapi import complete_openapi
 from warptune.service.operations import Operations
@@ -27,12 +29,15 @@ def create_app(operations: Operations, settings: Settings, host: str, stopping: 
     )
     app.state.operations = operations
     app.state.stopping = stopping
+    app.state.credentials = Credentials(settings)
     app.state.metrics = monitoring.metrics_registry(operations)
-    for routes in (results, jobs, catalog, monitoring):
+    for routes in (results, jobs, catalog, monitoring, login):
         app.include_router(routes.router)
     add_pages(app, operations)
     handle_errors(app)
-    app.add_middleware(AccessControl, settings=settings, host=host)
+    # A request meets the last of these first.
+    app.add_middleware(BodyLimit)
+    app.add_middleware(AccessControl, credentials=app.state.credentials, host=host)
     app.add_middleware(monitoring.RequestMetrics, registry=app.state.metrics)
     complete_openapi(app, settings.wants_token)
     return app

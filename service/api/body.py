@@ -1,4 +1,4 @@
-"""Reading a request's JSON body, within limits."""
+"""Reading a request's JSON body."""
 
 import codecs
 import math
@@ -7,13 +7,11 @@ from typing import Any, get_args
 import pydantic_core
 from fastapi import Request
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect
 
 from warptune.errors import InvalidInput, unknown_name
 from warptune.service.api.errors import Refusal
 from warptune.service.fields import field_path
 
-MAX_BODY_BYTES = 4 * 2**20
 _Steps = tuple[str | int, ...]
 
 
@@ -27,7 +25,7 @@ class JsonRequest(Request):
         media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type != "application/json":
             raise Refusal(415, "the body must be JSON. Send `Content-Type: application/json`.", "Content-Type")
-        self._content = await self._read_within_limit()
+        self._content = await super().body()
         try:
             self._document = pydantic_core.from_json(self._content.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
@@ -41,20 +39,6 @@ class JsonRequest(Request):
 
     async def json(self) -> Any:
         return self._document
-
-    async def _read_within_limit(self) -> bytes:
-        too_large = Refusal(413, f"body: the limit is {MAX_BODY_BYTES // 2**20} MiB. Split the request.", "body")
-        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        content = bytearray()
-        try:
-            async for chunk in self.stream():
-                content += chunk
-                if len(content) > MAX_BODY_BYTES:
-                    raise too_large
-        except ClientDisconnect:
-            raise Refusal(400, "body: the connection closed before its end.", "body") from None
-        return bytes(content)
 
 
 def _check(value: object, model: type[BaseModel] | None, steps: _Steps) -> None:

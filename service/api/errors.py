@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from warptune.errors import InvalidInput, NotFound, WarptuneError
 from warptune.service.fields import LONGEST_ECHO, field_path
@@ -35,16 +36,20 @@ class Refusal(InvalidInput):
         self.status = status
 
 
+def wants_page(request: Request) -> bool:
+    return "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/v1/")
+
+
 def error_response(request: Request, status: int, detail: str, field: str | None = None) -> Response:
     title = HTTPStatus(status).phrase
-    if "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/v1/"):
+    if wants_page(request):
         return error_page(request, status, title, detail)
     body = ProblemDetails(title=title, status=status, detail=detail, field=field)
     return Response(body.model_dump_json(), status, media_type=MEDIA_TYPE)
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (WarptuneError, RequestValidationError, HTTPException, Exception):
+    for kind in (WarptuneError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _respond)
 
 
@@ -60,6 +65,8 @@ async def _respond(request: Request, error: Exception) -> Response:
             response = error_response(request, error.status_code, _routing_detail(request, error))
             response.headers.update(error.headers or {})
             return response
+        case ClientDisconnect():
+            return error_response(request, 400, "body: the connection closed before its end.", "body")
         case WarptuneError():
             _log.error("%s %r: %s", request.method, request.scope["path"], error)
             return error_response(request, 503, str(error))

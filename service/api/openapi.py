@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from warptune.service.api.access import OPEN_PATHS
+from warptune.service.api.access import HEALTH_PATH
 from warptune.service.api.errors import MEDIA_TYPE, ProblemDetails
 from warptune.service.api.strict import PROBLEM_PREFIX
 
@@ -25,7 +25,7 @@ def complete_openapi(app: FastAPI, wants_token: bool) -> None:
             responses.pop("422", None)
             responses["4XX"] = {"description": "Refused: `detail` names the field and the remedy", **_ERROR}
             responses["503"] = {"description": "The database or a needed package is not available", **_ERROR}
-            if wants_token and path not in OPEN_PATHS:
+            if wants_token and path != HEALTH_PATH:
                 operation["security"] = [{"token": []}]
             if PROBLEM_PREFIX in operation:
                 operation["parameters"].append(_problem_parameter(operation.pop(PROBLEM_PREFIX)))

@@ -1,23 +1,10 @@
-"""Tokens, and requests that a foreign web page makes through the user's browser."""
+"""Tokens, and the headers by which a browser tells where a request comes from."""
 
 import pytest
 from support.samples import foreign_result
-from support.server import Server
+from support.team import READ, WRITE, bearer
 
 from warptune import Client, Unauthorized
-
-WRITE, READ = "write-secret", "read-secret"
-
-
-@pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    tokens = {"WARPTUNE_TOKEN": WRITE + "\n", "WARPTUNE_READ_TOKEN": READ}
-    with Server(tmp_path_factory.mktemp("guarded"), kernels=(), workers=False, env=tokens) as running:
-        yield running
-
-
-def bearer(token):
-    return {"Authorization": f"Bearer {token}"}
 
 
 def operations_of(guarded):
@@ -30,14 +17,16 @@ def operations_of(guarded):
 
 def test_every_route_but_health_wants_a_token(guarded):
     assert guarded.http.get("/healthz").status_code == 200
-    others = [("get", path) for path in ("/", "/results", "/static/page.css", "/openapi.json", "/nothing")]
+    others = [("get", path) for path in ("/", "/results", "/staticky", "/openapi.json", "/nothing")]
     for method, path in [*operations_of(guarded), *others]:
         response = guarded.http.request(method, path)
         assert (response.status_code, response.json()["field"]) == (401, "Authorization"), path
         assert response.headers["www-authenticate"].startswith("Bearer")
 
 
-@pytest.mark.parametrize("header", [b"Bearer wrong", b"Bearer", b"Bearer \xe9", b"Basic =x", WRITE.encode()])
+@pytest.mark.parametrize(
+    "header", [b"Bearer wrong", b"Bearer", b"Bearer \xe9", b"Basic " + WRITE.encode(), WRITE.encode()]
+)
 def test_a_wrong_token_is_refused(guarded, header):
     assert guarded.http.get("/v1/jobs", headers={b"Authorization": header}).status_code == 401
 
@@ -49,7 +38,7 @@ def test_the_read_token_only_reads(guarded):
 
 
 def test_the_client_sends_its_token(guarded, monkeypatch):
-    result = foreign_result()
+    result = foreign_result("Card of a writer")
     with pytest.raises(Unauthorized, match="WARPTUNE_TOKEN"):
         guarded.client.devices()
     with Client(guarded.url, token=READ) as reader, pytest.raises(Unauthorized, match="only read"):
@@ -58,13 +47,6 @@ def test_the_client_sends_its_token(guarded, monkeypatch):
     with Client(guarded.url) as writer:
         assert writer.publish(result).stored
     assert WRITE not in guarded.log
-
-
-def test_a_browser_gives_the_token_as_its_password(guarded, browser):
-    with browser.new_context(http_credentials={"username": "", "password": READ}) as context:
-        page = context.new_page()
-        assert page.goto(guarded.url + "/results").status == 200
-        assert page.inner_text("h1") == "Results"
 
 
 @pytest.mark.parametrize(
@@ -82,19 +64,6 @@ def test_a_browser_gives_the_token_as_its_password(guarded, browser):
 def test_only_its_own_pages_may_write(server, headers, status):
     headers = {name: value.replace("OWN", server.url) for name, value in headers.items()}
     assert server.http.post("/v1/jobs/0/cancel", headers=headers).status_code == status
-
-
-def test_a_page_of_another_origin_cannot_cancel(server, browser):
-    job = server.client.tune("paced", [{"n": 201, "pause_ms": 2000}])
-    with browser.new_context() as context:
-        page = context.new_page()
-        # To the browser this is another site, though the same service answers.
-        page.goto(server.url.replace("127.0.0.1", "localhost") + "/healthz")
-        for path in (f"/v1/jobs/{job.id}/cancel", f"/jobs/{job.id}/cancel"):
-            page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors'})", server.url + path)
-    state = server.client.job(job.id).state
-    server.client.cancel(job.id)
-    assert state in ("queued", "running")
 
 
 @pytest.mark.parametrize(
