@@ -2,12 +2,12 @@
 
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from sqlalchemy import Connection, exc, text
+from sqlalchemy import Connection
 
+from warptune.db.advisory_lock import AdvisoryLock
 from warptune.db.database import Database
 from warptune.errors import Unavailable
 
@@ -19,6 +19,12 @@ class SchedulerLock(Protocol):
     def is_ours(self) -> bool:
         """False once the lock is lost, as when the database restarts."""
 
+    def guard(self, connection: Connection) -> None:
+        """Begins each write of a scheduler, and raises `Unavailable` unless the lock is ours.
+
+        A write that passes has ended before the next holder's `acquire` returns.
+        """
+
     def is_held(self, connection: Connection) -> bool:
         """Whether any process holds it, this one included."""
 
@@ -26,7 +32,7 @@ class SchedulerLock(Protocol):
 
 
 def scheduler_lock(database: Database) -> SchedulerLock:
-    return _FileLock(Path(f"{database.url.database}-scheduler")) if database.is_sqlite else _AdvisoryLock(database)
+    return _FileLock(Path(f"{database.url.database}-scheduler")) if database.is_sqlite else AdvisoryLock(database)
 
 
 class _FileLock:
@@ -50,6 +56,11 @@ class _FileLock:
             return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self._path.stat())
         except OSError:
             return False
+
+    def guard(self, connection: Connection) -> None:
+        # SQLite has one writer at a time, so the next holder's first write waits for this one.
+        if not self.is_ours():
+            raise Unavailable(f"the scheduler's lock {self._path} is no longer this process's")
 
     def is_held(self, connection: Connection) -> bool:
         return self._is_held()
@@ -81,53 +92,3 @@ class _FileLock:
                 return None
             raise Unavailable(f"the scheduler's lock {self._path} cannot be used: {error.strerror}") from error
         return descriptor
-
-
-class _AdvisoryLock:
-    """Held by a connection of its own. Its key is a table's id, so each schema has its own scheduler."""
-
-    _CLASS = int.from_bytes(b"warp")
-    _TAKE = text(f"SELECT pg_try_advisory_lock({_CLASS}, 'scheduler'::regclass::oid::int)")
-    _HOLDER = text(
-        "SELECT pid = pg_backend_pid() FROM pg_locks WHERE locktype = 'advisory' AND granted "
-        "AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) "
-        f"AND classid = {_CLASS} AND objid = 'scheduler'::regclass::oid AND objsubid = 2"
-    )
-    # The server then drops the lock of a machine that vanished without closing its connection.
-    _KEEP_ALIVE = text("SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3")
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._connection: Connection | None = None
-
-    def acquire(self) -> bool:
-        with self._database.faults():
-            connection = self._database.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
-            try:
-                if connection.scalar(self._TAKE):
-                    self._connection = connection
-                    connection.execute(self._KEEP_ALIVE)
-                    return True
-            except BaseException:
-                self._connection = connection
-                self.release()
-                raise
-            connection.close()
-            return False
-
-    def is_ours(self) -> bool:
-        try:
-            return self._connection is not None and bool(self._connection.scalar(self._HOLDER))
-        except exc.SQLAlchemyError:
-            return False
-
-    def is_held(self, connection: Connection) -> bool:
-        return connection.scalar(self._HOLDER) is not None
-
-    def release(self) -> None:
-        if self._connection is not None:
-            with suppress(exc.SQLAlchemyError):
-                self._connection.execute(text("SELECT pg_advisory_unlock_all()"))
-            self._connection.invalidate()
-            self._connection.close()
-            self._connection = None

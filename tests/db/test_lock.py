@@ -1,11 +1,13 @@
 import threading
+from contextlib import ExitStack
 
+import pytest
 from support.stored import CARD, eventually, python_process
 
-from warptune import DeviceInfo
+from warptune import DeviceInfo, Unavailable
 from warptune.db.database import Database
 from warptune.db.lock import scheduler_lock
-from warptune.db.presence import SchedulerStatus, announce, read_presence
+from warptune.db.presence import SchedulerStatus, announce, read_presence, remember_device
 
 HOLDER = """
 import sys
@@ -73,3 +75,59 @@ def test_each_database_of_a_server_has_its_own_lock(postgres):
     assert [lock.acquire() for lock in locks] == [True, True]
     for lock in locks:
         lock.release()
+
+
+def guarded_write(database, lock, name):
+    with database.write() as connection:
+        lock.guard(connection)
+        remember_device(connection, CARD.model_copy(update={"name": name}))
+
+
+def written(database):
+    return [device.name for device in read_presence(database).devices]
+
+
+def test_only_the_holder_may_write(database):
+    first, second = scheduler_lock(database), scheduler_lock(database)
+    assert first.acquire()
+    guarded_write(database, first, "by the holder")
+    first.release()
+    assert second.acquire()
+    with pytest.raises(Unavailable, match="lock"):
+        guarded_write(database, first, "by its predecessor")
+    second.release()
+    assert written(database) == ["by the holder"]
+
+
+def test_a_holder_that_missed_a_restart_cannot_write(postgres):
+    database = Database(postgres.new_database())
+    old, new = scheduler_lock(database), scheduler_lock(database)
+    assert old.acquire()
+    postgres.stop()
+    postgres.start()
+    with pytest.raises(Unavailable, match="lost the scheduler's lock"):
+        guarded_write(database, old, "with no holder")
+    assert new.acquire()
+    with pytest.raises(Unavailable, match="lost the scheduler's lock"):
+        guarded_write(database, old, "beside the successor")
+    guarded_write(database, new, "by the successor")
+    assert written(database) == ["by the successor"]
+    old.release()
+    assert new.is_ours()
+    new.release()
+
+
+def test_a_write_in_flight_neither_outlives_its_holder_nor_blocks_the_next(postgres):
+    database = Database(postgres.new_database())
+    old, new = scheduler_lock(database), scheduler_lock(database)
+    assert old.acquire()
+    frozen = ExitStack()
+    connection = frozen.enter_context(database.write())
+    old.guard(connection)
+    remember_device(connection, CARD)
+    old.release()
+    assert new.acquire()
+    with pytest.raises(Unavailable):
+        frozen.close()
+    new.release()
+    assert written(database) == []
