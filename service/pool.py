@@ -2,11 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from warptune.records import Device, Result, Trial
+from warptune.records import Device, DeviceInfo, Result, Trial, device_key
 from warptune.tuner.task import Task
 from warptune.tuner.worker import Worker
 
@@ -37,6 +37,16 @@ class PoolStatus:
     slots: list[Slot]
     starting: bool = False  # More slots are expected in a moment.
     fault: str | None = None  # Why a worker could not start.
+
+    def attached(self, busy: Container[Slot]) -> list[DeviceInfo]:
+        """Each device with the count of its workers."""
+        devices: dict[str, DeviceInfo] = {}
+        for slot in self.slots:
+            if (key := device_key(slot.device.name)) not in devices:
+                devices[key] = DeviceInfo(**slot.device.model_dump())
+            devices[key].workers += 1
+            devices[key].busy += slot in busy
+        return list(devices.values())
 
 
 class Pool(Protocol):
