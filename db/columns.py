@@ -6,6 +6,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from sqlalchemy import BigInteger, DateTime, Dialect, Integer, Text, TypeDecorator
 
 LARGEST_ID = 2**63 - 1
@@ -13,6 +14,8 @@ LARGEST_ID = 2**63 - 1
 Id = BigInteger().with_variant(Integer(), "sqlite")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=to_jsonable_python)
+_SORTING_ENCODER = json.JSONEncoder(sort_keys=True)
 
 
 def now() -> datetime:
@@ -21,7 +24,7 @@ def now() -> datetime:
 
 def digest(*parts: object) -> str:
     """A short stand-in for JSON values in an index, as PostgreSQL indexes no long text."""
-    return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=16).hexdigest()
+    return hashlib.blake2b(_SORTING_ENCODER.encode(parts).encode(), digest_size=16).hexdigest()
 
 
 def _encodable(value: Any) -> Any:
@@ -33,6 +36,12 @@ def _encodable(value: Any) -> Any:
     if isinstance(value, list):
         return [_encodable(item) for item in value]
     return value
+
+
+def as_json(value: Any) -> str:
+    """The text of a `Json` column. Lookups send a record on as it is, so its times are spelled as Pydantic does."""
+    text = _ENCODER.encode(value)
+    return _ENCODER.encode(_encodable(value)) if "\\ud" in text else text
 
 
 class SafeText(TypeDecorator[str]):
@@ -52,7 +61,7 @@ class Json(TypeDecorator[Any]):
     cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str:
-        return json.dumps(_encodable(value), allow_nan=False, separators=(",", ":"), default=datetime.isoformat)
+        return as_json(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
         return None if value is None else json.loads(value)

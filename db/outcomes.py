@@ -7,7 +7,7 @@ from warptune.db.counts import tally
 from warptune.db.database import Database, upsert
 from warptune.db.jobs import ACTIVE, end_job, state_of
 from warptune.db.queue import Claim
-from warptune.db.results import Standing, add_result
+from warptune.db.recording import NewResult, Standing, add_results
 from warptune.db.tables import problems, tasks, trials
 from warptune.records import Result, Trial
 
@@ -42,7 +42,7 @@ def record_result(database: Database, claim: Claim, result: Result, standing: St
         if _holds(connection, claim):
             _change(connection, claim, state="succeeded")
             _settle(connection, claim.job_id)
-            add_result(connection, claim.problem_id, claim.device, result, standing, task_id=claim.task_id)
+            add_results(connection, [NewResult(claim.problem_id, claim.device, result, claim.task_id)], standing)
 
 
 def record_failure(database: Database, claim: Claim, reason: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from sqlalchemy import Connection, exists, select, union
 
@@ -31,8 +31,9 @@ class KeyedProblem:
         return digest(self.kernel, self.family_key)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def value_digest(value: Scalar) -> str:
-    """2.0 and 2 are one value."""
+    """For a field's name or its value. 2.0 and 2 are one value."""
     return digest(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -46,7 +47,7 @@ def store_problems(connection: Connection, wanted: Sequence[KeyedProblem]) -> li
     ]
     insert = upsert(connection, problems).on_conflict_do_nothing().returning(problems.c.digest, problems.c.id)
     fields = [
-        {"problem_id": added.id, "name": digest(name), "value": value_digest(value)}
+        {"problem_id": added.id, "name": value_digest(name), "value": value_digest(value)}
         for added in connection.execute(insert, rows).all()
         for name, value in by_digest[added.digest].fields.items()
     ]

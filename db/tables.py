@@ -191,6 +191,11 @@ winners = Table(
     Column("fingerprint", SafeText, primary_key=True),
     Column("family", SafeText, nullable=False),
     Column("result_id", Id, nullable=False),
+    # What ranks the result, repeated here so that a family's winners are read without their records.
+    Column("sizes", Json, nullable=False),
+    Column("config", Json, nullable=False),
+    Column("source", SafeText, nullable=False),
+    Column("measured_at", Moment, nullable=False),
     # Always true: with the foreign key, it keeps ineligible results out.
     Column("eligible", Boolean, nullable=False),
     CheckConstraint("eligible", name="eligible"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from warptune.db.problems import KeyedProblem
-from warptune.db.results import Standing
+from warptune.db.recording import Standing
 from warptune.records import KernelInfo, Scalar
 from warptune.tuner.platform import require_triton
 

@@ -5,7 +5,7 @@ from datetime import UTC
 from warptune.db.database import Database
 from warptune.db.presence import read_presence
 from warptune.db.problems import KeyedProblem
-from warptune.db.results import publish_result
+from warptune.db.recording import publish_results
 from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, Published, Result, Source, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
@@ -26,7 +26,7 @@ def publish(database: Database, catalog: Catalog, given: Result, source: Source)
     problem = _checked_problem(catalog, result)
     eligible = result.eligible and result.source != "bench"
     result = result.model_copy(update={"problem": problem.fields, "source": source, "eligible": eligible})
-    stored, new = publish_result(database, problem, result, standing)
+    [(stored, new)] = publish_results(database, [(problem, result)], standing)
     if not stored.eligible:
         return Published(result=stored, stored=new, serving=False, note="it is not eligible, so lookups pass it over")
 

@@ -8,7 +8,7 @@ from warptune.db.history import Relative, earlier_trials, relatives
 from warptune.db.presence import read_presence
 from warptune.db.problems import KeyedProblem
 from warptune.db.queue import Claim
-from warptune.db.results import Standing
+from warptune.db.recording import Standing
 from warptune.db.trials import trials_of_task
 from warptune.db.winners import winners_of_id
 from warptune.errors import NotFound

@@ -15,7 +15,8 @@ from warptune.db.paging import Window
 from warptune.db.presence import SchedulerStatus, announce
 from warptune.db.problems import KeyedProblem
 from warptune.db.queue import claim, read_queue, requeue_abandoned
-from warptune.db.results import FieldMatch, ResultFilter, list_results, publish_result
+from warptune.db.recording import publish_results
+from warptune.db.results import FieldMatch, ResultFilter, list_results
 from warptune.db.trials import list_trials
 from warptune.db.winners import winners_of
 from warptune.records import JobRequest
@@ -27,6 +28,10 @@ def newest(result):
 
 def problem(n):
     return KeyedProblem("tiny", {"n": n}, f'{{"n":{n}}}', "{}", {"n": n})
+
+
+def publish_result(database, keyed, result, standing):
+    return publish_results(database, [(keyed, result)], standing)[0]
 
 
 def queue(database, *sizes, retry=None):
