@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from warptune.cli._arguments import unique_names
+from warptune._arguments import unique_names
 from warptune.errors import InvalidInput
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//|```)[^\n]*)*")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from warptune.cli._arguments import flat_object
+from warptune._arguments import flat_object
 from warptune.cli._files import is_json, json_records, place, read_text
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import KernelInfo, Problem

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from warptune._arguments import combine
 from warptune._format import format_fields
-from warptune.cli._arguments import combine
 from warptune.cli._backend import Backend
 from warptune.cli._output import Output, tell
 from warptune.cli._problem_file import read_problems
@@ -48,7 +48,7 @@ def chosen_problems(
 
 def run_jobs(
     out: Output, backend: Backend, submit: Callable[..., Job], devices: list[str] | None, detach: bool
-) -> None:
+) -> list[Job]:
     """One job for each device. If one is refused, or at Ctrl-C, all are cancelled."""
     names: list[str | None] = [*{device_key(name): name for name in devices or ()}.values()] or [None]
     as_list = len(devices or ()) > 1
@@ -72,6 +72,7 @@ def run_jobs(
             out.line(job_heading(job), f". `warptune wait {job.id}` follows it.")
     else:
         conclude(out, backend, jobs, as_list)
+    return jobs
 
 
 def _cancel(backend: Backend, job: Job) -> None:

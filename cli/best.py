@@ -1,8 +1,8 @@
 """`warptune best`"""
 
+from warptune._arguments import parse_one_problem
 from warptune._format import format_fields, format_ratio, format_time
 from warptune.cli import _options as options
-from warptune.cli._arguments import parse_one_problem
 from warptune.cli._backend import attach_workers, connect
 from warptune.cli._output import Output, device_label
 from warptune.client import Client

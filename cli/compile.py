@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
+from warptune._arguments import parse_config, parse_one_problem
 from warptune._format import MISSING, format_fields, format_number
 from warptune.cli import _options as options
-from warptune.cli._arguments import parse_config, parse_one_problem
 from warptune.cli._files import write_file
 from warptune.cli._output import Output
 

@@ -1,8 +1,8 @@
 """`warptune launch`"""
 
+from warptune._arguments import parse_config, parse_one_problem
 from warptune._format import format_fields
 from warptune.cli import _options as options
-from warptune.cli._arguments import parse_config, parse_one_problem
 from warptune.cli._output import Output, device_label, state_text
 from warptune.errors import WarptuneError
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from warptune._arguments import parse_assignments, parse_config, parse_sweep
 from warptune.cli import _options as options
-from warptune.cli._arguments import parse_assignments, parse_config, parse_sweep
 from warptune.cli._backend import connect
 from warptune.cli._output import Output
 from warptune.cli._submit import chosen_problems, run_jobs

@@ -10,6 +10,7 @@ from warptune.db.counts import Counts, count
 from warptune.db.database import Database
 from warptune.db.paging import LARGEST_PAGE, Window
 from warptune.db.presence import read_presence
+from warptune.db.results import ResultFilter
 from warptune.records import (
     Answer,
     DeviceInfo,
@@ -60,7 +61,10 @@ class Operations(JobVerbs):
         return self.submit(checked)
 
     def job(self, job_id: int) -> Job:
-        return with_waiting(self.database, self.scheduler, [jobs.read_job(self.database, job_id)])[0]
+        return self.with_waiting([jobs.read_job(self.database, job_id)])[0]
+
+    def with_waiting(self, found: list[Job]) -> list[Job]:
+        return with_waiting(self.database, self.scheduler, found)
 
     def job_state(self, job_id: int) -> State:
         """One indexed read, for polling."""
@@ -75,7 +79,7 @@ class Operations(JobVerbs):
         """The newest first."""
         check_kernel_filter(self.database, self.catalog, kernel)
         page = jobs.list_jobs(self.database, state, kernel, Window.of(limit, cursor))
-        return Page[Job](items=with_waiting(self.database, self.scheduler, page.items), next=page.next)
+        return Page[Job](items=self.with_waiting(page.items), next=page.next)
 
     def cancel(self, job_id: int) -> Job:
         """Ends the job at once, and keeps its trials and results. A job that has ended stays as it is."""
@@ -144,8 +148,12 @@ class Operations(JobVerbs):
     ) -> Page[Result]:
         """The newest first. `problem` has bare field names, and its values may be strings."""
         window = Window.of(limit, cursor)
-        wanted = result_filter(self.database, self.catalog, kernel, device, problem or {}, winners)
-        return results.list_results(self.database, wanted, window)
+        return results.list_results(self.database, self.result_filter(kernel, device, problem or {}, winners), window)
+
+    def result_filter(
+        self, kernel: str | None, device: str | None, problem: Mapping[str, Scalar], winners: bool
+    ) -> ResultFilter:
+        return result_filter(self.database, self.catalog, kernel, device, problem, winners)
 
     def publish(self, result: Result, *, imported: bool = False) -> Published:
         return publish(self.database, self.catalog, result, "imported" if imported else "published")

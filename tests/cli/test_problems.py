@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warptune import InvalidInput, KernelInfo
-from warptune.cli._arguments import combine, parse_config, parse_sweep
+from warptune._arguments import combine, parse_config, parse_sweep
 from warptune.cli._files import json_records
 from warptune.cli._problem_file import read_problems
 

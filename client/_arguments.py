@@ -1,4 +1,4 @@
-"""From the words of a command line to problems, configs and restrictions. Values stay text: the kernel parses them."""
+"""From typed words to problems, configs and restrictions. Values stay text: the kernel parses them."""
 
 import itertools
 import json

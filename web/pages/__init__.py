@@ -28,7 +28,7 @@ _router = APIRouter(include_in_schema=False)
 def add_pages(app: FastAPI, backend: Backend) -> None:
     app.state.backend = backend
     app.include_router(_router)
-    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    app.mount("/static", StaticFiles(directory=Path(__file__).parents[1] / "static"))
 
 
 async def _backend(request: Request) -> Backend:

@@ -1,0 +1,1 @@
+"""Figures for Plotly's script, as plain JSON."""
