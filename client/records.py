@@ -41,11 +41,21 @@ class Device(Record):
     memory_bytes: int | None = Field(default=None, gt=0, lt=2**63)
 
 
+class Node(Record):
+    """A machine of a Ray cluster, and its workers for one device."""
+
+    name: str
+    workers: int
+    triton: str
+    differences: list[str] = Field(default=[], description="Where its Triton or kernel code is not the scheduler's")
+
+
 class DeviceInfo(Device):
     """A device that is attached, or that has results."""
 
     workers: int = 0
     busy: int = 0
+    nodes: list[Node] = Field(default=[], description="Where the workers run. Empty without Ray")
 
 
 class Resources(Record):
@@ -81,6 +91,7 @@ class Provenance(Record):
     torch: str | None = None
     driver: str | None = None
     warptune: str | None = None
+    node: str | None = Field(default=None, description="The machine of a Ray cluster that measured it")
     timing: str | None = None
     verified: Literal["reference", "consensus"] = "reference"
     disturbances: list[str] = Field(default=[], description="Other load on the GPU, or throttling, during the race")
