@@ -22,6 +22,7 @@ from warptune import Device, Provenance, Result, __version__
 from warptune.db import tables
 from warptune.db.columns import as_json, digest
 from warptune.db.database import Database
+from warptune.db.figures import add_figures
 from warptune.db.presence import remember_device
 from warptune.db.problems import KeyedProblem, value_digest
 from warptune.db.recording import NewResult, add_to_tallies
@@ -170,6 +171,7 @@ def _add_result(rows: _Rows, number: int, case: Case, chance: random.Random, tun
     )
     own = {"kernel": KERNEL.name, "time_us": time_us, "digest": NewResult(number, key, result).identity}
     rows["results"].append({"id": number, "task_id": number if tuned else None, **shared, **own, "record": record})
+    rows["figures"].append({"id": number, "result": result})
     version = {"triton": origin.triton, "fingerprint": code}
     rows["winners"].append({"result_id": number, **shared, **version, "sizes": sizes, "config": config})
     return record
@@ -215,6 +217,7 @@ class _Jobs:
 def _write(connection: Connection, rows: _Rows) -> None:
     """Through the driver, which is several times faster than SQLAlchemy's inserts."""
     cursor: Any = connection.connection.cursor()
+    figures = [(row["id"], row["id"], row["result"]) for row in rows.pop("figures")]
     for table in tables.metadata.sorted_tables:
         if not (batch := rows.pop(table.name, None)):
             continue
@@ -233,6 +236,7 @@ def _write(connection: Connection, rows: _Rows) -> None:
             with cursor.copy(f"COPY {target} FROM STDIN") as copy:
                 for row in tuples:
                     copy.write_row(row)
+    add_figures(connection, figures)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, func, select
 
 from warptune.db.columns import digest
 from warptune.db.database import Database, upsert
+from warptune.db.figures import add_figures
 from warptune.db.presence import remember_device
 from warptune.db.problems import KeyedProblem, store_problems
 from warptune.db.tables import problems, results, tallies, winners
@@ -85,6 +86,8 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
     ]
     added = connection.execute(results.insert().returning(results.c.digest, results.c.id), rows)
     id_of = {row.digest: row.id for row in added}
+    result_ids = [id_of[row["digest"]] for row in rows]
+    add_figures(connection, [(id_, new.problem_id, new.result) for id_, new in zip(result_ids, arrivals, strict=True)])
 
     held = select(*(winners.c[name] for name in _PLACE), results.c.record).join_from(winners, results)
     holders = {
@@ -92,14 +95,14 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
         for *place, record in connection.execute(held.where(winners.c.problem_id.in_(problem_ids)))
     }
     crowned = {}
-    for arrival, row in zip(arrivals, rows, strict=True):
+    for arrival, row, result_id in zip(arrivals, rows, result_ids, strict=True):
         result, place = arrival.result, arrival.place
         if result.eligible and (place not in holders or standing(result) > holders[place]):
             holders[place] = standing(result)
             crowned[place] = {
                 **dict(zip(_PLACE, place, strict=True)),
                 **{name: row[name] for name in ("family", "source", "measured_at", "eligible")},
-                "result_id": id_of[row["digest"]],
+                "result_id": result_id,
                 "sizes": problem_of[arrival.problem_id].sizes,
                 "config": result.config,
             }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, exists, false, or_, select
+from sqlalchemy import ColumnElement, Table, exists, false, or_, select
 
 from warptune.db.columns import digest
 from warptune.db.database import Database
@@ -31,14 +31,7 @@ class ResultFilter:
 
 
 def list_results(database: Database, wanted: ResultFilter, window: Window) -> Page[Result]:
-    query = select(results.c.id, results.c.record)
-    if wanted.kernel:
-        query = query.where(results.c.kernel == wanted.kernel)
-    if wanted.device:
-        query = query.where(results.c.device == device_key(wanted.device))
-    if wanted.winners:
-        query = query.where(exists().where(winners.c.result_id == results.c.id))
-    query = query.where(*(_field_matches(name, readings) for name, readings in wanted.fields.items()))
+    query = select(results.c.id, results.c.record).where(*matching(wanted, results))
     with database.read() as connection:
         found = connection.execute(window.narrow(query, results.c.id, newest_first=True)).all()
     rows, following = window.cut(found, lambda row: row.id)
@@ -50,13 +43,25 @@ def has_field(database: Database, name: str) -> bool:
         return bool(connection.scalar(select(exists().where(problem_fields.c.name == digest(name)))))
 
 
-def _field_matches(name: str, readings: Sequence[FieldMatch]) -> ColumnElement[bool]:
+def matching(wanted: ResultFilter, rows: Table) -> list[ColumnElement[bool]]:
+    """The filter's conditions on `results`, or on `figures`."""
+    conditions = [_field_matches(rows, name, readings) for name, readings in wanted.fields.items()]
+    if wanted.kernel:
+        conditions.append(rows.c.kernel == wanted.kernel)
+    if wanted.device:
+        conditions.append(rows.c.device == device_key(wanted.device))
+    if wanted.winners:
+        conditions.append(exists().where(winners.c.result_id == rows.c.id))
+    return conditions
+
+
+def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch]) -> ColumnElement[bool]:
     named = problem_fields.c.name == digest(name)
     options = []
     for reading in readings:
         equal = select(problem_fields.c.problem_id).where(named, problem_fields.c.value == value_digest(reading.value))
-        option: ColumnElement[bool] = results.c.problem_id.in_(equal)
+        option: ColumnElement[bool] = rows.c.problem_id.in_(equal)
         if reading.is_default:
-            option |= ~exists().where(named, problem_fields.c.problem_id == results.c.problem_id)
-        options.append(option & (results.c.kernel == reading.kernel) if reading.kernel else option)
+            option |= ~exists().where(named, problem_fields.c.problem_id == rows.c.problem_id)
+        options.append(option & (rows.c.kernel == reading.kernel) if reading.kernel else option)
     return or_(false(), *options)

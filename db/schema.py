@@ -9,7 +9,7 @@ from warptune.db.tables import metadata
 from warptune.errors import InvalidInput
 
 # The newest migration. Revisions count up, so a greater one comes from a newer warptune.
-HEAD = "0001"
+HEAD = "0002"
 MIGRATIONS = Path(__file__).parent / "migrations"
 version = table("warptune_version", column("version_num"))
 

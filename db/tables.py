@@ -34,6 +34,7 @@ _FAILURE_HAS_REASON = "state <> 'failed' OR error IS NOT NULL"
 # The upper bound keeps out infinity, and NaN, which PostgreSQL sorts above all numbers.
 _REAL_TIME = "time_us > 0 AND time_us < 1e300"
 _RUNNING = text("state = 'running'")
+FAILED_TRIAL = text("status <> 'ok'")
 
 devices = Table(
     "devices",
@@ -144,6 +145,7 @@ trials = Table(
     CheckConstraint(_REAL_TIME, name="time"),
     UniqueConstraint("task_id", "config_digest", name="trials_once"),
     Index("trials_by_job", "job_id", "id"),
+    Index("trials_failed", "job_id", "status", "id", sqlite_where=FAILED_TRIAL, postgresql_where=FAILED_TRIAL),
     sqlite_autoincrement=True,
 )
 
@@ -202,6 +204,27 @@ winners = Table(
     ForeignKeyConstraint(["result_id", "eligible"], ["results.id", "results.eligible"]),
     UniqueConstraint("result_id", name="winners_once"),
     Index("winners_by_family", "family", "device"),
+)
+
+# One narrow row for each result, for the dashboard. A speed is null where it is unknown, and in the interpreter.
+figures = Table(
+    "figures",
+    metadata,
+    Column("id", Id, ForeignKey("results.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
+    Column("problem_id", Id, nullable=False),
+    *(Column(name, SafeText, nullable=False) for name in ("kernel", "device", "triton", "fingerprint", "source")),
+    Column("measured_at", Moment, nullable=False),
+    # Whether it timed a config that lookups give, and whether it is the newest such for its problem and device.
+    Column("served", Boolean, nullable=False),
+    Column("latest", Boolean, nullable=False),
+    Column("time_us", Double, nullable=False),
+    Column("spread", Double, nullable=False),
+    # Not every SQLite has logarithms, which a geometric mean needs.
+    *(Column(name, Double) for name in ("ratio", "log_ratio", "gain", "tflops", "gigabytes_per_s")),
+    # Of the result or its fastest baseline.
+    *(Column(name, Double) for name in ("best_tflops", "best_gigabytes_per_s")),
+    Index("figures_by_problem", "device", "problem_id", "measured_at"),
+    Index("figures_by_version", "latest", "kernel", "device", "triton", "fingerprint", "source", "log_ratio"),
 )
 
 # Running totals of trials and results, so that metrics need no scan.

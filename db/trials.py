@@ -7,7 +7,7 @@ from sqlalchemy import select
 from warptune.db.database import Database
 from warptune.db.jobs import state_of
 from warptune.db.paging import Window
-from warptune.db.tables import trials
+from warptune.db.tables import FAILED_TRIAL, trials
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import Status, Trial
 
@@ -19,6 +19,8 @@ def list_trials(database: Database, job_id: int, status: str | None, window: Win
         if status not in get_args(Status):
             raise InvalidInput(unknown_name("status", status, get_args(Status)), "status")
         query = query.where(trials.c.status == status)
+        if status != "ok":
+            query = query.where(FAILED_TRIAL)  # Spelled out, so that the partial index is used.
     with database.read() as connection:
         state_of(connection, job_id)
         rows = connection.execute(window.narrow(query, trials.c.id, newest_first=False)).all()
