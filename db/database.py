@@ -1,11 +1,12 @@
 """Connections and transactions."""
 
+import copy
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, select
 from sqlalchemy.dialects import postgresql, sqlite
@@ -37,6 +38,7 @@ class Database:
         self.engine = _sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url)
         # SQLite's writers wait for each other by sleeping; threads do better in a queue.
         self._writer = threading.Lock() if self.is_sqlite else nullcontext()
+        self._guard: Callable[[Connection], None] | None = None
         try:
             self._bring_up_to_date()
         except BaseException:
@@ -59,7 +61,15 @@ class Database:
             if self.is_sqlite:
                 # A transaction that began by reading fails, with no wait, if another writes first.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            if self._guard:
+                self._guard(connection)
             yield connection
+
+    def guarded(self, guard: Callable[[Connection], None]) -> Self:
+        """This database and its connections, with `guard` as the first step of each write."""
+        twin = copy.copy(self)
+        twin._guard = guard
+        return twin
 
     @contextmanager
     def faults(self) -> Iterator[None]:

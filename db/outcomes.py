@@ -52,11 +52,11 @@ def record_failure(database: Database, claim: Claim, reason: str) -> None:
             _settle(connection, claim.job_id)
 
 
-def record_lost_worker(database: Database, claim: Claim) -> None:
-    """Queues the task again, with its trials."""
+def record_lost_worker(database: Database, claim: Claim, losses: int) -> None:
+    """Queues the task again, with its trials. `losses` counts those in a row, this one included."""
     with database.write() as connection:
         if _holds(connection, claim):
-            _change(connection, claim, state="queued", lost_workers=claim.lost_workers + 1)
+            _change(connection, claim, state="queued", lost_workers=losses)
 
 
 def _holds(connection: Connection, claim: Claim) -> bool:

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import Counter
 from contextlib import suppress
 from typing import Self
 
@@ -36,8 +35,8 @@ class Scheduler:
         self, database: Database, catalog: Catalog, make_pool: PoolFactory, *, own_jobs_only: bool = False
     ) -> None:
         self.own_jobs_only = own_jobs_only
-        self._database, self._catalog, self._make_pool = database, catalog, make_pool
         self._lock = scheduler_lock(database)
+        self._database, self._catalog, self._make_pool = database.guarded(self._lock.guard), catalog, make_pool
         self._pool: Pool | None = None
         self._runs: dict[Slot, Run] = {}
         self._own_jobs: list[int] = []
@@ -181,12 +180,7 @@ class Scheduler:
         return {job: device for job, device in waiting.items() if not self.own_jobs_only or job in self._own_jobs}
 
     def _announce(self, pool: PoolStatus) -> None:
-        devices = {device_key(slot.device.name): slot.device for slot in pool.slots}
-        workers = Counter(device_key(slot.device.name) for slot in pool.slots)
-        busy = Counter(device_key(slot.device.name) for slot in pool.slots if slot in self._runs)
-        attached = [
-            DeviceInfo(**each.model_dump(), workers=workers[key], busy=busy[key]) for key, each in devices.items()
-        ]
+        attached = pool.attached(self._runs)
         own_jobs = list(self._own_jobs) if self.own_jobs_only else None
         stalled = self._fault_of_runs()
         news = SchedulerStatus(starting=pool.starting, own_jobs=own_jobs, fault=pool.fault, stalled=stalled), attached

@@ -36,6 +36,7 @@ class Run:
         self.done = False
         self.stalled: str | None = None  # The database's fault, while it is waited out.
         self._database, self._catalog, self._pool, self._slot, self._on_done = database, catalog, pool, slot, on_done
+        self._earlier_losses = claim.lost_workers  # Since the task's last new trial.
         self._abandoned = threading.Event()
         self._thread = threading.Thread(target=self._main, name=f"job-{claim.job_id}", daemon=True)
         self._thread.start()
@@ -72,7 +73,9 @@ class Run:
         for item in self._slot.runner.run(task):
             if isinstance(item, Result):
                 result = item
-            elif not self._patiently(outcomes.record_trial, item):
+            elif self._patiently(outcomes.record_trial, item):
+                self._earlier_losses = 0
+            else:
                 self.abandon()
         if result is None:
             raise TaskFailed("the worker ended the task with no result")
@@ -86,8 +89,8 @@ class Run:
         reason = str(error)
         if isinstance(error, WorkerLost):
             log.warning("a worker was lost during job %d: %s", self.claim.job_id, error)
-            if self.claim.lost_workers + 1 < MOST_LOST_WORKERS:
-                self._patiently(outcomes.record_lost_worker)
+            if (losses := self._earlier_losses + 1) < MOST_LOST_WORKERS:
+                self._patiently(outcomes.record_lost_worker, losses)
                 return
             reason = f"its worker was lost {MOST_LOST_WORKERS} times, the last time because {error}"
         elif not isinstance(error, WarptuneError):

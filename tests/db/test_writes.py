@@ -72,7 +72,7 @@ def test_a_lapsed_claim_writes_nothing(database, cancelled):
     assert not outcomes.record_trial(database, lapsed, trial(1))
     outcomes.record_result(database, lapsed, result_for({"n": 1}, {"block": 1}), newest)
     outcomes.record_failure(database, lapsed, "late")
-    outcomes.record_lost_worker(database, lapsed)
+    outcomes.record_lost_worker(database, lapsed, 1)
     assert read_job(database, job_id) == before
 
 

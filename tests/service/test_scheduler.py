@@ -113,13 +113,14 @@ def test_another_process_sees_the_devices_submits_and_cancels(database_url):
             assert other.job(job.id).waiting == "no worker for Test Card: attached are Other Card"
 
 
-def test_a_lost_worker_is_replaced_a_bounded_number_of_times(database_url):
+def test_a_lost_worker_is_replaced_until_its_problem_makes_no_headway(database_url):
     with scripted(database_url) as (operations, pool):
         job = operations.tune("tiny", sizes(8))
-        for loss in range(MOST_LOST_WORKERS):
+        for loss in range(3 + MOST_LOST_WORKERS):
             script, slot = pool.next(), pool.slots[0]
-            assert len(script.task.resumed) == loss
-            script.trial(2**loss)
+            assert len(script.task.resumed) == min(loss, 4)
+            if loss < 4:
+                script.trial(2**loss)
             script.stop(WorkerLost("it was killed"))
         job = operations.wait(job.id, 60)
         assert job.state == "failed"
