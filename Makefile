@@ -13,7 +13,7 @@ run: install
 	exec $(BIN)/warptune serve --port $(PORT) $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	tests/support/loopback_only $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The tests that compile kernels, on the newest Triton. It lies beside the pinned one, and shadows it for this run.
 test-newest-triton: install

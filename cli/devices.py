@@ -6,7 +6,7 @@ from warptune._format import MISSING
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
 from warptune.cli._output import Output, device_label
-from warptune.records import DeviceInfo
+from warptune.records import DeviceInfo, Node
 
 
 def devices(
@@ -24,6 +24,9 @@ def devices(
         out.table(["device", "target", ">SMs", ">memory", ">workers", ">busy"], map(_row, listed))
     else:
         out.line("No device is attached, and none has results.")
+    if nodes := [_node_row(device, node) for device in listed for node in device.nodes]:
+        out.line("")
+        out.table(["node", "device", ">workers", "Triton", "unlike the service"], nodes)
 
 
 def _row(device: DeviceInfo) -> list[str]:
@@ -36,3 +39,7 @@ def _row(device: DeviceInfo) -> list[str]:
         str(device.workers),
         str(device.busy),
     ]
+
+
+def _node_row(device: DeviceInfo, node: Node) -> list[str]:
+    return [node.name, device_label(device.name), str(node.workers), node.triton, "; ".join(node.differences)]

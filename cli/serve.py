@@ -12,6 +12,10 @@ def serve(
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="The port to listen on.")] = 8000,
     db: options.Database = None,
     kernels: options.KernelSources = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Run jobs on a Ray cluster: its head's HOST:PORT, or auto."),
+    ] = None,
     no_workers: Annotated[bool, Option("--no-workers", help="Answer lookups and queue jobs, but run none.")] = False,
 ) -> None:
     """Start the service and its dashboard."""
@@ -21,4 +25,4 @@ def serve(
     from warptune.service import server
     from warptune.service.scheduler.modes import serving
 
-    server.serve(host, port, serving(db, kernels or [], workers=not no_workers))
+    server.serve(host, port, serving(db, kernels or [], workers=not no_workers, ray=ray))

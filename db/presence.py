@@ -36,17 +36,22 @@ def read_presence(database: Database) -> Presence:
     """A killed scheduler leaves its rows behind, so they count only while the lock is held."""
     with database.read() as connection:
         held = scheduler_lock(database).is_held(connection)
-        status = SchedulerStatus.model_validate(connection.scalar(select(scheduler.c.record)) or {}) if held else None
+        record = (connection.scalar(select(scheduler.c.record)) or {}) if held else {}
         rows = connection.execute(select(devices)).all()
-    known = [DeviceInfo(**row.record, workers=row.workers * held, busy=row.busy * held) for row in rows]
+    status, nodes = SchedulerStatus.model_validate(record) if held else None, record.get("nodes", {})
+    known = [
+        DeviceInfo(**row.record, workers=row.workers * held, busy=row.busy * held, nodes=nodes.get(row.key, []))
+        for row in rows
+    ]
     known.sort(key=lambda device: (not device.workers, device_key(device.name)))
     return Presence(status, known, frozenset(row.key for row in rows if row.ever_attached))
 
 
 def announce(database: Database, status: SchedulerStatus, attached: Sequence[DeviceInfo]) -> None:
     """For the holder of the lock. What a worker says of its device replaces any earlier record."""
+    nodes = {device_key(device.name): [node.model_dump() for node in device.nodes] for device in attached}
+    record = {"record": {**status.model_dump(), "nodes": nodes}}
     with database.write() as connection:
-        record = {"record": status.model_dump()}
         connection.execute(
             upsert(connection, scheduler)
             .values(id=1, **record)

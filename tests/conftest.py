@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 pytest_plugins = [
     "pytester",
     "support.postgres",
+    "support.ray_cluster",
     "support.browser",
     "support.server",
 ]

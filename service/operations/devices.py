@@ -96,7 +96,8 @@ def _why_waiting(job: Job, presence: Presence, ahead: int) -> str:
     if not _workers(presence, job.device):
         if status.starting:
             return "the workers are starting"
-        return f"no worker for {job.device}: {status.fault or f'attached are {_names(presence.attached)}'}"
+        others = f"attached are {_names(presence.attached)}" if presence.attached or not status.fault else None
+        return f"no worker for {job.device}: {'; '.join(filter(None, [others, status.fault]))}"
     if status.own_jobs is not None and job.id not in status.own_jobs:
         return "a `warptune tune` or `bench` command is this database's scheduler, and runs only its own jobs"
     return f"{ahead} problem{'s' * (ahead > 1)} ahead on {job.device}" if ahead else f"next on {job.device}"

@@ -1,22 +1,36 @@
-"""The two ways to run a scheduler beside `Operations`. Both start their workers before torch is imported."""
+"""The two ways to run a scheduler beside `Operations`. Local workers start before torch is imported."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
+from warptune.errors import InvalidInput
+from warptune.service.fleet.cluster import joined
+from warptune.service.local_pool import LocalPool
 from warptune.service.operations import Operations
-from warptune.service.pool import LocalPool, PoolFactory
+from warptune.service.pool import PoolFactory
 from warptune.service.scheduler import Scheduler
 
 
 @contextmanager
-def serving(db: str | None = None, kernels: Sequence[str] = (), *, workers: bool = True) -> Iterator[Operations]:
+def serving(
+    db: str | None = None, kernels: Sequence[str] = (), *, workers: bool = True, ray: str | None = None
+) -> Iterator[Operations]:
     """For `warptune serve`: runs every job of the database, as soon as this process gets the scheduler's lock.
 
-    The kernels are loaded before it yields, so a faulty `kernels` source stops the start.
+    The kernels are loaded before it yields, so a faulty `kernels` source stops the start. With `ray`, an address,
+    the workers are that cluster's and not this machine's.
     """
-    opened = scheduling(db, kernels, partial(LocalPool, kernels)) if workers else Operations(db, kernels)
-    with opened as operations:
+    if ray is not None and not workers:
+        raise InvalidInput("give --ray or --no-workers, not both: a replica with no workers needs no cluster", "ray")
+    with ExitStack() as stack:
+        pool: PoolFactory = partial(LocalPool, kernels)
+        if ray is not None:
+            stack.enter_context(joined(ray))
+            from warptune.service.fleet.ray_pool import ray_pool
+
+            pool = ray_pool(kernels)
+        operations = stack.enter_context(scheduling(db, kernels, pool) if workers else Operations(db, kernels))
         operations.catalog.load()
         yield operations
 

@@ -1,6 +1,5 @@
-"""Real worker processes."""
+"""The scheduler on the local pool's real worker processes."""
 
-import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,12 +7,14 @@ import psutil
 import pytest
 from sqlalchemy import select
 from support.server import still_alive
-from support.stored import eventually, python_process
+from support.stored import CARD, eventually, python_process
 
 from warptune.db.tables import tasks
+from warptune.service.local_pool import LocalPool
 from warptune.service.operations import Operations
-from warptune.service.pool import LocalPool
 from warptune.service.scheduler.modes import serving, standalone
+from warptune.tuner.task import WorkerInfo
+from warptune.tuner.worker import Worker
 
 PACED = [str(Path(__file__).parents[1] / "support/paced_kernel.py")]
 SLOW = [{"n": 64, "pause_ms": 30}]
@@ -77,23 +78,17 @@ def test_a_following_command_takes_over_from_a_killed_one(database_url):
         assert "no scheduler is running" in reader.job(theirs.id).waiting
 
 
-def test_a_worker_that_cannot_start_gives_its_reason(tmp_path, new_children):
-    (tmp_path / "broken.py").write_text("raise RuntimeError('no licence file')")
-    changed = threading.Event()
-    pool = LocalPool([str(tmp_path / "broken.py")], changed.set)
-    try:
-        assert changed.wait(120)
-        status = pool.status()
-        assert (status.slots, status.starting) == ([], False)
-        assert "no licence file" in status.fault
-    finally:
-        pool.close()
-    eventually(lambda: not new_children())
+def test_each_gpu_that_the_first_worker_counts_gets_a_worker(monkeypatch):
+    def start(worker, kernels, gpu):
+        worker.gpu = gpu
 
-
-def test_closing_a_pool_that_is_starting_leaves_no_process(new_children):
+    closed = []
+    monkeypatch.setattr(Worker, "__init__", start)
+    monkeypatch.setattr(Worker, "ready", lambda _: WorkerInfo(device=CARD, gpu_count=3, triton="3.6.0"))
+    monkeypatch.setattr(Worker, "has_died", False)
+    monkeypatch.setattr(Worker, "close", lambda worker: closed.append(worker.gpu))
     pool = LocalPool([], lambda: None)
-    eventually(new_children)
+    eventually(lambda: not pool.status().starting)
+    assert [slot.runner.gpu for slot in pool.status().slots] == [0, 1, 2]
     pool.close()
-    assert pool.status().fault is None
-    eventually(lambda: not new_children())
+    assert sorted(closed) == [0, 1, 2]

@@ -6,6 +6,7 @@ import pwd
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -36,8 +37,9 @@ class Postgres:
         options = f"-c listen_addresses= -c unix_socket_directories={self.folder} -c port=5432 -c fsync=off"
         self._run("pg_ctl", "start", "--wait", f"--log={self.folder}/log", "--options", options)
 
-    def stop(self):
-        self._run("pg_ctl", "stop", "--wait", "--mode=fast")
+    def stop(self, mode="fast"):
+        """The mode `immediate` is a crash: the next start recovers from the log."""
+        self._run("pg_ctl", "stop", "--wait", f"--mode={mode}")
 
     def new_database(self):
         name = f"test_{next(self._numbers)}"
@@ -54,17 +56,25 @@ class Postgres:
             raise RuntimeError(f"{program} failed: {ended.stdout}{ended.stderr}")
 
 
+@contextmanager
+def running_postgres(programs):
+    server = Postgres(programs)
+    try:
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+    finally:
+        shutil.rmtree(server.folder)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     if (programs := find_programs()) is None:
         pytest.skip("needs PostgreSQL's server programs, and initdb was not found")
-    server = Postgres(programs)
-    try:
-        server.start()
+    with running_postgres(programs) as server:
         yield server
-        server.stop()
-    finally:
-        shutil.rmtree(server.folder)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

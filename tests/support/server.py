@@ -41,10 +41,11 @@ def still_alive(processes):
 class Server:
     """A context manager. `.url`, `.db`, `.client` (a `Client`) and `.http` (an `httpx.Client`) are ready inside it."""
 
-    def __init__(self, folder, *, db=None, kernels=TEST_KERNELS, workers=True, env=None, port=0):
+    def __init__(self, folder, *, db=None, kernels=TEST_KERNELS, workers=True, env=None, port=0, ray=None):
         self.db = db or f"sqlite:///{folder}/warptune.db"
         self._log = Path(folder) / f"serve-{time.monotonic_ns()}.log"
         options = [f"--port={port}", f"--db={self.db}", *(f"--kernels={source}" for source in kernels)]
+        options += [f"--ray={ray}"] if ray else []
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*SERVE, *options, *([] if workers else ["--no-workers"])],
@@ -73,7 +74,7 @@ class Server:
 
     def __enter__(self):
         try:
-            self.url = wait_until(self._printed_url, "the service to start")
+            self.url = wait_until(self.printed_url, "the service to start")
         except BaseException:
             self.stop(signal.SIGKILL)
             raise
@@ -86,7 +87,7 @@ class Server:
         self.http.close()
         self.stop()
 
-    def _printed_url(self):
+    def printed_url(self):
         assert self.process.poll() is None, f"the service ended:\n{self.log}"
         found = re.search(r"serving at (\S+) ", self.log)
         return found and found[1]

@@ -1,0 +1,57 @@
+"""Kills workers, nodes and schedulers and restarts the database, each in mid-job, and checks that nothing is lost.
+
+    tests/support/loopback_only .venv/bin/python benchmarks/soak.py --kills 100 --seed 0
+
+It starts a Ray cluster and a PostgreSQL of its own, and needs no GPU. The seed chooses each fault, its victim and the
+trial after which it strikes. The exit status is 1 at the first broken promise.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.fleet import FAULTS, Fleet
+from support.postgres import find_programs, running_postgres
+from support.ray_cluster import three_nodes
+
+
+def soak(fleet: Fleet, kills: int, seed: int) -> None:
+    faults = [FAULTS[number % len(FAULTS)] for number in range(kills)]
+    random.Random(seed).shuffle(faults)
+    seconds = defaultdict(list)
+    for number, fault in enumerate(faults, 1):
+        began = time.monotonic()
+        fleet.survive(fault, random.Random(f"{seed}/{number}"))
+        seconds[fault].append(time.monotonic() - began)
+        print(f"{number:4} {fault:18} {seconds[fault][-1]:5.1f} s", flush=True)
+    trials = fleet.audit()
+    for fault, times in sorted(seconds.items()):
+        print(f"{fault}: {len(times)} times, median round {statistics.median(times):.1f} s")
+    print(f"{kills} kills, {len(fleet.acknowledged)} jobs, {trials} trials: all finished, none lost or doubled")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if (programs := find_programs()) is None:
+        parser.error("it needs PostgreSQL's server programs, and initdb was not found")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_postgres(programs) as postgres,
+        three_nodes() as cluster,
+        Fleet(folder, cluster, postgres) as fleet,
+    ):
+        soak(fleet, options.kills, options.seed)
+
+
+if __name__ == "__main__":
+    main()

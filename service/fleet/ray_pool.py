@@ -1,0 +1,91 @@
+"""The pool of a Ray cluster's GPUs."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import ray
+
+from warptune.service.fleet.bundle import Bundle
+from warptune.service.fleet.ray_worker import Machine, RayWorker, Software
+from warptune.service.fleet.software import installed_code
+from warptune.service.kept_pool import KeptPool
+from warptune.service.operations.catalog import Catalog
+from warptune.service.pool import PoolFactory, PoolStatus
+
+log = logging.getLogger(__name__)
+
+# Ray announces no new node, so its list is read this often.
+_LISTING_S = 0.5
+
+
+def ray_pool(kernels: Sequence[str]) -> PoolFactory:
+    """Reads the kernels' files now, so that a node which joins next week runs the code that the service loaded."""
+    Catalog(kernels).load()
+    import triton
+
+    return partial(RayPool, Software(Bundle.pack(kernels), triton.__version__, installed_code()))
+
+
+class RayPool(KeptPool):
+    """One actor for each GPU of each node that Ray holds to be alive. This process must have joined the cluster."""
+
+    def __init__(self, software: Software, on_change: Callable[[], None]) -> None:
+        super().__init__(on_change)
+        self._software = software
+        self._machines: set[Machine] | None = None
+        self._cluster_fault: str | None = None
+        self._has_started = False
+        threading.Thread(target=self._follow_nodes, name="ray-nodes", daemon=True).start()
+
+    def status(self) -> PoolStatus:
+        with self._changed:
+            status = super().status()
+            starting = status.starting or (self._machines is None and not self._cluster_fault)
+            # Requests wait while a pool is starting, and in a fleet some node always is.
+            self._has_started = bool(status.slots) and (self._has_started or not starting)
+            return replace(
+                status, starting=starting and not self._has_started, fault=self._cluster_fault or status.fault
+            )
+
+    def _follow_nodes(self) -> None:
+        while not self._closed:
+            try:
+                self._keep_only(_machines_with_gpus())
+                fault = None if self._machines else "no node of the Ray cluster has a GPU"
+            except Exception as error:
+                fault = f"the Ray cluster does not answer: {error}"
+            with self._changed:
+                if fault != self._cluster_fault and not self._closed:
+                    self._cluster_fault = fault
+                    if fault:
+                        log.warning("%s", fault)
+                    self._on_change()
+                self._changed.wait_for(lambda: self._closed, _LISTING_S)
+
+    def _keep_only(self, machines: set[Machine]) -> None:
+        known = self._machines or set()
+        for machine in known - machines:
+            log.warning("the node %s has left the Ray cluster", machine.name)
+            for index in range(machine.gpus):
+                self._remove_gpu((machine.id, index))
+            self._on_change()
+        for machine in sorted(machines - known, key=lambda machine: machine.name):
+            log.info("starting %d workers on the node %s", machine.gpus, machine.name)
+            for index in range(machine.gpus):
+                self._add_gpu(
+                    (machine.id, index), f"a GPU of {machine.name}", partial(RayWorker, machine, self._software)
+                )
+        self._machines = machines
+
+
+def _machines_with_gpus() -> set[Machine]:
+    machines = set()
+    for node in ray.nodes():  # type: ignore[no-untyped-call]
+        if node["Alive"] and (gpus := int(node["Resources"].get("GPU", 0))):
+            # A node that was given no name is named after its address.
+            named = node["NodeName"] != node["NodeManagerAddress"]
+            machines.add(Machine(node["NodeID"], node["NodeName" if named else "NodeManagerHostname"], gpus))
+    return machines

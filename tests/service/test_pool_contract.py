@@ -1,0 +1,161 @@
+"""What the scheduler may expect of any pool. Both are real, and their workers run kernels in the interpreter."""
+
+import threading
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+import psutil
+import pytest
+from support.ray_cluster import Cluster, is_worker
+from support.server import SUPPORT, still_alive, wait_until
+
+from warptune import Result, Trial
+from warptune.service.local_pool import LocalPool
+from warptune.tuner.task import Task, TaskFailed, WorkerLost
+
+PACED = [str(SUPPORT / "paced_kernel.py")]
+QUICK = Task(kernel="paced", problem={"n": 64}, trials=3)
+SLOW = Task(kernel="paced", problem={"n": 64, "pause_ms": 500}, trials=40)
+
+
+@pytest.fixture(scope="module", params=["local", "ray"])
+def factory_for(request):
+    if request.param == "local":
+        yield lambda kernels: partial(LocalPool, kernels)
+        return
+    with Cluster() as cluster, ExitStack() as stack:
+        cluster.add_node("one")
+        stack.enter_context(cluster.joined())
+        from warptune.service.fleet.ray_pool import ray_pool
+
+        yield ray_pool
+
+
+class Watched:
+    """Reads the status only when the pool says that it has changed."""
+
+    def __init__(self, factory):
+        self._others = set(psutil.Process().children(recursive=True))
+        self._changed = threading.Event()
+        self.pool = factory(self._changed.set)
+
+    def until(self, condition):
+        while not condition(status := self.pool.status()):
+            assert self._changed.wait(200), status
+            self._changed.clear()
+        return status
+
+    def slot(self):
+        [slot] = self.until(lambda status: status.slots).slots
+        return slot
+
+    def processes(self):
+        return list(filter(is_worker, set(psutil.Process().children(recursive=True)) - self._others))
+
+    def kill_worker(self):
+        processes = self.processes()
+        next(process for process in processes if process.parent() not in processes).kill()
+
+
+@contextmanager
+def watched(factory):
+    subject = Watched(factory)
+    with closing(subject.pool):
+        yield subject
+
+
+def kinds(events):
+    return [type(event) for event in events]
+
+
+class TestARunningPool:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def subject(factory_for):
+        with watched(factory_for(PACED)) as subject:
+            assert subject.pool.status().starting
+            yield subject
+
+    def test_a_task_gives_trials_and_then_a_result(self, subject):
+        slot = subject.slot()
+        *trials, result = events = list(slot.runner.run(QUICK))
+        assert kinds(events) == [Trial, Trial, Trial, Result]
+        assert result.config in [trial.config for trial in trials]
+        assert result.provenance.device == slot.device
+        status = subject.pool.status()
+        assert (slot.device.name, status.starting, status.fault) == ("cpu-interpreter", False, None)
+
+    def test_resumed_trials_are_not_repeated(self, subject):
+        runner = subject.slot().runner
+        *earlier, _ = runner.run(QUICK)
+        new, _ = runner.run(QUICK.model_copy(update={"trials": 4, "resumed": earlier}))
+        assert new.config not in [trial.config for trial in earlier]
+
+    def test_a_failed_task_spares_the_worker(self, subject):
+        slot = subject.slot()
+        with pytest.raises(TaskFailed, match="absent"):
+            list(slot.runner.run(Task(kernel="absent", problem={})))
+        assert kinds(slot.runner.run(QUICK))[-1] is Result
+
+    def test_a_cancel_ends_its_task_and_never_the_next(self, subject):
+        runner = subject.slot().runner
+        events = runner.run(SLOW)
+        next(events)
+        runner.cancel()
+        assert Result not in kinds(events)
+        for _ in range(5):
+            runner.cancel()
+            assert kinds(runner.run(QUICK)) == [Trial, Trial, Trial, Result]
+
+    def test_a_task_left_unread_does_not_leak_into_the_next(self, subject):
+        runner = subject.slot().runner
+        with closing(runner.run(SLOW)) as events:
+            next(events)
+        assert [event.problem["pause_ms"] for event in runner.run(QUICK)] == [0] * 4
+
+    def test_a_lost_worker_says_so_and_is_replaced(self, subject):
+        slot = subject.slot()
+        events = slot.runner.run(SLOW)
+        next(events)
+        subject.kill_worker()
+        with pytest.raises(WorkerLost, match="killed by signal 9"):
+            list(events)
+        subject.pool.replace(slot)
+        assert slot not in subject.pool.status().slots
+        assert kinds(subject.slot().runner.run(QUICK))[-1] is Result
+
+    def test_an_idle_worker_that_died_is_replaced_unasked(self, subject):
+        slot = subject.slot()
+        subject.kill_worker()
+        wait_until(lambda: slot not in subject.pool.status().slots, "the slot to go")
+        assert subject.slot() is not slot
+
+    def test_closing_ends_a_run_and_leaves_no_process(self, subject):
+        events = subject.slot().runner.run(SLOW)
+        next(events)
+        processes = subject.processes()
+        subject.pool.close()
+        with pytest.raises(WorkerLost):
+            list(events)
+        assert processes
+        wait_until(lambda: not still_alive(processes), "the workers to end")
+
+
+def test_a_worker_that_cannot_start_gives_its_reason(factory_for, tmp_path):
+    kernel = tmp_path / "licensed.py"
+    kernel.write_text(
+        "import os, runpy\n"
+        f"assert os.getpid() == {psutil.Process().pid}, 'no licence file'\n"
+        f"Paced = runpy.run_path({PACED[0]!r})['Paced']\n"
+    )
+    with watched(factory_for([str(kernel)])) as subject:
+        status = subject.until(lambda status: "no licence file" in (status.fault or ""))
+    assert (status.slots, status.starting) == ([], False)
+    assert f"from {kernel}:" in status.fault
+
+
+def test_closing_a_pool_that_is_starting_leaves_no_process(factory_for):
+    with watched(factory_for([])) as subject:
+        processes = wait_until(subject.processes, "a worker")
+    assert subject.pool.status().slots == []
+    wait_until(lambda: not still_alive(processes), "the worker to end")
