@@ -2,7 +2,7 @@
 
 from warptune._version import VERSION as __version__
 from warptune.client import Client
-from warptune.errors import InvalidInput, NotFound, Unauthorized, Unavailable, WarptuneError
+from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import (
     Answer,
     Device,
@@ -35,6 +35,7 @@ __all__ = [
     "Progress",
     "Provenance",
     "Published",
+    "QueueFull",
     "Resources",
     "Result",
     "Trial",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -9,8 +10,9 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from warptune._retry import Sender
 from warptune._verbs import JobVerbs, all_pages
-from warptune.errors import InvalidInput, NotFound, Unauthorized, Unavailable, WarptuneError
+from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import Answer, DeviceInfo, Job, KernelInfo, Page, Published, Result, Scalar, Trial
 
 _Record = TypeVar("_Record", bound=BaseModel)
@@ -18,9 +20,14 @@ _PAGE_SIZE = 1000
 
 
 class Client(JobVerbs):
-    """Talks to a warptune service. `url` and `token` default to `WARPTUNE_SERVER` and `WARPTUNE_TOKEN`."""
+    """Talks to a warptune service. `url` and `token` default to `WARPTUNE_SERVER` and `WARPTUNE_TOKEN`.
 
-    def __init__(self, url: str | None = None, *, token: str | None = None, timeout: float = 30.0) -> None:
+    A call that loses its connection or finds the service unavailable is repeated for `retry_seconds`.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, timeout: float = 30.0, retry_seconds: float = 10.0
+    ) -> None:
         self.url = (url or os.environ.get("WARPTUNE_SERVER") or "http://127.0.0.1:8000").rstrip("/")
         if not self.url.lower().startswith(("http://", "https://")):
             raise InvalidInput(f"the server's URL must start with http:// or https://, not {self.url!r}", "server")
@@ -32,6 +39,7 @@ class Client(JobVerbs):
             self._http = httpx.Client(base_url=self.url, headers=headers, timeout=timeout)
         except httpx.InvalidURL as error:
             raise InvalidInput(f"{self.url!r} is no valid URL: {error}", "server") from None
+        self._sender = Sender(self._http, retry_seconds)
 
     def job(self, job_id: int) -> Job:
         return self._call(Job, "GET", f"/v1/jobs/{_segment(job_id)}")
@@ -99,7 +107,7 @@ class Client(JobVerbs):
         self.close()
 
     def _submit(self, request: dict[str, object]) -> Job:
-        return self._call(Job, "POST", "/v1/jobs", body=request)
+        return self._call(Job, "POST", "/v1/jobs", body=request, headers={"Idempotency-Key": str(uuid.uuid4())})
 
     def _items(
         self, page_type: type[Page[_Record]], path: str, query: Mapping[str, Scalar], page_size: int = _PAGE_SIZE
@@ -116,8 +124,11 @@ class Client(JobVerbs):
         path: str,
         query: Mapping[str, Scalar] | None = None,
         body: object = None,
+        headers: Mapping[str, str] | None = None,
     ) -> _Record:
-        content, headers = (None, {}) if body is None else (_json(body), {"Content-Type": "application/json"})
+        content = None if body is None else _json(body)
+        if content:
+            headers = {"Content-Type": "application/json", **(headers or {})}
         try:
             request = self._http.build_request(
                 method, path, params=_given(query or {}), content=content, headers=headers
@@ -125,7 +136,7 @@ class Client(JobVerbs):
         except (TypeError, ValueError, httpx.InvalidURL) as error:
             raise InvalidInput(f"the request cannot be sent: {error}") from None
         try:
-            response = self._http.send(request)
+            response = self._sender.send(request)
         except httpx.HTTPError as error:
             raise Unavailable(f"no answer from {self.url}: {error}. Is `warptune serve` running there?") from None
         if not response.is_success:
@@ -174,4 +185,6 @@ def _error_of(response: httpx.Response) -> WarptuneError:
         return Unauthorized(detail)
     if response.status_code == 404:
         return NotFound(detail, field)
+    if response.status_code == 429:
+        return QueueFull(detail)
     return InvalidInput(detail, field) if response.is_client_error else Unavailable(detail)

@@ -28,6 +28,10 @@ class Unavailable(WarptuneError):
     """The service or its database could not be reached, or failed."""
 
 
+class QueueFull(Unavailable):
+    """The job was not queued, as too much work waits already."""
+
+
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the closest one."""
     choices = sorted(known)

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple, cast, get_args
 from sqlalchemy import Connection, Row, func, select, update
 
 from warptune.db.columns import LARGEST_ID, now
-from warptune.db.database import Database, upsert
+from warptune.db.database import Database
 from warptune.db.paging import Window
 from warptune.db.problems import KeyedProblem, store_problems
+from warptune.db.queue_limits import check_room, lock_queue
 from warptune.db.tables import devices, jobs, problems, results, tasks
 from warptune.errors import InvalidInput, NotFound, unknown_name
 from warptune.records import Job, JobRequest, Page, Progress, State, device_key
 
 ACTIVE = ("queued", "running")
+_PROBLEMS_ON_A_PAGE = 20_000
 _JOBS = select(jobs, devices.c.record.label("device_record")).join_from(jobs, devices)
 
 
@@ -40,18 +42,26 @@ def add_job(
         **(retry._asdict() if retry else {}),
     }
     with database.write() as connection:
-        job_id = connection.scalar(upsert(connection, jobs).values(row).on_conflict_do_nothing().returning(jobs.c.id))
-        if job_id is None and retry:
-            return cast(int, _earlier_job(connection, retry))
+        lock_queue(connection)
+        if (job_id := _earlier_job_or_room(connection, retry, len(wanted))) is not None:
+            return job_id
+        job_id = connection.scalar(jobs.insert().values(row).returning(jobs.c.id))
         shared = {"job_id": job_id, "device": row["device"], "state": "queued"}
         problem_ids = dict.fromkeys(store_problems(connection, wanted))
         connection.execute(tasks.insert(), [{**shared, "problem_id": problem_id} for problem_id in problem_ids])
         return cast(int, job_id)
 
 
-def earlier_job(database: Database, retry: Retry) -> int | None:
+def earlier_job_or_room(database: Database, retry: Retry | None, problem_count: int) -> int | None:
+    """The job that this submission made before. If there is none, raises `QueueFull` unless it would fit."""
     with database.read() as connection:
-        return _earlier_job(connection, retry)
+        return _earlier_job_or_room(connection, retry, problem_count)
+
+
+def _earlier_job_or_room(connection: Connection, retry: Retry | None, problem_count: int) -> int | None:
+    if (job_id := _earlier_job(connection, retry) if retry else None) is None:
+        check_room(connection, problem_count)
+    return job_id
 
 
 def _earlier_job(connection: Connection, retry: Retry) -> int | None:
@@ -109,8 +119,21 @@ def list_jobs(database: Database, state: str | None, kernel: str | None, window:
     query = _JOBS.where(*(jobs.c[name] == value for name, value in (("state", state), ("kernel", kernel)) if value))
     with database.read() as connection:
         found = connection.execute(window.narrow(query, jobs.c.id, newest_first=True)).all()
-        rows, following = window.cut(found, lambda row: row.id)
+        rows, following = Window(_fitting(connection, found[: window.limit])).cut(found, lambda row: row.id)
         return Page[Job](items=_records(connection, rows), next=following)
+
+
+def _fitting(connection: Connection, rows: Sequence[Row[Any]]) -> int:
+    """How many of these jobs go on one page: each carries its problems and results."""
+    problem_count = 0
+    sizes = select(tasks.c.job_id, func.count()).where(tasks.c.job_id.in_([row.id for row in rows]))
+    for taken, (_, size) in enumerate(
+        connection.execute(sizes.group_by(tasks.c.job_id).order_by(tasks.c.job_id.desc()))
+    ):
+        problem_count += size
+        if taken and problem_count > _PROBLEMS_ON_A_PAGE:
+            return taken
+    return len(rows)
 
 
 def _records(connection: Connection, rows: Sequence[Row[Any]]) -> list[Job]:

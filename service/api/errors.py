@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from warptune.errors import InvalidInput, NotFound, WarptuneError
+from warptune.errors import InvalidInput, NotFound, QueueFull, WarptuneError
 from warptune.service.fields import LONGEST_ECHO, field_path
 from warptune.web.render import error_page
 
@@ -65,10 +65,14 @@ async def _respond(request: Request, error: Exception) -> Response:
             response = error_response(request, error.status_code, _routing_detail(request, error))
             response.headers.update(error.headers or {})
             return response
+        case QueueFull():
+            response = error_response(request, 429, str(error))
+            response.headers["Retry-After"] = "60"
+            return response
         case ClientDisconnect():
             return error_response(request, 400, "body: the connection closed before its end.", "body")
         case WarptuneError():
-            _log.error("%s %r: %s", request.method, request.scope["path"], error)
+            _log.error("%s", error)
             return error_response(request, 503, str(error))
     return error_response(request, 500, "the service failed on this request. Its log has the cause.")
 

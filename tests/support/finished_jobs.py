@@ -1,0 +1,33 @@
+"""Jobs with their trials, written as the scheduler writes them."""
+
+from support.stored import CARD, result_for
+
+from warptune import Trial
+from warptune.db.jobs import add_job
+from warptune.db.outcomes import record_result, record_trial
+from warptune.db.presence import remember_device
+from warptune.db.problems import KeyedProblem
+from warptune.db.queue import claim
+from warptune.records import JobRequest
+
+
+def keyed(n):
+    return KeyedProblem("tiny", {"n": n}, f'{{"n":{n}}}', "{}", {"n": n})
+
+
+def queue_job(database, sizes, retry=None):
+    with database.write() as connection:
+        remember_device(connection, CARD)
+    return add_job(database, JobRequest(kernel="tiny", problems=[{}]), CARD.name, list(map(keyed, sizes)), retry)
+
+
+def run_job(database, n, trials, *, winner=1, **result):
+    """Block b takes b µs, but each tenth fails. With no `winner` the job is left running."""
+    held = claim(database, queue_job(database, [n]))
+    for block in range(1, trials + 1):
+        outcome = {"status": "ok", "time_us": block} if block % 10 else {"status": "crashed"}
+        record_trial(database, held, Trial(problem={"n": n}, config={"block": block}, **outcome))
+    if winner:
+        won = result_for({"n": n}, {"block": winner}, **{"source": "tuned", **result})
+        record_result(database, held, won, lambda rival: (rival.provenance.measured_at,))
+    return held
