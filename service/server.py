@@ -1,6 +1,7 @@
 """Starts and stops the service: its port, its workers and its HTTP server."""
 
 import errno
+import logging
 import os
 import signal
 import socket
@@ -14,24 +15,27 @@ import uvicorn
 from warptune.errors import InvalidInput, Unavailable
 from warptune.service.api.access import is_loopback
 from warptune.service.api.app import create_app
+from warptune.service.logs import logging_as_set
 from warptune.service.operations import Operations
 from warptune.service.settings import Settings, load_settings
 
 _GRACE_S = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_log = logging.getLogger(__name__)
 
 
 def serve(host: str, port: int, service: AbstractContextManager[Operations]) -> None:
     """Returns after SIGINT or SIGTERM. Unfinished jobs go on at the next start."""
     settings = load_settings()
     with (
+        logging_as_set(settings),
         _listen(host, port, settings) as listener,
         _stop_signal() as stopping,
         service as operations,
     ):
         config = uvicorn.Config(
             create_app(operations, settings, host, stopping),
-            log_level="warning",
+            log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
@@ -56,6 +60,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn waits for open responses, and an event stream stays open until it is told.
         self._stopping.set()
+        _log.info("stopping; unfinished jobs go on at the next start")
         await super().shutdown(sockets)
 
 

@@ -1,5 +1,7 @@
 """The service's settings that come from the environment."""
 
+from typing import Literal
+
 from pydantic import SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -7,10 +9,17 @@ from warptune.errors import InvalidInput
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="WARPTUNE_")
+    model_config = SettingsConfigDict(env_prefix="WARPTUNE_", env_ignore_empty=True)
 
     token: SecretStr | None = None
     read_token: SecretStr | None = None
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @field_validator("log_format", "log_level", mode="before")
+    @classmethod
+    def _in_any_case(cls, word: str) -> str:
+        return word.strip().lower()
 
     @field_validator("token", "read_token")
     @classmethod

@@ -1,6 +1,5 @@
 """Signing in to the dashboard, and out."""
 
-import logging
 import re
 from urllib.parse import parse_qsl
 
@@ -16,7 +15,6 @@ CHALLENGE = {"WWW-Authenticate": 'Bearer realm="warptune"'}
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 router = APIRouter(include_in_schema=False)
-_log = logging.getLogger(__name__)
 
 
 def login_page(request: Request, status: int, next_url: str, error: str | None = None) -> Response:
@@ -45,7 +43,6 @@ async def login(request: Request) -> Response:
         return response
     credentials: Credentials = request.app.state.credentials
     if (access := credentials.access_of_token(form.get("token", "").strip().encode())) is None:
-        _log.warning("sign-in refused", extra={"client": request.client and request.client.host})
         return login_page(request, 401, next_url, "That is not one of this service's tokens.")
     # Behind a TLS proxy, only the browser's word tells that it speaks HTTPS.
     secure = request.headers.get("origin", "").startswith("https://")

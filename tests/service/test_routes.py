@@ -117,7 +117,7 @@ def test_metrics_count_work_and_requests(server, job):
         return sum(sample.value for sample in samples if (sample.name, sample.labels) == (name, labels))
 
     assert read("warptune_jobs", state="succeeded") == len(list(server.client.jobs(state="succeeded")))
-    assert read("warptune_trials", status="ok") >= 6
+    assert read("warptune_trials_total", status="ok") >= 6
     assert read("warptune_workers", device="cpu-interpreter") == 1
     labels = {"method": "GET", "route": "/v1/jobs/{id}", "status": "200"}
     before = read("warptune_http_requests_total", **labels)

@@ -5,6 +5,7 @@ import signal
 import socket
 
 import pytest
+from support.samples import foreign_result
 from support.server import Server, still_alive, wait_until
 
 from warptune import InvalidInput, Unavailable
@@ -61,3 +62,20 @@ def test_it_stops_cleanly_with_a_job_running_and_a_stream_open(tmp_path, send):
     wait_until(lambda: not still_alive(children), "the children to end", timeout=10)
     assert "Traceback" not in server.log
     assert "ERROR" not in server.log
+
+
+def test_a_request_under_way_is_answered_before_it_stops(tmp_path):
+    body = foreign_result().model_dump_json().encode()
+    head = (
+        f"POST /v1/results HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    )
+    with Server(tmp_path, kernels=(), workers=False) as server:
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as connection:
+            reply = connection.makefile("rb")
+            connection.sendall(f"{head}\r\nExpect: 100-continue\r\n\r\n".encode())
+            assert reply.readline() + reply.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
+            server.process.terminate()
+            wait_until(lambda: "stopping" in server.log, "the service to begin its stop")
+            connection.sendall(body)
+            assert reply.readline().startswith(b"HTTP/1.1 201")
+        assert server.process.wait(timeout=30) == 0

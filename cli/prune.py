@@ -1,0 +1,39 @@
+"""`warptune prune`"""
+
+import os
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+from typer import Option
+
+from warptune.cli import _options as options
+from warptune.cli._output import Output
+from warptune.errors import InvalidInput
+
+
+def prune(
+    older_than: Annotated[
+        int, Option(metavar="DAYS", min=0, max=36_500, help="Only jobs that ended at least this long ago.")
+    ],
+    keep: Annotated[
+        int, Option(metavar="N", min=0, help="Trials kept for each problem of a job, for later searches to learn from.")
+    ] = 32,
+    dry_run: Annotated[bool, Option("--dry-run", help="Count, and delete nothing.")] = False,
+    db: options.Database = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Delete most trials of old jobs. Jobs and results are kept."""
+    if os.environ.get("WARPTUNE_SERVER") and not db:
+        raise InvalidInput("prune works on a database, not through WARPTUNE_SERVER. Name the service's with --db.")
+    from warptune.db.database import Database
+    from warptune.db.pruning import prune_trials
+
+    out = Output(as_json)
+    database = Database(db)
+    try:
+        pruned = prune_trials(database, datetime.now(UTC) - timedelta(days=older_than), keep, dry_run=dry_run)
+    finally:
+        database.close()
+    out.document({**pruned._asdict(), "dry_run": dry_run})
+    did = "Would delete" if dry_run else "Deleted"
+    out.line(f"{did} {pruned.deleted:,} of the old jobs' {sum(pruned):,} trials in {database.name}.")
