@@ -22,15 +22,21 @@ _LONGEST_TEXT = 200
 
 def parse_problem(kernel: Kernel, fields: Mapping[str, object]) -> BaseModel:
     """The kernel's own problem object. Values may be text, as a query or a command line gives them."""
+    return parse_with_fields(kernel, fields)[0]
+
+
+def parse_with_fields(kernel: Kernel, fields: Mapping[str, object]) -> tuple[BaseModel, Problem]:
+    """`parse_problem`, and the `problem_fields` of what it gives. Every lookup comes through here."""
     typed = {name: _typed(name, _field(kernel, name), value) for name, value in fields.items()}
     with kernel_code(kernel, "Problem"):
         try:
             problem = _validated(kernel.Problem, typed)
         except ValidationError as error:
             raise _explained(kernel, error) from None
-    for name, value in problem_fields(problem).items():
+    dumped = problem_fields(problem)
+    for name, value in dumped.items():
         _check_storable(name, getattr(problem, name) if value is None else value)
-    return problem
+    return problem, dumped
 
 
 def parse_field(kernel: Kernel, name: str, text: object) -> Scalar:
@@ -47,7 +53,9 @@ def parse_field(kernel: Kernel, name: str, text: object) -> Scalar:
 
 def problem_fields(problem: BaseModel) -> Problem:
     """Every field, with the defaults filled in."""
-    return problem.model_dump(mode="json", by_alias=False, include=set(type(problem).model_fields))
+    dumped: Problem = problem.__pydantic_serializer__.to_python(problem, mode="json", by_alias=False)
+    known = _fields_of(type(problem))
+    return dumped if dumped.keys() == known.keys() else {name: dumped[name] for name in dumped if name in known}
 
 
 def problem_key(problem: BaseModel) -> str:
@@ -73,7 +81,11 @@ def sizes(problem: BaseModel) -> dict[str, int]:
 
 def distance(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
     """How many doublings lie between two sets of sizes."""
-    return math.hypot(*(_doublings(ours.get(name, 0)) - _doublings(theirs.get(name, 0)) for name in {*ours, *theirs}))
+    return math.hypot(*(doublings(ours.get(name, 0)) - doublings(theirs.get(name, 0)) for name in {*ours, *theirs}))
+
+
+def doublings(size: int) -> float:
+    return math.log2(size) if size > 0 else -1 - math.log2(1 - size)
 
 
 def suites(kernel: Kernel) -> dict[str, list[Problem]]:
@@ -90,16 +102,20 @@ def suite(kernel: Kernel, name: str) -> list[Problem]:
     return known[name]
 
 
-def _doublings(size: int) -> float:
-    return math.log2(size) if size > 0 else -1 - math.log2(1 - size)
-
-
 def _validated(schema: type[BaseModel], fields: Mapping[str, object]) -> BaseModel:
     """Pydantic takes a default as written. Validating it too makes leaving a field out the same as giving it."""
+    known = _fields_of(schema)
     problem = schema.model_validate(fields, by_name=True)
-    if len(fields) == len(schema.model_fields):
+    if len(fields) == len(known):
         return problem
-    return schema.model_validate({name: getattr(problem, name) for name in schema.model_fields}, by_name=True)
+    values = vars(problem)
+    return schema.model_validate({name: values[name] for name in known}, by_name=True)
+
+
+@cache
+def _fields_of(schema: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Pydantic's own accessor is slow."""
+    return schema.model_fields
 
 
 @lru_cache(maxsize=16_384)
@@ -120,7 +136,7 @@ def _as_key(fields: Problem) -> str:
 
 
 def _field(kernel: Kernel, name: str) -> FieldInfo:
-    known = kernel.Problem.model_fields
+    known = _fields_of(kernel.Problem)
     if name not in known:
         raise InvalidInput(unknown_name(f"{kernel.name} field", name, known), name)
     return known[name]
@@ -145,23 +161,31 @@ def _size_fields(schema: type[BaseModel]) -> tuple[str, ...]:
 
 def _typed(name: str, field: FieldInfo, value: object) -> object:
     """Mends the two things that Pydantic's lax mode gets wrong here: true is no size, and "2" is `Literal[2]`."""
-    parts = list(_parts(field.annotation))
-    if isinstance(value, bool) and int in parts and bool not in parts:
+    refuses_booleans, choices = _reading_of(field)
+    if refuses_booleans and isinstance(value, bool):
         raise InvalidInput(f"{name} must be an integer, not {spelled(value)}", name)
-    choices = [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]
-    if type(None) in parts and str not in parts:
-        choices.append(None)
     place = index_of(value, choices) if choices and isinstance(value, str) else None
     return value if place is None else choices[place]
 
 
+@cache
+def _reading_of(field: FieldInfo) -> tuple[bool, list[Scalar]]:
+    parts = list(_parts(field.annotation))
+    choices = [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]
+    if type(None) in parts and str not in parts:
+        choices.append(None)
+    return int in parts and bool not in parts, choices
+
+
 def _check_storable(name: str, value: object) -> None:
-    if isinstance(value, float) and not math.isfinite(value):
+    if isinstance(value, int):
+        if abs(value) > _LARGEST_INTEGER:
+            raise InvalidInput(f"{name} is too large: the limit is {_LARGEST_INTEGER}", name)
+    elif isinstance(value, str):
+        if len(value) > _LONGEST_TEXT or not value.isprintable():
+            raise InvalidInput(f"{name} must be printable text of at most {_LONGEST_TEXT} characters", name)
+    elif isinstance(value, float) and not math.isfinite(value):
         raise InvalidInput(f"{name} must be a finite number", name)
-    if isinstance(value, int) and abs(value) > _LARGEST_INTEGER:
-        raise InvalidInput(f"{name} is too large: the limit is {_LARGEST_INTEGER}", name)
-    if isinstance(value, str) and (len(value) > _LONGEST_TEXT or not value.isprintable()):
-        raise InvalidInput(f"{name} must be printable text of at most {_LONGEST_TEXT} characters", name)
 
 
 def _explained(kernel: Kernel, error: ValidationError, field: str | None = None) -> InvalidInput:
