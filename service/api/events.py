@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from warptune.errors import Unavailable
-from warptune.records import Job
+from warptune.records import Job, Trial
 from warptune.service.operations import Operations
 
 END = "end"
@@ -21,6 +21,18 @@ _KEEP_ALIVE_S = 15.0
 
 class EventStream(StreamingResponse):
     media_type = "text/event-stream"
+
+
+def _event_schema(name: str, record: type[BaseModel]) -> dict[str, object]:
+    content = {
+        "contentMediaType": "application/json",
+        "contentSchema": {"$ref": f"#/components/schemas/{record.__name__}"},
+    }
+    fields = {"event": {"const": name}, "data": {"type": "string", **content}, "id": {"type": "string"}}
+    return {"type": "object", "required": ["event", "data"], "properties": fields}
+
+
+EVENT_SCHEMA = {"oneOf": [_event_schema("job", Job), _event_schema("trial", Trial), _event_schema(END, Job)]}
 
 
 async def job_events(

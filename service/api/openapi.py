@@ -6,13 +6,14 @@ from fastapi import FastAPI
 
 from warptune.service.api.access import HEALTH_PATH
 from warptune.service.api.errors import MEDIA_TYPE, ProblemDetails
+from warptune.service.api.events import EVENT_SCHEMA, EventStream
 from warptune.service.api.strict import PROBLEM_PREFIX
 
 _ERROR = {"content": {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
 
 
 def complete_openapi(app: FastAPI, wants_token: bool) -> None:
-    """Adds what FastAPI cannot see: our errors, the token, and the parameters that a kernel defines."""
+    """Adds what FastAPI cannot see: our errors and events, the token, and the parameters that a kernel defines."""
     document = app.openapi()
     schemas = document["components"]["schemas"]
     for unused in ("HTTPValidationError", "ValidationError"):
@@ -25,6 +26,8 @@ def complete_openapi(app: FastAPI, wants_token: bool) -> None:
             responses.pop("422", None)
             responses["4XX"] = {"description": "Refused: `detail` names the field and the remedy", **_ERROR}
             responses["503"] = {"description": "The database or a needed package is not available", **_ERROR}
+            if stream := responses.get("200", {}).get("content", {}).get(EventStream.media_type):
+                stream["schema"] = EVENT_SCHEMA
             if wants_token and path != HEALTH_PATH:
                 operation["security"] = [{"token": []}]
             if PROBLEM_PREFIX in operation:
