@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from sqlalchemy import Connection, exc, text
 
+from warptune.db import schema
 from warptune.db.database import Database
 from warptune.errors import Unavailable
 
@@ -31,7 +32,10 @@ class AdvisoryLock:
     _TAKE = text(f"SELECT pg_try_advisory_lock({_LEAD})")
     _BEGIN_TERM = text(f"SELECT pg_advisory_lock({_TERM})")
     _HOLDER = text(_holders(_LEAD))
-    _IS_OURS = text(f"SELECT EXISTS ({_holders(_LEAD)} INTERSECT {_holders(_TERM)})")
+    # A newer warptune may upgrade the tables while this one runs, or stands by. The lock is then for that one.
+    _NOT_UPGRADED = f"(SELECT version_num = '{schema.HEAD}' FROM {schema.version.name})"
+    _MAY_LEAD = text(f"SELECT {_NOT_UPGRADED}")
+    _IS_OURS = text(f"SELECT EXISTS ({_holders(_LEAD)} INTERSECT {_holders(_TERM)}) AND {_NOT_UPGRADED}")
     _BEGIN_WRITE = text(f"SELECT pg_advisory_xact_lock_shared({_WRITING})")
     # A frozen or vanished predecessor would never end its transaction, nor free the rows that it has locked.
     _END_WRITES = text(f"SELECT pg_terminate_backend(pid) FROM ({_holders(_WRITING)}) AS writers")
@@ -51,6 +55,8 @@ class AdvisoryLock:
         with self._database.faults():
             connection = self._database.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
             try:
+                if not connection.scalar(self._MAY_LEAD):
+                    raise Unavailable(f"a newer warptune has upgraded the database {self._database.name}")
                 if connection.scalar(self._TAKE):
                     self._connection, self._term = connection, secrets.randbits(31)
                     for step in (self._SESSION, self._END_WRITES, self._AWAIT_WRITES, self._BEGIN_TERM):

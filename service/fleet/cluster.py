@@ -13,11 +13,11 @@ from warptune.errors import InvalidInput, Unavailable
 
 _CONNECT_S = 5
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", re.ASCII)
-# Ray's own patience with a port that is not its head's lasts for minutes.
+# Ray's own patience with a wrong port, or on a machine that is no node, lasts for minutes.
 _PATIENCE = {
     "RAY_NUM_REDIS_GET_RETRIES": "2",
     "RAY_py_gcs_connect_timeout_s": "5",
-    "RAY_GCS_SERVER_REQUEST_TIMEOUT_SECONDS": "10",
+    "RAY_gcs_server_request_timeout_seconds": "15",
 }
 
 

@@ -11,8 +11,7 @@ from support.server import SUPPORT, Server, still_alive, wait_until
 
 from warptune import Unavailable
 
-KERNELS = [SUPPORT / "paced_kernel.py"]
-FAULTS = ("kill_worker", "kill_node", "kill_scheduler", "restart_database")
+FAULTS = ("kill_worker", "kill_node", "kill_scheduler", "restart_database", "depose_scheduler")
 _TRIALS = 12
 _PATIENCE_S = 280
 
@@ -20,7 +19,8 @@ _PATIENCE_S = 280
 class Fleet:
     """A context manager: a scheduler, a standby and a replica on one PostgreSQL, and a cluster with two GPU nodes."""
 
-    def __init__(self, folder, cluster, postgres):
+    def __init__(self, folder, cluster, postgres, kernels=(), env=None):
+        self._kernels, self._env = [SUPPORT / "paced_kernel.py", *kernels], cluster.env | (env or {})
         self._folder, self._cluster, self._postgres = folder, cluster, postgres
         self._db = postgres.new_database()
         self._numbers = itertools.count(1)
@@ -40,16 +40,22 @@ class Fleet:
         return self
 
     def __exit__(self, *exception):
+        for server in self._servers:
+            server.process.kill()
         self._stack.close()
 
     @property
     def logs(self):
         return "\n".join(server.log for server in self._servers)
 
+    def wait_for_workers(self, count):
+        self._wait(lambda: all(server.printed_url() for server in self._schedulers.values()), "both schedulers")
+        self._wait(lambda: sum(device.workers for device in self.client.devices()) == count, f"{count} workers")
+
     def survive(self, fault, chance):
         """Strikes in mid-job, and checks that job. A blow that came too late to interrupt a task is struck again."""
         while True:
-            self._wait(self._is_whole, "two workers")
+            self.wait_for_workers(2)
             job = self._submit(problems=2, trials=_TRIALS)
             moment = chance.randint(1, _TRIALS // 2)
             self._wait(lambda job=job, moment=moment: self._fewest_trials(job) >= moment, "trials of both problems")
@@ -63,11 +69,12 @@ class Fleet:
                 return
 
     def audit(self):
-        """Checks every job once more, and that the database has nothing else. Gives the number of trials."""
-        assert sorted(job.id for job in self.client.jobs()) == sorted(self.acknowledged)
+        """Checks its jobs once more, and that the database has no other `paced` one. Counts their trials."""
+        assert sorted(job.id for job in self.client.jobs(kernel="paced")) == sorted(self.acknowledged)
         stored = sum(map(self._check_job, self.acknowledged))
-        assert self._query("SELECT count(*) FROM trials") == [stored]
-        assert self._query("SELECT count(*) FROM results") == self._query("SELECT count(*) FROM tasks")
+        tasks = "SELECT tasks.id FROM tasks JOIN jobs ON jobs.id = job_id WHERE kernel = 'paced'"
+        assert self._query(f"SELECT count(*) FROM trials WHERE task_id IN ({tasks})") == [stored]
+        assert self._query("SELECT count(*) FROM results WHERE kernel = 'paced'") == [len(self._query(tasks))]
         assert "Traceback" not in self.logs, self.logs
         return stored
 
@@ -94,8 +101,8 @@ class Fleet:
         self._postgres.stop(chance.choice(("fast", "immediate")))
         self._postgres.start()
 
-    def restart_database_behind_its_back(self, chance):
-        """The scheduler is frozen until the standby has its lock, and wakes with trials in hand."""
+    def depose_scheduler(self, chance):
+        """It sleeps through a restart of the database, and wakes with trials in hand once the standby has its lock."""
         name = self._leader()
         self._schedulers[name].process.send_signal(signal.SIGSTOP)
         try:
@@ -105,7 +112,7 @@ class Fleet:
             self._schedulers[name].process.send_signal(signal.SIGCONT)
 
     def _start(self, db, **options):
-        server = Server(self._folder, db=db, kernels=KERNELS, **options)
+        server = Server(self._folder, db=db, kernels=self._kernels, env=self._env, **options)
         self._servers.append(server)
         self._stack.callback(server.stop)
         return server
@@ -113,7 +120,7 @@ class Fleet:
     def _start_scheduler(self):
         name = f"scheduler-{next(self._numbers)}"
         db = f"{self._db}&application_name={name}"
-        self._schedulers[name] = self._start(db, ray=self._cluster.address, env=self._cluster.env)
+        self._schedulers[name] = self._start(db, ray=self._cluster.address)
 
     def _leader(self):
         holders = self._query(
@@ -121,10 +128,6 @@ class Fleet:
             f"WHERE classid = {int.from_bytes(b'warp')} AND datname = current_database()"
         )
         return holders[0] if holders else None
-
-    def _is_whole(self):
-        ready = all(server.printed_url() for server in self._schedulers.values())
-        return ready and [device.workers for device in self.client.devices()] == [2]
 
     def _submit(self, problems, trials):
         wanted = [{"n": 64 + next(self._numbers), "pause_ms": 25} for _ in range(problems)]
