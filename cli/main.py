@@ -18,6 +18,7 @@ from warptune.cli.import_ import import_results
 from warptune.cli.jobs import jobs
 from warptune.cli.kernels import kernels
 from warptune.cli.launch import launch
+from warptune.cli.prune import prune
 from warptune.cli.replay import replay
 from warptune.cli.selftest import selftest
 from warptune.cli.serve import serve
@@ -32,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for verb in (serve, tune, bench, best, jobs, wait, cancel, devices, kernels, launch, selftest, replay, export):
+for verb in (serve, tune, bench, best, jobs, wait, cancel, devices, kernels, launch, selftest, replay, export, prune):
     app.command()(verb)
 app.command("import")(import_results)
 app.command("compile")(compile_kernel)
