@@ -1,9 +1,11 @@
 """What the scheduler may expect of any pool. Both are real, and their workers run kernels in the interpreter."""
 
+import math
 import threading
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
+import joblib
 import psutil
 import pytest
 from support.ray_cluster import Cluster, is_worker
@@ -18,17 +20,25 @@ QUICK = Task(kernel="paced", problem={"n": 64}, trials=3)
 SLOW = Task(kernel="paced", problem={"n": 64, "pause_ms": 500}, trials=40)
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as running, running.joined():
+        running.add_node("one")
+        yield running
+
+
+def ray_pool(kernels):
+    from warptune.service.fleet import ray_pool  # It imports Ray, which `cluster` must do first.
+
+    return ray_pool.ray_pool(kernels)
+
+
 @pytest.fixture(scope="module", params=["local", "ray"])
 def factory_for(request):
     if request.param == "local":
-        yield lambda kernels: partial(LocalPool, kernels)
-        return
-    with Cluster() as cluster, ExitStack() as stack:
-        cluster.add_node("one")
-        stack.enter_context(cluster.joined())
-        from warptune.service.fleet.ray_pool import ray_pool
-
-        yield ray_pool
+        return lambda kernels: partial(LocalPool, kernels)
+    request.getfixturevalue("cluster")
+    return ray_pool
 
 
 class Watched:
@@ -159,3 +169,30 @@ def test_closing_a_pool_that_is_starting_leaves_no_process(factory_for):
         processes = wait_until(subject.processes, "a worker")
     assert subject.pool.status().slots == []
     wait_until(lambda: not still_alive(processes), "the worker to end")
+
+
+def test_on_ray_each_gpu_gets_a_worker_once_it_is_free(cluster, monkeypatch):
+    from ray import get, util
+
+    def hold_a_gpu():
+        get((group := util.placement_group([{"GPU": 1}])).ready())
+        return group
+
+    monkeypatch.setattr("warptune.service.fleet.ray_worker._PLACEMENT_S", 0.5)
+    of_one = hold_a_gpu()
+    cluster.add_node("pair", gpus=2)
+    of_pair = hold_a_gpu()
+    with watched(ray_pool([])) as subject:
+        assert subject.slot().node.name == "pair"
+        assert "another Ray job may hold it" in subject.pool.status().fault
+        util.remove_placement_group(of_pair)
+        [device] = subject.until(lambda status: len(status.slots) == 2).attached(())
+        assert [(node.name, node.workers) for node in device.nodes] == [("pair", 2)]
+        settings = [worker.environ() for worker in cluster.workers()]
+        assert len({each["CUDA_VISIBLE_DEVICES"] for each in settings}) == 2
+        assert [int(each["LOKY_MAX_CPU_COUNT"]) for each in settings] == [math.ceil(joblib.cpu_count() / 2)] * 2
+        cluster.kill_node("pair")
+        cluster.kill_node("one")
+        assert not subject.until(lambda status: status.fault == "no node of the Ray cluster has a GPU").slots
+    util.remove_placement_group(of_one)
+    cluster.add_node("one")
