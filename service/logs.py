@@ -65,7 +65,9 @@ def _time_of(record: logging.LogRecord) -> str:
 
 
 def _fields_of(record: logging.LogRecord) -> dict[str, object]:
-    return {name: value for name, value in vars(record).items() if name not in _NOT_FIELDS and value is not None}
+    # Ray adds a private field to every record.
+    given = {name: value for name, value in vars(record).items() if value is not None and not name.startswith("_")}
+    return {name: value for name, value in given.items() if name not in _NOT_FIELDS}
 
 
 def _quoted(value: object) -> str:

@@ -72,7 +72,7 @@ def test_the_log_is_json_and_holds_no_secret(guarded):
 @given(st.text(st.characters(codec=None)))
 def test_no_text_makes_a_second_event(text):
     error = ValueError(text)
-    record = logging.makeLogRecord({"msg": "%s", "args": (text,), "levelname": "ERROR", "device": text})
+    record = logging.makeLogRecord({"msg": "%s", "args": (text,), "levelname": "ERROR", "device": text, "_private": 1})
     record.exc_info = (ValueError, error, None)
     (line,) = JsonLines().format(record).splitlines()
     assert json.loads(line).keys() == {"time", "level", "logger", "message", "device", "exception"}
