@@ -71,6 +71,7 @@ class KeptPool:
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            self._changed.notify_all()
             keys = list(self._gpus)
         for key in keys:
             self._remove_gpu(key)

@@ -81,4 +81,6 @@ def _explained(error: Exception, address: str) -> str:
         )
     if "Could not find any running Ray instance" in reason:
         return "none runs on this machine. Run `ray start` first."
+    if "Failed to connect to GCS" in reason:
+        return "no Ray head answers there. Give the --port of `ray start --head`, not its dashboard's."
     return reason

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Ray announces no new node, so its list is read this often.
 _LISTING_S = 0.5
+_STOP_PATIENCE_S = 5.0
 
 
 def ray_pool(kernels: Sequence[str]) -> PoolFactory:
@@ -38,7 +39,8 @@ class RayPool(KeptPool):
         self._machines: set[Machine] | None = None
         self._cluster_fault: str | None = None
         self._has_started = False
-        threading.Thread(target=self._follow_nodes, name="ray-nodes", daemon=True).start()
+        self._follower = threading.Thread(target=self._follow_nodes, name="ray-nodes", daemon=True)
+        self._follower.start()
 
     def status(self) -> PoolStatus:
         with self._changed:
@@ -49,6 +51,11 @@ class RayPool(KeptPool):
             return replace(
                 status, starting=starting and not self._has_started, fault=self._cluster_fault or status.fault
             )
+
+    def close(self) -> None:
+        super().close()
+        # It must not be inside Ray as this process leaves the cluster, but a dead head would hold it for long.
+        self._follower.join(_STOP_PATIENCE_S)
 
     def _follow_nodes(self) -> None:
         while not self._closed:

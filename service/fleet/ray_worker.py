@@ -100,7 +100,7 @@ class RayWorker:
             result = Result.model_validate(content)
             result.provenance.node = self._machine.name
             return result
-        raise TaskFailed(content) if kind == "failed" else WorkerLost(f"on {self._machine.name}, {content}")
+        raise (TaskFailed if kind == "failed" else WorkerLost)(f"on {self._machine.name}, {content}")
 
     def _outcome(self, call: Future[Any]) -> Any:
         wait([call, self._closed], return_when=FIRST_COMPLETED)

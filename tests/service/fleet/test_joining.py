@@ -65,4 +65,4 @@ def test_a_port_that_is_not_rays_is_given_up_and_no_later_call_starts_a_cluster(
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         ended = Command(tmp_path, program=(sys.executable, "-c", code), env=ray_environment(tmp_path) | brief)(address)
-    assert f"the Ray cluster at {address} cannot be joined" in ended.stdout
+    assert f"the Ray cluster at {address} cannot be joined: no Ray head answers there" in ended.stdout
