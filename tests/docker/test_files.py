@@ -41,6 +41,10 @@ def ray_groups():
     return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
 
 
+def test_the_dockerfile_passes_hadolint():
+    output_of(BIN / "hadolint", "--failure-threshold=style", DOCKER / "Dockerfile")
+
+
 def test_the_image_names_its_user_by_number():
     # Kubernetes' `runAsNonRoot` refuses a name.
     assert int(instruction("USER")) > 0
