@@ -43,6 +43,9 @@ def jobs(
     out.table(
         [">job", "state", "mode", "kernel", "device", ">results", ">trials", "created"], map(_row, listed[:limit])
     )
+    for job in listed[:limit]:
+        if job.waiting:
+            out.line(f"Job {job.id} waits: {job.waiting}")
     if len(listed) > limit:
         out.line("--limit shows older jobs.")
 

@@ -61,7 +61,7 @@ class Registry:
         return iter(self._kernels.values())
 
     def _load(self, origin: str | importlib.metadata.EntryPoint) -> None:
-        source = str(_file_of(origin) or origin) if isinstance(origin, str) else None
+        source = str(file_of(origin) or origin) if isinstance(origin, str) else None
         for found in _classes_in(_imported(origin) if isinstance(origin, str) else origin.load()):
             if issubclass(found, Kernel):
                 self._add(found, source)
@@ -80,13 +80,13 @@ class Registry:
             raise InvalidInput(f"the name {kernel_class.name!r} is taken by {type(taken).__qualname__}")
 
 
-def _file_of(source: str) -> Path | None:
+def file_of(source: str) -> Path | None:
     """None for a module's name."""
     return Path(source).expanduser().resolve() if source.endswith(".py") or "/" in source else None
 
 
 def _imported(source: str) -> ModuleType:
-    if (path := _file_of(source)) is None:
+    if (path := file_of(source)) is None:
         if "" not in sys.path:
             sys.path.append("")
         return importlib.import_module(source)

@@ -19,13 +19,13 @@ class Sources:
 
 def find_sources(sources: Sequence[str]) -> Sources:
     """The kernels must be loaded already, so that names resolve as they did for them."""
-    from warptune.kernels.registry import _file_of
+    from warptune.kernels.registry import file_of
 
-    files = [path for source in sources if (path := _file_of(source))]
-    modules = [place for source in sources if not _file_of(source) for place in places_of(source)]
+    files = [path for source in sources if (path := file_of(source))]
+    modules = [place for source in sources if not file_of(source) for place in places_of(source)]
     folders = {place.parent for place in (*files, *modules) if not _is_installed(place)}
     return Sources(
-        [str(_file_of(source) or source) for source in sources],
+        [str(file_of(source) or source) for source in sources],
         list(dict.fromkeys(place.parent for place in modules)),
         _with_imports([*files, *modules, *_loaded_from(folders)], folders),
     )
