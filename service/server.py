@@ -57,6 +57,11 @@ class _Server(uvicorn.Server):
         else:
             print(f"warptune is serving at {self._url} (Ctrl+C stops it)", flush=True)
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # While it serves, uvicorn takes the signals, and would sit out a second SIGTERM.
+        _die_on_next_signal()
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn waits for open responses, and an event stream stays open until it is told.
         self._stopping.set()
@@ -70,8 +75,7 @@ def _stop_signal() -> Iterator[threading.Event]:
     stopping = threading.Event()
 
     def stop(number: int, frame: FrameType | None) -> None:
-        for each in _STOP_SIGNALS:
-            signal.signal(each, signal.SIG_DFL)
+        _die_on_next_signal()
         stopping.set()
 
     previous = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
@@ -80,6 +84,11 @@ def _stop_signal() -> Iterator[threading.Event]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _die_on_next_signal() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _listen(host: str, port: int, settings: Settings) -> socket.socket:

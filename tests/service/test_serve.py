@@ -5,7 +5,6 @@ import signal
 import socket
 
 import pytest
-from support.samples import foreign_result
 from support.server import Server, still_alive, wait_until
 
 from warptune import InvalidInput, Unavailable
@@ -64,8 +63,9 @@ def test_it_stops_cleanly_with_a_job_running_and_a_stream_open(tmp_path, send):
     assert "ERROR" not in server.log
 
 
-def test_a_request_under_way_is_answered_before_it_stops(tmp_path):
-    body = foreign_result().model_dump_json().encode()
+@pytest.mark.parametrize(("signals", "answer", "status"), [(1, b"HTTP/1.1 422", 0), (2, b"", -signal.SIGTERM)])
+def test_a_request_under_way_is_answered_unless_a_second_signal_comes(tmp_path, signals, answer, status):
+    body = b"{}"
     head = (
         f"POST /v1/results HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     )
@@ -76,6 +76,9 @@ def test_a_request_under_way_is_answered_before_it_stops(tmp_path):
             assert reply.readline() + reply.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
             server.process.terminate()
             wait_until(lambda: "stopping" in server.log, "the service to begin its stop")
-            connection.sendall(body)
-            assert reply.readline().startswith(b"HTTP/1.1 201")
-        assert server.process.wait(timeout=30) == 0
+            if signals == 2:
+                server.process.terminate()
+            else:
+                connection.sendall(body)
+            assert reply.read(12) == answer
+        assert server.process.wait(timeout=30) == status
