@@ -84,11 +84,13 @@ def seed(url: str, results: int, trials: int = 0) -> None:
     if tuned > results:
         raise SystemExit(f"{trials:,} trials need at least {tuned:,} results")
     database, chance = Database(url), random.Random(1)
-    with database.write() as connection:
+    with database.engine.connect() as connection:
         if connection.scalar(select(tables.problems.c.id).limit(1)):
             raise SystemExit(f"{database.name} is not empty")
-        if database.is_sqlite:
-            connection.exec_driver_sql("PRAGMA cache_size = -1000000")
+        if database.is_sqlite:  # The next to open it goes back to the write-ahead log.
+            connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
+            connection.exec_driver_sql("PRAGMA cache_size = -2000000")
+    with database.write() as connection:
         for device in DEVICES:
             remember_device(connection, device)
         source, rows = cases(), defaultdict[str, list[dict[str, Any]]](list)
@@ -173,7 +175,7 @@ def _add_result(rows: _Rows, number: int, case: Case, chance: random.Random, tun
     rows["results"].append({"id": number, "task_id": number if tuned else None, **shared, **own, "record": record})
     rows["figures"].append({"id": number, "result": result})
     version = {"triton": origin.triton, "fingerprint": code}
-    rows["winners"].append({"result_id": number, **shared, **version, "sizes": sizes, "config": config})
+    rows["winners"].append({"result_id": number, **shared, **version, "problem": keys.fields, "config": config})
     return record
 
 

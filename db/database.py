@@ -39,6 +39,7 @@ class Database:
         # SQLite's writers wait for each other by sleeping; threads do better in a queue.
         self._writer = threading.Lock() if self.is_sqlite else nullcontext()
         self._guard: Callable[[Connection], None] | None = None
+        self._dedicated: list[Any] = []
         try:
             self._bring_up_to_date()
         except BaseException:
@@ -77,7 +78,7 @@ class Database:
             yield
         except (exc.IntegrityError, exc.DataError):
             raise  # A broken rule is a bug, and trying again would not help.
-        except (exc.DBAPIError, exc.TimeoutError, sqlite3.Error) as error:
+        except (exc.DBAPIError, exc.TimeoutError, self.engine.dialect.loaded_dbapi.Error) as error:
             reason = " ".join(str(getattr(error, "orig", error)).split())
             raise Unavailable(f"the database {self.name} cannot be used: {reason}") from error
 
@@ -85,7 +86,20 @@ class Database:
         with self.read() as connection:
             connection.execute(select(schema.version))
 
+    def dedicated(self) -> Any:
+        """A driver's connection outside the pool, on which each statement is a transaction. `close` closes it."""
+        with self.faults():
+            pooled = self.engine.raw_connection()
+        connection: Any = pooled.driver_connection
+        pooled.detach()
+        if not self.is_sqlite:
+            connection.autocommit = True
+        self._dedicated.append(pooled)
+        return connection
+
     def close(self) -> None:
+        while self._dedicated:
+            self._dedicated.pop().invalidate()
         self.engine.dispose()
 
     def _bring_up_to_date(self) -> None:

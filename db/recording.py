@@ -69,14 +69,14 @@ def publish_results(
 def add_results(connection: Connection, arrivals: Sequence[NewResult], standing: Standing) -> None:
     _take_turn(connection)
     problem_ids = {arrival.problem_id for arrival in arrivals}
-    query = select(problems.c.id, problems.c.family, problems.c.sizes).where(problems.c.id.in_(problem_ids))
-    problem_of = {row.id: row for row in connection.execute(query)}
+    query = select(problems.c.id, problems.c.family).where(problems.c.id.in_(problem_ids))
+    family_of = {row.id: row.family for row in connection.execute(query)}
     rows = [
         {
             "task_id": arrival.task_id,
             "problem_id": arrival.problem_id,
             "device": arrival.device,
-            "family": problem_of[arrival.problem_id].family,
+            "family": family_of[arrival.problem_id],
             **arrival.result.model_dump(include={"kernel", "source", "eligible", "time_us"}),
             "measured_at": arrival.result.provenance.measured_at,
             "digest": arrival.identity,
@@ -103,12 +103,12 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
                 **dict(zip(_PLACE, place, strict=True)),
                 **{name: row[name] for name in ("family", "source", "measured_at", "eligible")},
                 "result_id": result_id,
-                "sizes": problem_of[arrival.problem_id].sizes,
+                "problem": result.problem,
                 "config": result.config,
             }
     if crowned:
         crown = upsert(connection, winners)
-        changes = {name: crown.excluded[name] for name in ("result_id", "sizes", "config", "source", "measured_at")}
+        changes = {name: crown.excluded[name] for name in ("result_id", "problem", "config", "source", "measured_at")}
         connection.execute(crown.on_conflict_do_update(index_elements=_PLACE, set_=changes), list(crowned.values()))
     add_to_tallies(connection, "results", Counter(arrival.result.source for arrival in arrivals))
 

@@ -194,7 +194,7 @@ winners = Table(
     Column("family", SafeText, nullable=False),
     Column("result_id", Id, nullable=False),
     # What ranks the result, repeated here so that a family's winners are read without their records.
-    Column("sizes", Json, nullable=False),
+    Column("problem", Json, nullable=False),
     Column("config", Json, nullable=False),
     Column("source", SafeText, nullable=False),
     Column("measured_at", Moment, nullable=False),
@@ -203,7 +203,7 @@ winners = Table(
     CheckConstraint("eligible", name="eligible"),
     ForeignKeyConstraint(["result_id", "eligible"], ["results.id", "results.eligible"]),
     UniqueConstraint("result_id", name="winners_once"),
-    Index("winners_by_family", "family", "device"),
+    Index("winners_by_family", "family", "device", "result_id"),
 )
 
 # One narrow row for each result, for the dashboard. A speed is null where it is unknown, and in the interpreter.

@@ -1,7 +1,4 @@
-"""What lookups read."""
-
-from collections import defaultdict
-from collections.abc import Collection
+"""The winners of one problem."""
 
 from sqlalchemy import ColumnElement, exists, select
 
@@ -21,22 +18,9 @@ def winners_of_id(database: Database, problem_id: int, device: str) -> list[Resu
     return _read(database, winners.c.problem_id == problem_id, winners.c.device == device)
 
 
-def family_sizes(database: Database, problem: KeyedProblem, device: str) -> list[dict[int, dict[str, int]]]:
-    """For each Triton version and fingerprint, the sizes of the family's winners by result id."""
-    query = (
-        select(winners.c.triton, winners.c.fingerprint, winners.c.result_id, problems.c.sizes)
-        .join_from(winners, problems)
-        .where(winners.c.family == problem.family, winners.c.device == device_key(device))
-    )
-    versions: dict[tuple[str, str], dict[int, dict[str, int]]] = defaultdict(dict)
+def result_by_id(database: Database, result_id: int) -> Result:
     with database.read() as connection:
-        for triton, fingerprint, result_id, sizes in connection.execute(query):
-            versions[triton, fingerprint][result_id] = sizes
-    return list(versions.values())
-
-
-def winners_by_id(database: Database, result_ids: Collection[int]) -> list[Result]:
-    return _read(database, winners.c.result_id.in_(result_ids))
+        return Result.model_validate(connection.scalar(select(results.c.record).where(results.c.id == result_id)))
 
 
 def devices_with_results(database: Database, kernel: str) -> list[str]:

@@ -1,7 +1,8 @@
 """The one rule that says which stored result answers for a problem."""
 
 from collections.abc import Collection, Iterable
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import triton as installed_triton
 from pydantic import BaseModel
@@ -9,9 +10,9 @@ from pydantic import BaseModel
 from warptune.errors import InvalidInput
 from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.kernel import Kernel
-from warptune.kernels.problems import distance, family_key, parse_problem, problem_fields, problem_key, sizes
+from warptune.kernels.problems import distance, family_key, parse_problem, problem_fields, sizes
 from warptune.kernels.space import Space
-from warptune.records import Answer, Device, Match, Result, device_key
+from warptune.records import Answer, Config, Device, Match, Result, Source, device_key
 
 _TRUST = {"tuned": 2, "published": 1, "imported": 1, "shipped": 0, "bench": -1}
 # By (same problem, fresh): the place in the order of preference, and what the answer is called.
@@ -21,14 +22,59 @@ _MATCHES: dict[tuple[bool, bool], tuple[int, Match]] = {
     (False, True): (2, "nearest"),
     (False, False): (3, "stale"),
 }
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
 
-def standing(result: Result) -> tuple[int, datetime]:
+class Version(NamedTuple):
+    triton: str
+    fingerprint: str
+
+
+class Rank(NamedTuple):
+    """The least answers. No two winners have the same rank, so their order in storage does not matter."""
+
+    place: int
+    distance: float
+    distrust: int
+    age: int
+    sizes: list[tuple[str, int]]
+    version: Version
+    match: Match
+
+
+def standing(result: Result) -> tuple[int, int]:
     """Orders results for one problem; the greatest serves.
 
     Times from different runs cannot be compared, but a newer search raced the older winner, so the newest stands.
     """
-    return _TRUST[result.source], result.provenance.measured_at
+    return standing_of(result.source, result.provenance.measured_at)
+
+
+def standing_of(source: Source, measured_at: datetime) -> tuple[int, int]:
+    return _TRUST[source], (measured_at - _EPOCH) // _MICROSECOND
+
+
+def rank(ours: dict[str, int], theirs: dict[str, int], stands: tuple[int, int], version: Version, fresh: bool) -> Rank:
+    """Of a legal result, by its sizes and ours. Within a family, the sizes tell the problems apart."""
+    place, match = _MATCHES[ours == theirs, fresh]
+    away = 0.0 if ours == theirs else distance(ours, theirs)
+    return Rank(place, away, -stands[0], -stands[1], sorted(theirs.items()), version, match)
+
+
+class Caller(NamedTuple):
+    """Whose versions count as fresh. None means our own."""
+
+    triton: str | None = None
+    fingerprints: Collection[str] | None = None
+
+    @property
+    def triton_version(self) -> str:
+        return self.triton or str(installed_triton.__version__)
+
+    def has(self, version: Version, kernel: Kernel, problem: BaseModel, config: Config) -> bool:
+        if version.triton != self.triton_version:
+            return False
+        return version.fingerprint in (self.fingerprints or [fingerprint(kernel, problem, config)])
 
 
 def choose(
@@ -41,7 +87,7 @@ def choose(
 ) -> Answer:
     """The best legal config among `results`. `triton` and `fingerprints` are the caller's; None means our own."""
     space = Space(kernel, problem, device)
-    family, key, own_sizes = family_key(problem), problem_key(problem), sizes(problem)
+    family, own_sizes = family_key(problem), sizes(problem)
     ranked = []
     for result in results:
         if not result.eligible or result.kernel != kernel.name or device_key(result.device) != device_key(device.name):
@@ -53,15 +99,14 @@ def choose(
         config = space.upgraded(result.config)
         if family_key(theirs) != family or space.rejects(config):
             continue
-        current = fingerprints or [fingerprint(kernel, problem, config)]
-        fresh = result.provenance.triton == (triton or installed_triton.__version__)
-        place, match = _MATCHES[problem_key(theirs) == key, fresh and result.provenance.fingerprint in current]
-        trust, measured_at = standing(result)
-        order = (place, distance(own_sizes, sizes(theirs)), -trust, -measured_at.timestamp(), problem_key(theirs))
-        ranked.append((order, match, config, result))
+        version = Version(result.provenance.triton, result.provenance.fingerprint)
+        fresh = Caller(triton, fingerprints).has(version, kernel, problem, config)
+        ranked.append((rank(own_sizes, sizes(theirs), standing(result), version, fresh), config, result))
 
     fields = problem_fields(problem)
     if not ranked:
         return Answer(kernel=kernel.name, problem=fields, device=device.name, config=space.default(), match="default")
-    _, match, config, result = min(ranked, key=lambda entry: entry[0])
-    return Answer(kernel=kernel.name, problem=fields, device=device.name, config=config, match=match, result=result)
+    best, config, result = min(ranked, key=lambda entry: entry[0])
+    return Answer(
+        kernel=kernel.name, problem=fields, device=device.name, config=config, match=best.match, result=result
+    )

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from warptune.records import Answer, Page, Published, Result
 from warptune.service.api.parameters import Paging, Service
+from warptune.service.api.quick_lookups import read_lookup
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
 
 router = APIRouter(prefix="/v1", tags=["results"], route_class=StrictRoute)
@@ -23,11 +24,11 @@ def best_config(
     opaque: Annotated[str | None, Query(alias="_problem", description="The problem as a JSON object")] = None,
 ) -> Answer:
     """The config to use for a problem, and how well it is known to fit."""
-    problem = {name: value for name, value in request.query_params.items() if name != "device" and name[:1] != "_"}
-    if opaque is not None:
-        problem["_problem"] = opaque
-    given = [fingerprint for fingerprint in fingerprints.split(",") if fingerprint]
-    return service.best(kernel, problem, device=device, triton=triton, fingerprints=given)
+    problem, _, (_, given) = read_lookup(request.query_params)
+    return service.best(kernel, problem, device=device, triton=triton, fingerprints=given or ())
+
+
+LOOKUP_ROUTE = router.routes[-1]
 
 
 @router.get("/results", openapi_extra={PROBLEM_PREFIX: _FILTER_PREFIX})

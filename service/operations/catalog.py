@@ -1,4 +1,4 @@
-"""The kernels of this process. Loading them imports torch, so it waits until one is needed."""
+"""The kernels of this process, and its index of their winners. Loading them imports torch, so it waits for a need."""
 
 import json
 import threading
@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from warptune.db.problems import KeyedProblem
 from warptune.db.recording import Standing
 from warptune.records import KernelInfo, Scalar
+from warptune.service.operations.shelves import Shelves
 from warptune.tuner.platform import require_triton
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Catalog:
 
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._sources = tuple(sources)
+        self.shelves = Shelves()
         self._loading = threading.Lock()
         self._registry: Registry | None = None
         self._descriptions: dict[tuple[str, bool], KernelInfo] = {}
@@ -38,7 +40,7 @@ class Catalog:
             return self._registry
 
     def get(self, name: str) -> "Kernel":
-        return self.load().get(name)
+        return (self._registry or self.load()).get(name)
 
     def descriptions(self) -> list[KernelInfo]:
         return [self.description(kernel.name, detail=False) for kernel in self.load()]

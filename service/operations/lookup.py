@@ -1,25 +1,20 @@
 """Answers a lookup from the stored winners."""
 
 import json
-import math
-from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, get_args
 
-from pydantic import BaseModel
-
 from warptune.db.database import Database
-from warptune.db.winners import devices_with_results, family_sizes, winners_by_id, winners_of
+from warptune.db.winners import devices_with_results, result_by_id, winners_of
 from warptune.errors import InvalidInput
 from warptune.records import Answer, Device, Problem, Result, Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.checks import check_name, check_storable
 
 if TYPE_CHECKING:
-    from warptune.kernels.kernel import Kernel
+    from warptune.kernels.question import Question
 
 LARGEST_PROBLEM_BYTES = 2**14
-_BATCH = 32
 
 
 def look_up(
@@ -32,7 +27,7 @@ def look_up(
     fingerprints: list[str] | None,
 ) -> Answer:
     """The device is found last, as that may wait for workers."""
-    fields = _unwrapped(fields)
+    fields = unwrapped(fields)
     if is_opaque(name):
         check_name(name, "kernel", 200)
         standing = catalog.standing()
@@ -48,50 +43,30 @@ def look_up(
             answer.config, answer.match = answer.result.config, "exact" if is_fresh(answer.result) else "stale"
     else:
         kernel = catalog.get(name)
-        from warptune.kernels.problems import parse_problem
+        from warptune.kernels.lookup import Caller
+        from warptune.kernels.question import Question
 
-        problem = parse_problem(kernel, fields)
-        answer = best_stored(database, kernel, problem, find_device(), triton, fingerprints)
+        answer = best_stored(database, catalog, Question(kernel, fields, find_device, Caller(triton, fingerprints)))
     if answer.match == "default":
         answer.devices_with_results = devices_with_results(database, name)
     return answer
 
 
-def best_stored(
-    database: Database,
-    kernel: "Kernel",
-    problem: BaseModel,
-    device: Device,
-    triton: str | None = None,
-    fingerprints: list[str] | None = None,
-) -> Answer:
-    """What `choose` would say of the whole family, from as few results as that takes."""
+def best_stored(database: Database, catalog: Catalog, question: "Question") -> Answer:
+    """What `choose` would say of all winners. The problem's own come first, so that a command need load no shelf."""
     from warptune.kernels.lookup import choose
-    from warptune.kernels.problems import distance
 
-    def among(results: list[Result]) -> Answer:
-        return choose(kernel, problem, device, results, triton, fingerprints)
-
-    def nearest_legal(sizes: dict[int, dict[str, int]]) -> list[Result]:
-        by_distance = sorted((distance(keys.sizes, theirs), result_id) for result_id, theirs in sizes.items())
-        start = 0
-        while start < len(by_distance):
-            # Results at one distance stay in one batch, as `choose` breaks their ties.
-            farthest = by_distance[min(start + _BATCH, len(by_distance)) - 1][0]
-            end = bisect_right(by_distance, (farthest, math.inf))
-            if found := among(winners_by_id(database, [result_id for _, result_id in by_distance[start:end]])).result:
-                return [found]
-            start = end
-        return []
-
-    keys = keyed(kernel, problem)
-    if (answer := among(winners_of(database, keys, device.name))).result:
-        return answer
-    # The results of one version are all fresh or all stale, so only its nearest legal one can win.
-    return among([found for sizes in family_sizes(database, keys, device.name) for found in nearest_legal(sizes)])
+    kernel, problem, device = question.kernel, question.problem, question.device
+    if own := winners_of(database, keyed(kernel, problem), device.name):
+        answer = choose(kernel, problem, device, own, *question.caller)
+        if answer.result:
+            return answer
+    catalog.shelves.follow(database)
+    pick = catalog.shelves.place_of(question).current(database, question).pick(question)
+    return choose(kernel, problem, device, [result_by_id(database, pick.result_id)] if pick else [], *question.caller)
 
 
-def _unwrapped(fields: Mapping[str, Scalar]) -> Problem:
+def unwrapped(fields: Mapping[str, Scalar]) -> Problem:
     if "_problem" not in fields:
         check_storable(dict(fields), "problem", LARGEST_PROBLEM_BYTES)
         return dict(fields)

@@ -28,13 +28,13 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         raise TaskFailed(
             f"the process that schedules this database has not loaded the kernel; start it with --kernels FILE. {error}"
         ) from None
-    from warptune.kernels.problems import parse_problem
+    from warptune.kernels.question import Question
     from warptune.kernels.space import Space
 
-    problem = parse_problem(kernel, claim.problem)
-    keys = keyed(kernel, problem)
-    answer = best_stored(database, kernel, problem, device)
-    space = Space(kernel, problem, device, claim.options["only"])
+    question = Question(kernel, claim.problem, lambda: device)
+    keys = keyed(kernel, question.problem)
+    answer = best_stored(database, catalog, question)
+    space = Space(kernel, question.problem, device, claim.options["only"])
     return Task(
         kernel=kernel.name,
         problem=keys.fields,

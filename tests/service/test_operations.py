@@ -7,10 +7,8 @@ from support.scripted_pool import TINY, scripted
 from support.stored import CARD, OTHER_CARD, python_process, result_for
 
 from warptune import Client, Device, InvalidInput, NotFound
-from warptune.kernels.lookup import choose
-from warptune.kernels.problems import parse_problem
 from warptune.records import JobRequest
-from warptune.service.operations import Operations, lookup
+from warptune.service.operations import Operations
 
 ONE, TWO = {"block": 1, "unroll": 1}, {"block": 2, "unroll": 1}
 OURS = {"triton": "3.6.0", "fingerprints": ["f"]}
@@ -90,24 +88,6 @@ def test_the_device_of_a_lookup(operations):
         operations.best("tiny", {"n": 2})
     with pytest.raises(NotFound, match="Known: Other Card, Test Card"):
         operations.best("tiny", {"n": 2}, device="A100")
-
-
-def test_a_lookup_agrees_with_the_rule_applied_to_everything(operations, monkeypatch):
-    monkeypatch.setattr(lookup, "_BATCH", 2)
-    chance, kernel = random.Random(0), operations.catalog.get("tiny")
-    for day in range(40):
-        n = chance.choice([1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64])
-        config = {"block": chance.choice([block for block in (1, 2, 4, 8) if n % block == 0]), "unroll": 1}
-        problem = {"n": n, "flavour": chance.choice(["plain", "fancy"])}
-        operations.publish(result_for(problem, config, day=day, triton=chance.choice("abc"), eligible=day % 5 > 0))
-    winners, matches = list(operations.results(winners=True)), set()
-    for n in range(1, 34):
-        for triton in "ad":
-            answer = operations.best("tiny", {"n": n}, triton=triton, fingerprints=["f"])
-            expected = choose(kernel, parse_problem(kernel, {"n": n}), CARD, winners, triton, ["f"])
-            assert (answer.match, answer.result) == (expected.match, expected.result)
-            matches.add(answer.match)
-    assert matches >= {"exact", "nearest", "stale"}
 
 
 def test_a_published_result_displaces_no_measured_one_and_a_bench_nothing(database_url):

@@ -179,7 +179,7 @@ def upgrade() -> None:
         sa.Column("fingerprint", sa.Text(), nullable=False),
         sa.Column("family", sa.Text(), nullable=False),
         sa.Column("result_id", ID, nullable=False),
-        sa.Column("sizes", sa.Text(), nullable=False),
+        sa.Column("problem", sa.Text(), nullable=False),
         sa.Column("config", sa.Text(), nullable=False),
         sa.Column("source", sa.Text(), nullable=False),
         sa.Column("measured_at", sa.DateTime(timezone=True), nullable=False),
@@ -193,4 +193,4 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("problem_id", "device", "triton", "fingerprint", name=op.f("winners_pk")),
         sa.UniqueConstraint("result_id", name="winners_once"),
     )
-    op.create_index("winners_by_family", "winners", ["family", "device"])
+    op.create_index("winners_by_family", "winners", ["family", "device", "result_id"])
