@@ -1,6 +1,7 @@
 """Starts and stops the service: its port, its workers and its HTTP server."""
 
 import errno
+import gc
 import logging
 import os
 import signal
@@ -41,6 +42,8 @@ def serve(host: str, port: int, service: AbstractContextManager[Operations]) -> 
             ws="none",
             timeout_graceful_shutdown=_GRACE_S,
         )
+        # Otherwise each full collection walks all of torch's objects, and holds up every request meanwhile.
+        gc.freeze()
         _Server(config, _url_of(listener), stopping).run([listener])
 
 

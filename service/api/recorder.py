@@ -26,6 +26,8 @@ class RequestRecorder:
         self._series: dict[tuple[str, str, int], tuple[Counter, Histogram, int]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         started = time.perf_counter()
         answered = False
 
@@ -37,7 +39,7 @@ class RequestRecorder:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_and_record)
+            return await self._app(scope, receive, send_and_record)
         except Exception:
             if not answered:
                 self._record(scope, 500, time.perf_counter() - started)
@@ -53,7 +55,11 @@ class RequestRecorder:
         durations.observe(seconds)
         if _log.isEnabledFor(level):
             # Not the query, where a careless client may have put its token.
-            asked = {"method": scope["method"], "path": scope["path"][:200], "client": (scope["client"] or [None])[0]}
+            asked = {
+                "method": scope["method"],
+                "path": scope["path"][:200],
+                "client": (scope.get("client") or [None])[0],
+            }
             _log.log(level, "request", extra={**asked, "status": status, "seconds": round(seconds, 4)})
 
 
