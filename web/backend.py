@@ -1,31 +1,50 @@
 """What the pages need from the service."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING, Annotated, Protocol
 
-from warptune.records import DeviceInfo, Job, KernelInfo, Page, Result, Scalar, Trial
+from fastapi import Depends, Request
+
+from warptune.db.database import Database
+from warptune.db.results import ResultFilter
+from warptune.records import DeviceInfo, Job, JobRequest, KernelInfo, Scalar
+
+if TYPE_CHECKING:
+    from warptune.kernels.registry import Registry
+
+
+class Catalog(Protocol):
+    def load(self) -> "Registry":
+        """Call it before importing from `warptune.kernels`: threads must not import torch together."""
 
 
 class Backend(Protocol):
+    @property
+    def database(self) -> Database: ...
+
+    @property
+    def catalog(self) -> Catalog: ...
+
     def devices(self, *, wait: bool) -> list[DeviceInfo]: ...
 
     def kernels(self) -> list[KernelInfo]: ...
 
-    def job(self, job_id: int) -> Job: ...
+    def kernel(self, name: str) -> KernelInfo: ...
+
+    def submit(self, request: JobRequest) -> Job: ...
 
     def cancel(self, job_id: int) -> Job: ...
 
-    def jobs_page(self, *, state: str | None, limit: int, cursor: str | None) -> Page[Job]: ...
+    def with_waiting(self, found: list[Job]) -> list[Job]: ...
 
-    def trials_page(self, job_id: int, *, status: str | None, limit: int, cursor: str | None) -> Page[Trial]: ...
+    def result_filter(
+        self, kernel: str | None, device: str | None, problem: Mapping[str, Scalar], winners: bool
+    ) -> ResultFilter: ...
 
-    def results_page(
-        self,
-        *,
-        kernel: str | None,
-        device: str | None,
-        problem: Mapping[str, Scalar],
-        winners: bool,
-        limit: int,
-        cursor: str | None,
-    ) -> Page[Result]: ...
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+Service = Annotated[Backend, Depends(_backend)]

@@ -1,5 +1,7 @@
 """Templates to responses."""
 
+import math
+import shlex
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
@@ -9,11 +11,15 @@ from fastapi.responses import HTMLResponse
 
 from warptune import __version__
 from warptune._format import MISSING, count, format_fields, format_number, format_ratio, format_time, format_value
-from warptune.records import INTERPRETER
+from warptune.records import INTERPRETER, Problem
 
 _HEADERS = {
-    # No inline script or style, no other host, and no frame around us through which to steer a click.
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    # No inline script, no other host, and no frame around us through which to steer a click.
+    # Plotly writes inline styles, and draws a heat map as a data: image.
+    "Content-Security-Policy": (
+        "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
+        "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
@@ -21,21 +27,40 @@ _HEADERS = {
 
 
 def page(request: Request, template: str, status: int = 200, **context: object) -> HTMLResponse:
-    html = _templates.get_template(template).render(request=request, **context)
-    return HTMLResponse(html, status, _HEADERS)
+    access = getattr(request.state, "access", None)
+    rights = {"access": access, "may_write": access in ("open", "write")}
+    return HTMLResponse(
+        _templates.get_template(template).render(request=request, **rights, **context), status, _HEADERS
+    )
 
 
 def error_page(request: Request, status: int, title: str, detail: str) -> HTMLResponse:
     return page(request, "error.html", status, title=title, detail=detail)
 
 
-def _query_with(request: Request, **changes: str | None) -> str:
-    """A link to this page with some parameters changed. None removes one."""
-    return "?" + urlencode({name: value for name, value in {**request.query_params, **changes}.items() if value})
+def link(path: str, /, **parameters: object) -> str:
+    """Leaves out the parameters that are None or empty."""
+    query = urlencode({name: value for name, value in parameters.items() if value not in (None, "")})
+    return f"{path}?{query}" if query else path
+
+
+def _link_here(request: Request, /, **changes: object) -> str:
+    return link(request.scope["path"], **{**request.query_params, **changes})
+
+
+def _typed(problem: Problem) -> str:
+    """As the filter of the results page takes it."""
+    return shlex.join(f"{name}={format_value(value)}" for name, value in problem.items())
 
 
 def _in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{format_number(seconds)} s"
+    return f"{format_number(seconds / 60)} min" if seconds < 7200 else f"{format_number(seconds / 3600)} h"
 
 
 _templates = jinja2.Environment(
@@ -46,13 +71,18 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(INTERPRETER=INTERPRETER, MISSING=MISSING, VERSION=__version__, query_with=_query_with)
+_templates.globals.update(INTERPRETER=INTERPRETER, MISSING=MISSING, VERSION=__version__, link=link, here=_link_here)
 _templates.filters.update(
     counted=count,
+    duration=_duration,
     fields=format_fields,
+    grouped="{:,}".format,
+    log2=math.log2,
     number=format_number,
+    percent="{:.1%}".format,
     ratio=format_ratio,
     time=format_time,
+    typed=_typed,
     utc=_in_utc,
     value=format_value,
 )

@@ -1,0 +1,81 @@
+"""What the loaded kernels know about a stored result: whether it is stale, and which of its fields say anything."""
+
+from typing import NamedTuple
+
+from warptune.errors import InvalidInput
+from warptune.records import INTERPRETER, Problem, Result
+from warptune.web.backend import Backend
+
+_SOURCES = {
+    "bench": "A benchmark. It changed no winner.",
+    "published": "Measured elsewhere, and sent to this service.",
+    "imported": "Measured elsewhere, and imported from a file.",
+    "shipped": "Measured by warptune's authors, and shipped with the package.",
+}
+
+
+class Mark(NamedTuple):
+    label: str
+    why: str
+    warns: bool = True
+
+
+class Labels:
+    def __init__(self, service: Backend) -> None:
+        self._kernels = {kernel.name: kernel for kernel in service.catalog.load()}
+
+    def is_loaded(self, kernel: str) -> bool:
+        return kernel in self._kernels
+
+    def brief(self, kernel: str, problem: Problem) -> Problem:
+        """Without the fields that have their defaults."""
+        declared = self._kernels[kernel].Problem.model_fields if kernel in self._kernels else {}
+        kept = {
+            name: value for name, value in problem.items() if name not in declared or declared[name].default != value
+        }
+        return kept or problem
+
+    def marks(self, result: Result) -> list[Mark]:
+        origin, marks = result.provenance, []
+        if result.device == INTERPRETER:
+            why = "It ran in Triton's interpreter on a CPU, so its time says nothing about any GPU."
+            marks.append(Mark("correctness only", why))
+        if reason := self.staleness(result):
+            marks.append(Mark("stale", reason))
+        if self._is_compiled_only(result):
+            why = f"Its authors only compiled this implementation for {origin.device.target}, and never ran it there."
+            marks.append(Mark("compiled only", f"{why} This config was verified on the device that timed it."))
+        if origin.disturbances:
+            marks.append(Mark("disturbed", f"During the race: {'; '.join(origin.disturbances)}."))
+        if origin.verified == "consensus":
+            marks.append(Mark("consensus", "With no reference, it was checked only against other configs' outputs."))
+        if result.source in _SOURCES:
+            marks.append(Mark(result.source, _SOURCES[result.source], warns=False))
+        return marks
+
+    def staleness(self, result: Result) -> str | None:
+        """Why a lookup with this service's Triton and code would not call it exact. Unknown for a kernel not loaded."""
+        if (kernel := self._kernels.get(result.kernel)) is None:
+            return None
+        import triton
+
+        from warptune.kernels.fingerprint import fingerprint
+        from warptune.kernels.problems import parse_problem
+        from warptune.kernels.space import Space
+
+        origin = result.provenance
+        if origin.triton != triton.__version__:
+            return f"It was measured with Triton {origin.triton}, and this service has {triton.__version__}."
+        try:
+            problem = parse_problem(kernel, result.problem)
+            current = fingerprint(kernel, problem, Space(kernel, problem, origin.device).upgraded(result.config))
+        except InvalidInput as error:
+            return f"The kernel no longer takes it: {error}"
+        return None if current == origin.fingerprint else "The kernel's code has changed since it was measured."
+
+    def _is_compiled_only(self, result: Result) -> bool:
+        if result.device == INTERPRETER or (kernel := self._kernels.get(result.kernel)) is None:
+            return False
+        from warptune.kernels.space import implementation_of
+
+        return kernel.run_on_hardware(implementation_of(result.config), result.provenance.device.target) is False

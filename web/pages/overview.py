@@ -1,0 +1,48 @@
+"""The first page."""
+
+from contextlib import suppress
+
+from fastapi import APIRouter, BackgroundTasks, Request, Response
+
+from warptune.db.outlines import outlines, queue
+from warptune.db.paging import Window
+from warptune.db.presence import read_presence
+from warptune.errors import WarptuneError
+from warptune.web.backend import Backend, Service
+from warptune.web.labels import Labels
+from warptune.web.render import page
+from warptune.web.standings import standings
+
+_QUEUED_JOBS = 20
+_RECENT_JOBS = 6
+_STANDINGS = 24
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+def overview(request: Request, service: Service, afterwards: BackgroundTasks) -> Response:
+    afterwards.add_task(_describe_kernels, service)
+    labels, database = Labels(service), service.database
+    active, active_total = queue(database, _QUEUED_JOBS)
+    service.with_waiting([each.job for each in active])
+    speeds, speeds_total = standings(database, labels, _STANDINGS)
+    return page(
+        request,
+        "overview.html",
+        labels=labels,
+        devices=service.devices(wait=False),
+        scheduler=read_presence(database).scheduler,
+        active=active,
+        active_total=active_total,
+        recent=outlines(database, ("succeeded", "failed", "cancelled"), Window(_RECENT_JOBS))[0],
+        standings=speeds,
+        standings_total=speeds_total,
+    )
+
+
+def _describe_kernels(service: Backend) -> None:
+    """A kernel's page is slow until its description is cached. Only a service with a reader pays for that."""
+    for kernel in service.catalog.load():
+        with suppress(WarptuneError):  # Its own page shows the error.
+            service.kernel(kernel.name)

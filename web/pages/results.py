@@ -1,0 +1,114 @@
+"""The list of results with its figures, and one result."""
+
+import shlex
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel
+
+from warptune._format import format_value
+from warptune.db import browsing
+from warptune.db.results import ResultFilter
+from warptune.errors import InvalidInput
+from warptune.records import Result
+from warptune.web.backend import Backend, Service
+from warptune.web.job_form import PREFIX
+from warptune.web.labels import Labels
+from warptune.web.paging import PageNumber, Paging
+from warptune.web.plots import speed
+from warptune.web.render import link, page
+from warptune.web.snippets import fetching
+
+_PLOTTED = 600
+_HISTORY = 10
+
+router = APIRouter(include_in_schema=False)
+
+
+class _ResultsView(BaseModel):
+    """The filters' form sends an empty string for what is left open."""
+
+    kernel: str = ""
+    device: str = ""
+    problem: str = ""
+    winners: bool = False
+    sort: browsing.Order = "measured_at"
+    order: Literal["asc", "desc"] = "desc"
+    page: PageNumber = 1
+    x: str = ""
+    y: speed.Metric | None = None
+
+
+@router.get("/results")
+def results(request: Request, service: Service, view: Annotated[_ResultsView, Query()]) -> Response:
+    labels, paging = Labels(service), Paging(view.page)
+    form = {
+        "view": view,
+        "kernels": browsing.stored_names(service.database, "kernel"),
+        "devices": [device.name for device in service.devices(wait=False)],
+    }
+    try:
+        wanted = service.result_filter(view.kernel or None, view.device or None, _fields(view.problem), view.winners)
+    except InvalidInput as error:
+        return page(request, "results.html", 422, error=str(error), **form)
+    entries, total = browsing.sorted_entries(service.database, wanted, view.sort, view.order == "desc", paging.rows)
+    listing = {"labels": labels, "entries": entries, "total": total, "paging": paging}
+    return page(
+        request, "results.html", 200, error=None, plots=_plots(service, labels, wanted, view), **listing, **form
+    )
+
+
+@router.get("/results/{result_id}")
+def result(request: Request, service: Service, result_id: int) -> Response:
+    labels, entry = Labels(service), browsing.entry(service.database, result_id)
+    found, loaded = entry.result, labels.is_loaded(entry.result.kernel)
+    problem = labels.brief(found.kernel, found.problem)
+    url, wants_token = str(request.base_url).rstrip("/"), request.state.access != "open"
+    fields = {PREFIX + name: format_value(value) for name, value in problem.items()}
+    return page(
+        request,
+        "result.html",
+        labels=labels,
+        entry=entry,
+        result=found,
+        problem=problem,
+        shared_limit=_shared_limit(found),
+        snippets=fetching(found, problem, url, has_schema=loaded, wants_token=wants_token),
+        again=link("/jobs/new", kernel=found.kernel, device=found.device, **fields) if loaded else None,
+        history=browsing.history(service.database, result_id, _HISTORY),
+    )
+
+
+def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _ResultsView) -> dict[str, object] | None:
+    if (subject := browsing.latest_points(service.database, wanted, _PLOTTED)) is None:
+        return None
+    points = [point._replace(problem=labels.brief(subject.kernel, point.problem)) for point in subject.points]
+    sizes, metrics = speed.sizes_of(points), speed.metrics_of(points)
+    size, metric = view.x if view.x in sizes else next(iter(sizes), ""), view.y if view.y in metrics else metrics[0]
+    tflops, gigabytes_per_s = browsing.ceilings(service.database, subject.device)
+    return {
+        "example": browsing.entry(service.database, points[0].id).result,
+        "problems": len(points),
+        "capped": len(points) == _PLOTTED,
+        "sizes": sizes,
+        "size": size,
+        "metrics": {each: speed.METRICS[each] for each in metrics},
+        "metric": metric,
+        "curves": speed.speed_against(points, size, metric) if size else None,
+        "roofline": speed.roofline(points, tflops, gigabytes_per_s) if tflops and gigabytes_per_s else None,
+    }
+
+
+def _shared_limit(result: Result) -> int | None:
+    from warptune.kernels.targets import TARGETS
+
+    target = TARGETS.get(result.provenance.device.target)
+    return target.shared_bytes if target else None
+
+
+def _fields(text: str) -> dict[str, str]:
+    """`m=16 dtype=bf16`, as the pages show a problem."""
+    try:
+        return dict(word.split("=", 1) for word in shlex.split(text))
+    except ValueError:
+        raise InvalidInput("Write the problem as name=value pairs, such as m=16 dtype=bf16.", "problem") from None

@@ -1,0 +1,118 @@
+"""The figures of the results page."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from warptune._format import format_fields, format_number, format_ratio, format_time
+from warptune.db.browsing import Point
+from warptune.web.plots.base import SERIES, Figure, axis, figure, log_axis, scatter, text
+
+Metric = Literal["tflops", "gigabytes_per_s", "time_us", "ratio"]
+METRICS: dict[Metric, str] = {
+    "tflops": "TFLOP/s",
+    "gigabytes_per_s": "GB/s",
+    "time_us": "time",
+    "ratio": "ratio",
+}
+_TITLES = METRICS | {"time_us": "Time (µs)", "ratio": "Baseline's time over ours"}
+_MOST_TICKS = 9
+_DASHED = {"dash": "dot", "width": 1.5}
+
+
+class Curves(NamedTuple):
+    figure: Figure
+    left_out: int  # Curves for which no colour was left.
+
+
+def sizes_of(points: Sequence[Point]) -> list[str]:
+    """The one with the most values first."""
+    values = defaultdict(set)
+    for point in points:
+        for name, size in point.sizes.items():
+            values[name].add(size)
+    return sorted(values, key=lambda name: -len(values[name]))
+
+
+def metrics_of(points: Sequence[Point]) -> list[Metric]:
+    return [metric for metric in METRICS if any(getattr(point, metric) for point in points)]
+
+
+def speed_against(points: Sequence[Point], size: str, metric: Metric) -> Curves:
+    """A curve joins problems that differ in this size alone. The longest ones are drawn."""
+    curves: dict[str, list[Point]] = defaultdict(list)
+    for point in points:
+        if point.sizes.get(size, 0) > 0 and getattr(point, metric):
+            curves[format_fields({name: value for name, value in point.problem.items() if name != size})].append(point)
+    longest = sorted(curves, key=lambda name: (-len(curves[name]), name))
+    traces, xs, ys, has_baseline = [], set(), list[float](), False
+    for name, colour in zip(longest, SERIES, strict=False):
+        curve = sorted(curves[name], key=lambda point: point.sizes[size])
+        x, y = [point.sizes[size] for point in curve], [getattr(point, metric) for point in curve]
+        theirs = [_baseline(point, metric) for point in curve]
+        style = {"legendgroup": colour, "marker": {"color": colour, "size": 6}, **_pointing(curve)}
+        traces.append(scatter(name or "ours", x, y, "lines+markers", line={"color": colour}, **style))
+        if any(theirs):
+            has_baseline = True
+            traces.append(_baseline_trace(x, theirs, colour, legendgroup=colour, showlegend=False))
+        xs.update(x)
+        ys += filter(None, y + theirs)
+    if has_baseline:
+        traces.append(_baseline_trace([None], [None], "var(--muted)"))
+    ticks = {"tickvals": sorted(xs), "ticktext": [f"{x:,}" for x in sorted(xs)]}
+    across = axis(size, type="log", **ticks) if len(xs) <= _MOST_TICKS else log_axis(size, xs)
+    title = _TITLES[metric]
+    up = (
+        log_axis(title, ys)
+        if metric == "time_us"
+        else axis(title, rangemode="normal" if metric == "ratio" else "tozero")
+    )
+    return Curves(figure(traces, across, up, showlegend=True), max(0, len(curves) - len(SERIES)))
+
+
+def roofline(points: Sequence[Point], top_tflops: float, top_gigabytes_per_s: float) -> Figure | None:
+    placed = [
+        (point, point.tflops, 1e3 * point.tflops / point.gigabytes_per_s)
+        for point in points
+        if point.tflops and point.gigabytes_per_s
+    ]
+    if not placed:
+        return None
+    shown, speeds, intensities = zip(*placed, strict=True)
+    ridge = 1e3 * top_tflops / top_gigabytes_per_s
+    x = [min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2]
+    y = [top_tflops * x[0] / ridge, top_tflops, top_tflops]
+    name = f"highest measured: {format_number(top_gigabytes_per_s)} GB/s, {format_number(top_tflops)} TFLOP/s"
+    marker = {"color": SERIES[0], "size": 7, "opacity": 0.75}
+    traces = [
+        scatter(name, x, y, "lines", line={"color": "var(--muted)"}),
+        scatter("results", intensities, speeds, "markers", marker=marker, showlegend=False, **_pointing(shown)),
+    ]
+    return figure(traces, log_axis("FLOP per byte", x), log_axis("TFLOP/s", [*y, *speeds]), showlegend=True)
+
+
+def _baseline(point: Point, metric: Metric) -> float | None:
+    if not point.ratio:
+        return None
+    ours: float = getattr(point, metric)
+    return ours * point.ratio if metric == "time_us" else ours / point.ratio
+
+
+def _baseline_trace(x: Sequence[object], y: Sequence[object], colour: str, **options: object) -> dict[str, object]:
+    marker = {"color": colour, "size": 7, "symbol": "circle-open"}
+    return scatter("baseline", x, y, "lines+markers", line={"color": colour, **_DASHED}, marker=marker, **options)
+
+
+def _pointing(points: Sequence[Point]) -> dict[str, list[str]]:
+    """What hovering over each one says, and where a click leads."""
+    return {"hovertext": [*map(_described, points)], "customdata": [f"/results/{point.id}" for point in points]}
+
+
+def _described(point: Point) -> str:
+    figures = [
+        format_time(point.time_us),
+        point.tflops and f"{format_number(point.tflops)} TFLOP/s",
+        point.gigabytes_per_s and f"{format_number(point.gigabytes_per_s)} GB/s",
+        point.ratio and f"{format_ratio(point.ratio)} the baseline",
+    ]
+    return text(format_fields(point.problem), " · ".join(each for each in figures if each))
