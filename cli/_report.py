@@ -54,12 +54,16 @@ def show_job(out: Output, job: Job) -> None:
         out.line(remark)
 
 
+def timed_configs(job: Job, winner: Result) -> list[Result]:
+    """The winner, and in a bench of given configs each of the others as a result too."""
+    rivals = winner.runners_up if job.mode == "bench" and job.configs else []
+    return [winner, *(winner.model_copy(update=dict(rival)) for rival in rivals)]
+
+
 def _rows_of(progress: Progress, winner: Result | None, job: Job) -> list[list[Cell]]:
-    """The problem's result. A bench of given configs has a row for each."""
     trials = f"{progress.trials:,}" if job.mode == "tune" else None
     if winner is None:
         return [[*[MISSING] * 5, trials or MISSING, state_text(progress.state)]]
-    rivals = winner.runners_up if job.mode == "bench" and job.configs else []
     return [
         [
             format_time(result.time_us),
@@ -70,7 +74,7 @@ def _rows_of(progress: Progress, winner: Result | None, job: Job) -> list[list[C
             trials or result.match or "given",
             format_fields(result.config),
         ]
-        for result in (winner, *(winner.model_copy(update=dict(rival)) for rival in rivals))
+        for result in timed_configs(job, winner)
     ]
 
 

@@ -1,15 +1,20 @@
 """`warptune bench`"""
 
+import math
 from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from warptune._arguments import parse_config, parse_sweep
+from warptune._format import count, format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
 from warptune.cli._output import Output
+from warptune.cli._report import problem_labeller, timed_configs
 from warptune.cli._submit import chosen_problems, run_jobs
+from warptune.errors import InvalidInput, WarptuneError
+from warptune.records import Job
 
 
 def bench(
@@ -21,6 +26,10 @@ def bench(
     configs: Annotated[
         list[str] | None, Option("--config", metavar="JSON", help="Time this in the winner's place. May be repeated.")
     ] = None,
+    fail_below: Annotated[
+        float | None,
+        Option(metavar="RATIO", help="Exit with 1 if a ratio to the baseline is below this, or there is no baseline."),
+    ] = None,
     seed: options.Seed = 0,
     trial_timeout: options.TrialTimeout = None,
     detach: options.Detach = False,
@@ -30,10 +39,35 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Race stored or given configs against the baselines. No winner changes."""
+    if fail_below is not None:
+        if not 0 < fail_below < math.inf:
+            raise InvalidInput(f"--fail-below must be a positive ratio, such as 0.95, not {fail_below:g}", "fail-below")
+        if detach:
+            raise InvalidInput("--fail-below needs the results, so it cannot go with --detach", "fail-below")
     out, sweep, given = Output(as_json), parse_sweep(fields), [parse_config(config) for config in configs or ()]
     with (
         connect(server, db, kernels, workers=True) as backend,
         chosen_problems(backend, kernel, sweep, suite, problems) as chosen,
     ):
         submit = partial(backend.bench, kernel, chosen, configs=given, seed=seed, trial_timeout_s=trial_timeout)
-        run_jobs(out, backend, submit, devices, detach)
+        jobs = run_jobs(out, backend, submit, devices, detach)
+    if fail_below is not None:
+        _check_ratios(out, jobs, fail_below)
+
+
+def _check_ratios(out: Output, jobs: list[Job], least: float) -> None:
+    """Each row of the report must pass. One with no baseline fails, or the check could pass by checking nothing."""
+    timed = [(job, each) for job in jobs for result in job.results for each in timed_configs(job, result)]
+    faults = []
+    for job, result in timed:
+        if result.speedup is None or result.speedup < least:
+            _, label = problem_labeller(job.problems)
+            what = [label(result.problem) or format_fields(result.problem), f"on {job.device}"]
+            what += [f"with {format_fields(result.config)}"] if job.configs else []
+            ratio = "no baseline was timed" if result.speedup is None else f"{result.speedup:.3f}×"
+            faults.append(f"  {' '.join(what)}: {ratio}")
+    if faults:
+        heading = f"{len(faults):,} of {count(len(timed), 'ratio')} did not reach {least:g}×:"
+        raise WarptuneError("\n".join([heading, *faults]))
+    out.line()
+    out.line(f"No ratio is below {least:g}×.")
