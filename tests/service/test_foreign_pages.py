@@ -15,6 +15,8 @@ WRITES = """async ([service, job, id]) => {
   const body = JSON.stringify(job);
   await post("/v1/jobs", {body, headers: {"Content-Type": "application/json"}});
   await post("/v1/jobs", {body, mode: "no-cors"});
+  const form = new URLSearchParams({kernel: job.kernel, device: job.device, "problem.n": 64});
+  await post("/jobs/new", {body: form, mode: "no-cors"});
   for (const path of [`/v1/jobs/${id}/cancel`, `/jobs/${id}/cancel`, "/logout"]) await post(path, {mode: "no-cors"});
 }"""
 READS = """async ([service, id]) => {
@@ -76,6 +78,8 @@ def test_it_can_link_to_the_service_and_nothing_more(request, browser, foreign_p
         assert page.evaluate(READS, [server.url, job_id])[:3] == [True] * 3
         page.evaluate(WRITES, [server.url, job, job_id])
     after = job_states(server)
-    (added,) = after.keys() - before.keys()
-    server.http.post(f"/v1/jobs/{added}/cancel", headers=bearer(WRITE))
+    added = after.keys() - before.keys()
+    for each in added:
+        server.http.post(f"/v1/jobs/{each}/cancel", headers=bearer(WRITE))
+    assert len(added) == 2
     assert (before[job_id], after[job_id]) == ("queued", "cancelled")

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.team import JOB, READ, WRITE, bearer
+from support.team import JOB, READ, WRITE, bearer, job_states
 
 from warptune.service.api.credentials import COOKIE, LOGIN_S, Credentials
 from warptune.service.settings import Settings
@@ -32,8 +32,21 @@ def test_a_browser_signs_in_lands_where_it_was_going_and_signs_out(guarded, brow
             assert page.get_by_role("alert").count() == (token == "wrong")
         assert page.url == address
         assert page.evaluate("document.cookie") == ""
-        page.evaluate("fetch('/logout', {method: 'POST'})")
+        with page.expect_navigation():
+            page.get_by_role("button", name="Sign out").click()
         assert page.goto(address).status == 401
+
+
+def test_a_login_from_one_replica_submits_and_cancels_on_another(replicas, browser):
+    first, second = replicas
+    with browser.new_context() as context:
+        context.request.post(first.url + "/login", form={"token": WRITE})
+        page = context.new_page()
+        page.goto(second.url + "/jobs/new?kernel=tiny&problem.n=64&device=Test+Card")
+        for button, state in (("Submit job", "queued"), ("Cancel job", "cancelled")):
+            with page.expect_navigation():
+                page.get_by_role("button", name=button).click()
+            assert job_states(first)[int(page.url.rpartition("/")[2])] == state
 
 
 @pytest.mark.parametrize(("token", "write_status"), [(WRITE, 200), (READ, 403)])

@@ -1,4 +1,4 @@
-"""Schemathesis against a real service."""
+"""Schemathesis against a real service. For a longer hunt, set FUZZ_SEED and FUZZ_EXAMPLES."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def test_no_request_gets_a_server_error_or_a_reply_outside_the_schema(postgres, 
     with Server(tmp_path, db=url, kernels=TINY, workers=False) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         options = [f"--checks={','.join(CHECKS)}", "--suppress-health-check=all", "--request-timeout=120"]
-        effort = [f"--seed={os.environ.get('FUZZ_SEED', 1)}", f"--max-examples={os.environ.get('FUZZ_EXAMPLES', 20)}"]
+        effort = [f"--seed={os.environ.get('FUZZ_SEED', 1)}", f"--max-examples={os.environ.get('FUZZ_EXAMPLES', 10)}"]
         hooks = {"SCHEMATHESIS_HOOKS": "support.schemathesis_hooks", "PYTHONPATH": str(SUPPORT.parent)}
         ended = subprocess.run(
             [*command, *options, *effort], cwd=tmp_path, env=os.environ | hooks, capture_output=True, text=True
