@@ -1,40 +1,53 @@
 """What comes of a claimed task. Each write may be repeated, and does nothing once the claim has lapsed."""
 
-from sqlalchemy import Connection, func, select, update
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
-from warptune.db.columns import digest
-from warptune.db.counts import tally
+from sqlalchemy import Connection, bindparam, func, select, update
+
+from warptune.db.columns import Id, digest
 from warptune.db.database import Database, upsert
-from warptune.db.jobs import ACTIVE, end_job, state_of
+from warptune.db.jobs import ACTIVE, end_job
 from warptune.db.queue import Claim
-from warptune.db.recording import NewResult, Standing, add_results
-from warptune.db.tables import problems, tasks, trials
+from warptune.db.recording import NewResult, Standing, add_results, add_to_tallies
+from warptune.db.tables import jobs, problems, tasks, trials
 from warptune.records import Result, Trial
 
 _FAILURES_NAMED = 5
+_PROGRESS = ("trials", "failed_trials", "best_time_us")
+_IDS = bindparam("ids", expanding=True, type_=Id)
+_LOCK_JOBS = select(jobs.c.id).where(jobs.c.id.in_(_IDS)).order_by(jobs.c.id).with_for_update(key_share=True)
+_RUNNING_TASKS = select(tasks.c["id", "attempt", *_PROGRESS]).where(tasks.c.id.in_(_IDS), tasks.c.state == "running")
 
 
 def record_trial(database: Database, claim: Claim, trial: Trial) -> bool:
     """False if the task should stop: it was cancelled, or given to another worker."""
-    row = {
-        "job_id": claim.job_id,
-        "task_id": claim.task_id,
-        "config_digest": digest(trial.config),
-        "status": trial.status,
-        "time_us": trial.time_us,
-        "record": trial.model_dump(),
-    }
-    progress = {"trials": tasks.c.trials + 1, "failed_trials": tasks.c.failed_trials + int(trial.status != "ok")}
+    return bool(record_trials(database, [(claim, trial)]))
+
+
+def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> set[tuple[int, int]]:
+    """In one transaction. Returns the `start` of each claim that still holds."""
     with database.write() as connection:
-        if not _holds(connection, claim):
-            return False
-        if connection.scalar(upsert(connection, trials).values(row).on_conflict_do_nothing().returning(trials.c.id)):
-            if trial.status == "ok" and trial.time_us:
-                least = func.min if database.is_sqlite else func.least
-                progress["best_time_us"] = least(func.coalesce(tasks.c.best_time_us, trial.time_us), trial.time_us)
-            _change(connection, claim, **progress)
-            tally(connection, "trials", trial.status)
-        return True
+        held = _holding(connection, [claim for claim, _ in given])
+        rows = [
+            {
+                "job_id": claim.job_id,
+                "task_id": claim.task_id,
+                "config_digest": digest(trial.config),
+                "status": trial.status,
+                "time_us": trial.time_us,
+                "record": trial.model_dump(),
+            }
+            for claim, trial in given
+            if claim.start in held
+        ]
+        insert = upsert(connection, trials).on_conflict_do_nothing()
+        stored = insert.returning(trials.c.task_id, trials.c.status, trials.c.time_us)
+        if rows and (added := connection.execute(stored, rows).all()):
+            _count_trials(connection, added, held)
+            add_to_tallies(connection, "trials", Counter(trial.status for trial in added))
+        return set(held)
 
 
 def record_result(database: Database, claim: Claim, result: Result, standing: Standing) -> None:
@@ -60,10 +73,31 @@ def record_lost_worker(database: Database, claim: Claim, losses: int) -> None:
 
 
 def _holds(connection: Connection, claim: Claim) -> bool:
-    # The job's lock also makes its trials commit in the order of their ids, which cursors rely on.
-    state_of(connection, claim.job_id, lock=True)
-    task = connection.execute(select(tasks.c.state, tasks.c.attempt).where(tasks.c.id == claim.task_id)).one()
-    return tuple(task) == ("running", claim.attempt)
+    return claim.start in _holding(connection, [claim])
+
+
+def _holding(connection: Connection, claims: Sequence[Claim]) -> dict[tuple[int, int], Any]:
+    """The tasks of the claims that hold, by `start`."""
+    # A job's lock also makes its trials commit in the order of their ids, which cursors rely on.
+    connection.execute(_LOCK_JOBS, {"ids": list({claim.job_id for claim in claims})}).all()
+    found = connection.execute(_RUNNING_TASKS, {"ids": list({claim.task_id for claim in claims})})
+    starts = {claim.start for claim in claims}
+    return {(task.id, task.attempt): task for task in found if (task.id, task.attempt) in starts}
+
+
+def _count_trials(connection: Connection, added: Sequence[Any], held: dict[tuple[int, int], Any]) -> None:
+    before = {task.id: task for task in held.values()}
+    changes: dict[int, dict[str, Any]] = {}
+    for task_id, status, time_us in added:
+        if task_id not in changes:
+            changes[task_id] = {"task": task_id, **{name: getattr(before[task_id], name) for name in _PROGRESS}}
+        change = changes[task_id]
+        change["trials"] += 1
+        if status != "ok":
+            change["failed_trials"] += 1
+        elif time_us:
+            change["best_time_us"] = min(time_us, change["best_time_us"] or time_us)
+    connection.execute(update(tasks).where(tasks.c.id == bindparam("task")), list(changes.values()))
 
 
 def _change(connection: Connection, claim: Claim, **values: object) -> None:

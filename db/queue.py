@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import exists, func, select, update
+from sqlalchemy import bindparam, exists, func, select, update
 
 from warptune.db.columns import now
 from warptune.db.database import Database
@@ -16,6 +16,19 @@ from warptune.records import Problem
 _IN_TURN = (jobs.c.turn, jobs.c.started_at.is_not(None), jobs.c.id)
 _HAS_QUEUED_TASK = exists().where(tasks.c.state == "queued", tasks.c.job_id == jobs.c.id).correlate(jobs)
 _WAITING_JOBS = select(jobs.c.id, jobs.c.device).where(jobs.c.state.in_(ACTIVE), _HAS_QUEUED_TASK).order_by(*_IN_TURN)
+_RUNNING_TASKS = select(tasks.c.id, tasks.c.job_id, tasks.c.device).where(tasks.c.state == "running")
+_twin = tasks.alias()
+_TWIN_RUNS = exists().where(
+    _twin.c.problem_id == tasks.c.problem_id, _twin.c.device == tasks.c.device, _twin.c.state == "running"
+)
+_NEXT_TASK = (
+    select(tasks, problems.c.kernel, problems.c.fields)
+    .join_from(tasks, problems)
+    .where(tasks.c.state == "queued", tasks.c.job_id == bindparam("job"))
+    .where(~_TWIN_RUNS, tasks.c.problem_id.not_in(bindparam("busy", expanding=True)))
+    .order_by(tasks.c.id)
+    .limit(1)
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,11 @@ class Claim:
     device: str  # Its key.
     options: dict[str, Any]
     lost_workers: int
+
+    @property
+    def start(self) -> tuple[int, int]:
+        """What tells it from every other claim."""
+        return self.task_id, self.attempt
 
 
 @dataclass(frozen=True)
@@ -48,30 +66,18 @@ class Queue:
         return found
 
 
-def read_queue(database: Database) -> Queue:
+def read_queue(database: Database, *, waiting: bool = True) -> Queue:
+    """Without `waiting` it reads only what runs, which is quick however long the queue is."""
     with database.read() as connection:
-        waiting = {row.id: row.device for row in connection.execute(_WAITING_JOBS)}
-        running = select(tasks.c.id, tasks.c.job_id, tasks.c.device).where(tasks.c.state == "running")
-        return Queue(waiting, {row.id: (row.job_id, row.device) for row in connection.execute(running)})
+        in_turn = {row.id: row.device for row in connection.execute(_WAITING_JOBS)} if waiting else {}
+        return Queue(in_turn, {row.id: (row.job_id, row.device) for row in connection.execute(_RUNNING_TASKS)})
 
 
 def claim(database: Database, job_id: int, busy_problems: Collection[int] = ()) -> Claim | None:
     """Starts the job's first queued task whose problem is not running on its device, and ends the job's turn."""
-    twin = tasks.alias()
-    twin_runs = exists().where(
-        twin.c.problem_id == tasks.c.problem_id, twin.c.device == tasks.c.device, twin.c.state == "running"
-    )
-    first = (
-        select(tasks, problems.c.kernel, problems.c.fields)
-        .join_from(tasks, problems)
-        .where(tasks.c.state == "queued", tasks.c.job_id == job_id)
-        .where(~twin_runs, tasks.c.problem_id.not_in(busy_problems))
-        .order_by(tasks.c.id)
-        .limit(1)
-    )
     with database.write() as connection:
         state_of(connection, job_id, lock=True)
-        if (task := connection.execute(first).first()) is None:
+        if (task := connection.execute(_NEXT_TASK, {"job": job_id, "busy": list(busy_problems)}).first()) is None:
             return None
         connection.execute(update(tasks).where(tasks.c.id == task.id).values(state="running", attempt=task.attempt + 1))
         job = connection.execute(select(jobs.c.options, jobs.c.started_at).where(jobs.c.id == job_id)).one()

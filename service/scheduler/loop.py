@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import defaultdict, deque
 from contextlib import suppress
 from typing import Self
 
@@ -15,7 +16,8 @@ from warptune.errors import Unavailable
 from warptune.records import DeviceInfo, device_key
 from warptune.service.operations.catalog import Catalog
 from warptune.service.pool import Pool, PoolFactory, PoolStatus, Slot
-from warptune.service.scheduler.run import Run
+from warptune.service.scheduler.run import Run, Shared
+from warptune.service.scheduler.trial_writer import TrialWriter
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,8 @@ class Scheduler:
     ) -> None:
         self.own_jobs_only = own_jobs_only
         self._lock = scheduler_lock(database)
-        self._database, self._catalog, self._make_pool = database.guarded(self._lock.guard), catalog, make_pool
+        self._database, self._make_pool = database.guarded(self._lock.guard), make_pool
+        self._shared = Shared(self._database, catalog, TrialWriter(self._database), self.wake)
         self._pool: Pool | None = None
         self._runs: dict[Slot, Run] = {}
         self._own_jobs: list[int] = []
@@ -99,7 +102,7 @@ class Scheduler:
         self._step_down()
 
     def _fault_of_runs(self) -> str | None:
-        return next(filter(None, [run.stalled for run in list(self._runs.values())]), None)
+        return next(filter(None, [each.stalled for each in (self._shared.writer, *self._runs.copy().values())]), None)
 
     def _round(self) -> None:
         if self._pool and not self._lock.is_ours():
@@ -145,7 +148,7 @@ class Scheduler:
             self._lock.release()
 
     def _reconcile(self) -> None:
-        running = read_queue(self._database).running
+        running = read_queue(self._database, waiting=False).running
         in_hand = {run.claim.task_id for run in self._runs.values()}
         for task_id, (job_id, _) in running.items():
             if task_id not in in_hand:
@@ -156,17 +159,19 @@ class Scheduler:
 
     def _dispatch(self, pool: Pool, status: PoolStatus) -> None:
         """Each idle worker takes one problem from the job whose turn it is."""
-        waiting = self._waiting_jobs()
-        for slot in status.slots:
-            if slot in self._runs:
-                continue
+        idle = [slot for slot in status.slots if slot not in self._runs]
+        waiting = self._waiting_jobs() if idle or self.own_jobs_only else {}
+        turns: defaultdict[str, deque[int]] = defaultdict(deque)
+        for job_id, wanted in waiting.items():
+            turns[wanted].append(job_id)
+        for slot in idle:
             device = device_key(slot.device.name)
             # A cancelled task counts until its worker has let go of it.
             busy = [run.claim.problem_id for run in self._runs.values() if run.claim.device == device]
-            turns = (job_id for job_id, wanted in waiting.items() if wanted == device)
-            if claimed := next(filter(None, (claim(self._database, job_id, busy) for job_id in turns)), None):
-                self._runs[slot] = Run(self._database, self._catalog, pool, slot, claimed, self.wake)
-                waiting = self._waiting_jobs()
+            while turns[device] and slot not in self._runs:
+                if claimed := claim(self._database, turns[device].popleft(), busy):
+                    self._runs[slot] = Run(self._shared, pool, slot, claimed)
+                    turns[device].append(claimed.job_id)
         if self.own_jobs_only and not status.starting:
             # A command has no other workers to wait for.
             attached = {device_key(slot.device.name): slot.device.name for slot in status.slots}

@@ -1,9 +1,9 @@
-"""One task on one worker: stores each trial as it arrives, and then how the task ended."""
+"""One task on one worker: hands on each trial as it arrives, and then stores how the task ended."""
 
 import logging
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from warptune.db import outcomes
 from warptune.db.database import Database
@@ -13,6 +13,7 @@ from warptune.records import Result
 from warptune.service.operations.catalog import Catalog
 from warptune.service.pool import Pool, Slot
 from warptune.service.scheduler.task import build_task
+from warptune.service.scheduler.trial_writer import Outbox, TrialWriter
 from warptune.tuner.task import TaskFailed, WorkerLost
 
 log = logging.getLogger(__name__)
@@ -26,17 +27,26 @@ class _Abandoned(Exception):
     pass
 
 
+class Shared(NamedTuple):
+    """What all runs of a scheduler use."""
+
+    database: Database
+    catalog: Catalog
+    writer: TrialWriter
+    on_done: Callable[[], None]
+
+
 class Run:
     """Starts at once, in a thread of its own."""
 
-    def __init__(
-        self, database: Database, catalog: Catalog, pool: Pool, slot: Slot, claim: Claim, on_done: Callable[[], None]
-    ) -> None:
+    def __init__(self, shared: Shared, pool: Pool, slot: Slot, claim: Claim) -> None:
         self.claim = claim
         self.done = False
         self.stalled: str | None = None  # The database's fault, while it is waited out.
-        self._database, self._catalog, self._pool, self._slot, self._on_done = database, catalog, pool, slot, on_done
+        self._database, self._catalog, self._writer, self._on_done = shared
+        self._pool, self._slot = pool, slot
         self._earlier_losses = claim.lost_workers  # Since the task's last new trial.
+        self._log = logging.LoggerAdapter(log, {"job": claim.job_id, "task": claim.task_id})
         self._abandoned = threading.Event()
         self._thread = threading.Thread(target=self._main, name=f"job-{claim.job_id}", daemon=True)
         self._thread.start()
@@ -60,7 +70,7 @@ class Run:
         except _Abandoned:
             pass
         except Exception:
-            log.exception("the end of a task of job %d could not be stored", self.claim.job_id)
+            self._log.exception("the end of a task of job %d could not be stored", self.claim.job_id)
         finally:
             self.done = True
             self._on_done()
@@ -69,17 +79,22 @@ class Run:
         task = self._patiently(build_task, self._catalog, self._slot.device)
         if self._abandoned.is_set():
             return
-        result = None
-        for item in self._slot.runner.run(task):
-            if isinstance(item, Result):
-                result = item
-            elif self._patiently(outcomes.record_trial, item):
-                self._earlier_losses = 0
-            else:
-                self.abandon()
+        result, outbox = None, Outbox(self.claim, self.abandon, self._abandoned)
+        try:
+            for item in self._slot.runner.run(task):
+                if isinstance(item, Result):
+                    result = item
+                else:
+                    self._writer.add(outbox, item)
+                    self._earlier_losses = 0
+        finally:
+            self._writer.flush(outbox)
         if result is None:
             raise TaskFailed("the worker ended the task with no result")
+        if outbox.dropped:  # The task will resume, and measure them again.
+            return
         self._patiently(outcomes.record_result, result, self._catalog.standing())
+        self._log_end("succeeded")
 
     def _record_fault(self, error: Exception) -> None:
         if isinstance(error, WorkerLost):
@@ -88,15 +103,19 @@ class Run:
             return
         reason = str(error)
         if isinstance(error, WorkerLost):
-            log.warning("a worker was lost during job %d: %s", self.claim.job_id, error)
+            self._log.warning("a worker was lost during job %d: %s", self.claim.job_id, error)
             if (losses := self._earlier_losses + 1) < MOST_LOST_WORKERS:
                 self._patiently(outcomes.record_lost_worker, losses)
                 return
             reason = f"its worker was lost {MOST_LOST_WORKERS} times, the last time because {error}"
         elif not isinstance(error, WarptuneError):
-            log.error("a task of job %d failed unexpectedly", self.claim.job_id, exc_info=error)
+            self._log.error("a task of job %d failed unexpectedly", self.claim.job_id, exc_info=error)
             reason = f"{type(error).__name__}: {error}"
         self._patiently(outcomes.record_failure, reason)
+        self._log_end("failed", reason)
+
+    def _log_end(self, state: str, error: str | None = None) -> None:
+        log.info("problem ended", extra={**(self._log.extra or {}), "state": state, "error": error})
 
     def _patiently(self, step: Callable[..., _Value], *arguments: object) -> _Value:
         """Waits out a fault of the database, so that nothing measured is dropped."""
@@ -106,7 +125,7 @@ class Run:
                     return step(self._database, self.claim, *arguments)
                 except Unavailable as error:
                     if not self.stalled:
-                        log.error("job %d waits for the database: %s", self.claim.job_id, error)
+                        self._log.error("job %d waits for the database: %s", self.claim.job_id, error)
                     self.stalled = str(error)
                     if self._abandoned.wait(_RETRY_S):
                         raise _Abandoned from error

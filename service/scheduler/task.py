@@ -1,10 +1,11 @@
 """What a worker is told: the job's options, the stored answer, and what earlier jobs saw."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 
 from warptune.db.database import Database
-from warptune.db.history import Relative, earlier_trials, relatives
+from warptune.db.history import Relative, TaskState, earlier_tasks, latest_trials, relatives
 from warptune.db.presence import read_presence
 from warptune.db.problems import KeyedProblem
 from warptune.db.queue import Claim
@@ -51,15 +52,24 @@ def _history(
 ) -> list[Precedent]:
     history: list[Precedent] = []
     for relative, name in islice(_by_relevance(database, claim, problem, device), _MOST_CANDIDATES):
-        trials = earlier_trials(database, relative.problem_id, device_key(name), claim.task_id)
+        earlier = earlier_tasks(database, relative.problem_id, device_key(name), claim.task_id)
+        seen = _observations(database, earlier) if earlier else []
         winner = max(winners_of_id(database, relative.problem_id, device_key(name)), key=standing, default=None)
-        if trials or winner:
-            seen = [Observation(config=trial.config, status=trial.status, time_us=trial.time_us) for trial in trials]
+        if seen or winner:
             config = winner.config if winner else None
             history.append(Precedent(problem=relative.fields, device=name, observations=seen, winner=config))
         if len(history) == MOST_PRECEDENTS:
             break
     return history
+
+
+@lru_cache(maxsize=_MOST_CANDIDATES)
+def _observations(database: Database, earlier: tuple[TaskState, ...]) -> list[Observation]:
+    """The problems of a sweep have much the same precedents."""
+    return [
+        Observation(config=record["config"], status=record["status"], time_us=record["time_us"])
+        for record in latest_trials(database, earlier)
+    ]
 
 
 def _by_relevance(

@@ -236,3 +236,19 @@ def test_a_job_that_cannot_be_started_for_a_failing_write_says_so(tmp_path):
             connection.exec_driver_sql("DROP TRIGGER faulty")
         pool.next().finish()
         assert operations.wait(job.id, 60).state == "succeeded"
+
+
+def test_trials_that_arrive_together_are_stored_once_and_a_bad_one_fails_only_its_problem(database_url):
+    with scripted(database_url, [CARD] * 4) as (operations, pool):
+        jobs = [operations.tune("tiny", sizes(n)) for n in (8, 16, 24, 32)]
+        scripts = sorted((pool.next() for _ in jobs), key=lambda script: script.task.problem["n"])
+        operations.cancel(jobs[3].id)
+        for block in [*range(100, 200), 100]:
+            for place, script in enumerate(scripts):
+                script.trial(1e301 if (place, block) == (2, 190) else block)
+        for script in scripts:
+            script.finish()
+        jobs = [operations.wait(job.id, 60) for job in jobs]
+        assert [job.state for job in jobs] == ["succeeded", "succeeded", "failed", "cancelled"]
+        assert [blocks(operations.trials(job.id)) for job in jobs[:2]] == [[*range(100, 200), 1]] * 2
+        assert [job.progress[0].trials for job in (*jobs[:2], jobs[3])] == [101, 101, 0]
