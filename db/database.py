@@ -16,6 +16,8 @@ from warptune.db.urls import resolve_url, shown
 from warptune.errors import InvalidInput, Unavailable
 
 _BUSY_TIMEOUT_S = 30
+_DISK_FULL = ("SQLITE_FULL", "53100")
+_DISK_MAYBE_FULL = tuple(f"SQLITE_IOERR_{step}" for step in ("WRITE", "FSYNC", "TRUNCATE", "SHMOPEN", "SHMSIZE"))
 _POOL = {"pool_size": 8, "max_overflow": 24}
 # Keep-alives let both ends notice a dead peer within half a minute, which frees the scheduler's lock.
 _POSTGRES_DEFAULTS = {
@@ -79,8 +81,7 @@ class Database:
         except (exc.IntegrityError, exc.DataError):
             raise  # A broken rule is a bug, and trying again would not help.
         except (exc.DBAPIError, exc.TimeoutError, self.engine.dialect.loaded_dbapi.Error) as error:
-            reason = " ".join(str(getattr(error, "orig", error)).split())
-            raise Unavailable(f"the database {self.name} cannot be used: {reason}") from error
+            raise Unavailable(_explained(self.name, getattr(error, "orig", error))) from error
 
     def ping(self) -> None:
         with self.read() as connection:
@@ -128,6 +129,16 @@ class Database:
 def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
     """An insert that takes an `ON CONFLICT` clause."""
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def _explained(name: str, error: BaseException) -> str:
+    reason = " ".join(str(error).split())
+    code = getattr(error, "sqlite_errorname", None) or getattr(error, "sqlstate", None)
+    if code in _DISK_FULL:
+        return f"the disk of the database {name} is full, so this was not stored. Make room and try again ({reason})"
+    if code in _DISK_MAYBE_FULL:
+        return f"the database {name} cannot be written: {reason}. See whether its disk is full, or a quota is reached"
+    return f"the database {name} cannot be used: {reason}"
 
 
 def _sqlite_engine(url: URL) -> Engine:

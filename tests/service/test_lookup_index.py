@@ -2,19 +2,16 @@
 
 import json
 import random
-import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import pytest
 import triton
-import uvicorn
 from sqlalchemy import delete
 from support.scripted_pool import TINY
 from support.stored import CARD, OTHER_CARD, eventually, result_for
+from support.threaded_api import api_of
 
 from warptune import InvalidInput
 from warptune.db import feed, tables
@@ -25,10 +22,8 @@ from warptune.kernels.lookup import choose, standing
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.space import Space
 from warptune.service.api import kept_replies
-from warptune.service.api.app import create_app
 from warptune.service.operations import Operations, shelves
 from warptune.service.operations.catalog import keyed
-from warptune.service.settings import Settings
 
 KERNELS = [*TINY, str(Path(__file__).parents[1] / "support/awkward_kernel.py")]
 ONE, TWO = {"block": 1, "unroll": 1}, {"block": 2, "unroll": 1}
@@ -37,18 +32,8 @@ SIZES = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 96]
 
 @contextmanager
 def replica(url):
-    """A server in this process, so that a test can lower its limits."""
-    with Operations(url, KERNELS) as operations, socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(operations, Settings(), "127.0.0.1", threading.Event())
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        with ThreadPoolExecutor(1) as thread, httpx.Client(base_url=address, timeout=120) as http:
-            thread.submit(server.run, [listener])
-            try:
-                yield operations, http
-            finally:
-                server.should_exit = True
+    with Operations(url, KERNELS) as operations, api_of(operations) as http:
+        yield operations, http
 
 
 def served(http, n, kernel="tiny"):
@@ -191,7 +176,7 @@ def test_results_outlive_changes_to_their_kernels_schema(tmp_path):
         assert [served(http, n, "awkward") for n in (1000, 16, 8)] == [64, 16, 16]
 
 
-def test_a_renamed_or_changed_device_is_noticed(tmp_path):
+def test_a_second_device_is_noticed(tmp_path):
     with replica(f"sqlite:///{tmp_path}/a.db") as (operations, http):
         operations.publish(result_for({"n": 2}, ONE))
         assert http.get("/v1/configs/tiny?n=2").json()["device"] == CARD.name
