@@ -1,11 +1,14 @@
 """The winners of one problem."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from sqlalchemy import ColumnElement, exists, select
 
 from warptune.db.database import Database
 from warptune.db.problems import KeyedProblem
 from warptune.db.tables import devices, problems, results, winners
-from warptune.records import Result, device_key
+from warptune.records import Device, Result, device_key
 
 
 def winners_of(database: Database, problem: KeyedProblem, device: str) -> list[Result]:
@@ -16,6 +19,24 @@ def winners_of(database: Database, problem: KeyedProblem, device: str) -> list[R
 
 def winners_of_id(database: Database, problem_id: int, device: str) -> list[Result]:
     return _read(database, winners.c.problem_id == problem_id, winners.c.device == device)
+
+
+def winners_of_all(database: Database, places: Sequence[tuple[KeyedProblem, str]]) -> list[list[Result]]:
+    """`winners_of` each problem and device, in one read."""
+    query = select(problems.c.digest, winners.c.device, results.c.record)
+    query = query.select_from(problems.join(winners).join(results, results.c.id == winners.c.result_id))
+    found = defaultdict(list)
+    with database.read() as connection:
+        for row in connection.execute(query.where(problems.c.digest.in_({problem.digest for problem, _ in places}))):
+            found[row.digest, row.device].append(Result.model_validate(row.record))
+    return [found[problem.digest, device_key(device)] for problem, device in places]
+
+
+def known_devices(database: Database) -> dict[str, Device]:
+    """By key."""
+    with database.read() as connection:
+        rows = connection.execute(select(devices.c.key, devices.c.record))
+        return {row.key: Device.model_validate(row.record) for row in rows}
 
 
 def result_by_id(database: Database, result_id: int) -> Result:

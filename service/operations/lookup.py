@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, get_args
 
 from warptune.db.database import Database
+from warptune.db.recording import Standing
 from warptune.db.winners import devices_with_results, result_by_id, winners_of
 from warptune.errors import InvalidInput
-from warptune.records import Answer, Device, Problem, Result, Scalar
+from warptune.records import Answer, Device, Match, Problem, Result, Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.checks import check_name, check_storable
 
@@ -30,17 +31,11 @@ def look_up(
     fields = unwrapped(fields)
     if is_opaque(name):
         check_name(name, "kernel", 200)
-        standing = catalog.standing()
-        device = find_device()
-
-        def is_fresh(result: Result) -> bool:
-            origin = result.provenance
-            return triton in (None, origin.triton) and (not fingerprints or origin.fingerprint in fingerprints)
-
+        standing, device = catalog.standing(), find_device()
         answer = Answer(kernel=name, problem=fields, device=device.name, config={}, match="default")
         if stored := winners_of(database, keyed_opaque(name, fields), device.name):
-            answer.result = max(stored, key=lambda result: (is_fresh(result), standing(result)))
-            answer.config, answer.match = answer.result.config, "exact" if is_fresh(answer.result) else "stale"
+            answer.result, answer.match = choose_opaque(stored, standing, triton, fingerprints)
+            answer.config = answer.result.config
     else:
         kernel = catalog.get(name)
         from warptune.kernels.lookup import Caller
@@ -50,6 +45,19 @@ def look_up(
     if answer.match == "default":
         answer.devices_with_results = devices_with_results(database, name)
     return answer
+
+
+def choose_opaque(
+    winners: list[Result], standing: Standing, triton: str | None, fingerprints: list[str] | None
+) -> tuple[Result, Match]:
+    """Among the winners of one problem. What the caller does not state counts as fresh."""
+
+    def is_fresh(result: Result) -> bool:
+        origin = result.provenance
+        return triton in (None, origin.triton) and (not fingerprints or origin.fingerprint in fingerprints)
+
+    best = max(winners, key=lambda result: (is_fresh(result), standing(result)))
+    return best, "exact" if is_fresh(best) else "stale"
 
 
 def best_stored(database: Database, catalog: Catalog, question: "Question") -> Answer:

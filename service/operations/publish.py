@@ -1,58 +1,70 @@
-"""Takes in a result that was measured elsewhere."""
+"""Takes in results that were measured elsewhere."""
 
+from collections.abc import Sequence
 from datetime import UTC
 
 from warptune.db.database import Database
-from warptune.db.presence import read_presence
 from warptune.db.problems import KeyedProblem
 from warptune.db.recording import publish_results
+from warptune.db.winners import known_devices, winners_of_all
 from warptune.errors import InvalidInput
-from warptune.records import INTERPRETER, Published, Result, Source, device_key
+from warptune.records import INTERPRETER, Device, Published, Result, Source, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.checks import check_name, check_storable, validating, within
-from warptune.service.operations.devices import device_for_lookup
-from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, look_up
+from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES
+from warptune.service.operations.verdicts import verdict
 
 _LARGEST_RESULT_BYTES = 2**18
 _LONGEST_TIME_US = 86_400e6
 
 
 def publish(database: Database, catalog: Catalog, given: Result, source: Source) -> Published:
-    standing = catalog.standing()
+    [outcome] = publish_all(database, catalog, [given], source)
+    if isinstance(outcome, InvalidInput):
+        raise outcome
+    return outcome
+
+
+def publish_all(
+    database: Database, catalog: Catalog, given: Sequence[Result], source: Source
+) -> list[Published | InvalidInput]:
+    """What became of each, or why it was refused. Those that pass are stored in one transaction."""
+    standing, devices = catalog.standing(), known_devices(database)
+    outcomes: dict[int, Published | InvalidInput] = {}
+    passed: dict[int, tuple[KeyedProblem, Result]] = {}
+    for place, each in enumerate(given):
+        try:
+            passed[place] = _checked(catalog, devices, each, source)
+        except InvalidInput as error:
+            outcomes[place] = error
+    if passed:
+        stored = publish_results(database, list(passed.values()), standing)
+        winners = winners_of_all(database, [(problem, result.device) for problem, result in passed.values()])
+        for place, (result, is_new), rivals in zip(passed, stored, winners, strict=True):
+            serving, note = verdict(catalog, devices[device_key(result.device)], result, rivals)
+            outcomes[place] = Published(result=result, stored=is_new, serving=serving, note=note)
+    return [outcomes[place] for place in range(len(given))]
+
+
+def _checked(
+    catalog: Catalog, devices: dict[str, Device], given: Result, source: Source
+) -> tuple[KeyedProblem, Result]:
+    """Adds its device to `devices`."""
     with validating():
         result = Result.model_validate(given.model_dump(warnings=False))
     _check_record(result)
-    _check_device(database, result)
+    _check_device(devices, result)
     problem = _checked_problem(catalog, result)
+    devices.setdefault(device_key(result.device), result.provenance.device)
     eligible = result.eligible and result.source != "bench"
-    result = result.model_copy(update={"problem": problem.fields, "source": source, "eligible": eligible})
-    [(stored, new)] = publish_results(database, [(problem, result)], standing)
-    if not stored.eligible:
-        return Published(result=stored, stored=new, serving=False, note="it is not eligible, so lookups pass it over")
-
-    def served(triton: str | None, fingerprints: list[str] | None) -> Result | None:
-        device = device_for_lookup(database, None, stored.device)
-        return look_up(database, catalog, stored.kernel, stored.problem, lambda: device, triton, fingerprints).result
-
-    origin = stored.provenance
-    rival = served(origin.triton, [origin.fingerprint])
-    serving = rival == stored and (is_opaque(stored.kernel) or served(None, None) == stored)
-    return Published(result=stored, stored=new, serving=serving, note=None if serving else _why_not(stored, rival))
-
-
-def _why_not(result: Result, rival: Result | None) -> str:
-    if rival == result:
-        return f"it answers only callers with Triton {result.provenance.triton} and its fingerprint"
-    if rival is None or rival.problem != result.problem:
-        return f"its config is not legal on {result.device} as this service knows it"
-    if rival.source == "tuned":
-        return "a result that this service measured stands"
-    return "a result that was measured no earlier stands"
+    return problem, result.model_copy(update={"problem": problem.fields, "source": source, "eligible": eligible})
 
 
 def _check_record(result: Result) -> None:
     origin = result.provenance
     check_name(result.kernel, "kernel", 200)
+    if "/" in result.kernel:
+        raise InvalidInput("kernel must not contain '/', as its name goes into a URL's path", "kernel")
     check_name(origin.device.name, "provenance.device.name", 200)
     check_name(origin.triton, "provenance.triton", 128)
     check_name(origin.fingerprint, "provenance.fingerprint", 128)
@@ -65,7 +77,7 @@ def _check_record(result: Result) -> None:
     origin.measured_at = origin.measured_at.astimezone(UTC)
 
 
-def _check_device(database: Database, result: Result) -> None:
+def _check_device(devices: dict[str, Device], result: Result) -> None:
     from warptune.kernels.targets import INTERPRETER_DEVICE, target_of
 
     device = result.provenance.device
@@ -82,7 +94,7 @@ def _check_device(database: Database, result: Result) -> None:
         )
     if interpreted:
         device.name = INTERPRETER
-    known = read_presence(database).find(device.name)
+    known = devices.get(device_key(device.name))
     if known and known.target != device.target:
         raise InvalidInput(
             f"{known.name} has the target {known.target}, not {device.target}", "provenance.device.target"

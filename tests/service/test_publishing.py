@@ -1,0 +1,77 @@
+import random
+
+import pytest
+import triton
+from support.scripted_pool import TINY, scripted
+from support.stored import CARD, result_for
+
+from warptune import InvalidInput
+from warptune.kernels.fingerprint import fingerprint
+from warptune.kernels.problems import parse_problem
+from warptune.service.operations import Operations
+from warptune.service.operations.publish import publish_all
+
+ONE, TWO = {"block": 1, "unroll": 1}, {"block": 2, "unroll": 1}
+
+
+def our_version(operations):
+    kernel = operations.catalog.get("tiny")
+    return {"triton": triton.__version__, "fingerprint": fingerprint(kernel, parse_problem(kernel, {"n": 1}), ONE)}
+
+
+@pytest.mark.parametrize("measured_first", [True, False])
+def test_whatever_a_publisher_claims_a_fresh_measured_result_answers(tmp_path, measured_first):
+    with scripted(f"sqlite:///{tmp_path}/a.db") as (operations, pool):
+        ours = our_version(operations)
+        versions = [ours, {**ours, "triton": "9.9"}, {**ours, "fingerprint": "other"}]
+        claims = [
+            result_for({"n": n}, ONE, day=9000, time_us=1e-3, source=source, **version)
+            for n in (8, "8")
+            for source in ("tuned", "shipped", "published")
+            for version in versions
+        ]
+
+        def measure():
+            job = operations.tune("tiny", [{"n": 8}])
+            pool.next().finish(2, **ours)
+            return operations.wait(job.id, 60).results[0]
+
+        measured = measure() if measured_first else None
+        replies = [operations.publish(claim, imported=place % 2 > 0) for place, claim in enumerate(claims)]
+        if measured_first:
+            assert all(reply.note and not reply.serving for reply in replies)
+        measured = measured or measure()
+        assert [operations.best("tiny", {"n": n}).result for n in (8, 16)] == [measured] * 2
+
+
+def test_a_result_that_answers_ahead_of_a_stale_measured_one_says_so(tmp_path):
+    with scripted(f"sqlite:///{tmp_path}/a.db") as (operations, pool):
+        job = operations.tune("tiny", [{"n": 8}])
+        pool.next().finish(2, triton="2.0")
+        [measured] = operations.wait(job.id, 60).results
+        reply = operations.publish(result_for({"n": 8}, ONE, **our_version(operations)))
+        assert reply.serving
+        assert "ahead of a result that this service measured" in reply.note
+        assert operations.best("tiny", {"n": 8}, triton="2.0", fingerprints=["f"]).result == measured
+
+
+def test_a_batch_stores_and_refuses_what_single_results_would(database_url, tmp_path):
+    chance = random.Random(0)
+    devices = [CARD] * 5 + [CARD.model_copy(update={"name": "test_card"}), CARD.model_copy(update={"target": "sm_80"})]
+    configs = [ONE, ONE, TWO, TWO, {"block": 3, "unroll": 1}, {"block": 1}, {**ONE, "other": 1}]
+    given = [result_for({"n": 1}, ONE), result_for({"n": 1}, ONE, kernel="triton:a/b")]
+    for _ in range(40):
+        options = {"device": chance.choice(devices), "day": chance.randrange(3), "eligible": chance.random() < 0.8}
+        given.append(result_for({"n": chance.randrange(4)}, chance.choice(configs), **options))
+
+    def publish_in(url, batches):
+        with Operations(url, TINY) as operations:
+            database, catalog = operations.database, operations.catalog
+            replies = [reply for batch in batches for reply in publish_all(database, catalog, batch, "imported")]
+            assert all(result.problem["n"] % result.config["block"] == 0 for result in operations.results())
+            outcomes = [reply.field if isinstance(reply, InvalidInput) else reply.stored for reply in replies]
+            return outcomes, list(operations.results()), list(operations.results(winners=True)), operations.counts()
+
+    together = publish_in(database_url, [given])
+    assert together == publish_in(f"sqlite:///{tmp_path}/single.db", [[result] for result in given])
+    assert set(together[0]) == {True, False, "kernel", "config", "problem.n", "provenance.device.target"}
