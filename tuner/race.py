@@ -3,6 +3,7 @@
 import math
 import random
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -45,6 +46,7 @@ class Race:
         self._rig, self._task = rig, task
         self._deadlines = Deadlines(task, rig)
         self._chance = random.Random(task.seed)
+        self._started = time.monotonic()
         self.notes: list[str] = []
         self.out: list[Contestant] = []
 
@@ -69,6 +71,15 @@ class Race:
             if (failed := self._attempt(lanes, rounds, per_turn)) is None:
                 return sorted(lanes, key=lambda lane: lane.time_us)
             self.out.append(failed.contestant)
+
+    def disturbances(self) -> list[str]:
+        """Other load and throttling. The GPU's process asks, since it knows which of the GPU's users it is."""
+        try:
+            seconds = time.monotonic() - self._started
+            return list(self._rig.call(self._task, self._deadlines.run_s, "disturbances", seconds))
+        except Failure as failure:
+            self.notes.append(f"the GPU could not be checked for other load: {failure.detail[:500]}")
+            return []
 
     def _attempt(self, lanes: list[Lane], rounds: int, per_turn: int) -> Lane | None:
         """The lane that failed, if one did."""

@@ -14,6 +14,7 @@ from warptune.kernels.space import config_key, implementation_of
 from warptune.records import Config, Device, Problem
 from warptune.tuner.diagnosis import failure_of
 from warptune.tuner.fixture import Candidate, Fixture
+from warptune.tuner.nvml import disturbances
 from warptune.tuner.stopwatch import GpuStopwatch, InterpreterStopwatch
 from warptune.tuner.task import TaskFailed
 
@@ -98,6 +99,11 @@ class Runner:
             times = self._stopwatch.samples(candidate.launch, fixture.restore, count)
             fixture.check_surroundings(candidate)  # or the next to be verified would take the blame
             return times
+
+    def disturbances(self, seconds: float) -> list[str]:
+        if self._place.type == "cpu" or torch.version.hip:
+            return []
+        return disturbances(str(torch.cuda.get_device_properties(self._place).uuid), seconds)
 
     def _verified_sample(self, fixture: Fixture, candidate: Candidate, implementation: str) -> float:
         """An interpreted run is slow and its time means little, so one run serves for both."""

@@ -1,6 +1,8 @@
 """The whole service on a real GPU."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,3 +63,18 @@ def test_the_api_process_never_opens_the_gpu(service):
     assert service.client.best("matmul", result.problem).match == "exact"
     opened = [os.path.realpath(link) for link in Path(f"/proc/{service.process.pid}/fd").iterdir()]
     assert not [path for path in opened if path.startswith(("/dev/nvidia", "/dev/kfd"))]
+
+
+def test_load_from_another_process_is_recorded(service):
+    load = (
+        "import torch\nx = torch.ones(4096, 4096, device='cuda')\nprint(flush=True)\nwhile (x @ x).sum().item(): pass"
+    )
+    with subprocess.Popen([sys.executable, "-c", load], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            result, _ = tuned(service, "matmul", {"m": 512, "n": 512, "k": 512}, trials=4)
+        finally:
+            other.kill()
+    if result.provenance.device.target.startswith("gfx"):
+        pytest.skip("NVML knows only NVIDIA's GPUs")
+    assert any("another process" in found for found in result.provenance.disturbances)

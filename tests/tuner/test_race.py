@@ -33,6 +33,8 @@ class ScriptedRig:
     def call(self, task, allowed_s, method, contestant=None, count=0):
         if method == "baseline_names":
             return [name for name in self.times if isinstance(name, str)]
+        if method == "disturbances":
+            return ["the GPU was throttled by heat"]
         name = contestant if isinstance(contestant, str) else contestant["block"]
         if method == "verify" and name in self.failing and name in self.turns:
             raise Failure("wrong", "scripted")
@@ -95,3 +97,8 @@ def test_those_who_lost_the_heat_race_again_if_every_finalist_fails():
 def test_there_is_no_result_if_every_config_fails_again():
     with pytest.raises(TaskFailed, match="failed when run again"):
         decided(ScriptedRig({2: 50, "vendor": 90}, failing={2}), {2: 50})
+
+
+def test_what_disturbed_the_race_is_kept_with_its_result():
+    rig = ScriptedRig({1: 100})
+    assert decided(rig, rig.times).provenance.disturbances == ["the GPU was throttled by heat"]
