@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from warptune import records
+
 
 def check_seconds(seconds: float | None) -> float | None:
     if seconds is not None and not 0 < seconds < math.inf:
@@ -40,6 +42,10 @@ Seed = Annotated[int, Option("--seed", metavar="N", min=0, max=2**31 - 1, help="
 TrialTimeout = Annotated[
     float | None,
     Option("--trial-timeout", callback=check_seconds, metavar="SECONDS", help="How long one trial may take."),
+]
+Sampler = Annotated[
+    records.Sampler,
+    Option("--sampler", help="auto learns from earlier jobs, and stops by itself. The others do neither."),
 ]
 Detach = Annotated[bool, Option("--detach", help="Queue the job and return at once.")]
 

@@ -1,5 +1,6 @@
 """`warptune replay`"""
 
+import os
 import statistics
 from pathlib import Path
 from typing import Annotated
@@ -13,23 +14,27 @@ from warptune.cli._output import Output
 
 def replay(
     space: Annotated[Path, Argument(metavar="SPACE.csv[.gz]", help="As `export --format space` writes it.")],
-    trials: Annotated[int, Option(min=1, max=100_000, metavar="N", help="The budget of each run.")] = 64,
+    trials: Annotated[
+        int | None, Option(min=1, max=100_000, metavar="N", help="The budget of each run. Default: as a job with none.")
+    ] = None,
     seeds: Annotated[int, Option(min=1, max=1_000, metavar="S", help="How many runs.")] = 8,
     history: Annotated[
         list[Path] | None, Option(metavar="SPACE.csv[.gz]", help="An earlier problem's trials. May be repeated.")
     ] = None,
+    sampler: options.Sampler = "auto",
     as_json: options.AsJson = False,
 ) -> None:
     """Score the search on a recorded space, with no GPU."""
-    from warptune.tuner.platform import require_triton
+    from warptune.tuner.platform import SINGLE_THREADED, require_triton
     from warptune.tuner.recorded import read_recorded
 
     out, recorded, earlier = Output(as_json), read_recorded(space), [read_recorded(path) for path in history or ()]
     require_triton()
+    os.environ.update(SINGLE_THREADED)
     from warptune.tuner.replay import Replay
 
     replayed = Replay(recorded, earlier)
-    runs = [replayed.run(trials, seed) for seed in range(seeds)]
+    runs = [replayed.run(trials, seed, sampler) for seed in range(seeds)]
     mean = statistics.fmean(run.fraction_of_best for run in runs)
     listed = [
         {"seed": run.seed, "configs": [seen.config for seen in run.tried], "fraction_of_best": run.fraction_of_best}

@@ -29,6 +29,7 @@ def tune(
         list[str] | None, Option("--config", metavar="JSON", help="Try this config first. May be repeated.")
     ] = None,
     seed: options.Seed = 0,
+    sampler: options.Sampler = "auto",
     trial_timeout: options.TrialTimeout = None,
     detach: options.Detach = False,
     server: options.Server = None,
@@ -44,5 +45,5 @@ def tune(
         chosen_problems(backend, kernel, sweep, suite, problems) as chosen,
     ):
         submit = partial(backend.tune, kernel, chosen, only=restriction, configs=given, seed=seed)
-        submit = partial(submit, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout)
+        submit = partial(submit, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout, sampler=sampler)
         run_jobs(out, backend, submit, devices, detach)

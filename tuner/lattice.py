@@ -24,6 +24,11 @@ class Lattice:
             [[len(part.get(name, [None])) for name in self.names] for part in parts], dtype=np.int64
         )
         self._tables = [_feature_table([part.get(name) for part in parts]) for name in self.names]
+        self._places = [
+            {name: {(type(value), value): at for at, value in enumerate(values)} for name, values in part.items()}
+            for part in parts
+        ]
+        self.width = 1 + sum(table.shape[2] for table in self._tables)
 
     def config(self, point: Point) -> Config:
         at = dict(zip(self.names, point[1:], strict=True))
@@ -32,10 +37,18 @@ class Lattice:
     def point(self, config: Config) -> Point | None:
         for number, part in enumerate(self.parts):
             if part.keys() == config.keys():
-                places = [index_of(config[name], part[name]) if name in part else 0 for name in self.names]
+                places = [self._place(number, name, config[name]) if name in part else 0 for name in self.names]
                 if None not in places:
                     return (number, *(place or 0 for place in places))
         return None
+
+    def clipped(self, indices: Sequence[int]) -> Point:
+        """The point nearest to indices that may lie outside their part."""
+        part = min(indices[0], len(self.parts) - 1)
+        return (part, *np.minimum(indices[1:], self._counts[part] - 1).tolist())
+
+    def stacked(self, points: Sequence[Point]) -> Points:
+        return np.array(points, dtype=np.int64).reshape(len(points), 1 + len(self.names))
 
     def features(self, points: Points) -> Floats:
         """Coordinates in [0, 1], in which like configs lie close together."""
@@ -68,21 +81,31 @@ class Lattice:
         for number, counts in enumerate(self._counts):
             yield from itertools.product([number], *map(range, counts))
 
+    def _place(self, part: int, name: str, value: Scalar) -> int | None:
+        place = self._places[part][name].get((type(value), value))
+        return index_of(value, self.parts[part][name]) if place is None else place
+
 
 def _feature_table(values_by_part: Sequence[list[Scalar] | None]) -> Floats:
-    """One parameter's features, by part and value. Numbers go by rank, as sizes that double are evenly spaced so."""
+    """One parameter's features, by part and value."""
     known = list(dict.fromkeys(value for values in values_by_part for value in values or []))
-    numbers = sorted(value for value in known if isinstance(value, int | float))
-    if len(known) == 1:
-        codes = np.zeros((1, 0))
-    elif len(numbers) == len(known) or len(known) == 2:
-        known = list(numbers) if len(numbers) == len(known) else known
-        codes = np.linspace(0, 1, len(known))[:, None]
-    else:
-        codes = np.eye(len(known)) * 0.5**0.5
+    codes = _codes(known)
     table = np.tile(codes.mean(axis=0), (len(values_by_part), max(len(values or [0]) for values in values_by_part), 1))
     code_of = dict(zip(known, codes, strict=True))
     for part, values in enumerate(values_by_part):
         for place, value in enumerate(values or []):
             table[part, place] = code_of[value]
     return table
+
+
+def _codes(values: list[Scalar]) -> Floats:
+    """A row for each value. Sizes go by their logarithm, and hardware treats a power of two as a kind of its own."""
+    numbers = np.array([value for value in values if isinstance(value, int | float)], dtype=float)
+    if len(values) <= 2:
+        return np.eye(len(values))[:, 1:]
+    if len(numbers) < len(values):
+        return np.diag(np.full(len(values), 0.5**0.5))
+    scaled = np.log(numbers) if numbers.min() > 0 else numbers.argsort().argsort()
+    place = (scaled - scaled.min()) / (np.ptp(scaled) or 1)
+    is_power = np.frexp(numbers)[0] == 0.5
+    return np.column_stack([place, is_power / 2]) if len(set(is_power[numbers > 0])) == 2 else place[:, None]

@@ -6,6 +6,9 @@ import sys
 
 from warptune.errors import WarptuneError
 
+# A worker forks, which is only safe with no thread pools, and the search's matrices are too small to gain from them.
+SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
 
 def require_triton() -> None:
     missing = [name for name in ("torch", "triton") if importlib.util.find_spec(name) is None]

@@ -75,7 +75,9 @@ def _observation(header: list[str], cells: list[str]) -> Observation:
         raise ValueError(f"time_us must be a positive number with a decimal point, not {row['time_us']!r}")
     # An empty cell is a parameter that this config's implementation does not have.
     config = {name: _value(cell) for name, cell in row.items() if name not in _MEASUREMENTS and cell}
-    return Observation.model_validate({"config": config, "status": status, "time_us": time_us})
+    compile_s = _value(row.get("compile_s", ""))
+    measured = {"time_us": time_us, "compile_s": compile_s if isinstance(compile_s, int | float) else None}
+    return Observation.model_validate({"config": config, "status": status, **measured})
 
 
 def _value(cell: str) -> Scalar:

@@ -9,9 +9,10 @@ from warptune.kernels.kernel import Kernel
 from warptune.kernels.problems import distance
 from warptune.kernels.space import Part, Space, config_key
 from warptune.kernels.targets import INTERPRETER_DEVICE
-from warptune.records import Config, Device, Trial
+from warptune.records import Config, Device, Sampler, Trial
 from warptune.tuner.recorded import Recorded
 from warptune.tuner.search import Search
+from warptune.tuner.stopping import unbudgeted_trials
 from warptune.tuner.task import Observation, Precedent, Task
 
 
@@ -29,10 +30,12 @@ class Replay:
         nearest_first = sorted(history, key=lambda earlier: distance(recorded.sizes, earlier.sizes))
         self._history = [_precedent(earlier) for earlier in nearest_first]
 
-    def run(self, trials: int, seed: int) -> Run:
-        search = Search(self._space, Task(kernel="recorded", problem={}, seed=seed, history=self._history))
+    def run(self, trials: int | None, seed: int, sampler: Sampler = "auto") -> Run:
+        """With no `trials`, the search stops as that of a job with no budget does."""
+        task = Task(kernel="recorded", problem={}, trials=trials, seed=seed, sampler=sampler, history=self._history)
+        search, most = Search(self._space, task), trials or unbudgeted_trials(sampler)
         tried: list[Observation] = []
-        while len(tried) < trials and (config := search.ask()) is not None:
+        while len(tried) < most and (config := search.ask()) is not None:
             tried.append(seen := self._outcomes[config_key(config)])
             search.tell(Trial(problem={}, config=config, status=seen.status, time_us=seen.time_us))
         return Run(seed, tried, self._best_us / _least_time(tried))
@@ -44,7 +47,9 @@ def _least_time(observations: Sequence[Observation]) -> float:
 
 def _precedent(earlier: Recorded) -> Precedent:
     winner = min(earlier.observations, key=lambda seen: seen.time_us or float("inf")).config
-    return Precedent(problem=dict(earlier.sizes), device="", observations=earlier.observations, winner=winner)
+    return Precedent(
+        problem=dict(earlier.sizes), device=INTERPRETER_DEVICE.name, observations=earlier.observations, winner=winner
+    )
 
 
 class _NoProblem(BaseModel):

@@ -3,52 +3,50 @@
 from collections import deque
 from functools import cache
 from itertools import chain, zip_longest
-from typing import Any
 
+import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, IntDistribution
-from optuna.trial import FrozenTrial, TrialState
 
 from warptune.kernels.space import Space, config_key
-from warptune.records import Config, Trial
+from warptune.records import Config, Scalar, Trial, device_key
+from warptune.tuner.built import Built
+from warptune.tuner.guide import Guide
 from warptune.tuner.lattice import Lattice, Point
-from warptune.tuner.sampler import ModelSampler
+from warptune.tuner.lessons import Donor
+from warptune.tuner.sampler import LegalSampler, SpaceSpent
+from warptune.tuner.stopping import Patience
 from warptune.tuner.task import Task
 
-_INHERITED_WINNERS = 6
+_INHERITED_WINNERS = 2
 _STARTS = 12
-
-
-class SpaceSpent(Exception):
-    """Every config has been proposed."""
 
 
 class Search:
     def __init__(self, space: Space, task: Task) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._space, self._lattice = space, Lattice(space.parts)
-        self._distributions = _distributions(self._lattice)
-        sampler = ModelSampler(self._lattice, cache(self._legal), cache(self._skipped), task.seed + len(task.resumed))
-        self._study = optuna.create_study(sampler=_Adapter(sampler, self._distributions))
+        chance = np.random.default_rng([task.seed, len(task.resumed)])
+        guided = task.sampler == "auto"
+        donors = self._donors(task) if guided else []
+        here = [device_key(precedent.device) == device_key(space.device.name) for precedent in task.history]
+        self._built = Built(point for donor, local in zip(donors, here, strict=False) if local for point in donor.times)
+        self._guide = Guide(self._lattice, donors, self._built, chance) if guided else None
+        self._sampler = LegalSampler(
+            self._lattice, cache(self._legal), cache(self._skipped), self._guide or task.sampler, chance
+        )
+        self._study = optuna.create_study(sampler=self._sampler)
+        self._patience = Patience() if guided and not (task.trials or task.seconds) else None
         self._running: dict[str, optuna.Trial] = {}
         self._seen = {config_key(trial.config) for trial in task.resumed}
         self._spent = False
         for trial in task.resumed:
             if (point := self._lattice.point(trial.config)) is not None:
                 self._finish(self._enqueued(point), trial)
-
-        # What was asked for by name, what serves now, the default, similar problems' winners, the kernel's hints.
-        default = space.default()
-        winners = [space.upgraded(precedent.winner) for precedent in task.history if precedent.winner]
-        inherited = [config for config in winners if space.searches(config) and not space.rejects(config)]
         incumbent = [task.incumbent] if task.incumbent and space.searches(task.incumbent) else []
-        promising = list({config_key(c): c for c in inherited if not space.skips(c)}.values())[:_INHERITED_WINNERS]
-        starts = [config for config in space.starts if space.searches(config) and not space.rejects(config)]
-        self._first = deque(
-            [*task.configs, *incumbent, default, *filter(None, chain(*zip_longest(starts[:_STARTS], promising)))]
-        )
+        self._first = deque([*task.configs, *incumbent, space.default(), *(_promising(space, task) if guided else [])])
 
     def ask(self) -> Config | None:
+        """None once the space is spent or, with no budget, while more search is unlikely to pay."""
         while self._first:
             config = self._first.popleft()
             if config_key(config) not in self._seen:
@@ -56,14 +54,16 @@ class Search:
                 if (point := self._lattice.point(config)) is not None:
                     self._running[config_key(config)] = self._enqueued(point)
                 return config
-        if self._spent:
+        if self._spent or (self._patience and self._patience.is_spent):
             return None
         try:
-            asked = self._study.ask(self._distributions)
+            asked = self._study.ask(self._sampler.distributions)
         except SpaceSpent:
             self._spent = True
             return None
-        config = self._lattice.config(_point_of(asked.params, self._distributions))
+        if self._patience and self._guide:
+            self._patience.expect(self._guide.expected_gain)
+        config = self._lattice.config(self._sampler.point_of(asked.params))
         self._seen.add(config_key(config))
         self._running[config_key(config)] = asked
         return config
@@ -72,11 +72,27 @@ class Search:
         if (asked := self._running.pop(config_key(trial.config), None)) is not None:
             self._finish(asked, trial)
 
+    def _donors(self, task: Task) -> list[Donor]:
+        """Each precedent's trials, as far as they lie in this space."""
+
+        @cache
+        def placed(*items: tuple[str, Scalar]) -> Point | None:
+            return self._lattice.point(dict(items)) or self._lattice.point(self._space.upgraded(dict(items)))
+
+        donors = []
+        for precedent in task.history:
+            places = ((placed(*seen.config.items()), seen.time_us) for seen in precedent.observations)
+            donors.append(Donor(precedent.problem, {point: time_us for point, time_us in places if point}))
+        return donors
+
     def _enqueued(self, point: Point) -> optuna.Trial:
-        self._study.enqueue_trial(dict(zip(self._distributions, point, strict=True)))
-        return self._study.ask(self._distributions)
+        self._study.enqueue_trial(self._sampler.params_of(point))
+        return self._study.ask(self._sampler.distributions)
 
     def _finish(self, asked: optuna.Trial, trial: Trial) -> None:
+        self._built.add(self._sampler.point_of(asked.params), trial.compile_s)
+        if self._patience:
+            self._patience.observe(trial.time_us)
         # A failure is told as an endless time: one told as FAIL would teach a sampler nothing.
         self._study.tell(asked, trial.time_us or float("inf"))
 
@@ -89,40 +105,12 @@ class Search:
         return self._space.skips(self._lattice.config(point))
 
 
-class _Adapter(optuna.samplers.BaseSampler):
-    """Lets Optuna ask our sampler, which chooses all parameters together."""
+def _promising(space: Space, task: Task) -> list[Config]:
+    """The kernel's hints, taking turns with the winners of the most similar problems."""
 
-    def __init__(self, sampler: ModelSampler, distributions: dict[str, BaseDistribution]) -> None:
-        self._sampler, self._distributions = sampler, distributions
+    def usable(configs: list[Config]) -> list[Config]:
+        return list({config_key(c): c for c in configs if space.searches(c) and not space.rejects(c)}.values())
 
-    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self._distributions
-
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        times: dict[Point, float | None] = {}
-        pending = set()
-        for other in study.get_trials(deepcopy=False):
-            if other.state == TrialState.COMPLETE:
-                times[_point_of(other.params, search_space)] = other.value if other.value != float("inf") else None
-            elif other.number != trial.number:
-                pending.add(_point_of(other.params, search_space))
-        if (point := self._sampler.propose(times, pending)) is None:
-            raise SpaceSpent
-        return dict(zip(search_space, point, strict=True))
-
-    def sample_independent(
-        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        raise RuntimeError(f"{param_name} was not chosen with the other parameters")
-
-
-def _distributions(lattice: Lattice) -> dict[str, BaseDistribution]:
-    """A point's indices. The first has at least two values, or Optuna would not ask the sampler in a space of one."""
-    counts = {f"index of {name}": max(len(part.get(name, [0])) for part in lattice.parts) for name in lattice.names}
-    return {name: IntDistribution(0, count - 1) for name, count in {"part": len(lattice.parts) + 1, **counts}.items()}
-
-
-def _point_of(params: dict[str, Any], distributions: dict[str, BaseDistribution]) -> Point:
-    return tuple(params[name] for name in distributions)
+    winners = usable([space.upgraded(precedent.winner) for precedent in task.history if precedent.winner])
+    winners = [config for config in winners if not space.skips(config)][:_INHERITED_WINNERS]
+    return list(filter(None, chain(*zip_longest(usable(space.starts)[:_STARTS], winners))))

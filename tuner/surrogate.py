@@ -1,58 +1,113 @@
 """A Gaussian process over configs, with a relevance for each feature."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve, solve_triangular
+from scipy.linalg import cho_solve, cholesky, lapack, solve_triangular
 from scipy.optimize import minimize
 
 from warptune.tuner.lattice import Floats
 
-_LOG_RELEVANCE_PRIOR = (-0.5, 1.5)  # mean and deviation
-_LOG_NOISE_PRIOR = (-4.5, 1.0)
-_FIT_STEPS = 20
+USUAL_LOG_RELEVANCE = -0.5
+_RELEVANCE_DOUBT = 1.5  # the prior's deviation, in the logarithm
+_FIT_STEPS = 12
+
+
+class Inputs(NamedTuple):
+    """A row for each config. The value varies smoothly with `features`, plus a standard normal mix of `trends`."""
+
+    features: Floats
+    trends: Floats
+
+    def first(self, count: int) -> "Inputs":
+        return Inputs(self.features[:count], self.trends[:count])
 
 
 class Surrogate:
-    def __init__(self, dimensions: int) -> None:
-        self._prior_mean, self._prior_deviation = np.array([*[_LOG_RELEVANCE_PRIOR] * dimensions, _LOG_NOISE_PRIOR]).T
-        self._logs = self._prior_mean.copy()
+    """The arguments are prior guesses. With `split`, the features before it and after it correlate separately."""
 
-    def learn_relevance(self, x: Floats, y: Floats) -> None:
-        """`y` has zero mean and unit variance."""
-        gaps = (x[:, None, :] - x[None, :, :]) ** 2
-        bounds = [(-8.0, 5.0)] * len(self._logs)
+    def __init__(self, log_relevance: Floats, amplitude: float, noise: float, split: int | None = None) -> None:
+        self._guess = np.append(log_relevance, 2 * np.log([amplitude, noise]))
+        self._doubt = np.append(np.full(len(log_relevance), _RELEVANCE_DOUBT), [1.0, 1.0])
+        self._logs = self._guess.copy()
+        self._groups = [slice(None)] if split is None else [slice(split), slice(split, None)]
+
+    @property
+    def log_relevance(self) -> Floats:
+        return self._logs[:-2]
+
+    @property
+    def variance(self) -> float:
+        return float(np.exp(self._logs[-2]))
+
+    def fit(self, seen: Inputs, values: Floats) -> None:
+        bounds = [(guess - 8, guess + 6) for guess in self._guess]
         options = {"maxiter": _FIT_STEPS}
-        self._logs = minimize(self._loss, self._logs, (gaps, y), "L-BFGS-B", True, bounds=bounds, options=options).x
+        self._logs = minimize(
+            self._loss, self._logs, (seen, values), "L-BFGS-B", True, bounds=bounds, options=options
+        ).x
 
-    def predict(self, x: Floats, ys: Floats, pending: Floats, at: Floats) -> tuple[Floats, Floats]:
-        """The mean of each column of `ys` at `at`, and the deviation that is left once `pending` has been tried too."""
-        known, seen = np.vstack([x, pending]), len(x)
-        factor = np.linalg.cholesky(self._covariance(known, known) + np.exp(self._logs[-1]) * np.eye(len(known)))
-        whitened = solve_triangular(factor, self._covariance(known, at), lower=True, check_finite=False)
-        means = whitened[:seen].T @ solve_triangular(factor[:seen, :seen], ys, lower=True, check_finite=False)
-        return means, np.sqrt(np.maximum(1 - np.einsum("ij,ij->j", whitened, whitened), 1e-9))
+    def log_evidence(self, seen: Inputs, values: Floats) -> float:
+        """How well it explains the values, up to a constant that depends on their number alone."""
+        return -self._loss(self._logs, seen, values)[0] if len(values) else 0.0
 
-    def _covariance(self, left: Floats, right: Floats) -> Floats:
-        scale = np.exp(self._logs[:-1] / 2)
-        left, right = left * scale, right * scale
-        squared = (left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - 2 * left @ right.T
-        return _matern(np.maximum(squared, 0))[0]
+    def weights(self, seen: Inputs, values: Floats) -> Floats:
+        """The mean at a config is the sum of these, each times that config's covariance with its row."""
+        weights: Floats = cho_solve((self._factor(seen), True), values, check_finite=False)
+        return weights
 
-    def _loss(self, logs: Floats, gaps: Floats, y: Floats) -> tuple[float, Floats]:
+    def predict(self, visited: Inputs, values: Floats, at: Inputs) -> tuple[Floats, Floats]:
+        """The mean and deviation. The rows of `visited` beyond `values` have no value: they only use up doubt."""
+        inverse = solve_triangular(self._factor(visited), np.eye(len(visited.features)), lower=True, check_finite=False)
+        whitened, count = inverse @ self._covariance(visited, at), len(values)
+        variance = self.variance + (at.trends**2).sum(axis=1) - np.einsum("ij,ij->j", whitened, whitened)
+        return (inverse[:count, :count] @ values) @ whitened[:count], np.sqrt(np.maximum(variance, 1e-12))
+
+    def correlation(self, left: Floats, right: Floats, group: int) -> Floats:
+        """Between rows that hold one group's features."""
+        return _matern(_squared_distances(left, right, self.log_relevance[self._groups[group]]))[0]
+
+    def _covariance(self, left: Inputs, right: Inputs) -> Floats:
+        factors = (self.correlation(left.features[:, g], right.features[:, g], n) for n, g in enumerate(self._groups))
+        covariance: Floats = math.prod(factors, start=self.variance) + left.trends @ right.trends.T
+        return covariance
+
+    def _factor(self, seen: Inputs) -> Floats:
+        noise = np.exp(self._logs[-1]) * np.eye(len(seen.features))
+        factor: Floats = cholesky(self._covariance(seen, seen) + noise, lower=True, check_finite=False)
+        return factor
+
+    def _loss(self, logs: Floats, seen: Inputs, values: Floats) -> tuple[float, Floats]:
         """The negative log posterior, and its gradient."""
-        relevance, noise = np.exp(logs[:-1]), np.exp(logs[-1])
-        covariance, slope = _matern(gaps @ relevance)
-        factor = cho_factor(covariance + noise * np.eye(len(y)), lower=True, check_finite=False)
-        inverse = cho_solve(factor, np.eye(len(y)), check_finite=False)
-        weights = inverse @ y
+        x, (variance, noise) = seen.features, np.exp(logs[-2:])
+        factors = [_matern(_squared_distances(x[:, group], x[:, group], logs[:-2][group])) for group in self._groups]
+        smooth = variance * np.prod([correlation for correlation, _ in factors], axis=0)
+        factor = cholesky(smooth + seen.trends @ seen.trends.T + noise * np.eye(len(x)), lower=True, check_finite=False)
+        inverse = lapack.dpotri(factor, lower=True)[0]
+        inverse += np.tril(inverse, -1).T
+        weights = inverse @ values
         pull = (inverse - np.outer(weights, weights)) / 2
-        gradient = np.append(np.tensordot(pull * slope, gaps) * relevance, np.trace(pull) * noise)
-        surprise = (logs - self._prior_mean) / self._prior_deviation
-        loss = y @ weights / 2 + np.log(np.diag(factor[0])).sum() + surprise @ surprise / 2
-        return float(loss), gradient + surprise / self._prior_deviation
+        by_relevance = []
+        for group, (_, log_slope) in zip(self._groups, factors, strict=True):
+            # The sum over all pairs of `along` times their squared gap, without an array of all gaps.
+            along, part = pull * smooth * log_slope, x[:, group]
+            by_relevance.append(2 * (along.sum(axis=0) @ part**2 - (part * (along @ part)).sum(axis=0)))
+        gradient = np.hstack([*by_relevance, (pull * smooth).sum(), np.trace(pull) * noise])
+        gradient[:-2] *= np.exp(logs[:-2])
+        surprise = (logs - self._guess) / self._doubt
+        loss = values @ weights / 2 + np.log(np.diag(factor)).sum() + surprise @ surprise / 2
+        return float(loss), gradient + surprise / self._doubt
+
+
+def _squared_distances(left: Floats, right: Floats, log_relevance: Floats) -> Floats:
+    scale = np.exp(log_relevance / 2)
+    left, right = left * scale, right * scale
+    distances: Floats = np.maximum((left**2).sum(axis=1)[:, None] + (right**2).sum(axis=1) - 2 * left @ right.T, 0)
+    return distances
 
 
 def _matern(squared_distance: Floats) -> tuple[Floats, Floats]:
-    """The Matérn 3/2 covariance, and its derivative by the squared distance."""
+    """The Matérn 3/2 correlation, and its logarithm's derivative by the squared distance."""
     reach = np.sqrt(3 * squared_distance)
-    decay = np.exp(-reach)
-    return (1 + reach) * decay, -1.5 * decay
+    return (1 + reach) * np.exp(-reach), -1.5 / (1 + reach)

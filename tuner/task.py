@@ -10,6 +10,7 @@ class Observation(BaseModel):
     config: Config
     status: Status
     time_us: float | None = None
+    compile_s: float | None = None
 
 
 class Precedent(BaseModel):

@@ -12,9 +12,9 @@ from warptune.tuner.finals import decide
 from warptune.tuner.pipeline import Pipeline
 from warptune.tuner.rig import Rig
 from warptune.tuner.search import Search
+from warptune.tuner.stopping import unbudgeted_trials
 from warptune.tuner.task import Task, TaskFailed
 
-DEFAULT_TRIALS = 128
 DEFAULT_INTERPRETER_TRIALS = 8
 
 
@@ -47,7 +47,7 @@ def _trials(task: Task, rig: Rig, space: Space) -> Iterator[Trial]:
     if task.mode == "bench":
         listed = _Listed(task.configs or [task.incumbent or space.default()], task.resumed)
         return Pipeline(rig, task, space, listed).trials(math.inf, width)
-    unbudgeted = DEFAULT_INTERPRETER_TRIALS if rig.gpu is None else DEFAULT_TRIALS
+    unbudgeted = DEFAULT_INTERPRETER_TRIALS if rig.gpu is None else unbudgeted_trials(task.sampler)
     budget = task.trials or (math.inf if task.seconds else max(unbudgeted, len(task.configs)))
     # A search learns nothing from the trials that are still under way, so a small budget is not spent all at once.
     width = int(min(width, max(2, budget / 3)))

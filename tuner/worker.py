@@ -11,11 +11,10 @@ from typing import Any
 
 from warptune.records import Result, Trial
 from warptune.tuner.lifeline import describe_exit
+from warptune.tuner.platform import SINGLE_THREADED
 from warptune.tuner.task import Task, TaskFailed, WorkerInfo, WorkerLost
 
 CANCEL, DONE = "cancel", "done"
-# The worker forks, which is only safe with no thread pools. The builders use the cores instead.
-_SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class Worker:
@@ -33,7 +32,7 @@ class Worker:
             stdout=2,  # what a kernel prints must not end up in a command's JSON
             pass_fds=passed,
             start_new_session=True,
-            env=os.environ | _SINGLE_THREADED,
+            env=os.environ | SINGLE_THREADED,
         )
         theirs.close()
         os.close(their_lifeline)

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -49,6 +50,22 @@ def test_misleading_history_does_not_trap_the_search():
     assert mean_fraction(Replay(bowl((5, 5, 1, 1)), [bowl((0, 0, 6, 6))]), 60) == 1
 
 
+def test_a_few_trials_of_each_earlier_problem_are_enough():
+    """No donor tried the best config, but together they show where it lies."""
+    centre = (3, 2, 4, 1)
+
+    def sampled(seed):
+        far = [seen for seen in bowl(centre).observations if (seen.time_us or 99) > 13]
+        return Recorded({"size 0": 1}, random.Random(seed).sample(far, 40))
+
+    assert mean_fraction(Replay(bowl(centre), [sampled(seed) for seed in range(3)]), 8) > 0.95
+
+
+def test_with_no_budget_the_search_stops_after_it_has_found_the_best():
+    runs = [Replay(bowl((3, 2, 4, 1))).run(None, seed) for seed in range(3)]
+    assert all(run.fraction_of_best == 1 and len(run.tried) < 80 for run in runs)
+
+
 def test_history_of_another_kernel_is_ignored():
     foreign = Recorded({}, [Observation(config={"other": 1}, status="ok", time_us=1)])
     assert Replay(bowl((1, 1, 1, 1)), [foreign]).run(10, 0) == Replay(bowl((1, 1, 1, 1))).run(10, 0)
@@ -85,7 +102,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     assert read_recorded(path) == Recorded(
         {"size 0": 16, "size 1": 32},
         [
-            Observation(config={"implementation": "x", "block": 16, "tma": True}, status="ok", time_us=2.5),
+            Observation(
+                config={"implementation": "x", "block": 16, "tma": True}, status="ok", time_us=2.5, compile_s=0.1
+            ),
             Observation(config={"implementation": "y", "block": 32}, status="timeout"),
         ],
     )
@@ -110,7 +129,17 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, message):
 
 def test_the_command_prints_each_run(tmp_path):
     (path := tmp_path / "space.csv").write_text(CLEAN)
-    command = [sys.executable, "-m", "warptune.cli", "replay", path, "--trials=5", "--seeds=2", f"--history={path}"]
+    command = [
+        sys.executable,
+        "-m",
+        "warptune.cli",
+        "replay",
+        path,
+        "--trials=5",
+        "--seeds=2",
+        f"--history={path}",
+        "--sampler=grid",
+    ]
     runs = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)["runs"]
     configs = [{"implementation": "x", "block": 16, "tma": True}, {"implementation": "y", "block": 32}]
     assert runs == [{"seed": seed, "configs": configs, "fraction_of_best": 1.0} for seed in (0, 1)]

@@ -1,0 +1,72 @@
+"""The parts of the search's model, each against an independent answer."""
+
+import numpy as np
+import pytest
+from scipy.optimize import approx_fprime
+
+from warptune.tuner.built import Built
+from warptune.tuner.failures import FailureModel
+from warptune.tuner.lattice import Lattice
+from warptune.tuner.lessons import Donor
+from warptune.tuner.surrogate import Inputs, Surrogate
+
+
+def sample(seed, count=20):
+    chance = np.random.default_rng(seed)
+    return Inputs(chance.random((count, 4)), chance.normal(size=(count, 2)))
+
+
+@pytest.mark.parametrize("split", [None, 3])
+def test_the_gradient_is_that_of_the_loss(split):
+    model, seen, logs = Surrogate(np.zeros(4), 1, 0.1, split), sample(0), np.linspace(-1, 1, 6)
+    values = np.sin(5 * seen.features[:, 0])
+    numeric = approx_fprime(logs, lambda at: model._loss(at, seen, values)[0], 1e-6)
+    assert model._loss(logs, seen, values)[1] == pytest.approx(numeric, abs=1e-3)
+
+
+def test_the_model_finds_the_feature_that_matters_and_predicts_from_it():
+    def truth(inputs):
+        return np.sin(5 * inputs.features[:, 2]) + inputs.trends[:, 0]
+
+    model, seen, unseen = Surrogate(np.zeros(4), 1, 0.01), sample(1, 40), sample(2)
+    model.fit(seen, truth(seen))
+    assert model.log_relevance.argmax() == 2
+    assert model.predict(seen, truth(seen), unseen)[0] == pytest.approx(truth(unseen), abs=0.1)
+
+
+def test_a_trial_under_way_removes_doubt_and_leaves_the_mean():
+    model, visited = Surrogate(np.zeros(4), 1, 0.01), sample(3)
+    last, values = Inputs(visited.features[-1:], visited.trends[-1:]), visited.features[:-1, 0]
+    (mean, doubt), (same, less) = (model.predict(rows, values, last) for rows in (visited.first(19), visited))
+    assert same == pytest.approx(mean)
+    assert less < 0.011 < doubt
+
+
+def test_failures_are_predicted_from_this_problem_or_from_earlier_ones():
+    lattice, chance = Lattice([{key: list(range(10)) for key in "abc"}]), np.random.default_rng(0)
+    times = {tuple(point): 1.0 if sum(point) <= 14 else None for point in lattice.random(60, chance).tolist()}
+    asked = np.array([(0, 2, 3, 2), (0, 9, 0, 1), (0, 7, 7, 7), (0, 9, 9, 2)])
+    for donors, own in ([], times), ([Donor({}, times)], {}):
+        chances = FailureModel(lattice, donors, chance).chance_to_pass(own, asked, lattice.features(asked))
+        assert chances[:2].min() > 0.8
+        assert chances[2:].max() < 0.2
+
+
+def test_a_parameter_that_costs_no_build_is_noticed():
+    built, asked = Built([(0, 5, 0)]), np.array([(0, 1, 2), (0, 5, 0), (0, 5, 1), (0, 3, 0)])
+    for point, seconds in [((0, 1, 0), 0.5), ((0, 2, 0), 0.6)]:
+        built.add(point, seconds)
+    assert built.among(asked).tolist() == [False, True, False, False]
+    built.add((0, 1, 1), 0.01)
+    assert built.among(asked).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1], [True, False], [16, 32, 48], [0, 1, 2], [-1, 0.5, 3], [None, 1, 2], ["a", "b", "c"], [1, 1.0, 1e300]],
+)
+def test_any_values_have_features_between_0_and_1(values):
+    lattice = Lattice([{"a": values}, {"b": [1, 2]}])
+    features = lattice.features(lattice.stacked(list(lattice.every_point())))
+    assert features.shape == (len(values) + 2, lattice.width)
+    assert ((features >= 0) & (features <= 1)).all()

@@ -1,0 +1,106 @@
+"""Our own search: it ranks a sample of the space by the speed that each config is expected to gain."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy.special import softmax
+
+from warptune.tuner.beliefs import Described, LikeHistory, OnItsOwn
+from warptune.tuner.built import Built
+from warptune.tuner.failures import FailureModel
+from warptune.tuner.lattice import Floats, Lattice, Point, Points
+from warptune.tuner.lessons import Donor, Lessons
+from warptune.tuner.surrogate import USUAL_LOG_RELEVANCE
+
+_RANDOM_TRIALS = 6
+_PROBES = 4
+_PROBE_DOUBT = 0.3
+_FEWEST_FITTED = 3
+_REFIT_GROWTH = 1.15
+_MOST_MODELLED = 192
+_PARENTS = 8
+_MUTANTS, _STRANGERS = 900, 600
+_BUILT_BONUS = 1.25
+
+
+class Guide:
+    def __init__(self, lattice: Lattice, donors: Sequence[Donor], built: Built, chance: np.random.Generator) -> None:
+        self._lattice, self._built, self._chance = lattice, built, chance
+        self._donors = [donor for donor in donors if any(donor.times.values())]
+        self._failures = FailureModel(lattice, donors, chance)
+        self._fitted_at = self._probes = 0
+        # Of the point last given, as a share of the best speed so far. It is None for a point drawn at random.
+        self.expected_gain: float | None = None
+
+    @cached_property
+    def _lessons(self) -> Lessons | None:
+        """Learned late, so that the first builds do not wait for it."""
+        return Lessons(self._lattice, self._donors, self._chance) if self._donors else None
+
+    @cached_property
+    def _beliefs(self) -> list[OnItsOwn | LikeHistory]:
+        guess = np.full(self._lattice.width, USUAL_LOG_RELEVANCE)
+        if self._lessons is None:
+            return [OnItsOwn(guess)]
+        guess += (self._lessons.log_relevance - self._lessons.log_relevance.mean()) / 2
+        return [OnItsOwn(guess), LikeHistory(guess, self._lessons.trust)]
+
+    def ranked(self, times: dict[Point, float | None], pending: set[Point]) -> Iterator[Point]:
+        """The most promising first. It gives none when a random point would teach more."""
+        self.expected_gain = None
+        passed = sorted((point for point in times if times[point]), key=lambda point: times[point] or 0)
+        if self._lessons is None and (len(times) < _RANDOM_TRIALS or len(passed) < _FEWEST_FITTED):
+            return
+        failed = [point for point in times if not times[point]][-_MOST_MODELLED // 2 :]
+        passed = _best_and_latest(passed, list(times))
+        speeds = np.array([(times[passed[0]] or 0) / (times[point] or 1) for point in passed])
+        visited = self._described(self._lattice.stacked([*passed, *failed, *sorted(pending)]))
+        credence = self._credence(visited, speeds, len(times))
+        # Earlier winners all lie in one region. If they may not explain this problem, look elsewhere too.
+        doubtful = len(credence) > 1 and len(passed) >= _FEWEST_FITTED and credence[0] > _PROBE_DOUBT
+        if doubtful and self._probes < _PROBES:
+            self._probes += 1
+            return
+
+        pool = self._pool(passed[:_PARENTS])
+        at = self._described(pool)
+        gains = credence @ [belief.expected_gain(visited, speeds, at) for belief in self._beliefs]
+        # Squared, since no time ever corrects the gain that the model imagines past a limit.
+        gains *= self._failures.chance_to_pass(times, pool, at.features) ** 2
+        for place in np.argsort(-gains * np.where(self._built.among(pool), _BUILT_BONUS, 1), kind="stable"):
+            self.expected_gain = float(gains[place])
+            yield tuple(pool[place].tolist())
+        self.expected_gain = None
+
+    def _credence(self, visited: Described, speeds: Floats, trials: int) -> Floats:
+        """Each belief's chance to be the true one."""
+        if len(speeds) >= _FEWEST_FITTED and trials >= _REFIT_GROWTH * self._fitted_at:
+            self._fitted_at = trials
+            for belief in self._beliefs:
+                belief.fit(visited, speeds)
+        if len(self._beliefs) == 1:
+            return np.ones(1)
+        credence: Floats = softmax([belief.log_evidence(visited, speeds) for belief in self._beliefs])
+        return credence
+
+    def _described(self, points: Points) -> Described:
+        features = self._lattice.features(points)
+        return Described(features, self._lessons.curves(points, features) if self._lessons else features[:, :0])
+
+    def _pool(self, leaders: list[Point]) -> Points:
+        lattice, chance = self._lattice, self._chance
+        sources = [lattice.random(_STRANGERS, chance), *map(lattice.neighbours, leaders[:3])]
+        if leaders:
+            parents = np.array(leaders)[np.minimum(chance.geometric(0.35, _MUTANTS), len(leaders)) - 1]
+            sources.append(lattice.mutations(parents, 2.5, chance))
+        if self._lessons:
+            sources += [self._lessons.leaders, lattice.mutations(self._lessons.leaders, 2, chance)]
+        return lattice.stacked(list(dict.fromkeys(map(tuple, np.vstack(sources).tolist()))))
+
+
+def _best_and_latest(fastest_first: list[Point], in_order: list[Point]) -> list[Point]:
+    if len(fastest_first) <= _MOST_MODELLED:
+        return fastest_first
+    kept = {*fastest_first[: _MOST_MODELLED // 2], *in_order[-_MOST_MODELLED // 2 :]}
+    return [point for point in fastest_first if point in kept]
