@@ -19,7 +19,14 @@ from warptune.tuner.task import Observation, Precedent, Task
 class Run(NamedTuple):
     seed: int
     tried: list[Observation]
-    fraction_of_best: float
+    best_us: float
+
+    @property
+    def fraction_of_best(self) -> float:
+        return self.fraction_after(len(self.tried))
+
+    def fraction_after(self, trials: int) -> float:
+        return self.best_us / _least_time(self.tried[:trials])
 
 
 class Replay:
@@ -38,7 +45,7 @@ class Replay:
         while len(tried) < most and (config := search.ask()) is not None:
             tried.append(seen := self._outcomes[config_key(config)])
             search.tell(Trial(problem={}, config=config, status=seen.status, time_us=seen.time_us))
-        return Run(seed, tried, self._best_us / _least_time(tried))
+        return Run(seed, tried, self._best_us)
 
 
 def _least_time(observations: Sequence[Observation]) -> float:
