@@ -1,26 +1,33 @@
 """What earlier jobs saw. Each read is bounded, however much is stored."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select
 
+from warptune.db.columns import Id
 from warptune.db.database import Database
 from warptune.db.problems import KeyedProblem
-from warptune.db.tables import problems, results, tasks, trials
-from warptune.records import Problem
+from warptune.db.tables import problems, results, tasks, trials, winners
+from warptune.records import Config, Problem, Source
 
 _RECENT_RESULTS = 1000
 _RECENT_TASKS = 8
 _RECENT_TRIALS = 512
-_STORED_TRIALS = select(func.count()).where(trials.c.task_id == tasks.c.id).scalar_subquery()
-_EARLIER_TASKS = (
-    select(tasks.c.id, tasks.c.trials, _STORED_TRIALS)
-    .where(tasks.c.problem_id == bindparam("problem"), tasks.c.device == bindparam("on"))
-    .where(tasks.c.id != bindparam("other"), tasks.c.trials > 0)
-    .order_by(tasks.c.id.desc())
-    .limit(_RECENT_TASKS)
+_PROBLEMS = bindparam("problems", expanding=True, type_=Id)
+_RECENCY = func.row_number().over(partition_by=(tasks.c.problem_id, tasks.c.device), order_by=tasks.c.id.desc())
+_ranked = (
+    select(*tasks.c["id", "problem_id", "device", "trials"], _RECENCY.label("recency"))
+    .where(tasks.c.problem_id.in_(_PROBLEMS), tasks.c.id != bindparam("other"), tasks.c.trials > 0)
+    .subquery()
+)
+_STORED = select(func.count()).where(trials.c.task_id == _ranked.c.id).scalar_subquery()
+_EARLIER_TASKS = select(_ranked, _STORED.label("stored")).where(_ranked.c.recency <= _RECENT_TASKS)
+_WINNERS = select(winners.c["problem_id", "device", "config", "source", "measured_at"]).where(
+    winners.c.problem_id.in_(_PROBLEMS)
 )
 
 
@@ -30,6 +37,13 @@ class TaskState(NamedTuple):
     id: int
     trials: int
     stored: int
+
+
+class Past(NamedTuple):
+    """Of one problem on one device."""
+
+    tasks: list[TaskState]  # The latest that had trials.
+    winners: list[tuple[Config, Source, datetime]]
 
 
 @dataclass(frozen=True)
@@ -61,11 +75,16 @@ def relatives(database: Database, problem: KeyedProblem, device: str, *, same_fa
         return list({row.id: Relative(row.id, row.fields, row.sizes) for row in rows}.values())
 
 
-def earlier_tasks(database: Database, problem_id: int, device: str, other_than_task: int) -> tuple[TaskState, ...]:
-    """The problem's latest tasks on the device that had trials."""
+def read_pasts(database: Database, problem_ids: Collection[int], other_than_task: int) -> dict[tuple[int, str], Past]:
+    """By the problem's id and the device's key. It has an empty past for any other."""
+    pasts: dict[tuple[int, str], Past] = defaultdict(lambda: Past([], []))
+    given = {"problems": list(problem_ids), "other": other_than_task}
     with database.read() as connection:
-        given = {"problem": problem_id, "on": device, "other": other_than_task}
-        return tuple(TaskState(*row) for row in connection.execute(_EARLIER_TASKS, given))
+        for task in connection.execute(_EARLIER_TASKS, given):
+            pasts[task.problem_id, task.device].tasks.append(TaskState(task.id, task.trials, task.stored))
+        for problem_id, device, config, source, measured_at in connection.execute(_WINNERS, given):
+            pasts[problem_id, device].winners.append((config, source, measured_at))
+    return pasts
 
 
 def latest_trials(database: Database, of_tasks: Sequence[TaskState]) -> list[dict[str, Any]]:

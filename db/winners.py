@@ -17,10 +17,6 @@ def winners_of(database: Database, problem: KeyedProblem, device: str) -> list[R
     return _read(database, winners.c.problem_id == problem_id, winners.c.device == device_key(device))
 
 
-def winners_of_id(database: Database, problem_id: int, device: str) -> list[Result]:
-    return _read(database, winners.c.problem_id == problem_id, winners.c.device == device)
-
-
 def winners_of_all(database: Database, places: Sequence[tuple[KeyedProblem, str]]) -> list[list[Result]]:
     """`winners_of` each problem and device, in one read."""
     query = select(problems.c.digest, winners.c.device, results.c.record)

@@ -5,13 +5,11 @@ from functools import lru_cache
 from itertools import islice
 
 from warptune.db.database import Database
-from warptune.db.history import Relative, TaskState, earlier_tasks, latest_trials, relatives
+from warptune.db.history import Relative, TaskState, latest_trials, read_pasts, relatives
 from warptune.db.presence import read_presence
 from warptune.db.problems import KeyedProblem
 from warptune.db.queue import Claim
-from warptune.db.recording import Standing
 from warptune.db.trials import trials_of_task
-from warptune.db.winners import winners_of_id
 from warptune.errors import NotFound
 from warptune.records import INTERPRETER, Device, device_key
 from warptune.service.operations.catalog import Catalog, keyed
@@ -43,23 +41,23 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         incumbent=answer.config,
         incumbent_match=answer.match,
         resumed=trials_of_task(database, claim.task_id),
-        history=_history(database, claim, keys, device, catalog.standing()) if claim.options["mode"] == "tune" else [],
+        history=_history(database, claim, keys, device) if claim.options["mode"] == "tune" else [],
     )
 
 
-def _history(
-    database: Database, claim: Claim, problem: KeyedProblem, device: Device, standing: Standing
-) -> list[Precedent]:
+def _history(database: Database, claim: Claim, problem: KeyedProblem, device: Device) -> list[Precedent]:
+    from warptune.kernels.lookup import standing_of
+
     history: list[Precedent] = []
-    for relative, name in islice(_by_relevance(database, claim, problem, device), _MOST_CANDIDATES):
-        earlier = earlier_tasks(database, relative.problem_id, device_key(name), claim.task_id)
-        seen = _observations(database, earlier) if earlier else []
-        winner = max(winners_of_id(database, relative.problem_id, device_key(name)), key=standing, default=None)
-        if seen or winner:
-            config = winner.config if winner else None
-            history.append(Precedent(problem=relative.fields, device=name, observations=seen, winner=config))
-        if len(history) == MOST_PRECEDENTS:
-            break
+    candidates = islice(_by_relevance(database, claim, problem, device), _MOST_CANDIDATES)
+    while batch := list(islice(candidates, MOST_PRECEDENTS - len(history))):
+        pasts = read_pasts(database, {relative.problem_id for relative, _ in batch}, claim.task_id)
+        for relative, name in batch:
+            tasks, winners = pasts[relative.problem_id, device_key(name)]
+            seen = _observations(database, tuple(sorted(tasks))) if tasks else []
+            config = max(winners, key=lambda winner: standing_of(*winner[1:]))[0] if winners else None
+            if seen or winners:
+                history.append(Precedent(problem=relative.fields, device=name, observations=seen, winner=config))
     return history
 
 
