@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from warptune._retry import Sender
 from warptune._verbs import JobVerbs, all_pages
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
-from warptune.records import Answer, DeviceInfo, Job, KernelInfo, Page, Published, Result, Scalar, Trial
+from warptune.records import Answer, DeviceInfo, Job, KernelInfo, Page, Published, Refused, Result, Scalar, Trial
 
 _Record = TypeVar("_Record", bound=BaseModel)
 _PAGE_SIZE = 1000
@@ -87,6 +87,11 @@ class Client(JobVerbs):
         """Stores a result that was measured elsewhere. It never displaces one that this service measured."""
         query = {"imported": imported or None}
         return self._call(Published, "POST", "/v1/results", query=query, body=result.model_dump(mode="json"))
+
+    def publish_all(self, results: Iterable[Result], *, imported: bool = False) -> list[Published | Refused]:
+        """What became of each of up to 1,000 results. It is much quicker than `publish` for each."""
+        query, body = {"imported": imported or None}, {"results": [each.model_dump(mode="json") for each in results]}
+        return self._call(Page[Published | Refused], "POST", "/v1/results/batch", query=query, body=body).items
 
     def devices(self) -> list[DeviceInfo]:
         return list(self._items(Page[DeviceInfo], "/v1/devices", {}))

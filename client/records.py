@@ -242,6 +242,17 @@ class Published(Record):
     note: str | None = None
 
 
+class Refused(Record):
+    """Why one result of a batch was not stored."""
+
+    detail: str
+    field: str | None = None
+
+
+class ResultBatch(Record):
+    results: list[Result] = Field(max_length=1_000)
+
+
 class Page(Record, Generic[Item]):
     items: list[Item]
     next: str | None = None

@@ -4,13 +4,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from warptune.records import Answer, Page, Published, Result
+from warptune.records import Answer, Page, Published, Refused, Result, ResultBatch
 from warptune.service.api.parameters import Paging, Service
 from warptune.service.api.quick_lookups import read_lookup
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
 
 router = APIRouter(prefix="/v1", tags=["results"], route_class=StrictRoute)
 _FILTER_PREFIX = "problem."
+_Imported = Annotated[bool, Query(description="Labels it `imported` rather than `published`")]
 
 
 @router.get("/configs/{kernel}", openapi_extra={PROBLEM_PREFIX: ""})
@@ -53,9 +54,15 @@ def publish_result(
     service: Service,
     result: Result,
     response: Response,
-    imported: Annotated[bool, Query(description="Labels it `imported` rather than `published`")] = False,
+    imported: _Imported = False,
 ) -> Published:
     """Stores a result that was measured elsewhere. It never displaces one that this service measured."""
     published = service.publish(result, imported=imported)
     response.status_code = 201 if published.stored else 200
     return published
+
+
+@router.post("/results/batch")
+def publish_results(service: Service, batch: ResultBatch, imported: _Imported = False) -> Page[Published | Refused]:
+    """Stores many results in one transaction. One that is refused does not keep out the others."""
+    return Page(items=service.publish_all(batch.results, imported=imported))

@@ -19,6 +19,7 @@ from warptune.records import (
     KernelInfo,
     Page,
     Published,
+    Refused,
     Result,
     Scalar,
     State,
@@ -29,7 +30,7 @@ from warptune.service.operations.checks import validating
 from warptune.service.operations.devices import device_for_lookup, settled_presence, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
-from warptune.service.operations.publish import publish
+from warptune.service.operations.publish import publish, publish_all
 from warptune.service.operations.submit import submit
 
 if TYPE_CHECKING:
@@ -157,6 +158,10 @@ class Operations(JobVerbs):
 
     def publish(self, result: Result, *, imported: bool = False) -> Published:
         return publish(self.database, self.catalog, result, "imported" if imported else "published")
+
+    def publish_all(self, results: Iterable[Result], *, imported: bool = False) -> list[Published | Refused]:
+        found = publish_all(self.database, self.catalog, list(results), "imported" if imported else "published")
+        return [each if isinstance(each, Published) else Refused(detail=str(each), field=each.field) for each in found]
 
     def devices(self, *, wait: bool = True) -> list[DeviceInfo]:
         """Attached devices first. With `wait`, workers that are starting get a moment to appear."""

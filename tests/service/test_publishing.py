@@ -2,8 +2,10 @@ import random
 
 import pytest
 import triton
+from support.command import Command
 from support.scripted_pool import TINY, scripted
 from support.stored import CARD, result_for
+from support.threaded_api import api_of
 
 from warptune import InvalidInput
 from warptune.kernels.fingerprint import fingerprint
@@ -75,3 +77,14 @@ def test_a_batch_stores_and_refuses_what_single_results_would(database_url, tmp_
     together = publish_in(database_url, [given])
     assert together == publish_in(f"sqlite:///{tmp_path}/single.db", [[result] for result in given])
     assert set(together[0]) == {True, False, "kernel", "config", "problem.n", "provenance.device.target"}
+
+
+def test_an_import_over_http_names_the_lines_that_it_leaves_out(tmp_path):
+    given = [result_for({"n": n}, ONE) for n in range(1, 301)]
+    given[2].config, given[260].notes = TWO, ["a\0b"]
+    (tmp_path / "results.jsonl").write_text("\n".join(["{}", *(result.model_dump_json() for result in given)]))
+    with Operations(f"sqlite:///{tmp_path}/a.db", TINY) as operations, api_of(operations) as http:
+        reply = Command(tmp_path, f"--server={http.base_url}").json("import", "results.jsonl", status=2)
+        assert [refused["line"] for refused in reply["refused"]] == [1, 4, 262]
+        assert "not legal" in reply["refused"][1]["error"]
+        assert reply["imported"] == reply["serving"] == len(list(operations.results())) == 298
