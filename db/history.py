@@ -26,7 +26,7 @@ _ranked = (
 )
 _STORED = select(func.count()).where(trials.c.task_id == _ranked.c.id).scalar_subquery()
 _EARLIER_TASKS = select(_ranked, _STORED.label("stored")).where(_ranked.c.recency <= _RECENT_TASKS)
-_WINNERS = select(winners.c["problem_id", "device", "config", "source", "measured_at"]).where(
+_WINNERS = select(*winners.c["problem_id", "device", "config", "source", "measured_at"]).where(
     winners.c.problem_id.in_(_PROBLEMS)
 )
 
@@ -65,7 +65,7 @@ def relatives(database: Database, problem: KeyedProblem, device: str, *, same_fa
         .limit(_RECENT_RESULTS)
         .subquery()
     )
-    query = select(problems.c["id", "fields", "sizes"]).join_from(
+    query = select(*problems.c["id", "fields", "sizes"]).join_from(
         recent, problems, recent.c.problem_id == problems.c.id
     )
     if not same_family:

@@ -18,7 +18,7 @@ _FAILURES_NAMED = 5
 _PROGRESS = ("trials", "failed_trials", "best_time_us")
 _IDS = bindparam("ids", expanding=True, type_=Id)
 _LOCK_JOBS = select(jobs.c.id).where(jobs.c.id.in_(_IDS)).order_by(jobs.c.id).with_for_update(key_share=True)
-_RUNNING_TASKS = select(tasks.c["id", "attempt", *_PROGRESS]).where(tasks.c.id.in_(_IDS), tasks.c.state == "running")
+_RUNNING_TASKS = select(*tasks.c["id", "attempt", *_PROGRESS]).where(tasks.c.id.in_(_IDS), tasks.c.state == "running")
 
 
 def record_trial(database: Database, claim: Claim, trial: Trial) -> bool:

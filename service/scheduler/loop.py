@@ -102,7 +102,8 @@ class Scheduler:
         self._step_down()
 
     def _fault_of_runs(self) -> str | None:
-        return next(filter(None, [each.stalled for each in (self._shared.writer, *self._runs.copy().values())]), None)
+        faults = [self._shared.writer.stalled, *(run.stalled for run in list(self._runs.values()))]
+        return next(filter(None, faults), None)
 
     def _round(self) -> None:
         if self._pool and not self._lock.is_ours():
