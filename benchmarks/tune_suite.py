@@ -18,8 +18,8 @@ from warptune import Client
 
 
 @contextmanager
-def service(db: str) -> Iterator[Client]:
-    command = [sys.executable, "-m", "warptune.cli", "serve", "--port=0", f"--db={db}"]
+def service(db: str, *options: str) -> Iterator[Client]:
+    command = [sys.executable, "-m", "warptune.cli", "serve", "--port=0", f"--db={db}", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         try:
             log = iter(server.stdout or ())
@@ -34,6 +34,7 @@ def service(db: str) -> Iterator[Client]:
                 yield client
         finally:
             server.terminate()
+            server.wait()
 
 
 def main() -> None:

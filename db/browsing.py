@@ -1,19 +1,20 @@
 """Results as the dashboard reads them: sorted, counted and averaged by their figures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, false, func, select
 
 from warptune.db.columns import LARGEST_ID
 from warptune.db.database import Database
 from warptune.db.results import ResultFilter, matching
 from warptune.db.tables import figures, problems, results, tasks, winners
 from warptune.errors import NotFound
-from warptune.records import INTERPRETER, Problem, Result
+from warptune.records import INTERPRETER, Problem, Result, device_key
 
 Order = Literal["measured_at", "time_us", "tflops", "gigabytes_per_s", "ratio", "gain"]
+MOST_COUNTED = 10_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Chart(NamedTuple):
     kernel: str
     device: str  # Its key.
     points: list[Point]  # The latest result for each problem.
+    is_partial: bool
 
 
 class Tally(NamedTuple):
@@ -85,12 +87,14 @@ def entry(database: Database, result_id: int) -> Entry:
 def sorted_entries(
     database: Database, wanted: ResultFilter, order: Order, descending: bool, rows: slice
 ) -> tuple[list[Entry], int]:
-    """Those rows, and how many match in all. Results that lack the figure come last."""
-    conditions = matching(wanted, figures)
-    key = (figures.c[order].desc() if descending else figures.c[order].asc()).nulls_last()
+    """Those rows, and how many match, up to `MOST_COUNTED` beyond them. Results that lack the figure come last."""
+    conditions = matching(database, wanted, figures)
+    key = figures.c[order].desc() if descending else figures.c[order].asc()
+    key = key.nulls_last() if figures.c[order].nullable else key
     query = select(figures.c.id).where(*conditions).order_by(key, figures.c.id.desc())
+    counted = select(figures.c.id).where(*conditions).limit(rows.start + MOST_COUNTED).subquery()
     with database.read() as connection:
-        total = connection.execute(select(func.count()).select_from(figures).where(*conditions)).scalar_one()
+        total = connection.execute(select(func.count()).select_from(counted)).scalar_one()
         ids = connection.scalars(query.slice(rows.start, rows.stop)).all()
         found = read_entries(connection, ids)
     return [found[result_id] for result_id in ids], total
@@ -108,29 +112,21 @@ def history(database: Database, result_id: int, most: int) -> list[Entry]:
 
 
 def latest_points(database: Database, wanted: ResultFilter, most: int) -> Chart | None:
-    """For the kernel and device of the GPU result that was stored last."""
-    conditions = [figures.c.latest, figures.c.device != INTERPRETER, *matching(wanted, figures)]
-    last = select(figures.c.kernel, figures.c.device).where(*conditions).order_by(figures.c.id.desc()).limit(1)
+    """For the kernel and device of the GPU result that was stored last, from the `most` last ones that match."""
+    # Written so that no index applies: read by id, the table gives the last ones without a sort.
+    device = figures.c.device.concat("")
+    conditions = [figures.c.latest != false(), device != INTERPRETER]
+    conditions += [device == device_key(wanted.device)] if wanted.device else []
+    conditions += matching(database, replace(wanted, device=None), figures)
+    last = select(figures).where(*conditions).order_by(figures.c.id.desc()).limit(most).subquery()
+    point = (last.c.id, problems.c.fields, problems.c.sizes, *(last.c[name] for name in Point._fields[3:]))
+    query = select(last.c.kernel, last.c.device, *point).join_from(last, problems, problems.c.id == last.c.problem_id)
     with database.read() as connection:
-        if (subject := connection.execute(last).first()) is None:
-            return None
-        chosen = select(figures.c.id).where(*conditions, figures.c.kernel == subject.kernel)
-        chosen = chosen.where(figures.c.device == subject.device).order_by(figures.c.id.desc()).limit(most)
-        query = (
-            select(figures.c.id, problems.c.fields, problems.c.sizes, *(figures.c[name] for name in Point._fields[3:]))
-            .join_from(figures, problems, problems.c.id == figures.c.problem_id)
-            .where(figures.c.id.in_(chosen))
-            .order_by(figures.c.id.desc())
-        )
-        return Chart(subject.kernel, subject.device, [Point(*row) for row in connection.execute(query)])
-
-
-def ceilings(database: Database, device: str) -> tuple[float | None, float | None]:
-    """The highest TFLOP/s and GB/s of any result or baseline on the device with this key."""
-    query = select(func.max(figures.c.best_tflops), func.max(figures.c.best_gigabytes_per_s))
-    with database.read() as connection:
-        tflops, gigabytes_per_s = connection.execute(query.where(figures.c.device == device)).one()
-    return tflops, gigabytes_per_s
+        rows = connection.execute(query.order_by(last.c.id.desc())).all()
+    if not rows:
+        return None
+    points = [Point(*row[2:]) for row in rows if row[:2] == rows[0][:2]]
+    return Chart(rows[0].kernel, rows[0].device, points, is_partial=len(rows) == most)
 
 
 def tallies(database: Database) -> list[Tally]:
@@ -143,8 +139,3 @@ def tallies(database: Database) -> list[Tally]:
     )
     with database.read() as connection:
         return [Tally(*row) for row in connection.execute(query)]
-
-
-def stored_names(database: Database, name: Literal["kernel", "triton"]) -> list[str]:
-    with database.read() as connection:
-        return sorted(connection.scalars(select(figures.c[name]).distinct()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from sqlalchemy import CTE, ColumnElement, Subquery, case, func, select, true
+from sqlalchemy import CTE, ColumnElement, Subquery, case, false, func, select, true
 
 from warptune.db.browsing import Entry, read_entries
 from warptune.db.database import Database
@@ -85,11 +85,12 @@ def _pairs(a: Subquery, b: Subquery) -> CTE:
 def _newest(database: Database, side: Side, kernel: str | None) -> Subquery:
     columns = figures.c
     conditions: list[ColumnElement[bool]] = [columns.kernel == kernel] if kernel else []
+    # Not `= true`: SQLite would take the index on `latest`, and read all of it for each row of the other side.
     if side.job_id:
         of_job = select(results.c.id).join_from(results, tasks).where(tasks.c.job_id == side.job_id)
         conditions.append(columns.id.in_(of_job))
     else:
-        conditions.append(columns.served if side.triton or side.until else columns.latest)
+        conditions.append(columns.served if side.triton or side.until else columns.latest != false())
     if side.device:
         conditions.append(columns.device == device_key(side.device))
     if side.triton:
@@ -97,6 +98,8 @@ def _newest(database: Database, side: Side, kernel: str | None) -> Subquery:
     if side.until:
         conditions.append(columns.measured_at <= side.until)
     query = select(columns.id, columns.problem_id, columns.ratio, columns.log_ratio, columns.spread).where(*conditions)
+    if not (side.job_id or side.triton or side.until):
+        return query.subquery()  # It has one result for each problem already.
     # SQLite takes the other columns from the row that holds the maximum, which is quicker there than a window.
     if database.is_sqlite:
         return query.add_columns(func.max(columns.measured_at)).group_by(columns.problem_id).subquery()

@@ -31,7 +31,7 @@ class ResultFilter:
 
 
 def list_results(database: Database, wanted: ResultFilter, window: Window) -> Page[Result]:
-    query = select(results.c.id, results.c.record).where(*matching(wanted, results))
+    query = select(results.c.id, results.c.record).where(*matching(database, wanted, results))
     with database.read() as connection:
         found = connection.execute(window.narrow(query, results.c.id, newest_first=True)).all()
     rows, following = window.cut(found, lambda row: row.id)
@@ -43,9 +43,9 @@ def has_field(database: Database, name: str) -> bool:
         return bool(connection.scalar(select(exists().where(problem_fields.c.name == digest(name)))))
 
 
-def matching(wanted: ResultFilter, rows: Table) -> list[ColumnElement[bool]]:
+def matching(database: Database, wanted: ResultFilter, rows: Table) -> list[ColumnElement[bool]]:
     """The filter's conditions on `results`, or on `figures`."""
-    conditions = [_field_matches(rows, name, readings) for name, readings in wanted.fields.items()]
+    conditions = [_field_matches(rows, name, readings, database.is_sqlite) for name, readings in wanted.fields.items()]
     if wanted.kernel:
         conditions.append(rows.c.kernel == wanted.kernel)
     if wanted.device:
@@ -55,13 +55,20 @@ def matching(wanted: ResultFilter, rows: Table) -> list[ColumnElement[bool]]:
     return conditions
 
 
-def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch]) -> ColumnElement[bool]:
-    named = problem_fields.c.name == digest(name)
+def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch], is_sqlite: bool) -> ColumnElement[bool]:
+    """The kernel is tested first, so that a row meets only the readings that are meant for it."""
+    named = select(problem_fields.c.problem_id).where(problem_fields.c.name == digest(name))
+    of_another_kernel = rows.c.kernel.not_in([reading.kernel for reading in readings if reading.kernel])
     options = []
     for reading in readings:
-        equal = select(problem_fields.c.problem_id).where(named, problem_fields.c.value == value_digest(reading.value))
-        option: ColumnElement[bool] = rows.c.problem_id.in_(equal)
-        if reading.is_default:
-            option |= ~exists().where(named, problem_fields.c.problem_id == rows.c.problem_id)
-        options.append(option & (rows.c.kernel == reading.kernel) if reading.kernel else option)
+        stored, value = problem_fields.c.value, value_digest(reading.value)
+        option: ColumnElement[bool]
+        if not reading.is_default:
+            option = rows.c.problem_id.in_(named.where(stored == value))
+        elif is_sqlite:
+            # Most problems have the default, so the others are the shorter list. Two ranges read only those.
+            option = rows.c.problem_id.not_in(named.where(stored < value).union_all(named.where(stored > value)))
+        else:
+            option = ~named.where(stored != value, problem_fields.c.problem_id == rows.c.problem_id).exists()
+        options.append((rows.c.kernel == reading.kernel if reading.kernel else of_another_kernel) & option)
     return or_(false(), *options)

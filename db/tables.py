@@ -224,6 +224,7 @@ figures = Table(
     # Of the result or its fastest baseline.
     *(Column(name, Double) for name in ("best_tflops", "best_gigabytes_per_s")),
     Index("figures_by_problem", "device", "problem_id", "measured_at"),
+    Index("figures_by_time", "measured_at", "id"),
     Index("figures_by_version", "latest", "kernel", "device", "triton", "fingerprint", "source", "log_ratio"),
 )
 

@@ -14,6 +14,7 @@ from support.stored import CARD, OTHER_CARD, result_for
 from warptune.db import browsing, schema
 from warptune.db.comparing import Side, compare
 from warptune.db.database import Database
+from warptune.db.extent import extent
 from warptune.db.problems import KeyedProblem
 from warptune.db.recording import publish_results
 from warptune.db.results import ResultFilter
@@ -46,6 +47,7 @@ def stored(database):
             (KeyedProblem("tiny", r.problem, str(r.problem), "", r.problem), r) for r in results[start : start + 15]
         ]
         publish_results(database, batch, lambda result: result.provenance.measured_at)
+        extent(database)  # It must keep up.
     return results
 
 
@@ -110,7 +112,9 @@ def test_results_are_sorted_averaged_and_bounded_by_their_figures(database, stor
 
     times = [(r, t) for r in stored if r.device == CARD.name for t in (r.time_us, *r.baselines.values())]
     highest = max(r.flops / t / 1e6 for r, t in times), max(r.bytes_moved / t / 1e3 for r, t in times)
-    assert browsing.ceilings(database, "test card") == pytest.approx(highest)
+    assert (extent(database).tflops["test card"], extent(database).gigabytes_per_s["test card"]) == pytest.approx(
+        highest
+    )
 
 
 def test_an_upgrade_gives_stored_results_their_figures(database, database_url, stored):

@@ -6,8 +6,8 @@ from itertools import combinations
 
 from fastapi import APIRouter, Request, Response
 
-from warptune.db.browsing import stored_names, tallies
 from warptune.db.comparing import LEAST_NOISE, Side, Verdict, compare
+from warptune.db.extent import Extent, extent
 from warptune.db.jobs import read_state
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import INTERPRETER, DeviceInfo, device_key
@@ -27,7 +27,7 @@ def comparison(
 ) -> Response:
     """Each side is `a.device`, `a.triton`, `a.date` and `a.job`, or the same with `b`."""
     given, database, paging = request.query_params, service.database, Paging(page)
-    devices, tritons = service.devices(wait=False), stored_names(database, "triton")
+    devices, known = service.devices(wait=False), extent(database)
     errors: dict[str, str] = {}
     found = None
     if asked := any(name.startswith(("a.", "b.")) for name in given):
@@ -39,12 +39,12 @@ def comparison(
         "compare.html",
         422 if errors else 200,
         labels=Labels(service),
-        kernels=stored_names(database, "kernel"),
+        kernels=known.kernels,
         devices=[device.name for device in devices],
-        tritons=tritons,
+        tritons=sorted(known.tritons),
         errors=errors,
         comparison=found,
-        suggestions=[] if asked else _suggestions(service, devices)[:_SUGGESTIONS],
+        suggestions=[] if asked else _suggestions(known, devices)[:_SUGGESTIONS],
         show=show,
         paging=paging,
         least_noise=LEAST_NOISE,
@@ -74,11 +74,10 @@ def _side(
     return Side(device or None, triton or None, until, job_id)
 
 
-def _suggestions(service: Backend, devices: Sequence[DeviceInfo]) -> list[tuple[str, str]]:
+def _suggestions(known: Extent, devices: Sequence[DeviceInfo]) -> list[tuple[str, str]]:
     """Pairs of GPUs that have results for one kernel."""
-    measured = {(group.kernel, group.device) for group in tallies(service.database)}
     kernels = {
-        device.name: {kernel for kernel, key in measured if key == device_key(device.name)}
+        device.name: {kernel for kernel, key in known.measured if key == device_key(device.name)}
         for device in devices
         if device.name != INTERPRETER
     }

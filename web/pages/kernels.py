@@ -8,7 +8,7 @@ from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
-from warptune.db.browsing import stored_names
+from warptune.db.extent import extent
 from warptune.errors import NotFound, unknown_name
 from warptune.records import Implementation
 from warptune.web.backend import Service
@@ -25,7 +25,7 @@ router = APIRouter(include_in_schema=False)
 @router.get("/kernels")
 def kernels(request: Request, service: Service) -> Response:
     labels = Labels(service)
-    others = [name for name in stored_names(service.database, "kernel") if not labels.is_loaded(name)]
+    others = [name for name in extent(service.database).kernels if not labels.is_loaded(name)]
     return page(request, "kernels.html", kernels=service.kernels(), others=others)
 
 

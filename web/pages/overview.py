@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from fastapi import APIRouter, BackgroundTasks, Request, Response
 
+from warptune.db.extent import extent
 from warptune.db.outlines import outlines, queue
 from warptune.db.paging import Window
 from warptune.db.presence import read_presence
@@ -22,7 +23,7 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/")
 def overview(request: Request, service: Service, afterwards: BackgroundTasks) -> Response:
-    afterwards.add_task(_describe_kernels, service)
+    afterwards.add_task(_warm_up, service)
     labels, database = Labels(service), service.database
     active, active_total = queue(database, _QUEUED_JOBS)
     service.with_waiting([each.job for each in active])
@@ -41,8 +42,9 @@ def overview(request: Request, service: Service, afterwards: BackgroundTasks) ->
     )
 
 
-def _describe_kernels(service: Backend) -> None:
-    """A kernel's page is slow until its description is cached. Only a service with a reader pays for that."""
+def _warm_up(service: Backend) -> None:
+    """Fills the caches that other pages need. Only a service whose dashboard is opened pays for that."""
+    extent(service.database)
     for kernel in service.catalog.load():
         with suppress(WarptuneError):  # Its own page shows the error.
             service.kernel(kernel.name)

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from warptune._format import format_value
 from warptune.db import browsing
+from warptune.db.extent import extent
 from warptune.db.results import ResultFilter
 from warptune.errors import InvalidInput
 from warptune.records import Result
@@ -19,7 +20,7 @@ from warptune.web.plots import speed
 from warptune.web.render import link, page
 from warptune.web.snippets import fetching
 
-_PLOTTED = 600
+_PLOTTED = 500
 _HISTORY = 10
 
 router = APIRouter(include_in_schema=False)
@@ -44,7 +45,7 @@ def results(request: Request, service: Service, view: Annotated[_ResultsView, Qu
     labels, paging = Labels(service), Paging(view.page)
     form = {
         "view": view,
-        "kernels": browsing.stored_names(service.database, "kernel"),
+        "kernels": extent(service.database).kernels,
         "devices": [device.name for device in service.devices(wait=False)],
     }
     try:
@@ -52,7 +53,13 @@ def results(request: Request, service: Service, view: Annotated[_ResultsView, Qu
     except InvalidInput as error:
         return page(request, "results.html", 422, error=str(error), **form)
     entries, total = browsing.sorted_entries(service.database, wanted, view.sort, view.order == "desc", paging.rows)
-    listing = {"labels": labels, "entries": entries, "total": total, "paging": paging}
+    listing = {
+        "labels": labels,
+        "entries": entries,
+        "total": total,
+        "counted": total < paging.rows.start + browsing.MOST_COUNTED,
+        "paging": paging,
+    }
     return page(
         request, "results.html", 200, error=None, plots=_plots(service, labels, wanted, view), **listing, **form
     )
@@ -85,11 +92,12 @@ def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _Result
     points = [point._replace(problem=labels.brief(subject.kernel, point.problem)) for point in subject.points]
     sizes, metrics = speed.sizes_of(points), speed.metrics_of(points)
     size, metric = view.x if view.x in sizes else next(iter(sizes), ""), view.y if view.y in metrics else metrics[0]
-    tflops, gigabytes_per_s = browsing.ceilings(service.database, subject.device)
+    known = extent(service.database)
+    tflops, gigabytes_per_s = known.tflops[subject.device], known.gigabytes_per_s[subject.device]
     return {
         "example": browsing.entry(service.database, points[0].id).result,
         "problems": len(points),
-        "capped": len(points) == _PLOTTED,
+        "capped": subject.is_partial,
         "sizes": sizes,
         "size": size,
         "metrics": {each: speed.METRICS[each] for each in metrics},

@@ -33,6 +33,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("figures_pk")),
     )
     op.create_index("figures_by_problem", "figures", ["device", "problem_id", "measured_at"])
+    op.create_index("figures_by_time", "figures", ["measured_at", "id"])
     op.create_index(
         "figures_by_version", "figures", ["latest", "kernel", "device", "triton", "fingerprint", "source", "log_ratio"]
     )
