@@ -1,6 +1,6 @@
 """Measures how busy the scheduler keeps simulated workers that replay recorded spaces at their recorded pace.
 
-python benchmarks/scheduler.py SPACE.csv.gz... [--db URL]
+python benchmarks/scheduler.py [SPACE.csv.gz]... [--db URL]
 
 The scheduler and the database are real. A worker is busy only while it sleeps for a trial's recorded build and run
 time. It is idle while it takes its task, and whenever the scheduler is slow to take a trial or to give the next task.
@@ -100,7 +100,7 @@ def check_stored_once(operations: Operations, jobs: list[Job], workers: list[Sim
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("spaces", type=Path, nargs="+", metavar="SPACE", help="with a compile_s column")
+    parser.add_argument("spaces", type=Path, nargs="*", metavar="SPACE", help="otherwise those in benchmarks/spaces")
     parser.add_argument("--db", help="a database that no other process schedules; otherwise a temporary SQLite file")
     parser.add_argument("--workers", type=int, default=64)
     parser.add_argument("--problems", type=int, default=256)
@@ -109,7 +109,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.problems < 2 * arguments.workers:
         parser.error("give at least twice as many --problems as --workers")
-    spaces = [read_recorded(path).observations for path in arguments.spaces]
+    paths = arguments.spaces or sorted(Path(__file__).with_name("spaces").glob("*.csv.gz"))
+    spaces = [read_recorded(path).observations for path in paths]
     if not all(any(seen.compile_s for seen in space) for space in spaces):
         parser.error("a space has no compile_s, so its pace is unknown")
     values = dict.fromkeys(item for space in spaces for seen in space for item in seen.config.items())
