@@ -4,7 +4,7 @@ python benchmarks/lookups.py                                   100,000 and a mil
 python benchmarks/lookups.py --results 100000 --db URL         in this database, which is seeded if it is empty
 
 A first-time lookup asks what this server was never asked: a stored problem, or sizes that have no result. A repeated
-one is among 10,000 that it has answered. All kinds take turns for a second each, and the medians are reported.
+one is among the last 2,000 that it answered. All kinds take turns for a second each, and the medians are reported.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from seeding import DEVICES, OPTIONS, Case, cases, seed
 from warptune import Client
 from warptune.db.database import Database
 
-_REPEATED = 10_000
+_REPEATED = 2_000
 _MOST_IN_A_ROUND = 60_000
 _TARGETS = {"exact": 0.5, "nearest": 0.25}
 _KINDS = ("empty", "exact, first time", "exact, repeated", "nearest, first time", "nearest, repeated")

@@ -22,10 +22,12 @@ class Neighbours:
     """Numbered problems that have the same size fields, each with a numbered config. It never changes."""
 
     def __init__(self, names: tuple[str, ...], numbers: Numbers, sizes: Numbers, configs: Numbers) -> None:
-        self._names, self.numbers = names, numbers
-        values, places = np.unique(sizes, return_inverse=True)
-        points = np.array([doublings(value) for value in values.tolist()])[places].reshape(sizes.shape)
-        self._tree = cKDTree(points if names else np.zeros((len(numbers), 1)), balanced_tree=False)
+        self._names, self.numbers = names, numbers.astype(np.int32)
+        points = np.zeros((len(numbers), len(names) or 1))
+        for column in range(len(names)):
+            values, places = np.unique(sizes[:, column], return_inverse=True)
+            points[:, column] = np.array([doublings(value) for value in values.tolist()])[places]
+        self._tree = cKDTree(points, leafsize=32, balanced_tree=False)
         self._configs = configs.astype(np.int32)
         self.configs: list[int] = np.unique(configs).tolist()
 

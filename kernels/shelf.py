@@ -18,7 +18,7 @@ from warptune.records import Config, Source
 # Its result's id, its problem's id, Triton's version, the fingerprint, problem and config as JSON, source and time.
 Winner = tuple[int, int, str, str, str, str, Source, datetime]
 
-# The columns of a row. Its sizes come last, padded to the number of the kernel's fields that can be sizes.
+# The columns of a row. Its sizes come last, padded with zeros.
 _RESULT, _PROBLEM, _HASH, _KIND, _CONFIG, _TRUST, _TIME, _SIZES = range(8)
 
 
@@ -38,7 +38,7 @@ class _Kind(NamedTuple):
 
 
 class Shelf:
-    """It never changes, so threads share it with no lock. A row takes about 130 bytes, and holds no record."""
+    """It never changes, so threads share it with no lock. A winner takes about 140 bytes, as it holds no record."""
 
     def __init__(self) -> None:
         self._rows = np.empty((0, _SIZES), np.int64)
@@ -119,7 +119,7 @@ class Shelf:
             live[neighbours.numbers] = True
         hashes = self._rows[numbers := numbers[live[numbers]], _HASH]
         order = np.argsort(hashes, kind="stable")
-        self._hashes, self._by_hash = hashes[order].data, numbers[order].data
+        self._hashes, self._by_hash = hashes[order].data, numbers[order].astype(np.int32).data
 
     def _judge(self, number: int, question: Question) -> Pick | None:
         row = self._rows[number].tolist()

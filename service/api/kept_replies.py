@@ -7,7 +7,7 @@ from warptune.db.feed import Mark
 from warptune.records import Device
 from warptune.service.operations.shelves import Place
 
-_MOST_BYTES = 48 * 2**20
+_MOST_BYTES = 24 * 2**20
 _BOOKKEEPING_BYTES = 500
 _Key = tuple[str, bytes]
 

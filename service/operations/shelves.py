@@ -1,7 +1,9 @@
 """A process's index of winners: a shelf for each family and device that was asked about, kept up to date."""
 
+import ctypes
 import threading
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 from warptune.db.columns import digest
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 # Anyone may ask about families that have no results, so the oldest make room.
 _MOST_SHELVES = 8192
+_M_MMAP_THRESHOLD = -3
 
 
 class Place:
@@ -33,6 +36,7 @@ class Place:
     def current(self, database: Database, question: "Question") -> "Shelf":
         from warptune.kernels.shelf import Shelf
 
+        _give_back_large_blocks()
         with self._loading:
             if (shelf := self.ready()) is None:
                 changes = self.changes
@@ -67,6 +71,13 @@ class Shelves:
                 if rewound:
                     self._places = {}
             self.mark = newest
+
+
+@cache
+def _give_back_large_blocks() -> None:
+    """Otherwise glibc keeps the room of a replaced shelf for each thread that has ever made one."""
+    with suppress(AttributeError):  # Another C library.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 @lru_cache(maxsize=_MOST_SHELVES)
