@@ -22,11 +22,11 @@ from support.postgres import find_programs, running_postgres
 from support.ray_cluster import three_nodes
 
 
-def soak(fleet: Fleet, kills: int, seed: int) -> None:
+def soak(fleet: Fleet, kills: int, seed: int, first: int) -> None:
     faults = [FAULTS[number % len(FAULTS)] for number in range(kills)]
     random.Random(seed).shuffle(faults)
     seconds = defaultdict(list)
-    for number, fault in enumerate(faults, 1):
+    for number, fault in enumerate(faults[first - 1 :], first):
         began = time.monotonic()
         fleet.survive(fault, random.Random(f"{seed}/{number}"))
         seconds[fault].append(time.monotonic() - began)
@@ -34,14 +34,18 @@ def soak(fleet: Fleet, kills: int, seed: int) -> None:
     trials = fleet.audit()
     for fault, times in sorted(seconds.items()):
         print(f"{fault}: {len(times)} times, median round {statistics.median(times):.1f} s")
-    print(f"{kills} kills, {len(fleet.acknowledged)} jobs, {trials} trials: all finished, none lost or doubled")
+    struck = sum(map(len, seconds.values()))
+    print(f"{struck} kills, {len(fleet.acknowledged)} jobs, {trials} trials: all finished, none lost or doubled")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first", type=int, default=1, help="skip the rounds before this one, to repeat a late one")
     options = parser.parse_args()
+    if not 1 <= options.first <= options.kills:
+        parser.error("--first must lie between 1 and --kills")
     if (programs := find_programs()) is None:
         parser.error("it needs PostgreSQL's server programs, and initdb was not found")
     with (
@@ -50,7 +54,7 @@ def main() -> None:
         three_nodes() as cluster,
         Fleet(folder, cluster, postgres) as fleet,
     ):
-        soak(fleet, options.kills, options.seed)
+        soak(fleet, options.kills, options.seed, options.first)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -11,8 +12,9 @@ import psutil
 import pytest
 
 LOOPBACK = "127.0.0.1"
+_STARTS = 3
 # Ray's own failure detection, sooner than its 15 s and more.
-_QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
+_QUICK = {"health_check_period_ms": 500, "health_check_failure_threshold": 4}
 
 
 def ray_environment(home):
@@ -65,7 +67,21 @@ class Cluster:
         shutil.rmtree(self._home, ignore_errors=True)
 
     def add_node(self, name, gpus=1, env=None, **options):
-        """Its GPUs are numbers only."""
+        """Its GPUs are numbers only. Ray allows a node 30 s to start, which a starved machine may miss."""
+        for tries_left in reversed(range(_STARTS)):
+            others = set(psutil.Process().children())
+            try:
+                self._start_node(name, gpus, env, options)
+                return
+            except Exception as error:
+                for child in set(psutil.Process().children()) - others:
+                    with suppress(psutil.NoSuchProcess):
+                        kill_all([child, *child.children(recursive=True)])
+                if not tries_left or "timed out" not in str(error).lower():
+                    raise
+                warnings.warn(f"starting the node {name} again: {error}", stacklevel=2)
+
+    def _start_node(self, name, gpus, env, options):
         with mock.patch.dict(os.environ, self.env | (env or {})):
             # Ray picks a node's GPUs from those that this lists, and the tests leave it empty.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(str(100 + index) for index in range(gpus))
