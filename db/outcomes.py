@@ -9,15 +9,14 @@ from sqlalchemy import Connection, bindparam, func, select, update
 from warptune.db.columns import Id, digest
 from warptune.db.database import Database, upsert
 from warptune.db.jobs import ACTIVE, end_job
-from warptune.db.queue import Claim
+from warptune.db.queue import Claim, lock_jobs
 from warptune.db.recording import NewResult, Standing, add_results, add_to_tallies
-from warptune.db.tables import jobs, problems, tasks, trials
+from warptune.db.tables import problems, tasks, trials
 from warptune.records import Result, Trial
 
 _FAILURES_NAMED = 5
 _PROGRESS = ("trials", "failed_trials", "best_time_us")
 _IDS = bindparam("ids", expanding=True, type_=Id)
-_LOCK_JOBS = select(jobs.c.id).where(jobs.c.id.in_(_IDS)).order_by(jobs.c.id).with_for_update(key_share=True)
 _RUNNING_TASKS = select(*tasks.c["id", "attempt", *_PROGRESS]).where(tasks.c.id.in_(_IDS), tasks.c.state == "running")
 
 
@@ -79,7 +78,7 @@ def _holds(connection: Connection, claim: Claim) -> bool:
 def _holding(connection: Connection, claims: Sequence[Claim]) -> dict[tuple[int, int], Any]:
     """The tasks of the claims that hold, by `start`."""
     # A job's lock also makes its trials commit in the order of their ids, which cursors rely on.
-    connection.execute(_LOCK_JOBS, {"ids": list({claim.job_id for claim in claims})}).all()
+    lock_jobs(connection, {claim.job_id for claim in claims})
     found = connection.execute(_RUNNING_TASKS, {"ids": list({claim.task_id for claim in claims})})
     starts = {claim.start for claim in claims}
     return {(task.id, task.attempt): task for task in found if (task.id, task.attempt) in starts}

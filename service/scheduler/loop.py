@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import defaultdict, deque
 from contextlib import suppress
 from typing import Self
 
@@ -11,7 +10,7 @@ from warptune.db.database import Database
 from warptune.db.jobs import fail_job
 from warptune.db.lock import scheduler_lock
 from warptune.db.presence import SchedulerStatus, announce
-from warptune.db.queue import claim, read_queue, requeue_abandoned
+from warptune.db.queue import claim_in_turns, read_queue, requeue_abandoned
 from warptune.errors import Unavailable
 from warptune.records import DeviceInfo, device_key
 from warptune.service.operations.catalog import Catalog
@@ -162,17 +161,19 @@ class Scheduler:
         """Each idle worker takes one problem from the job whose turn it is."""
         idle = [slot for slot in status.slots if slot not in self._runs]
         waiting = self._waiting_jobs() if idle or self.own_jobs_only else {}
-        turns: defaultdict[str, deque[int]] = defaultdict(deque)
-        for job_id, wanted in waiting.items():
-            turns[wanted].append(job_id)
-        for slot in idle:
-            device = device_key(slot.device.name)
-            # A cancelled task counts until its worker has let go of it.
-            busy = [run.claim.problem_id for run in self._runs.values() if run.claim.device == device]
-            while turns[device] and slot not in self._runs:
-                if claimed := claim(self._database, turns[device].popleft(), busy):
+        for device in {device_key(slot.device.name) for slot in idle}:
+            free = [slot for slot in idle if device_key(slot.device.name) == device]
+            turns = [job_id for job_id, wanted in waiting.items() if wanted == device]
+            while free and turns:
+                # A cancelled task counts until its worker has let go of it.
+                busy = [run.claim.problem_id for run in self._runs.values() if run.claim.device == device]
+                first, turns = turns[: len(free)], turns[len(free) :]
+                rounds = 1 if turns else len(free)
+                claims = claim_in_turns(self._database, first, len(free), rounds=rounds, busy_problems=busy)
+                for claimed in claims:
+                    slot = free.pop(0)
                     self._runs[slot] = Run(self._shared, pool, slot, claimed)
-                    turns[device].append(claimed.job_id)
+                turns += dict.fromkeys(claimed.job_id for claimed in claims)
         if self.own_jobs_only and not status.starting:
             # A command has no other workers to wait for.
             attached = {device_key(slot.device.name): slot.device.name for slot in status.slots}

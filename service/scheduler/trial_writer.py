@@ -13,7 +13,7 @@ from warptune.records import Trial
 
 log = logging.getLogger(__name__)
 
-_GATHER_S = 0.05
+_GATHER_S = 0.2
 _RETRY_S = 0.5
 # With more than this unstored, a run takes no more from its worker.
 _MOST_PENDING = 64

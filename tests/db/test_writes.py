@@ -14,7 +14,7 @@ from warptune.db.jobs import Retry, add_job, cancel_job, read_job
 from warptune.db.paging import Window
 from warptune.db.presence import SchedulerStatus, announce
 from warptune.db.problems import KeyedProblem
-from warptune.db.queue import claim, read_queue, requeue_abandoned
+from warptune.db.queue import claim, claim_in_turns, read_queue, requeue_abandoned
 from warptune.db.recording import publish_results
 from warptune.db.results import FieldMatch, ResultFilter, list_results
 from warptune.db.trials import list_trials
@@ -74,6 +74,14 @@ def test_a_lapsed_claim_writes_nothing(database, cancelled):
     outcomes.record_failure(database, lapsed, "late")
     outcomes.record_lost_worker(database, lapsed, 1)
     assert read_job(database, job_id) == before
+
+
+def test_jobs_claimed_together_take_turns_and_share_no_problem(database):
+    first, second = queue(database, 1, 2, 3, 4), queue(database, 1, 5, 6, 7)
+    claims = claim_in_turns(database, [first, second], 5, rounds=5)
+    assert [each.problem["n"] for each in claims] == [1, 5, 2, 6, 3]
+    assert list(read_queue(database).waiting) == [second, first]
+    assert all(outcomes.record_trial(database, each, trial(1)) for each in claims)
 
 
 def test_new_jobs_go_early_and_starve_nobody(database):
