@@ -79,9 +79,9 @@ def task_rows(database: Database, job_id: int, rows: slice) -> list[TaskRow]:
 
 
 def task_row(database: Database, job_id: int, task_id: int | None) -> TaskRow:
-    """With no id, a task that is running, or else the first one that has trials."""
+    """With no id, a task that is running, or else the first one with a trial that passed."""
     of_job = select(tasks.c.id).where(tasks.c.job_id == job_id)
-    interest = case((tasks.c.state == "running", 0), (tasks.c.trials > 0, 1), else_=2)
+    interest = case((tasks.c.state == "running", 0), (tasks.c.best_time_us.is_not(None), 1), else_=2)
     chosen = of_job.order_by(interest, tasks.c.id) if task_id is None else of_job.where(tasks.c.id == task_id)
     with database.read() as connection:
         state_of(connection, job_id)
