@@ -16,7 +16,7 @@ METRICS: dict[Metric, str] = {
     "ratio": "ratio",
 }
 _TITLES = METRICS | {"time_us": "Time (µs)", "ratio": "Baseline's time over ours"}
-_MOST_TICKS = 9
+_MOST_TICKS = 7
 _DASHED = {"dash": "dot", "width": 1.5}
 
 
@@ -59,8 +59,7 @@ def speed_against(points: Sequence[Point], size: str, metric: Metric) -> Curves:
         ys += filter(None, y + theirs)
     if has_baseline:
         traces.append(_baseline_trace([None], [None], "var(--muted)"))
-    ticks = {"tickvals": sorted(xs), "ticktext": [f"{x:,}" for x in sorted(xs)]}
-    across = axis(size, type="log", **ticks) if len(xs) <= _MOST_TICKS else log_axis(size, xs)
+    across = _size_axis(size, sorted(xs))
     title = _TITLES[metric]
     up = (
         log_axis(title, ys)
@@ -89,6 +88,15 @@ def roofline(points: Sequence[Point], top_tflops: float, top_gigabytes_per_s: fl
         scatter("results", intensities, speeds, "markers", marker=marker, showlegend=False, **_pointing(shown)),
     ]
     return figure(traces, log_axis("FLOP per byte", x), log_axis("TFLOP/s", [*y, *speeds]), showlegend=True)
+
+
+def _size_axis(name: str, sizes: list[int]) -> dict[str, object]:
+    """Labelled with sizes that were measured, as far as there is room."""
+    ticks = sizes[-1:]
+    for size in reversed(sizes[:-1]):
+        if ticks[-1] / size >= (sizes[-1] / sizes[0]) ** (1 / _MOST_TICKS):
+            ticks.append(size)
+    return axis(name, type="log", tickvals=ticks, ticktext=[f"{size:,}" for size in ticks])
 
 
 def _baseline(point: Point, metric: Metric) -> float | None:
