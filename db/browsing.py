@@ -1,6 +1,7 @@
 """Results as the dashboard reads them: sorted, counted and averaged by their figures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -93,7 +94,7 @@ def sorted_entries(
     key = key.nulls_last() if figures.c[order].nullable else key
     query = select(figures.c.id).where(*conditions).order_by(key, figures.c.id.desc())
     counted = select(figures.c.id).where(*conditions).limit(rows.start + MOST_COUNTED).subquery()
-    with database.read() as connection:
+    with _filtering(database) as connection:
         total = connection.execute(select(func.count()).select_from(counted)).scalar_one()
         ids = connection.scalars(query.slice(rows.start, rows.stop)).all()
         found = read_entries(connection, ids)
@@ -121,7 +122,7 @@ def latest_points(database: Database, wanted: ResultFilter, most: int) -> Chart 
     last = select(figures).where(*conditions).order_by(figures.c.id.desc()).limit(most).subquery()
     point = (last.c.id, problems.c.fields, problems.c.sizes, *(last.c[name] for name in Point._fields[3:]))
     query = select(last.c.kernel, last.c.device, *point).join_from(last, problems, problems.c.id == last.c.problem_id)
-    with database.read() as connection:
+    with _filtering(database) as connection:
         rows = connection.execute(query.order_by(last.c.id.desc())).all()
     if not rows:
         return None
@@ -139,3 +140,12 @@ def tallies(database: Database) -> list[Tally]:
     )
     with database.read() as connection:
         return [Tally(*row) for row in connection.execute(query)]
+
+
+@contextmanager
+def _filtering(database: Database) -> Iterator[Connection]:
+    """PostgreSQL takes a filter on fields for costly, and would spend longer compiling it than running it."""
+    with database.read() as connection:
+        if not database.is_sqlite:
+            connection.exec_driver_sql("SET LOCAL jit = off")
+        yield connection
