@@ -20,6 +20,13 @@ class Described(NamedTuple):
     curves: Floats
 
 
+def expected_excess(mean: Floats, deviation: Floats) -> Floats:
+    """Of a normal value over zero."""
+    z = mean / deviation
+    excess: Floats = mean * ndtr(z) + deviation * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
+    return excess
+
+
 class OnItsOwn:
     """The problem is like no earlier one. Speed, unlike time, squeezes the hopeless configs together."""
 
@@ -33,10 +40,7 @@ class OnItsOwn:
         return self._model.log_evidence(self._inputs(visited).first(len(speeds)), speeds - 1)
 
     def expected_gain(self, visited: Described, speeds: Floats, at: Described) -> Floats:
-        mean, deviation = self._model.predict(self._inputs(visited), speeds - 1, self._inputs(at))
-        z = mean / deviation
-        gain: Floats = mean * ndtr(z) + deviation * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
-        return gain
+        return expected_excess(*self._model.predict(self._inputs(visited), speeds - 1, self._inputs(at)))
 
     def _inputs(self, configs: Described) -> Inputs:
         return Inputs(configs.features, np.full((len(configs.features), 1), 2 * _SPEED_SPREAD))

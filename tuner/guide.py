@@ -1,7 +1,7 @@
 """Our own search: it ranks a sample of the space by the speed that each config is expected to gain."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.special import softmax
@@ -11,11 +11,11 @@ from warptune.tuner.built import Built
 from warptune.tuner.failures import FailureModel
 from warptune.tuner.lattice import Floats, Lattice, Point, Points
 from warptune.tuner.lessons import Donor, Lessons
+from warptune.tuner.regimes import Regimes
 from warptune.tuner.surrogate import USUAL_LOG_RELEVANCE
 
 _RANDOM_TRIALS = 6
-_PROBES = 4
-_PROBE_DOUBT = 0.3
+_PROBES = 6
 _FEWEST_FITTED = 3
 _REFIT_GROWTH = 1.15
 _MOST_MODELLED = 192
@@ -30,13 +30,18 @@ class Guide:
         self._donors = [donor for donor in donors if any(donor.times.values())]
         self._failures = FailureModel(lattice, donors, chance)
         self._fitted_at = self._probes = 0
-        # Of the point last given, as a share of the best speed so far. It is None for a point drawn at random.
+        # Of the point last given, as a share of the best speed so far. It is None if that was not estimated.
         self.expected_gain: float | None = None
 
     @cached_property
     def _lessons(self) -> Lessons | None:
         """Learned late, so that the first builds do not wait for it."""
         return Lessons(self._lattice, self._donors, self._chance) if self._donors else None
+
+    @cached_property
+    def _regimes(self) -> Regimes | None:
+        by_history = partial(self._failures.chance_to_pass, {})
+        return Regimes(self._lattice, self._lessons, by_history, self._chance) if self._lessons else None
 
     @cached_property
     def _beliefs(self) -> list[OnItsOwn | LikeHistory]:
@@ -56,13 +61,12 @@ class Guide:
         passed = _best_and_latest(passed, list(times))
         speeds = np.array([(times[passed[0]] or 0) / (times[point] or 1) for point in passed])
         visited = self._described(self._lattice.stacked([*passed, *failed, *sorted(pending)]))
-        credence = self._credence(visited, speeds, len(times))
-        # Earlier winners all lie in one region. If they may not explain this problem, look elsewhere too.
-        doubtful = len(credence) > 1 and len(passed) >= _FEWEST_FITTED and credence[0] > _PROBE_DOUBT
-        if doubtful and self._probes < _PROBES:
+        stalled = len(passed) > 1 and next(reversed(times)) != passed[0]
+        if stalled and (len(times) + len(pending)) % 2 and self._probes < _PROBES and self._regimes:
             self._probes += 1
-            return
+            yield from self._regimes.unexplored(visited, speeds)
 
+        credence = self._credence(visited, speeds, len(times))
         pool = self._pool(passed[:_PARENTS])
         at = self._described(pool)
         gains = credence @ [belief.expected_gain(visited, speeds, at) for belief in self._beliefs]

@@ -27,7 +27,7 @@ class Patience:
             self._best_us, self._fruitless = time_us, 0
 
     def expect(self, gain: float | None) -> None:
-        """`gain` is what the latest proposal promises, or None if it was drawn at random."""
+        """`gain` is what the latest proposal promises, or None if that was not estimated."""
         if gain is not None:
             self._expected.append(gain)
 

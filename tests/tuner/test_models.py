@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from scipy.optimize import approx_fprime
 
+from warptune.tuner.beliefs import Described
 from warptune.tuner.built import Built
 from warptune.tuner.failures import FailureModel
 from warptune.tuner.lattice import Lattice
-from warptune.tuner.lessons import Donor
+from warptune.tuner.lessons import Donor, Lessons
+from warptune.tuner.regimes import Regimes
 from warptune.tuner.surrogate import Inputs, Surrogate
 
 
@@ -50,6 +52,18 @@ def test_failures_are_predicted_from_this_problem_or_from_earlier_ones():
         chances = FailureModel(lattice, donors, chance).chance_to_pass(own, asked, lattice.features(asked))
         assert chances[:2].min() > 0.8
         assert chances[2:].max() < 0.2
+
+
+def test_each_untried_regime_is_offered_with_its_other_parameter_at_its_best():
+    """`a` and `b` matter most, and the best `c` is `a`. The trial with a poor `c` does not speak for its regime."""
+    lattice, chance = Lattice([{name: [0, 1, 2] for name in "abc"}]), np.random.default_rng(0)
+    times = {(0, a, b, c): 3 ** (a % 2 + b % 2) * (1 + (a != c) / 2) for _, a, b, c in lattice.every_point()}
+    lessons = Lessons(lattice, [Donor({}, times)], chance)
+    regimes = Regimes(lattice, lessons, lambda points, features: np.ones(len(points)), chance)
+    tried = np.array([(0, 0, 0, 0), (0, 2, 2, 0)])
+    visited = Described(lattice.features(tried), lessons.curves(tried, lattice.features(tried)))
+    offered = set(regimes.unexplored(visited, np.array([1, 0.5])))
+    assert offered == {(0, a, b, a) for a in range(3) for b in range(3)} - {(0, 0, 0, 0)}
 
 
 def test_a_parameter_that_costs_no_build_is_noticed():
