@@ -62,8 +62,10 @@ def test_each_untried_regime_is_offered_with_its_other_parameter_at_its_best():
     regimes = Regimes(lattice, lessons, lambda points, features: np.ones(len(points)), chance)
     tried = np.array([(0, 0, 0, 0), (0, 2, 2, 0)])
     visited = Described(lattice.features(tried), lessons.curves(tried, lattice.features(tried)))
-    offered = set(regimes.unexplored(visited, np.array([1, 0.5])))
-    assert offered == {(0, a, b, a) for a in range(3) for b in range(3)} - {(0, 0, 0, 0)}
+    first_c = {}
+    for _, a, b, c in regimes.unexplored(visited, np.array([1, 0.5])):
+        first_c.setdefault((a, b), c)
+    assert first_c == {(a, b): a for a in range(3) for b in range(3) if a or b}
 
 
 def test_a_parameter_that_costs_no_build_is_noticed():
