@@ -69,6 +69,7 @@ def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch], is_sq
             # Most problems have the default, so the others are the shorter list. Two ranges read only those.
             option = rows.c.problem_id.not_in(named.where(stored < value).union_all(named.where(stored > value)))
         else:
-            option = ~named.where(stored != value, problem_fields.c.problem_id == rows.c.problem_id).exists()
+            # As NOT EXISTS it would become an anti-join, which PostgreSQL expects to leave almost no rows.
+            option = named.where(stored != value, problem_fields.c.problem_id == rows.c.problem_id).exists().is_(False)
         options.append((rows.c.kernel == reading.kernel if reading.kernel else of_another_kernel) & option)
     return or_(false(), *options)
