@@ -8,6 +8,7 @@ trial after which it strikes. The exit status is 1 at the first broken promise.
 
 import argparse
 import random
+import signal
 import statistics
 import sys
 import tempfile
@@ -48,6 +49,7 @@ def main() -> None:
         parser.error("--first must lie between 1 and --kills")
     if (programs := find_programs()) is None:
         parser.error("it needs PostgreSQL's server programs, and initdb was not found")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or its servers would outlive it.
     with (
         tempfile.TemporaryDirectory() as folder,
         running_postgres(programs) as postgres,
