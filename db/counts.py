@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import func, select
 
-from warptune.db.database import Database, upsert
+from warptune.db.database import Database
 from warptune.db.tables import jobs, tallies, tasks
 from warptune.records import Source, State, Status
 
@@ -31,10 +31,3 @@ def count(database: Database) -> Counts:
             totals[subject][label] = total
         queued = connection.execute(select(func.count()).where(tasks.c.state == "queued")).scalar_one()
     return Counts(totals["jobs"], totals["trials"], totals["results"], queued)
-
-
-def tally(connection: Connection, subject: str, label: str) -> None:
-    """Call it last in a transaction: all writers share these rows."""
-    first = upsert(connection, tallies).values(subject=subject, label=label, total=1)
-    one_more = {"total": tallies.c.total + 1}
-    connection.execute(first.on_conflict_do_update(index_elements=["subject", "label"], set_=one_more))

@@ -1,6 +1,6 @@
 """What keeps a process's index of winners current. Results commit in the order of their ids, so an id is a cursor."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from warptune.db.tables import results, winners
 
 _MOST_CHANGES = 1000
 _NEWEST = "SELECT id, digest FROM results ORDER BY id DESC LIMIT 1"
+_RECORDS = f"SELECT -id, digest FROM ({_NEWEST}) AS newest UNION ALL SELECT id, record FROM results WHERE id"
 
 
 class Mark(NamedTuple):
@@ -62,23 +63,24 @@ class RecordReader:
 
     def read(self, result_ids: Collection[int]) -> tuple[Mark, dict[int, str]]:
         """The newest result, and these results as JSON."""
-        query = f"SELECT -id, digest FROM ({_NEWEST}) AS newest"
-        if result_ids:
-            query += f" UNION ALL SELECT id, record FROM results WHERE id IN ({','.join(map(str, result_ids))})"
-        records = dict(self._rows(query))
+        listed = ",".join(map(str, result_ids))
+        if self._database.is_sqlite:
+            records = dict(self._rows(f"{_RECORDS} IN ({listed})"))
+        else:  # One text, which the server plans once.
+            records = dict(self._rows(f"{_RECORDS} = ANY(%s::bigint[])", [f"{{{listed}}}"]))
         first = min(records, default=0)
         return Mark(-first, records.pop(first, "")), records
 
-    def _rows(self, query: str) -> list[tuple[int, str]]:
+    def _rows(self, query: str, values: Sequence[str] = ()) -> list[tuple[int, str]]:
         if self._connection is not None:
             try:
-                return list(self._connection.execute(query).fetchall())
+                return list(self._connection.execute(query, values).fetchall())
             except Exception:  # The server may have restarted. A second failure is reported.
                 self._connection.close()
                 self._connection = None
         self._connection = self._database.dedicated()
         with self._database.faults():
-            return list(self._connection.execute(query).fetchall())
+            return list(self._connection.execute(query, values).fetchall())
 
 
 def _newest(connection: Connection) -> Mark:

@@ -6,6 +6,9 @@ from warptune.db.database import Database
 from warptune.db.feed import RecordReader
 from warptune.service.operations.shelves import Shelves
 
+_QUIET_TURNS = 4
+_FULL_BATCH = 128
+
 
 class RecordBatches:
     def __init__(self, database: Database, shelves: Shelves) -> None:
@@ -24,8 +27,9 @@ class RecordBatches:
 
     async def _serve(self) -> None:
         try:
-            while batch := self._waiting:
-                self._waiting = []
+            while self._waiting:
+                await self._gather()
+                batch, self._waiting = self._waiting, []
                 try:
                     records = await self._read({result_id for result_id, _ in batch if result_id})
                 except Exception as error:
@@ -38,6 +42,14 @@ class RecordBatches:
                             future.set_result(records.get(result_id, ""))
         finally:
             self._task = None
+
+    async def _gather(self) -> None:
+        """A trip to a server costs as much as several lookups, so those that the loop has ready join first."""
+        quiet_turns = 0
+        while not self._reader.is_instant and quiet_turns < _QUIET_TURNS and len(self._waiting) < _FULL_BATCH:
+            before = len(self._waiting)
+            await asyncio.sleep(0)
+            quiet_turns = quiet_turns + 1 if len(self._waiting) == before else 0
 
     async def _read(self, result_ids: set[int]) -> dict[int, str]:
         if self._reader.is_instant:
