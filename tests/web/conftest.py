@@ -38,7 +38,7 @@ def stock(site):
         site.operations.publish(foreign_result(device, baselines={MARKUP: 1.0}, flops=1e9, bytes_moved=1e6, **names))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def stocked(tmp_path_factory):
     """A service with something on every page. Tests may add to it."""
     with dashboard(f"sqlite:///{tmp_path_factory.mktemp('stocked')}/warptune.db", (CARD, MARKED_CARD)) as site:
