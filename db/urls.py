@@ -10,6 +10,7 @@ from sqlalchemy.exc import ArgumentError
 from warptune.errors import InvalidInput
 
 _FORMS = "Write sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."
+_SECRET_OPTIONS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
 
 
 def default_url() -> str:
@@ -26,6 +27,9 @@ def resolve_url(text: str | None) -> URL:
         # The text is not repeated, as it may hold a password.
         raise InvalidInput(f"the database's URL cannot be read. {_FORMS}", "db") from None
     if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+        # The first @ ends the password. Its rest would pass for the host, which messages and the log name.
+        if url.password is not None and text.partition("://")[2].partition(":")[2].count("@") > 1:
+            raise InvalidInput("the database's URL has a second @. Write one inside a password as %40.", "db")
         return url.set(drivername="postgresql+psycopg")
     if url.drivername in ("sqlite", "sqlite+pysqlite"):
         return URL.create("sqlite", database=str(_sqlite_file(url)))
@@ -36,7 +40,7 @@ def shown(url: URL) -> str:
     """The database's name for a message, with no password."""
     if url.drivername == "sqlite":
         return str(url.database)
-    return url.set(drivername="postgresql").difference_update_query(["password"]).render_as_string()
+    return url.set(drivername="postgresql").difference_update_query(_SECRET_OPTIONS).render_as_string()
 
 
 def _default_file() -> Path:

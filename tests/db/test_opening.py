@@ -14,6 +14,7 @@ from warptune import InvalidInput, Unavailable
 from warptune.db import default_url, schema
 from warptune.db.database import Database
 from warptune.db.tables import metadata
+from warptune.db.urls import resolve_url
 
 
 def test_head_is_the_newest_migration():
@@ -110,6 +111,18 @@ def test_an_absent_server_is_named_without_its_password(tmp_path):
     with pytest.raises(Unavailable, match="cannot be used") as caught:
         Database(f"postgres://me:secret@/db?host={tmp_path}")
     assert "secret" not in str(caught.value)
+
+
+def test_no_other_spelling_of_a_password_is_repeated(tmp_path):
+    with pytest.raises(Unavailable) as caught:
+        Database(f"postgresql://me@/db?host={tmp_path}&password=secret&sslpassword=secret")
+    assert "secret" not in str(caught.value)
+    for password in ("a@secret", "a@/secret", "a@?secret"):
+        with pytest.raises(InvalidInput, match="%40") as caught:
+            resolve_url(f"postgresql://me:{password}@localhost/db")
+        assert "secret" not in str(caught.value)
+    url = resolve_url("postgresql://me@team:a%40b@localhost/db")
+    assert (url.username, url.password, url.host) == ("me@team", "a@b", "localhost")
 
 
 def test_a_missing_driver_names_the_extra(tmp_path, monkeypatch):
