@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from warptune.errors import InvalidInput
 from warptune.kernels.faults import kernel_code
+from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.kernel import Kernel
 from warptune.kernels.lookup import Caller
 from warptune.kernels.phrasings import phrasings_of
@@ -46,6 +47,15 @@ class Question:
             return None
         with kernel_code(self.kernel, "rejects"):
             return None if self.kernel.rejects(self.problem, config, self.device) else config
+
+    def code_of(self, stored: str, stored_problem: str) -> str | None:
+        """Today's fingerprint of a stored config. A space may depend on the sizes, so its own problem is asked too."""
+        question = self
+        if self.member(stored) is None:
+            with suppress(InvalidInput):
+                question = Question(self.kernel, from_json(stored_problem), lambda: self.device)
+        config = question.member(stored)
+        return None if config is None else fingerprint(self.kernel, question.problem, config)
 
     def allows(self, other_sizes: Mapping[str, int]) -> bool:
         """Whether the kernel's schema still allows the family's problem of these sizes."""

@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.lookup import Rank, Version, rank, standing_of
 from warptune.kernels.neighbours import Neighbours, Numbers
 from warptune.kernels.question import Question
@@ -98,8 +97,7 @@ class Shelf:
             found = read_sizes(problem)
             sizes = found or {}
             if config not in codes:
-                member = question.member(config)
-                codes[config] = None if member is None else fingerprint(question.kernel, question.problem, member)
+                codes[config] = question.code_of(config, problem)
             described = _Kind(Version(triton, digest), codes[config], tuple(sizes), found is not None)
             kind = kinds.setdefault(described, len(kinds))
             head = result_id, problem_id, _hash(sizes), kind, configs.setdefault(config, len(configs))

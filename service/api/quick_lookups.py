@@ -67,7 +67,7 @@ class QuickLookups:
 
     async def _holds(self, kept: Kept) -> bool:
         await self._batches.fetch()
-        is_current = kept.as_of == (kept.place.changes if kept.place else self._shelves.mark)
+        is_current = kept.place.is_unchanged_since(kept.as_of) if kept.place else kept.as_of == self._shelves.mark
         return is_current and kept.device is await self._device(kept.device_name)
 
     async def _from_shelf(self, kernel: str, lookup: Lookup) -> Kept | None:
@@ -80,7 +80,7 @@ class QuickLookups:
                 break
             record = await self._batches.fetch(draft.result_id)
             # A second draft is made after the first fetch, so it is new enough whatever has arrived since.
-            if record and (is_retry or draft.changes == draft.place.changes):
+            if record and (is_retry or draft.place.is_unchanged_since(draft.changes)):
                 return Kept(draft.with_record(record), lookup.device, draft.device, draft.place, draft.changes)
         return None
 

@@ -25,10 +25,14 @@ class Place:
 
     def __init__(self, family: str, device: str) -> None:
         self.changes = 0
+        self.is_followed = True  # Once it has been dropped, nothing tells it of changes.
         self._key = family, device
         self._loading = threading.Lock()
         self._shelf: Shelf | None = None
         self._loaded_changes, self._newest_id = -1, 0
+
+    def is_unchanged_since(self, changes: object) -> bool:
+        return self.is_followed and changes == self.changes
 
     def ready(self) -> "Shelf | None":
         return self._shelf if self._loaded_changes == self.changes else None
@@ -57,7 +61,7 @@ class Shelves:
         if (place := self._places.get(key)) is None:
             with self._changing:
                 if len(self._places) >= _MOST_SHELVES:
-                    self._places.pop(next(iter(self._places))).changes += 1
+                    self._places.pop(next(iter(self._places))).is_followed = False
                 place = self._places.setdefault(key, Place(*key))
         return place
 
@@ -69,6 +73,8 @@ class Shelves:
                 for key in self._places if keys is None else keys & self._places.keys():
                     self._places[key].changes += 1
                 if rewound:
+                    for place in self._places.values():
+                        place.is_followed = False
                     self._places = {}
             self.mark = newest
 

@@ -20,6 +20,7 @@ from warptune.kernels import neighbours
 from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.lookup import choose, standing
 from warptune.kernels.problems import parse_problem
+from warptune.kernels.question import Question
 from warptune.kernels.space import Space
 from warptune.service.api import kept_replies
 from warptune.service.operations import Operations, shelves
@@ -195,3 +196,37 @@ def test_a_known_phrasing_still_refuses_what_the_kernel_refuses(tmp_path):
             assert (reply.status_code, reply.json()["detail"]) == (422, str(caught.value))
         for query in ("n=4&n=4", "n=4&%6e=4", "n=4&_n=1", "n=4&device=a%00", "n=4&=1", "n=4&_problem={}"):
             assert http.get(f"/v1/configs/awkward?{query}").status_code == 422
+
+
+def test_a_reply_from_a_shelf_that_has_just_been_dropped_is_not_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(shelves, "_MOST_SHELVES", 1)
+    with replica(f"sqlite:///{tmp_path}/a.db") as (operations, http):
+        operations.publish(result_for({"n": 2}, ONE, time_us=1))
+        index = operations.catalog.shelves
+        place_of, elsewhere = index.place_of, Question(operations.catalog.get("tiny"), {"n": 2}, lambda: OTHER_CARD)
+
+        def overtaken(question):
+            place = place_of(question)
+            place_of(elsewhere)
+            return place
+
+        monkeypatch.setattr(index, "place_of", overtaken)
+        assert served(http, 2) == 1
+        operations.publish(result_for({"n": 2}, ONE, day=1, time_us=2))
+        assert served(http, 2) == 2
+
+
+def test_the_first_question_about_a_family_does_not_decide_what_is_fresh(tmp_path, monkeypatch):
+    """Blocks 4 and 8 once shared their code, and lie outside the space of a small problem."""
+    with Operations(f"sqlite:///{tmp_path}/a.db", KERNELS) as operations:
+        kernel = operations.catalog.get("awkward")
+        problem, four, eight = parse_problem(kernel, {"n": 64}), {**ONE, "block": 4}, {**ONE, "block": 8}
+        code = type(kernel).code
+        monkeypatch.setattr(type(kernel), "code", lambda *given: code(*given[:2], ONE if given[2] == four else eight))
+        then = {"kernel": "awkward", "triton": triton.__version__, "fingerprint": fingerprint(kernel, problem, eight)}
+        stored = [result_for({"n": 32}, four, **then), result_for({"n": 512}, eight, **then)]
+        for result in stored:
+            operations.publish(result)
+        operations.best("awkward", {"n": 2})
+        answer = operations.best("awkward", {"n": 64})
+        assert (answer.match, answer.config) == ("nearest", eight)

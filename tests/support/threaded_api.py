@@ -18,7 +18,7 @@ def api_of(operations):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app = create_app(operations, Settings(), "127.0.0.1", threading.Event())
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="on", ws="none", log_config=None))
         with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as http:
             thread.submit(server.run, [listener])
             try:
