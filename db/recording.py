@@ -97,7 +97,9 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
     crowned = {}
     for arrival, row, result_id in zip(arrivals, rows, result_ids, strict=True):
         result, place = arrival.result, arrival.place
-        if result.eligible and (place not in holders or standing(result) > holders[place]):
+        # A problem's tasks run one after another, so the last is the newest, whatever its worker's clock says.
+        is_just_tuned = arrival.task_id is not None
+        if result.eligible and (is_just_tuned or place not in holders or standing(result) > holders[place]):
             holders[place] = standing(result)
             crowned[place] = {
                 **dict(zip(_PLACE, place, strict=True)),

@@ -1,8 +1,9 @@
 """Takes in results that were measured elsewhere."""
 
 from collections.abc import Sequence
-from datetime import UTC
+from datetime import UTC, datetime, timedelta
 
+from warptune.db.columns import now
 from warptune.db.database import Database
 from warptune.db.problems import KeyedProblem
 from warptune.db.recording import publish_results
@@ -16,6 +17,7 @@ from warptune.service.operations.verdicts import verdict
 
 _LARGEST_RESULT_BYTES = 2**18
 _LONGEST_TIME_US = 86_400e6
+_CLOCK_TOLERANCE = timedelta(hours=1)
 
 
 def publish(database: Database, catalog: Catalog, given: Result, source: Source) -> Published:
@@ -72,13 +74,25 @@ def _check_record(result: Result) -> None:
     check_storable(result.model_dump(exclude={"provenance": {"measured_at"}}), "the result", _LARGEST_RESULT_BYTES)
     if result.time_us > _LONGEST_TIME_US:
         raise InvalidInput("time_us must be less than a day", "time_us")
-    if not 2000 <= origin.measured_at.year < 9999:
-        raise InvalidInput("provenance.measured_at must lie between the years 2000 and 9998", "provenance.measured_at")
+    _check_date(origin.measured_at)
     origin.measured_at = origin.measured_at.astimezone(UTC)
 
 
+def _check_date(measured_at: datetime) -> None:
+    field = "provenance.measured_at"
+    if measured_at.year < 2000:
+        raise InvalidInput(f"{field} must lie in the year 2000 or later", field)
+    # The newest stands, so this one would keep out all that are measured before its time comes.
+    if measured_at > (present := now()) + _CLOCK_TOLERANCE:
+        raise InvalidInput(
+            f"{field} is {measured_at.isoformat(timespec='seconds')}, over an hour in the future: here it is "
+            f"{present.isoformat(timespec='seconds')}. Check the clocks of both machines.",
+            field,
+        )
+
+
 def _check_device(devices: dict[str, Device], result: Result) -> None:
-    from warptune.kernels.targets import INTERPRETER_DEVICE, target_of
+    from warptune.kernels.targets import INTERPRETER_DEVICE, TARGETS, target_of
 
     device = result.provenance.device
     if device_key(result.device) != device_key(device.name):
@@ -91,6 +105,11 @@ def _check_device(devices: dict[str, Device], result: Result) -> None:
             f"{device.name!r} cannot have the target {device.target!r}: the interpreter's results go under "
             f"{INTERPRETER}, and no others do",
             "provenance.device.target",
+        )
+    # A lookup may give a target as its device, and must not get another architecture's configs for it.
+    if any(device_key(target) == device_key(device.name) for target in TARGETS if target != device.target):
+        raise InvalidInput(
+            f"{device.name} is a target's name, so it cannot have the target {device.target}", "provenance.device.name"
         )
     if interpreted:
         device.name = INTERPRETER

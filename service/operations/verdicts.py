@@ -23,6 +23,8 @@ def verdict(catalog: Catalog, device: Device, result: Result, winners: list[Resu
         return choose(kernel, parse_problem(kernel, result.problem), device, winners, triton, fingerprints).result
 
     rival = served(origin.triton, [origin.fingerprint])
+    if result not in winners and (rival is None or _version(rival) != _version(result)):
+        return False, "a result whose config is no longer legal holds its place: tune the problem again"
     if rival is None:
         return False, f"its config is not legal on {result.device} as this service knows it"
     if rival != result:
@@ -33,3 +35,7 @@ def verdict(catalog: Catalog, device: Device, result: Result, winners: list[Resu
     if result.source != "tuned" and any(winner.source == "tuned" for winner in winners):
         return True, "it answers ahead of a result that this service measured, which is stale or no longer legal"
     return True, None
+
+
+def _version(result: Result) -> tuple[str, str]:
+    return result.provenance.triton, result.provenance.fingerprint

@@ -124,6 +124,7 @@ def test_bad_results_are_refused(operations):
         ),
         (result_for({"n": 2}, ONE, device=CARD.model_copy(update={"target": "sm_80"})), "provenance.device.target"),
         (result_for({"n": 2}, ONE, device=CARD.model_copy(update={"name": "a\0b"})), "provenance.device.name"),
+        (result_for({"n": 2}, ONE, device=CARD.model_copy(update={"name": "SM 80"})), "provenance.device.name"),
         (result_for({"n": 2}, ONE, fingerprint="f" * 5000), "provenance.fingerprint"),
         (result_for({"n": 2}, ONE, day=-739_000), "provenance.measured_at"),
         (result_for({"key": "\ud800"}, ONE, kernel="triton:a.b"), "problem"),

@@ -1,4 +1,5 @@
 import random
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import triton
@@ -8,9 +9,12 @@ from support.stored import CARD, result_for
 from support.threaded_api import api_of
 
 from warptune import InvalidInput
+from warptune.db.recording import publish_results
 from warptune.kernels.fingerprint import fingerprint
+from warptune.kernels.lookup import standing
 from warptune.kernels.problems import parse_problem
 from warptune.service.operations import Operations
+from warptune.service.operations.catalog import keyed
 from warptune.service.operations.publish import publish_all
 
 ONE, TWO = {"block": 1, "unroll": 1}, {"block": 2, "unroll": 1}
@@ -27,7 +31,7 @@ def test_whatever_a_publisher_claims_a_fresh_measured_result_answers(tmp_path, m
         ours = our_version(operations)
         versions = [ours, {**ours, "triton": "9.9"}, {**ours, "fingerprint": "other"}]
         claims = [
-            result_for({"n": n}, ONE, day=9000, time_us=1e-3, source=source, **version)
+            result_for({"n": n}, ONE, day=1, time_us=1e-3, source=source, **version)
             for n in (8, "8")
             for source in ("tuned", "shipped", "published")
             for version in versions
@@ -88,3 +92,36 @@ def test_an_import_over_http_names_the_lines_that_it_leaves_out(tmp_path):
         assert [refused["line"] for refused in reply["refused"]] == [1, 4, 262]
         assert "not legal" in reply["refused"][1]["error"]
         assert reply["imported"] == reply["serving"] == len(list(operations.results())) == 298
+
+
+def test_a_result_from_the_future_is_refused_and_keeps_out_no_other(tmp_path):
+    def dated(ahead):
+        result = result_for({"n": 8}, ONE, kernel="triton:a.b")
+        result.provenance.measured_at = datetime.now(UTC) + ahead
+        return result
+
+    with Operations(f"sqlite:///{tmp_path}/a.db") as operations:
+        for ahead in (timedelta(hours=2), timedelta(days=1_000_000)):
+            with pytest.raises(InvalidInput, match="in the future") as caught:
+                operations.publish(dated(ahead))
+            assert caught.value.field == "provenance.measured_at"
+        assert all(operations.publish(dated(timedelta(minutes=minutes))).serving for minutes in (0, 30))
+
+
+def test_the_last_search_wins_whatever_its_workers_clock_says(database_url):
+    with scripted(database_url) as (operations, pool):
+        for block, day in ((1, 9000), (2, 5), (4, 0)):
+            job = operations.tune("tiny", [{"n": 8}])
+            pool.next().finish(block, day=day)
+            operations.wait(job.id, 60)
+            assert [operations.best("tiny", {"n": n}).config["block"] for n in (8, 16)] == [block] * 2
+
+
+def test_a_result_kept_out_by_one_that_is_no_longer_legal_is_told_so(tmp_path):
+    with Operations(f"sqlite:///{tmp_path}/a.db", TINY) as operations:
+        kernel, ours = operations.catalog.get("tiny"), our_version(operations)
+        outdated = result_for({"n": 6}, {"block": 3, "unroll": 1}, source="tuned", **ours)
+        publish_results(operations.database, [(keyed(kernel, parse_problem(kernel, {"n": 6})), outdated)], standing)
+        reply = operations.publish(result_for({"n": 6}, TWO, day=1, **ours))
+        assert not reply.serving
+        assert "no longer legal holds its place" in reply.note

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from support.finished_jobs import queue_job
 from support.samples import foreign_result
-from support.scripted_pool import TINY
+from support.scripted_pool import TINY, scripted
 from support.stored import CARD
 from support.team import JOB, WRITE, bearer, job_states
 
@@ -17,19 +17,19 @@ from warptune.db.database import Database
 from warptune.db.jobs import cancel_job
 from warptune.db.queue_limits import MOST_QUEUED_JOBS
 from warptune.db.tables import jobs
-from warptune.service.operations import Operations
+from warptune.service.operations import Operations, submit
 
 
 def test_retries_at_one_moment_on_two_replicas_make_one_job(replicas):
     before = job_states(replicas[0])
 
-    def submit(number):
+    def send(number):
         headers = {"Idempotency-Key": f"key {number // 6}", **bearer(WRITE)}
         response = replicas[number % 2].http.post("/v1/jobs", json=JOB, headers=headers)
         return number // 6, response.status_code, response.json().get("id")
 
     with ThreadPoolExecutor(12) as threads:
-        replies = set(threads.map(submit, range(24)))
+        replies = set(threads.map(send, range(24)))
     assert sorted(reply[:2] for reply in replies) == [(key, 202) for key in range(4)]
     assert sorted(job_states(replicas[1]).keys() - before.keys()) == sorted(reply[2] for reply in replies)
 
@@ -78,3 +78,19 @@ def test_a_large_job_is_parsed_whole_and_tried_on_a_sample(tmp_path, monkeypatch
         tried.clear()
         service.tune("tiny", problems, device=CARD.name, configs=[{"block": 1}] * 1000)
         assert 1000 < len(tried) <= 4000
+
+
+def test_a_problem_outside_the_sample_that_cannot_run_fails_alone_and_says_why(tmp_path, monkeypatch):
+    monkeypatch.setattr(submit, "_MOST_PROBLEMS_TRIED", 2)
+    options = {"only": {"block": [2]}, "configs": [{"block": 2}]}
+    with scripted(f"sqlite:///{tmp_path}/warptune.db") as (service, pool):
+        job = service.tune("tiny", [{"n": 2}, {"n": 3}, {"n": 4}], **options)
+        for _ in range(2):
+            pool.next().finish(2)
+        job = service.wait(job.id, 60)
+        with pytest.raises(InvalidInput, match="n must be a multiple of the block"):
+            service.tune("tiny", [{"n": 3}], **options)
+    assert [each.state for each in job.progress] == ["succeeded", "failed", "succeeded"]
+    assert (job.state, len(job.results)) == ("failed", 2)
+    assert job.error.startswith("1 of 3 problems got no result:\nn=3 ")
+    assert job.error.endswith("n must be a multiple of the block")
