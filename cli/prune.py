@@ -27,7 +27,11 @@ def prune(
         raise InvalidInput("prune works on a database, not through WARPTUNE_SERVER. Name the service's with --db.")
     from warptune.db.database import Database
     from warptune.db.pruning import prune_trials
+    from warptune.db.urls import resolve_url
 
+    # Opening it would make it, and a nightly prune of a mistyped path would then succeed for ever.
+    if (url := resolve_url(db)).drivername == "sqlite" and not os.path.exists(str(url.database)):
+        raise InvalidInput(f"there is no database at {url.database}. Name the service's with --db.", "db")
     out = Output(as_json)
     database = Database(db)
     try:

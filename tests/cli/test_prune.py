@@ -17,3 +17,9 @@ def test_it_counts_and_then_deletes(tmp_path):
     database.close()
     elsewhere = Command(tmp_path, env={"WARPTUNE_SERVER": "http://127.0.0.1:1"})
     assert "--db" in elsewhere("prune", "--older-than=0", status=2).stderr
+
+
+def test_a_mistyped_path_is_refused_and_not_made(tmp_path):
+    refused = Command(tmp_path, f"--db=sqlite:///{tmp_path}/typo.db")("prune", "--older-than=0", status=2)
+    assert "there is no database at" in refused.stderr
+    assert not (tmp_path / "typo.db").exists()
