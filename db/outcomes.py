@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, func, select, update
 
+from warptune._format import format_fields
 from warptune.db.columns import Id, digest
 from warptune.db.database import Database, upsert
 from warptune.db.jobs import ACTIVE, end_job
@@ -114,10 +115,7 @@ def _settle(connection: Connection, job_id: int) -> None:
         end_job(connection, job_id, "succeeded")
         return
     total = connection.scalar(select(func.count()).where(of_job))
-    lines = [
-        f"{' '.join(f'{name}={value}' for name, value in task.fields.items())}: {task.error}"
-        for task in failed[:_FAILURES_NAMED]
-    ]
+    lines = [f"{format_fields(task.fields)}: {task.error}" for task in failed[:_FAILURES_NAMED]]
     if len(failed) > _FAILURES_NAMED:
         lines.append(f"and {len(failed) - _FAILURES_NAMED} more, listed in the job's progress")
     heading = "no result for " if total == 1 else f"{len(failed)} of {total} problems got no result:\n"

@@ -9,6 +9,7 @@ import pytest
 from support.finished_jobs import queue_job
 from support.samples import foreign_result
 from support.scripted_pool import TINY, scripted
+from support.server import SUPPORT
 from support.stored import CARD
 from support.team import JOB, WRITE, bearer, job_states
 
@@ -18,6 +19,7 @@ from warptune.db.jobs import cancel_job
 from warptune.db.queue_limits import MOST_QUEUED_JOBS
 from warptune.db.tables import jobs
 from warptune.service.operations import Operations, submit
+from warptune.tuner.task import TaskFailed
 
 
 def test_retries_at_one_moment_on_two_replicas_make_one_job(replicas):
@@ -94,3 +96,11 @@ def test_a_problem_outside_the_sample_that_cannot_run_fails_alone_and_says_why(t
     assert (job.state, len(job.results)) == ("failed", 2)
     assert job.error.startswith("1 of 3 problems got no result:\nn=3 ")
     assert job.error.endswith("n must be a multiple of the block")
+
+
+def test_a_failed_job_spells_its_problem_as_a_request_does(tmp_path):
+    with scripted(f"sqlite:///{tmp_path}/warptune.db", kernels=[*TINY, str(SUPPORT / "awkward_kernel.py")]) as running:
+        service, pool = running
+        job = service.tune("awkward", [{"n": 2}])
+        pool.next().stop(TaskFailed("none passed"))
+        assert service.wait(job.id, 60).error == "no result for n=2 depth=null rows=2 lanes=2 wide=false: none passed"
