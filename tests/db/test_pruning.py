@@ -6,7 +6,7 @@ from support.stored import CARD
 from warptune.db import pruning
 from warptune.db.columns import now
 from warptune.db.counts import count
-from warptune.db.history import earlier_trials
+from warptune.db.history import latest_trials, read_pasts
 from warptune.db.jobs import cancel_job, read_job
 from warptune.db.pruning import prune_trials
 from warptune.db.trials import trials_of_task
@@ -40,8 +40,9 @@ def test_old_jobs_keep_their_results_trial_and_a_sample_and_others_keep_all(data
     assert blocks(database, running) == blocks(database, recent) == list(range(1, 21))
     assert len(blocks(database, cancelled)) == 6
 
-    history = earlier_trials(database, old.problem_id, old.device, other_than_task=0)
-    passed = sorted(trial.config["block"] for trial in history if trial.status == "ok")
+    past = read_pasts(database, [old.problem_id], other_than_task=0)[old.problem_id, old.device]
+    history = latest_trials(database, past.tasks)
+    passed = sorted(trial["config"]["block"] for trial in history if trial["status"] == "ok")
     assert (len(history), passed[:3]) == (7, [1, 2, 3])
     assert 7 in passed
     assert passed[-1] > 10
