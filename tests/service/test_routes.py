@@ -24,6 +24,7 @@ ROUTES = {
     "get /v1/configs/{kernel}",
     "get /v1/results",
     "post /v1/results",
+    "post /v1/results/batch",
 }
 
 
