@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -52,6 +53,8 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(data_folder, ignore_errors=True))
     os.environ["no_proxy"] = "127.0.0.1,localhost,::1"
     show_gpus(False)
+    # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -7,6 +7,7 @@ import json
 import os
 import pty
 import re
+import select
 import shlex
 import signal
 
@@ -104,14 +105,24 @@ def test_several_devices_give_a_list_and_an_unknown_one_leaves_no_job_running(re
     assert newest_job(service).state == "cancelled"
 
 
+def read_until(screen, text):
+    seen = bytearray()
+
+    def is_shown():
+        while select.select([screen], [], [], 0)[0]:
+            seen.extend(os.read(screen, 65536))
+        return text in seen
+
+    wait_until(is_shown, f"{text} on the terminal")
+
+
 def test_a_terminal_shows_progress_and_ctrl_c_cancels(remote, service):
     screen, terminal = pty.openpty()
     remote.env = {"TERM": "xterm"}
     process, job = start_slow_job(remote, service, stderr=terminal)
-    seen = bytearray()
-    wait_until(lambda: seen.extend(os.read(screen, 65536)) or b"best so far" in seen, "the progress table")
+    read_until(screen, b"best so far")
     process.send_signal(signal.SIGINT)
-    wait_until(lambda: seen.extend(os.read(screen, 65536)) or b"are kept" in seen, "word of the job")
+    read_until(screen, b"are kept")
     assert finish(process, 130).stdout == ""
     assert service.client.job(job.id).state == "cancelled"
     os.close(screen)
@@ -122,10 +133,10 @@ def test_ctrl_c_in_wait_leaves_the_job_running(remote, service):
     blocker, job = (service.client.tune("paced", [{"n": 8, "pause_ms": 500}]) for _ in range(2))
     screen, terminal = pty.openpty()
     remote.env = {"TERM": "xterm"}
-    process, seen = remote.start("wait", job.id, stderr=terminal), bytearray()
-    wait_until(lambda: seen.extend(os.read(screen, 65536)) or b"paced" in seen, "the progress line")
+    process = remote.start("wait", job.id, stderr=terminal)
+    read_until(screen, b"paced")
     process.send_signal(signal.SIGINT)
-    wait_until(lambda: seen.extend(os.read(screen, 65536)) or b"not cancelled" in seen, "word of the job")
+    read_until(screen, b"not cancelled")
     finish(process, 130)
     assert not service.client.job(job.id).finished
     for each in (job, blocker):
