@@ -8,9 +8,14 @@ from scipy.special import ndtr
 from warptune.tuner.lattice import Floats
 from warptune.tuner.lessons import LOG_SPEED_NOISE, LOG_SPEED_SPREAD, SPEED_FLOOR, log_speed
 from warptune.tuner.surrogate import Inputs, Surrogate
+from warptune.tuner.trends import arches, quadratic
 
 _SPEED_SPREAD, _SPEED_NOISE = 0.25, 0.025
 _MIX_DOUBT = 0.4  # of each donor's share
+# Authors choose a range so that the best value lies inside it.
+_USUAL_ARCH = 0.15
+# The relevances are fitted to few trials and then taken as known, which understates the doubt.
+_DOUBT_ALLOWANCE = 1.25
 
 
 class Described(NamedTuple):
@@ -34,16 +39,27 @@ class OnItsOwn:
         self._model = Surrogate(log_relevance, _SPEED_SPREAD, _SPEED_NOISE)
 
     def fit(self, visited: Described, speeds: Floats) -> None:
-        self._model.fit(self._inputs(visited).first(len(speeds)), speeds - 1)
+        self._model.fit(self._inputs(visited).first(len(speeds)), self._unexplained(visited, speeds))
 
     def log_evidence(self, visited: Described, speeds: Floats) -> float:
-        return self._model.log_evidence(self._inputs(visited).first(len(speeds)), speeds - 1)
+        return self._model.log_evidence(self._inputs(visited).first(len(speeds)), self._unexplained(visited, speeds))
 
     def expected_gain(self, visited: Described, speeds: Floats, at: Described) -> Floats:
-        return expected_excess(*self._model.predict(self._inputs(visited), speeds - 1, self._inputs(at)))
+        mean, deviation = self._model.predict(
+            self._inputs(visited), self._unexplained(visited, speeds), self._inputs(at)
+        )
+        return expected_excess(mean + self._usual(at.features), _DOUBT_ALLOWANCE * deviation)
+
+    def _unexplained(self, visited: Described, speeds: Floats) -> Floats:
+        return speeds - 1 - self._usual(visited.features[: len(speeds)])
+
+    def _usual(self, features: Floats) -> Floats:
+        usual: Floats = _USUAL_ARCH * arches(features).sum(axis=1)
+        return usual
 
     def _inputs(self, configs: Described) -> Inputs:
-        return Inputs(configs.features, np.full((len(configs.features), 1), 2 * _SPEED_SPREAD))
+        level = np.full((len(configs.features), 1), 2)
+        return Inputs(configs.features, _SPEED_SPREAD * np.hstack([level, quadratic(configs.features)]))
 
 
 class LikeHistory:

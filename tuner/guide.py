@@ -14,7 +14,7 @@ from warptune.tuner.lessons import Donor, Lessons
 from warptune.tuner.regimes import Regimes
 from warptune.tuner.surrogate import USUAL_LOG_RELEVANCE
 
-_RANDOM_TRIALS = 6
+_OPENING_TRIALS = 10
 _PROBES = 6
 _FEWEST_FITTED = 3
 _REFIT_GROWTH = 1.15
@@ -52,10 +52,11 @@ class Guide:
         return [OnItsOwn(guess), LikeHistory(guess, self._lessons.trust)]
 
     def ranked(self, times: dict[Point, float | None], pending: set[Point]) -> Iterator[Point]:
-        """The most promising first. It gives none when a random point would teach more."""
+        """The most promising first."""
         self.expected_gain = None
         passed = sorted((point for point in times if times[point]), key=lambda point: times[point] or 0)
-        if self._lessons is None and (len(times) < _RANDOM_TRIALS or len(passed) < _FEWEST_FITTED):
+        if self._lessons is None and (len(times) < _OPENING_TRIALS or len(passed) < _FEWEST_FITTED):
+            yield from self._unlike([*times, *sorted(pending)])
             return
         failed = [point for point in times if not times[point]][-_MOST_MODELLED // 2 :]
         passed = _best_and_latest(passed, list(times))
@@ -76,6 +77,12 @@ class Guide:
             self.expected_gain = float(gains[place])
             yield tuple(pool[place].tolist())
         self.expected_gain = None
+
+    def _unlike(self, visited: list[Point]) -> Iterator[Point]:
+        """Random points, first those that share the fewest values with any of these."""
+        pool = self._lattice.random(_STRANGERS, self._chance)
+        shared = (pool[:, None] == self._lattice.stacked(visited[-_MOST_MODELLED:])).sum(axis=2)
+        return map(tuple, pool[np.argsort((shared**2).sum(axis=1), kind="stable")].tolist())
 
     def _credence(self, visited: Described, speeds: Floats, trials: int) -> Floats:
         """Each belief's chance to be the true one."""

@@ -9,6 +9,7 @@ from warptune.kernels.problems import doublings
 from warptune.records import Problem
 from warptune.tuner.lattice import Floats, Lattice, Point, Points
 from warptune.tuner.surrogate import USUAL_LOG_RELEVANCE, Inputs, Surrogate
+from warptune.tuner.trends import quadratic
 
 # Added to a speed before its logarithm is taken, so that the differences among hopeless configs count for little.
 SPEED_FLOOR = 0.05
@@ -46,21 +47,34 @@ class Lessons:
         values = np.array([self._measured[n][point] for n, points in enumerate(chosen) for point in points])
         self._features = lattice.features(np.array([point for points in chosen for point in points]))
         width, kinship, membership = self._features.shape[1], _kinship(donors), np.eye(len(donors))[owners]
-        seen = Inputs(np.hstack([self._features, kinship[owners]]), 2 * LOG_SPEED_SPREAD * membership)
+        shapes = quadratic(self._features)
+        trends = LOG_SPEED_SPREAD * np.hstack([2 * membership, shapes])
+        seen = Inputs(np.hstack([self._features, kinship[owners]]), trends)
         guess = np.full(seen.features.shape[1], USUAL_LOG_RELEVANCE)
         self._model = Surrogate(guess, LOG_SPEED_SPREAD, LOG_SPEED_NOISE, split=width)
         self._model.fit(seen, values - values.mean())
         weights = self._model.weights(seen, values - values.mean())
         self._weights = self._model.variance * self._model.correlation(kinship[owners], kinship, 1) * weights[:, None]
         self._levels = values.mean() + (2 * LOG_SPEED_SPREAD) ** 2 * weights @ membership
+        self._shape = LOG_SPEED_SPREAD**2 * weights @ shapes
         self.log_relevance = self._model.log_relevance[:width]
 
     def curves(self, points: Points, features: Floats) -> Floats:
         """The log speed of each point, with a column for each donor: as measured, or else as predicted."""
-        predicted = self._model.correlation(features, self._features, 0) @ self._weights + self._levels
         keys = list(map(tuple, points.tolist()))
         measured = np.array([[curve.get(key, np.nan) for key in keys] for curve in self._measured]).T
-        return np.where(np.isnan(measured), predicted, measured)
+        return np.where(np.isnan(measured), self._predicted(features), measured)
+
+    def importances(self, features: Floats) -> Floats:
+        """How much the curves change when one feature alone is shuffled among these rows."""
+        before, others = self._predicted(features), np.roll(features, 1, axis=0)
+        changes = (self._predicted(np.where(one, others, features)) - before for one in np.eye(features.shape[1]))
+        return np.array([(change**2).mean(axis=0) @ self.trust for change in changes])
+
+    def _predicted(self, features: Floats) -> Floats:
+        smooth = self._model.correlation(features, self._features, 0) @ self._weights
+        predicted: Floats = smooth + self._levels + (quadratic(features) @ self._shape)[:, None]
+        return predicted
 
 
 def _log_speeds(donor: Donor) -> dict[Point, float]:

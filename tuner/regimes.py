@@ -13,7 +13,7 @@ from warptune.tuner.lattice import Floats, Lattice, Point, Points
 from warptune.tuner.lessons import Lessons, log_speed
 from warptune.tuner.surrogate import Inputs, Surrogate
 
-_SAMPLE, _VARIANTS = 2500, 200
+_SAMPLE, _SHUFFLED, _VARIANTS = 2500, 200, 200
 _NEAR_CHAMPION = 0.3  # in log speed
 _LOG_RELEVANCE, _SPREAD, _NOISE = 0.7, 0.5, 0.07
 
@@ -31,7 +31,7 @@ class Regimes:
         self._lattice, self._lessons, self._chance_to_pass, self._chance = lattice, lessons, chance_to_pass, chance
         points = np.vstack([lessons.leaders, lattice.random(_SAMPLE, chance)])
         features = lattice.features(points)
-        self._columns = np.argsort(np.where(features.std(axis=0) > 0, -lessons.log_relevance, np.inf))[:2]
+        self._columns = np.argsort(-lessons.importances(features[-_SHUFFLED:]))[:2]
         merits = self._merits(points)
         order = np.argsort(-merits)
         self._regimes, firsts = np.unique(features[order][:, self._columns], axis=0, return_index=True)

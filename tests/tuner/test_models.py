@@ -86,3 +86,23 @@ def test_any_values_have_features_between_0_and_1(values):
     features = lattice.features(lattice.stacked(list(lattice.every_point())))
     assert features.shape == (len(values) + 2, lattice.width)
     assert ((features >= 0) & (features <= 1)).all()
+
+
+def test_importance_follows_a_parameters_effect_even_where_a_trend_explains_it():
+    lattice, chance = Lattice([{name: [0, 1, 2, 3, 4] for name in "abc"}]), np.random.default_rng(0)
+    times = {(0, a, b, c): 2**b * (1 + a % 2 / 4) for _, a, b, c in lattice.every_point()}
+    features = lattice.features(lattice.random(200, chance))
+    importances = Lessons(lattice, [Donor({}, times)], chance).importances(features)
+    of_a, of_b, of_c = (
+        importances[lattice.features(np.array([(0, *one)]))[0] == 1].sum() for one in 4 * np.eye(3, dtype=int)
+    )
+    assert of_b > of_a > of_c
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3, 0.9])
+def test_failures_with_no_pattern_give_their_rate(share):
+    lattice, chance = Lattice([{key: list(range(10)) for key in "abcd"}]), np.random.default_rng(0)
+    times = {tuple(point): 1.0 if chance.random() < share else None for point in lattice.random(600, chance).tolist()}
+    asked = lattice.random(200, chance)
+    chances = FailureModel(lattice, [], chance).chance_to_pass(times, asked, lattice.features(asked))
+    assert chances.mean() == pytest.approx(share, abs=0.05)

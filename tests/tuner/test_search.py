@@ -114,6 +114,12 @@ def test_the_grid_goes_in_order_and_tpe_learns():
     assert mean_miss("tpe") < 0.7 * mean_miss("random")
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_with_no_history_the_first_trials_cover_each_parameters_values(seed):
+    trials = searched(space_of(dict.fromkeys("abcd", range(6))), most=10, seed=seed)
+    assert [{trial.config[name] for trial in trials} for name in "abcd"] == [set(range(6))] * 4
+
+
 def test_a_space_too_large_to_list_is_searched():
     asked = []
     space = space_of(dict.fromkeys("abcdefghijkl", range(10)), rejects=lambda config: asked.append(config))
