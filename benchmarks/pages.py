@@ -39,8 +39,10 @@ _SECOND = _FIRST.model_copy(update={"name": "NVIDIA H200"})
 
 def prepare(url: str, results: int, trials: int) -> None:
     with Operations(url) as operations:
-        if not any(operations.counts().results.values()):
-            seed(url, results, trials)
+        is_empty = not any(operations.counts().results.values())
+    if is_empty:  # Seeding needs an SQLite file to itself.
+        seed(url, results, trials)
+    with Operations(url) as operations:
         if _SECOND.name not in (device.name for device in operations.devices()):
             _measure_again(operations, sum(operations.counts().results.values()) // 4)
             sweep = [{"m": m, "n": 4096, "k": 4096} for m in range(1, _SWEPT_PROBLEMS + 1)]
