@@ -62,14 +62,16 @@ def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch], is_sq
     options = []
     for reading in readings:
         stored, value = problem_fields.c.value, value_digest(reading.value)
+        # Most problems have the default, so the others are the shorter list. Two ranges read only those.
+        below, above = named.where(stored < value), named.where(stored > value)
         option: ColumnElement[bool]
         if not reading.is_default:
             option = rows.c.problem_id.in_(named.where(stored == value))
         elif is_sqlite:
-            # Most problems have the default, so the others are the shorter list. Two ranges read only those.
-            option = rows.c.problem_id.not_in(named.where(stored < value).union_all(named.where(stored > value)))
+            option = rows.c.problem_id.not_in(below.union_all(above))
         else:
             # As NOT EXISTS it would become an anti-join, which PostgreSQL expects to leave almost no rows.
-            option = named.where(stored != value, problem_fields.c.problem_id == rows.c.problem_id).exists().is_(False)
+            own = problem_fields.c.problem_id == rows.c.problem_id
+            option = below.where(own).exists().is_(False) & above.where(own).exists().is_(False)
         options.append((rows.c.kernel == reading.kernel if reading.kernel else of_another_kernel) & option)
     return or_(false(), *options)
