@@ -21,11 +21,6 @@ _IDS = bindparam("ids", expanding=True, type_=Id)
 _RUNNING_TASKS = select(*tasks.c["id", "attempt", *_PROGRESS]).where(tasks.c.id.in_(_IDS), tasks.c.state == "running")
 
 
-def record_trial(database: Database, claim: Claim, trial: Trial) -> bool:
-    """False if the task should stop: it was cancelled, or given to another worker."""
-    return bool(record_trials(database, [(claim, trial)]))
-
-
 def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> set[tuple[int, int]]:
     """In one transaction. Returns the `start` of each claim that still holds."""
     with database.write() as connection:

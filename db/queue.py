@@ -79,10 +79,6 @@ def read_queue(database: Database, *, waiting: bool = True) -> Queue:
         return Queue(in_turn, {row.id: (row.job_id, row.device) for row in connection.execute(_RUNNING_TASKS)})
 
 
-def claim(database: Database, job_id: int) -> Claim | None:
-    return next(iter(claim_in_turns(database, [job_id], 1, rounds=1)), None)
-
-
 def claim_in_turns(
     database: Database, job_ids: Sequence[int], most: int, *, rounds: int, busy_problems: Collection[int] = ()
 ) -> list[Claim]:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import select, update
 from sqlalchemy.exc import IntegrityError
+from support.finished_jobs import claim, record_trial
 from support.stored import CARD, result_for
 
 from warptune import DeviceInfo, InvalidInput, NotFound, Trial
@@ -14,7 +15,7 @@ from warptune.db.jobs import Retry, add_job, cancel_job, read_job
 from warptune.db.paging import Window
 from warptune.db.presence import SchedulerStatus, announce
 from warptune.db.problems import KeyedProblem
-from warptune.db.queue import claim, claim_in_turns, read_queue, requeue_abandoned
+from warptune.db.queue import claim_in_turns, read_queue, requeue_abandoned
 from warptune.db.recording import publish_results
 from warptune.db.results import FieldMatch, ResultFilter, list_results
 from warptune.db.trials import list_trials
@@ -52,7 +53,7 @@ def test_a_repeated_trial_is_stored_and_counted_once(database):
     job_id = queue(database, 1)
     claimed = claim(database, job_id)
     for each in (trial(4), trial(2), trial(2), trial(8), trial(1, status="wrong")):
-        assert outcomes.record_trial(database, claimed, each)
+        assert record_trial(database, claimed, each)
     assert [each.config["block"] for each in stored_trials(database, job_id)] == [4, 2, 8, 1]
     [progress] = read_job(database, job_id).progress
     assert (progress.trials, progress.failed_trials, progress.best_time_us) == (4, 1, 2)
@@ -69,7 +70,7 @@ def test_a_lapsed_claim_writes_nothing(database, cancelled):
         requeue_abandoned(database, lapsed.task_id, job_id)
         assert claim(database, job_id).task_id == lapsed.task_id
     before = read_job(database, job_id)
-    assert not outcomes.record_trial(database, lapsed, trial(1))
+    assert not record_trial(database, lapsed, trial(1))
     outcomes.record_result(database, lapsed, result_for({"n": 1}, {"block": 1}), newest)
     outcomes.record_failure(database, lapsed, "late")
     outcomes.record_lost_worker(database, lapsed, 1)
@@ -81,7 +82,7 @@ def test_jobs_claimed_together_take_turns_and_share_no_problem(database):
     claims = claim_in_turns(database, [first, second], 5, rounds=5)
     assert [each.problem["n"] for each in claims] == [1, 5, 2, 6, 3]
     assert list(read_queue(database).waiting) == [second, first]
-    assert all(outcomes.record_trial(database, each, trial(1)) for each in claims)
+    assert all(record_trial(database, each, trial(1)) for each in claims)
 
 
 def test_new_jobs_go_early_and_starve_nobody(database):
@@ -112,7 +113,7 @@ def test_new_jobs_go_early_and_starve_nobody(database):
 )
 def test_constraints_hold_the_rules(database, table, change):
     first, second = queue(database, 1), queue(database, 1)
-    outcomes.record_trial(database, claim(database, first), trial(1))
+    record_trial(database, claim(database, first), trial(1))
     assert claim(database, second) is None
     publish_result(database, problem(1), result_for({"n": 1}, {"block": 1}), newest)
     with pytest.raises(IntegrityError), database.write() as connection:
@@ -122,7 +123,7 @@ def test_constraints_hold_the_rules(database, table, change):
 def test_any_text_of_a_failure_is_stored(database):
     job_id = queue(database, 1)
     claimed = claim(database, job_id)
-    outcomes.record_trial(database, claimed, trial(1, status="crashed", detail="a\0b\udc80é😀", config={"x": 2**80}))
+    record_trial(database, claimed, trial(1, status="crashed", detail="a\0b\udc80é😀", config={"x": 2**80}))
     outcomes.record_failure(database, claimed, "a\0b\udc80é😀")
     [stored] = stored_trials(database, job_id)
     assert (stored.detail, stored.config) == ("a\0b\\udc80é😀", {"x": 2**80})

@@ -4,11 +4,20 @@ from support.stored import CARD, result_for
 
 from warptune import Trial
 from warptune.db.jobs import add_job
-from warptune.db.outcomes import record_result, record_trial
+from warptune.db.outcomes import record_result, record_trials
 from warptune.db.presence import remember_device
 from warptune.db.problems import KeyedProblem
-from warptune.db.queue import claim
+from warptune.db.queue import claim_in_turns
 from warptune.records import JobRequest
+
+
+def claim(database, job_id):
+    return next(iter(claim_in_turns(database, [job_id], 1, rounds=1)), None)
+
+
+def record_trial(database, held, trial):
+    """Whether the claim still holds."""
+    return bool(record_trials(database, [(held, trial)]))
 
 
 def keyed(n):
