@@ -16,7 +16,7 @@ from warptune.kernels.parts.addressing import Access, addressed
 from warptune.kernels.parts.compat import barrier
 from warptune.kernels.parts.constants import Constants
 from warptune.kernels.parts.staging import gluon_axes
-from warptune.kernels.parts.tiles import Tiling, corner_of_work, steps_of_work, work_count
+from warptune.kernels.parts.tiles import Tiling, corner_of_work, steps_of_work, tile_and_split, work_count
 from warptune.kernels.parts.writer import Writing, write_tile
 
 
@@ -170,7 +170,8 @@ def _compute(work, a, b, partner, out, finishing, sizes, PLAN: gl.constexpr):
     if partner is not None:
         sources += (Source(partner, left, n, end),)
     totals = _accumulate(sources, depth, steps, PLAN)
-    place = top, left, m, n, work // TILING.splits, work % TILING.splits
+    tile, split = tile_and_split(work, m, n, TILING)
+    place = top, left, m, n, tile, split
     write_tile(totals, place, out, finishing, None, gluon_axes, None, PLAN.writing)
 
 

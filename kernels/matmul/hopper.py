@@ -42,6 +42,7 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
         producers=config["producers"],
         consumers=config["consumers"],
         take_turns=config["take_turns"],
+        overlap=int(config["overlap"]),
         registers=config["consumer_registers"],
         store_buffers=shape.store_buffers,
     )

@@ -15,7 +15,7 @@ from warptune.kernels.parts import ring
 from warptune.kernels.parts.compat import tma_load
 from warptune.kernels.parts.constants import Constants
 from warptune.kernels.parts.staging import gluon_axes, put_staged, staging_buffers
-from warptune.kernels.parts.tiles import Tiling, corner_of_work, steps_of_work, work_count
+from warptune.kernels.parts.tiles import Tiling, corner_of_work, steps_of_work, tile_and_split, work_count
 from warptune.kernels.parts.writer import Writing, write_tile
 
 PRODUCER_REGISTERS = gl.constexpr(32)
@@ -41,6 +41,7 @@ class Plan(Constants):
     producers: int
     consumers: int
     take_turns: bool  # each consumer has tiles of its own, and writes one while another consumer multiplies
+    overlap: int  # 1 if a stage is handed back only once the next one's products have started, else 0
     registers: int
     store_buffers: int
 
@@ -114,7 +115,7 @@ def _settled(totals, PENDING: gl.constexpr):
 
 @gluon.jit
 def _accumulate(stages, first, steps, left, right, SLAB: gl.constexpr, PLAN: gl.constexpr):
-    """Starts all of one tile's products. The last stage's are still under way, and it is not yet released."""
+    """Starts all of one tile's products. With `overlap` the last stage's are still under way, and it is held."""
     PARTS: gl.constexpr = len(left.matrices) * len(right.matrices)
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.right.rows, 16])
     zeros = gl.zeros([PLAN.left.rows, PLAN.right.rows], gl.float32, layout)
@@ -125,9 +126,8 @@ def _accumulate(stages, first, steps, left, right, SLAB: gl.constexpr, PLAN: gl.
             k_tile = stage * PLAN.k_tiles + offset
             total = _multiply(totals[0], left, right, k_tile, 0, SLAB, PLAN)
             totals = (total, _multiply(totals[1], left, right, k_tile, 1, SLAB, PLAN)) if PARTS == 2 else (total,)
-        # This stage's products keep the matrix units busy while the stage before is handed back.
-        totals = [hopper.warpgroup_mma_init(total) for total in _settled(totals, PARTS * PLAN.k_tiles)]
-        ring.release(stages, position - 1, position > first)
+        totals = [hopper.warpgroup_mma_init(total) for total in _settled(totals, PARTS * PLAN.k_tiles * PLAN.overlap)]
+        ring.release(stages, position - PLAN.overlap, position - PLAN.overlap >= first)
     return totals
 
 
@@ -152,8 +152,10 @@ def _consume(WHO: gl.constexpr, stages, turns, left, right, out, finishing, buff
         else:
             row += SLAB * PLAN.left.rows
         totals = _settled(pending, 0)
-        ring.release(stages, (index + 1) * steps - 1)
-        place = row, column, m, n, work // TILING.splits * PLAN.left.slabs + SLAB, work % TILING.splits
+        if PLAN.overlap:
+            ring.release(stages, (index + 1) * steps - 1)
+        tile, split = tile_and_split(work, m, n, TILING)
+        place = row, column, m, n, tile * PLAN.left.slabs + SLAB, split
         write_tile(
             totals, place, out, finishing, (buffers, WHO, PLAN.store_buffers), gluon_axes, put_staged, PLAN.writing
         )

@@ -11,7 +11,18 @@ import torch
 from warptune.kernels.dtypes import torch_dtype
 from warptune.kernels.epilogue import StoringEpilogue
 from warptune.kernels.kernel import Choices, Cost, Kernel, Tolerance
-from warptune.kernels.matmul import cdna, cdna_space, hopper, hopper_space, portable, portable_space, vendor
+from warptune.kernels.matmul import (
+    cdna,
+    cdna_space,
+    gemv,
+    gemv_space,
+    hopper,
+    hopper_space,
+    hopper_starts,
+    portable,
+    portable_space,
+    vendor,
+)
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import finished
 from warptune.kernels.matmul.suites import SUITES
@@ -22,15 +33,18 @@ from warptune.records import Config, Device, Scalar
 
 class _Implementation(NamedTuple):
     launch: Callable[[MatmulProblem, dict[str, Any], Tensors], None]
-    # Has `space`, `rejects`, `skips` and `starts`.
+    # Has `space`, `rejects` and `skips`.
     configs: ModuleType
+    starts: Callable[[MatmulProblem, Device], list[Config]]
 
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, _Implementation] = {
-    "hopper": _Implementation(hopper.launch, hopper_space),
-    "portable": _Implementation(portable.launch, portable_space),
-    "cdna": _Implementation(cdna.launch, cdna_space),  # never the default, as it has only been compiled
+    "gemv": _Implementation(gemv.launch, gemv_space, gemv_space.starts),
+    "hopper": _Implementation(hopper.launch, hopper_space, hopper_starts.starts),
+    "portable": _Implementation(portable.launch, portable_space, portable_space.starts),
+    # Never the default, as it has only been compiled.
+    "cdna": _Implementation(cdna.launch, cdna_space, cdna_space.starts),
 }
 
 
@@ -55,8 +69,8 @@ class Matmul(Kernel):
 
     def starts(self, problem: MatmulProblem, device: Device) -> list[Config]:
         """Each implementation's best, then each one's second best, and so on."""
-        usable = [each.configs for each in _IMPLEMENTATIONS.values() if each.configs.space(device)]
-        ranks = zip_longest(*(configs.starts(problem, device) for configs in usable))
+        usable = [each for each in _IMPLEMENTATIONS.values() if each.configs.space(device)]
+        ranks = zip_longest(*(each.starts(problem, device) for each in usable))
         return [config for rank in ranks for config in rank if config is not None]
 
     def inputs(self, problem: MatmulProblem, torch_device: torch.device) -> tuple[Any, ...]:

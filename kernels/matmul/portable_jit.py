@@ -7,8 +7,8 @@ import triton.language as tl
 
 from warptune.kernels.parts.addressing import Access, addressed
 from warptune.kernels.parts.constants import Constants
-from warptune.kernels.parts.tiles import Tiling, corner_of_work, steps_of_work, work_count
-from warptune.kernels.parts.writer import Writing, write_tile
+from warptune.kernels.parts.tiles import Tiling, corner_of_work, steps_of_work, tile_and_split, work_count
+from warptune.kernels.parts.writer import Writing, plain_axes, write_tile
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,6 @@ class Plan(Constants):
     ragged_k: bool
     precision: str
     upcast: bool  # the interpreter's bfloat16 dot is wrong
-
-
-@triton.jit
-def _axes(tile):
-    return tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
 
 
 @triton.jit
@@ -63,9 +58,10 @@ def _compute(work, a, b, partner, out, finishing, m, n, k, group, PLAN: tl.const
         if partner is not None:
             b_tile = _load(partner, left, depth, n, k, TILING.block_n, PLAN.b, PLAN)
             partner_total = tl.dot(a_tile, b_tile.T, partner_total, input_precision=PLAN.precision)
-    place = top, left, m, n, work // TILING.splits, work % TILING.splits
+    tile, split = tile_and_split(work, m, n, TILING)
+    place = top, left, m, n, tile, split
     totals = (total,) if partner is None else (total, partner_total)
-    write_tile(totals, place, out, finishing, None, _axes, _put, PLAN.writing)
+    write_tile(totals, place, out, finishing, None, plain_axes, _put, PLAN.writing)
 
 
 # Sizes are not specialised on, so that problems share builds.

@@ -5,7 +5,7 @@ from typing import Any
 from warptune.kernels.kernel import Choices
 from warptune.kernels.matmul.activations import BUILT_IN
 from warptune.kernels.matmul.problem import MatmulProblem
-from warptune.kernels.matmul.schedule import GROUPS, SPLITS, wastes_schedule
+from warptune.kernels.matmul.schedule import GROUPS, SPLITS, usual_group, wastes_schedule
 from warptune.kernels.matmul.tensors import tile_count
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.targets import Target, target_of
@@ -109,7 +109,7 @@ def _filled(problem: MatmulProblem, device: Device, block_m: int, block_n: int) 
     tma = "tma" in target_of(device).features and problem.tma_obstacle() is None
     tiles = ceil_div(problem.m, block_m) * ceil_div(problem.width, block_n)
     persistent = tma and tiles > device.sm_count and block_m * block_n >= 128 * 128
-    depth_bytes = 512 if block_m + block_n <= 64 else 256 if block_m + block_n <= 128 else 128
+    depth_bytes = 512 if block_m + block_n <= 80 else 256 if block_m + block_n <= 128 else 128
     choices = space(device)
     config: dict[str, Any] = {name: values[0] for name, values in choices.items()} | {
         "block_m": block_m,
@@ -118,7 +118,7 @@ def _filled(problem: MatmulProblem, device: Device, block_m: int, block_n: int) 
             32 if problem.dtype == "float32" else depth_bytes // problem.element_bytes, covering_block(problem.k)
         ),
         "num_warps": 8 if problem.parts * block_m * block_n > 128 * 128 else 4,
-        "group_m": 8 if tiles > device.sm_count and problem.m > 4 * block_m else 1,
+        "group_m": usual_group(problem, block_m),
         "persistent": persistent,
         "loads": "tma" if tma and block_m >= 64 else "pointer",
         "store_chunks": 2 if persistent else 1,

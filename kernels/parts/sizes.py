@@ -7,6 +7,10 @@ def ceil_div(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def covering_block(size: int) -> int:
     """The smallest block that covers `size` in one piece."""
-    return max(SMALLEST_BLOCK, 1 << (size - 1).bit_length())
+    return max(SMALLEST_BLOCK, next_power_of_two(size))

@@ -38,8 +38,18 @@ def steps_of_work(k, TILING: tl.constexpr):
 
 
 @triton.jit
+def tile_and_split(work, m, n, TILING: tl.constexpr):
+    """Neighbouring programs get the same split: SMs side by side that ask for the same lines load them faster."""
+    if TILING.splits == 1:
+        return work, 0
+    else:
+        tiles = tl.cdiv(m, TILING.block_m) * tl.cdiv(n, TILING.block_n)
+        return work % tiles, work // tiles
+
+
+@triton.jit
 def corner_of_work(work, m, n, k, group, TILING: tl.constexpr):
     """Its first row, column and depth."""
-    tile, split = work // TILING.splits, work % TILING.splits
+    tile, split = tile_and_split(work, m, n, TILING)
     row, column = grouped_tile(tile, tl.cdiv(m, TILING.block_m), tl.cdiv(n, TILING.block_n), group)
     return row * TILING.block_m, column * TILING.block_n, split * steps_of_work(k, TILING) * TILING.step_k

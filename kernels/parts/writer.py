@@ -37,6 +37,11 @@ class Writing(Constants):
 
 
 @triton.jit
+def plain_axes(tile):
+    return tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+
+
+@triton.jit
 def write_tile(totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr):
     """`totals` holds one accumulator, or a gate's and its partner's. `place` is (top, left, m, n, slot, split).
 
@@ -107,7 +112,8 @@ def _write_chunks(
                 PUT(out, staging, values.to(out.dtype), top, left, FIRST, WRITING)
             else:
                 pointers, in_m, in_n = addressed(out, top + rows, left + columns, m, n, WRITING.out)
-                tl.store(pointers, values, in_m & in_n)
+                # Without the addition, ptxas runs every wgmma alone if an accumulator is converted element by element.
+                tl.store(pointers, values + 0.0, in_m & in_n)
 
 
 @triton.jit

@@ -45,7 +45,7 @@ def test_every_value_of_every_parameter(check, registry):
     kernel = registry.get("matmul")
     space = Space(kernel, parse_problem(kernel, RAGGED), INTERPRETER_DEVICE)
     configs = covering_configs(space, every_value=True)
-    [part] = space.parts
+    [part] = [part for part in space.parts if part["implementation"] == ["portable"]]
     assert {name: {config[name] for config in configs} for name in part} == {name: set(part[name]) for name in part}
     check(RAGGED, configs)
 
@@ -66,6 +66,30 @@ def test_every_dtype_in_every_layout(check, dtype, layout):
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 35, 67), (35, 1, 67), (33, 35, 1), (34, 36, 66)], ids=str)
 def test_odd_sizes(check, sizes, aligned, layout):
     check(dict(zip("mnk", sizes, strict=True)) | {"aligned": aligned, "layout": layout}, [{}, POINTER])
+
+
+def test_every_value_of_every_parameter_of_gemv(check, registry):
+    fields = {"m": 1, "n": 5, "k": 4200}
+    kernel = registry.get("matmul")
+    space = Space(kernel, parse_problem(kernel, fields), INTERPRETER_DEVICE, {"implementation": ["gemv"]})
+    configs = covering_configs(space, every_value=True)
+    [part] = space.parts
+    assert {name: {config[name] for config in configs} for name in part} == {name: set(part[name]) for name in part}
+    check(fields, configs)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"layout": "nn", "dtype": "float32"},
+        {"layout": "tt", "dtype": "float16", "aligned": False},
+        {"epilogue": "swiglu", "bias": True, "scale": True, "residual": True},
+        {"epilogue": "causal_softcap", "out_dtype": "float32"},
+    ],
+    ids=str,
+)
+def test_gemv_with_two_rows(check, fields):
+    check({"m": 2, "n": 14, "k": 601} | fields, [{"implementation": "gemv", "block_n": 4, "block_k": 512}])
 
 
 def test_tma_loads_with_an_output_whose_rows_are_odd(check):

@@ -1,6 +1,7 @@
 """matmul compiled for each target, with no GPU."""
 
 import random
+import re
 
 import pytest
 from support.matmul_builds import built, drawn, space_of
@@ -31,6 +32,14 @@ def assembly(target, config, **fields):
 def test_the_portable_kernel_uses_the_matrix_units(target, instructions):
     code = assembly(target, {"implementation": "portable"})
     assert [instruction for instruction in instructions if instruction not in code] == []
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_gemv_loads_sixteen_bytes_and_keeps_its_operands_out_of_shared_memory(target):
+    binary = built(space_of(target, m=1), {})
+    assert binary.name == "gemv_matmul"
+    assert re.search(r"ld\.global\.v4|load_(dwordx4|b128)", assembly_of(binary))
+    assert binary.metadata.shared <= 256
 
 
 def test_precision_is_the_problems():

@@ -122,7 +122,7 @@ def test_it_is_never_the_default_but_every_suite_problem_has_starts(target):
     assert kernel.run_on_hardware("cdna", target) is False
     for fields in kernel.suites()["irregular"] + kernel.suites()["selftest"]:
         space = space_of(target, **fields)
-        assert space.default()["implementation"] == "portable"
+        assert space.default()["implementation"] != "cdna"
         starts = [config for config in space.starts if config["implementation"] == "cdna"]
         assert bool(starts) == (space.problem.element_bytes == 2), fields
         assert not any(map(space.rejects, starts))

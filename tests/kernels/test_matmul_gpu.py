@@ -19,6 +19,8 @@ from warptune.tuner.worker import Worker
 pytestmark = pytest.mark.gpu
 EXAMPLES = [str(Path(__file__).parents[2] / "examples" / "epilogues.py")]
 
+GEMV = {"implementation": "gemv"}
+
 
 @pytest.fixture(scope="module")
 def worker():
@@ -41,7 +43,7 @@ def check(worker, fields, every_value=False, configs=()):
     "fields",
     [
         {"m": 2056, "n": 2600, "k": 1096},
-        {"m": 5, "n": 1000, "k": 4104, "dtype": "float16"},
+        {"m": 1, "n": 1000, "k": 4104, "dtype": "float16"},
         {"m": 777, "n": 1001, "k": 511, "aligned": False},
     ],
     ids=str,
@@ -54,6 +56,7 @@ def test_every_value_of_every_parameter(worker, fields):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "tf32"])
 def test_every_dtype_in_every_layout(worker, dtype, layout):
     check(worker, {"m": 520, "n": 392, "k": 264, "dtype": dtype, "layout": layout})
+    check(worker, {"m": 2, "n": 391, "k": 1100, "dtype": dtype, "layout": layout}, configs=[GEMV])
 
 
 # Each way in which a tile can reach memory.
@@ -64,6 +67,7 @@ WRITERS = [
     HOPPER | {"swap": False, "store": "direct", "split_k": 3},
     HOPPER | {"swap": True, "store": "direct", "split_k": 2, "block_m": 16, "block_n": 64, "consumers": 1},
     HOPPER | {"take_turns": True, "persistent": True, "consumers": 2, "block_m": 64, "block_n": 32, "producers": 2},
+    HOPPER | {"overlap": False, "persistent": True, "consumers": 2, "block_m": 128, "block_n": 16},
     {"implementation": "portable", "loads": "tma", "persistent": True},
     {"implementation": "portable", "loads": "pointer", "split_k": 2},
 ]
@@ -87,7 +91,9 @@ WRITERS = [
 def test_every_epilogue_through_every_writer(worker, fused):
     stores_itself = fused.get("epilogue") == "split_heads"
     writers = [config for config in WRITERS if not (stores_itself and config.get("store") == "tma")]
-    check(worker, {"m": 1096, "n": 1344 if stores_itself else 1328, "k": 520} | fused, configs=writers)
+    fields = {"m": 1096, "n": 1344 if stores_itself else 1328, "k": 520} | fused
+    check(worker, fields, configs=writers)
+    check(worker, fields | {"m": 2}, configs=[GEMV])
 
 
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
@@ -142,3 +148,7 @@ def test_past_two_to_the_31_elements(worker, sizes):
     fields = dict(zip("mnk", sizes, strict=True))
     check(worker, fields)
     check(worker, fields, configs=[{"implementation": "portable", "loads": "pointer"}])
+
+
+def test_one_row_times_an_operand_past_two_to_the_31_elements(worker):
+    check(worker, {"m": 1, "n": 2**18 + 8, "k": 2**13})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import triton
-from support.matmul_builds import built, drawn, matmul, space_of
+from support.matmul_builds import built, drawn, matmul, serialises_products, space_of
 
 from warptune.kernels.matmul import hopper_budget
 from warptune.kernels.space import config_key
@@ -27,6 +27,7 @@ BASE = {
     "producers": 1,
     "consumers": 1,
     "take_turns": False,
+    "overlap": True,
     "consumer_registers": 160,
     "split_k": 1,
     "store": "direct",
@@ -113,6 +114,16 @@ def test_all_warps_of_a_consumer_are_done_with_a_stage_before_one_thread_release
     assert all(step.endswith(".sync") for step in before_release)
 
 
+@pytest.mark.parametrize(("overlap", "pending"), [(True, {0, 2}), (False, {0})])
+def test_with_overlap_a_stages_products_are_left_running(overlap, pending):
+    assert set(map(int, re.findall(r"wgmma\.wait_group\S*\s+(\d+)", ptx(k_tiles=2, overlap=overlap)))) == pending
+
+
+@pytest.mark.parametrize(("fields", "swap"), [({}, False), ({}, True), ({"n": 4097}, False)], ids=str)
+def test_a_direct_store_does_not_make_the_assembler_run_each_product_alone(fields, swap):
+    assert not serialises_products(built(space_of("sm_90", **fields), BASE | {"swap": swap}))
+
+
 def test_split_k_adds_no_floats_atomically():
     atomics = re.findall(r"\b(?:atom|red)\.\S+", ptx(split_k=2))
     assert atomics
@@ -133,7 +144,7 @@ def is_hopper(config):
 def test_the_defaults_fit_their_estimate_and_do_not_spill(suite):
     for fields in matmul().suites()[suite]:
         space = space_of("sm_90", **fields)
-        check_budget(space, space.default())
+        check_budget(space, next(filter(is_hopper, space.starts)))
 
 
 @pytest.mark.parametrize("m", [16, 4096])

@@ -1,7 +1,11 @@
 """matmul compiled for a target, with no GPU."""
 
 import functools
+import subprocess
+import tempfile
 from pathlib import Path
+
+import triton
 
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.registry import Registry
@@ -24,6 +28,15 @@ def space_of(target, **fields):
 def built(space, config):
     [binary] = dry_run(space.kernel, space.problem, space.complete(config), space.device)
     return binary
+
+
+def serialises_products(binary):
+    """ptxas then waits for each wgmma before it starts the next, and says so only in its report."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return "instructions are serialized" in report
 
 
 def drawn(space, part, chance):

@@ -1,0 +1,123 @@
+"""The Hopper matmul's configs that a search tries first. The first of them is the default."""
+
+from typing import Any
+
+from warptune.kernels.matmul.hopper_budget import programs_per_sm
+from warptune.kernels.matmul.hopper_space import on_cache_lines, rejects, skips
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.matmul.schedule import usual_group
+from warptune.kernels.matmul.tensors import tile_count
+from warptune.kernels.parts.sizes import ceil_div, covering_block
+from warptune.records import Config, Device
+
+_SM_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 64, 2000
+
+
+def starts(problem: MatmulProblem, device: Device) -> list[Config]:
+    """A sound config for each shape of tile, the most promising first."""
+    shapes = [
+        (block_m, block_n // problem.parts, consumers, swap, take_turns, splits)
+        for block_m, block_n, consumers, swap, take_turns in _tiles(problem)
+        for splits in (1, 2, 3, 4, 8, 16)
+    ]
+    configs = [config for shape in shapes if (config := _filled(problem, device, *shape)) is not None]
+    configs.sort(key=lambda config: _rough_cycles(problem, config, device))
+    if problem.m > 32:
+        return configs
+    shallower = (variant for config in configs[:3] for variant in _shallower(problem, config, device))
+    return [*configs[:1], *shallower, *configs[1:]]
+
+
+def _shallower(problem: MatmulProblem, config: dict[str, Any], device: Device) -> list[Config]:
+    """Where memory is the limit, too many loads in flight let some SMs starve others, and the slowest sets the time."""
+    if config["split_k"] > 1:
+        return []
+    variant = config | {"num_stages": 3, "persistent": False, "consumer_registers": 104, "store_chunks": 1}
+    variant["k_tiles"] = 4 if config["block_n"] * problem.parts <= 64 else 2
+    if rejects(problem, variant, device):
+        return []
+    return [variant | {"overlap": programs_per_sm(problem, variant) > 1}]
+
+
+def _tiles(problem: MatmulProblem) -> list[tuple[int, int, int, bool, bool]]:
+    """block_m, the rows of B in a tile, consumers, swap and take_turns."""
+    if problem.m <= 32:
+        return [
+            (covering_block(problem.m), rows, consumers, True, False)
+            for rows, consumers in ((64, 1), (128, 1), (128, 2), (256, 2))
+        ]
+    return [
+        (128, 256, 2, False, False),
+        (256, 128, 2, True, False),
+        (192, 128, 3, False, False),
+        (128, 192, 3, True, False),
+        (128, 128, 2, False, True),
+        (128, 128, 2, False, False),
+        (64, 256, 1, False, False),
+        (64, 192, 3, True, False),
+        (64, 128, 1, False, False),
+        (128, 64, 2, False, False),
+        (128, 64, 1, True, False),
+        (128, 32, 1, False, False),
+        (64, 64, 1, False, False),
+    ]
+
+
+def _filled(
+    problem: MatmulProblem,
+    device: Device,
+    block_m: int,
+    block_n: int,
+    consumers: int,
+    swap: bool,
+    turns: bool,
+    splits: int,
+) -> Config | None:
+    """With the deepest ring that fits, or None if this shape is illegal or wasteful."""
+    rows = block_m + block_n * problem.parts
+    config: dict[str, Any] = {
+        "implementation": "hopper",
+        "block_m": block_m,
+        "block_n": block_n,
+        "block_k": 64,
+        "k_tiles": 1 if rows > 128 or problem.k < 1024 else 2 if rows > 96 else 4,
+        "num_stages": 0,
+        "swizzle": 128,
+        # A copy pays where each of its rows is then read for many tiles.
+        "repack": bool(problem.tma_obstacle())
+        or (not on_cache_lines(problem) and min(problem.m, problem.width) >= 2048),
+        "swap": swap,
+        "producers": 1,
+        "consumers": consumers,
+        "take_turns": turns,
+        "overlap": True,
+        "consumer_registers": 160 if consumers == 3 else 232,
+        "group_m": usual_group(problem, block_m),
+        "persistent": False,
+        "split_k": splits,
+        "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
+        "store_chunks": 1,
+    }
+    if block_n < 16 or block_n not in (16, 32, 64, 128, 192, 256):
+        return None
+    config["persistent"] = tile_count(problem, config) * splits > device.sm_count
+    rings = [(stages, chunks) for stages in (8, 6, 5, 4, 3) for chunks in (1, 2, 4, 8)]
+    if config["persistent"] and not turns:  # the matrix units idle during the store, so it goes out in few pieces
+        rings.sort(key=lambda ring: (ring[0] < 4, ring[1]))
+    for stages, chunks in rings:
+        filled = config | {"num_stages": stages, "store_chunks": chunks}
+        if not rejects(problem, filled, device) and not skips(problem, filled, device):
+            return filled
+    return None
+
+
+def _rough_cycles(problem: MatmulProblem, config: dict[str, Any], device: Device) -> float:
+    """Waves of tiles, each bound by the matrix units or by what one SM can load, and all by memory."""
+    block_m, block_n, splits = config["block_m"], config["block_n"] * problem.parts, config["split_k"]
+    waves = ceil_div(tile_count(problem, config) * splits, device.sm_count)
+    loading = (block_m + block_n) * problem.element_bytes / _SM_BYTES_PER_CYCLE
+    per_k = max(block_m * block_n / 2048, loading) + loading / 4
+    summing = 3000 + block_m * block_n * splits / 4 if splits > 1 else 0
+    reading = (problem.m + problem.n) * problem.k * problem.element_bytes / _MEMORY_BYTES_PER_CYCLE
+    writing = 0 if config["take_turns"] and problem.m > block_m else 1000
+    return float(max(waves * per_k * problem.k / splits, reading) + waves * (summing + writing))
