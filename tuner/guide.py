@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import softmax
 
+from warptune.tuner.batch import Batch
 from warptune.tuner.beliefs import Described, LikeHistory, OnItsOwn
 from warptune.tuner.built import Built
 from warptune.tuner.failures import FailureModel
@@ -30,6 +31,7 @@ class Guide:
         self._donors = [donor for donor in donors if any(donor.times.values())]
         self._failures = FailureModel(lattice, donors, chance)
         self._fitted_at = self._probes = 0
+        self._batch: Batch | None = None
         # Of the point last given, as a share of the best speed so far. It is None if that was not estimated.
         self.expected_gain: float | None = None
 
@@ -67,16 +69,25 @@ class Guide:
             self._probes += 1
             yield from self._regimes.unexplored(visited, speeds)
 
+        if self._batch is None or self._batch.is_spent:
+            self._batch = Batch(*self._scored(times, visited, speeds, passed), {*times, *pending}, len(pending))
+        for point, gain in self._batch.offer({*times, *pending}):
+            self.expected_gain = gain
+            yield point
+        self.expected_gain = None
+
+    def _scored(
+        self, times: dict[Point, float | None], visited: Described, speeds: Floats, passed: list[Point]
+    ) -> tuple[Points, Floats]:
+        """A sample of the space and its expected gains, the most promising first."""
         credence = self._credence(visited, speeds, len(times))
         pool = self._pool(passed[:_PARENTS])
         at = self._described(pool)
         gains = credence @ [belief.expected_gain(visited, speeds, at) for belief in self._beliefs]
         # Squared, since no time ever corrects the gain that the model imagines past a limit.
         gains *= self._failures.chance_to_pass(times, pool, at.features) ** 2
-        for place in np.argsort(-gains * np.where(self._built.among(pool), _BUILT_BONUS, 1), kind="stable"):
-            self.expected_gain = float(gains[place])
-            yield tuple(pool[place].tolist())
-        self.expected_gain = None
+        order = np.argsort(-gains * np.where(self._built.among(pool), _BUILT_BONUS, 1), kind="stable")
+        return pool[order], gains[order]
 
     def _unlike(self, visited: list[Point]) -> Iterator[Point]:
         """Random points, first those that share the fewest values with any of these."""

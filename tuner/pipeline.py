@@ -25,6 +25,10 @@ class Proposer(Protocol):
 
     def tell(self, trial: Trial) -> None: ...
 
+    @property
+    def is_content(self) -> bool:
+        """Whether what is under way is not worth waiting for."""
+
 
 class Deadlines:
     """A build and a run each get their own time."""
@@ -55,14 +59,15 @@ class Pipeline:
         while True:
             waiting = self._best_us is None and self._ended < PATIENCE
             until = math.inf if waiting else self._started + (self._task.seconds or math.inf)
-            out_of_time = time.monotonic() >= until
+            out_of_time = time.monotonic() >= until or self._proposer.is_content
             if out_of_time:
                 self._drop_builds(awaited)
             self._feed_runner()
             while not out_of_time and asked < most and len(self._in_child) + len(self._built) < width and self._begin():
                 asked += 1
                 self._feed_runner()
-            if not self._in_child and not self._built:
+            only_dropped_builds = not out_of_time and rig.builders and all(builder.busy for builder in rig.builders)
+            if not self._in_child and not self._built and not only_dropped_builds:
                 return
             child = rig.next_reply(math.inf if out_of_time else until)
             if child is not None and (trial := self._collect(child)) is not None:
@@ -94,7 +99,7 @@ class Pipeline:
         for builder in self._rig.builders:
             if builder in self._in_child and self._in_child[builder][0] not in awaited:
                 del self._in_child[builder]
-                builder.kill()
+                self._rig.drop_build(builder)
 
     def _collect(self, child: Child) -> Trial | None:
         config, build = self._in_child.pop(child)

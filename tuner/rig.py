@@ -1,17 +1,20 @@
 """One device's children: builders on every core, and the one process that runs candidates."""
 
 import math
+import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from warptune.kernels.registry import Registry
 from warptune.records import Device
 from warptune.tuner.building import Builder
-from warptune.tuner.children import Child, Failure, first_ready
+from warptune.tuner.children import Cancelled, Child, Failure, first_ready
 from warptune.tuner.runner import Runner
 from warptune.tuner.task import Task, TaskFailed
 
 _LOAD_S = 600.0
+_GRACE_S = 3.0
 # Triton never frees what it has compiled or loaded, so children are replaced after this many calls.
 _BUILDER_LIFE = 500
 _RUNNER_LIFE = 20_000
@@ -34,6 +37,7 @@ class Rig:
         self._interrupt = interrupt
         self._loaded: Task | None = None
         self._chore: str | None = None
+        self._unwanted: set[Child] = set()
 
     def warm_up(self) -> None:
         self._start_chore("warm_up")
@@ -50,8 +54,13 @@ class Rig:
         return False
 
     def next_reply(self, until: float = math.inf) -> Child | None:
-        """A child whose reply the caller must receive. None if `until` has passed, or if the runner became free."""
+        """A child whose reply the caller must receive. None if `until` has passed, or if a child became free."""
         child = first_ready([self.runner, *self.builders], self._interrupt, until)
+        if child is not None and child in self._unwanted:
+            self._unwanted.remove(child)
+            with suppress(Failure, TaskFailed):
+                child.receive()
+            return None
         if child is not self.runner or self._chore is None:
             return child
         chore, self._chore = self._chore, None
@@ -63,18 +72,31 @@ class Rig:
         return None
 
     def call(self, task: Task, allowed_s: float, method: str, *arguments: object) -> Any:
-        """Runs one of the runner's methods to its end. No builder may be busy."""
+        """Runs one of the runner's methods to its end. No build may be under way, other than dropped ones."""
         while not self.runner_ready(task):
             self.next_reply()
         self.runner.send(allowed_s, method, *arguments)
-        self.next_reply()
+        while self.next_reply() is None:
+            pass
         return self.runner.receive()
 
+    def drop_build(self, builder: Child) -> None:
+        """It gets a moment to end. That fills the cache for the next problem, and is quicker than a new process."""
+        builder.deadline = min(builder.deadline or math.inf, time.monotonic() + _GRACE_S)
+        self._unwanted.add(builder)
+
+    def settle(self) -> None:
+        """Waits until the dropped builds have ended or been stopped, or until `interrupt` has something to read."""
+        with suppress(Cancelled):
+            while self._unwanted:
+                self.next_reply()
+
     def abandon(self) -> None:
-        """Stops the builds and the candidate that are under way."""
+        """Stops the builds and the candidate that somebody waited for."""
         for builder in self.builders:
-            if builder.busy or builder.calls > _BUILDER_LIFE:
+            if builder.calls > _BUILDER_LIFE or (builder.busy and builder not in self._unwanted):
                 builder.kill()
+                self._unwanted.discard(builder)
         if self.runner.busy and self._chore in (None, "load"):
             self.runner.kill()
             self._chore = None

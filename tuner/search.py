@@ -38,6 +38,7 @@ class Search:
         self._patience = Patience() if guided and not (task.trials or task.seconds) else None
         self._running: dict[str, optuna.Trial] = {}
         self._seen = {config_key(trial.config) for trial in task.resumed}
+        self._awaited: set[str] = set()
         self._spent = False
         for trial in task.resumed:
             if (point := self._lattice.point(trial.config)) is not None:
@@ -45,12 +46,18 @@ class Search:
         incumbent = [task.incumbent] if task.incumbent and space.searches(task.incumbent) else []
         self._first = deque([*task.configs, *incumbent, space.default(), *(_promising(space, task) if guided else [])])
 
+    @property
+    def is_content(self) -> bool:
+        """With no budget, once more search is unlikely to pay and the configs that went first have had their trials."""
+        return self._patience is not None and self._patience.is_spent and not self._first and not self._awaited
+
     def ask(self) -> Config | None:
         """None once the space is spent or, with no budget, while more search is unlikely to pay."""
         while self._first:
             config = self._first.popleft()
             if config_key(config) not in self._seen:
                 self._seen.add(config_key(config))
+                self._awaited.add(config_key(config))
                 if (point := self._lattice.point(config)) is not None:
                     self._running[config_key(config)] = self._enqueued(point)
                 return config
@@ -69,6 +76,7 @@ class Search:
         return config
 
     def tell(self, trial: Trial) -> None:
+        self._awaited.discard(config_key(trial.config))
         if (asked := self._running.pop(config_key(trial.config), None)) is not None:
             self._finish(asked, trial)
 

@@ -58,6 +58,8 @@ def _trials(task: Task, rig: Rig, space: Space) -> Iterator[Trial]:
 class _Listed:
     """Proposes each of some configs once."""
 
+    is_content = False
+
     def __init__(self, configs: list[Config], done: list[Trial]) -> None:
         seen = {config_key(trial.config) for trial in done}
         self._left = deque(config for key, config in {config_key(c): c for c in configs}.items() if key not in seen)

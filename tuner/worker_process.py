@@ -2,10 +2,11 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ def main(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str]) -
         return
     connection.send(info)
     while True:
+        rig.settle()
         # Anything else is a cancel that came after its task had ended.
         if isinstance(task := connection.recv(), Task):
             connection.send(_run(task, rig, connection))
@@ -70,7 +72,7 @@ def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str])
 
     probe = children.Child(_Probe, "looking for GPUs")
     try:
-        count = _ask(probe, "count")
+        count = _ask(probe, "count", meanwhile=_import_libraries)
         if count and gpu >= count:
             raise WarptuneError(f"there is no GPU {gpu}: {count} are visible")
         platform.use_interpreter(count == 0)
@@ -103,8 +105,15 @@ def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str])
     return rig, WorkerInfo(device=rig.device, gpu_count=count, triton=triton.__version__)
 
 
-def _ask(probe: children.Child, method: str, *arguments: object) -> Any:
+def _import_libraries() -> None:
+    """The slow ones that do not import Triton."""
+    for name in ("optuna", "scipy.optimize", "joblib"):
+        importlib.import_module(name)
+
+
+def _ask(probe: children.Child, method: str, *arguments: object, meanwhile: Callable[[], None] = lambda: None) -> Any:
     probe.send(_PROBE_S, method, *arguments)
+    meanwhile()
     children.first_ready([probe], None)
     try:
         return probe.receive()

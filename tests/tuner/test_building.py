@@ -68,3 +68,21 @@ def test_a_runner_that_dies_while_idle_is_replaced_and_no_config_is_blamed(rig):
     (runner := psutil.Process(rig.runner._pid)).kill()
     wait_until(lambda: not still_alive([runner]), "the runner to end")
     assert rig.call(task, 60, "trial", config, None) > 0
+
+
+def test_a_dropped_build_ends_in_the_same_process_unless_it_hangs(rig):
+    quick, hanging = rig.builders
+    for builder, fault in ((quick, "good"), (hanging, "hang")):
+        builder.send(120, "build", "unbuildable", {"n": 256}, {"fault": fault})
+        rig.drop_build(builder)
+    rig.release()
+    rig.settle()
+    assert (quick.alive, quick.busy, hanging.alive) == (True, False, False)
+
+
+def test_a_task_waits_for_a_builder_while_all_hold_dropped_builds(rig):
+    for builder in rig.builders:
+        builder.send(0.5, "build", "unbuildable", {"n": 256}, {"fault": "hang"})
+        rig.drop_build(builder)
+    *trials, _ = tune(Task(kernel="tiny", problem={"n": 4}, trials=3), rig)
+    assert [trial.status for trial in trials] == ["ok"] * 3

@@ -118,7 +118,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (b"a,status,time_us\n1,ok\n", "line 2: it has 2 cells"),
         (b"a,status,time_us\n1,okay,3\n", "Did you mean 'ok'"),
         (b"a,status,time_us\n1,wrong,\n", "no config with the status ok"),
-        (gzip.compress(CLEAN.encode())[:-12], "cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot read"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, message):

@@ -162,3 +162,21 @@ def test_with_no_budget_a_search_that_keeps_gaining_goes_on():
     space, times = space_of(dict.fromkeys("abcd", range(8))), (0.99**step for step in range(1000))
     assert len(searched(space, lambda config: next(times), most=110, trials=None)) == 110
     assert len(searched(space, lambda config: 1.0, most=110, trials=None)) < 110
+
+
+def test_with_no_budget_a_search_is_not_content_before_a_named_config_has_had_its_trial():
+    named = {"x": 7, "y": 7}
+    search = Search(space_of({"x": range(40), "y": range(40)}), Task(kernel="tiny", problem={}, configs=[named]))
+    assert search.ask() == named
+    while (config := search.ask()) is not None:
+        search.tell(Trial(problem={}, config=config, status="ok", time_us=1.0))
+    assert not search.is_content
+    search.tell(Trial(problem={}, config=named, status="ok", time_us=1.0))
+    assert search.is_content
+
+
+def test_a_search_with_many_trials_under_way_still_finds_the_best():
+    space = space_of(dict.fromkeys("abcd", range(1, 13)))
+    trials = searched(space, lambda config: 10 + sum((value - 4) ** 2 for value in config.values()), 120, width=18)
+    assert len(set(keys(trials))) == 120
+    assert min(trial.time_us for trial in trials) <= 11
