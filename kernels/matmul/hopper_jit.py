@@ -15,7 +15,14 @@ from warptune.kernels.parts import ring
 from warptune.kernels.parts.compat import tma_load
 from warptune.kernels.parts.constants import Constants
 from warptune.kernels.parts.staging import gluon_axes, put_staged, staging_buffers
-from warptune.kernels.parts.tiles import Tiling, corner_of_work, steps_of_work, tile_and_split, work_count
+from warptune.kernels.parts.tiles import (
+    Tiling,
+    computed_here,
+    corner_of_work,
+    steps_of_work,
+    tile_and_split,
+    work_count,
+)
 from warptune.kernels.parts.writer import Writing, write_tile
 
 PRODUCER_REGISTERS = gl.constexpr(32)
@@ -96,12 +103,14 @@ def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(total, left, right, k_tile, PART: gl.constexpr, SLAB: gl.constexpr, PLAN: gl.constexpr):
+def _multiply(
+    total, left, right, k_tile, PART: gl.constexpr, SLAB: gl.constexpr, FRESH: gl.constexpr, PLAN: gl.constexpr
+):
     x = _buffer(left, k_tile, PART % len(left.matrices), SLAB, PLAN.left)
     y = _buffer(right, k_tile, PART % len(right.matrices), 0, PLAN.right)
     rows_by_k = x.permute((1, 0)) if PLAN.left.transposed else x
     k_by_columns = y if PLAN.right.transposed else y.permute((1, 0))
-    return hopper.warpgroup_mma(rows_by_k, k_by_columns, total, is_async=True)
+    return hopper.warpgroup_mma(rows_by_k, k_by_columns, total, use_acc=not FRESH, is_async=True)
 
 
 @gluon.jit
@@ -114,48 +123,55 @@ def _settled(totals, PENDING: gl.constexpr):
 
 
 @gluon.jit
-def _accumulate(stages, first, steps, left, right, SLAB: gl.constexpr, PLAN: gl.constexpr):
-    """Starts all of one tile's products. With `overlap` the last stage's are still under way, and it is held."""
-    PARTS: gl.constexpr = len(left.matrices) * len(right.matrices)
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.right.rows, 16])
-    zeros = gl.zeros([PLAN.left.rows, PLAN.right.rows], gl.float32, layout)
-    totals = [hopper.warpgroup_mma_init(total) for total in ((zeros, zeros) if PARTS == 2 else (zeros,))]
-    for position in range(first, first + steps):
-        stage = ring.wait(stages, position)
-        for offset in gl.static_range(PLAN.k_tiles):
-            k_tile = stage * PLAN.k_tiles + offset
-            total = _multiply(totals[0], left, right, k_tile, 0, SLAB, PLAN)
-            totals = (total, _multiply(totals[1], left, right, k_tile, 1, SLAB, PLAN)) if PARTS == 2 else (total,)
-        totals = [hopper.warpgroup_mma_init(total) for total in _settled(totals, PARTS * PLAN.k_tiles * PLAN.overlap)]
-        ring.release(stages, position - PLAN.overlap, position - PLAN.overlap >= first)
+def _step(totals, stages, position, left, right, SLAB: gl.constexpr, FIRST: gl.constexpr, PLAN: gl.constexpr):
+    """Starts one stage's products. With `overlap` they stay under way, and the stage before is released."""
+    stage = ring.wait(stages, position)
+    for offset in gl.static_range(PLAN.k_tiles):
+        totals = [
+            _multiply(totals[part], left, right, stage * PLAN.k_tiles + offset, part, SLAB, FIRST and offset == 0, PLAN)
+            for part in (0, 1)[: len(totals)]
+        ]
+    if not (FIRST and PLAN.overlap):
+        totals = [hopper.warpgroup_mma_init(t) for t in _settled(totals, len(totals) * PLAN.k_tiles * PLAN.overlap)]
+        ring.release(stages, position - PLAN.overlap)
     return totals
 
 
 @gluon.jit
-def _consume(WHO: gl.constexpr, stages, turns, left, right, out, finishing, buffers, sizes, PLAN: gl.constexpr):
+def _place(work, sizes, SLAB: gl.constexpr, PLAN: gl.constexpr):
     m, n, k, group = sizes
-    TILING: gl.constexpr = PLAN.tiling
+    row, column, _ = corner_of_work(work, m, n, k, group, PLAN.tiling)
+    tile, split = tile_and_split(work, m, n, PLAN.tiling)
+    if PLAN.writing.swapped:
+        column += SLAB * PLAN.left.rows
+    else:
+        row += SLAB * PLAN.left.rows
+    return computed_here(row), computed_here(column), m, n, tile * PLAN.left.slabs + SLAB, split
+
+
+@gluon.jit
+def _consume(WHO: gl.constexpr, stages, turns, left, right, out, finishing, buffers, sizes, PLAN: gl.constexpr):
+    m, n, k, _ = sizes
     SLAB: gl.constexpr = 0 if PLAN.take_turns else WHO
     TEAMS: gl.constexpr = PLAN.consumers if PLAN.take_turns else 1
-    steps = steps_of_work(k, TILING)
-    own_works = gl.cdiv(work_count(m, n, TILING) - gl.program_id(0), gl.num_programs(0))
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.right.rows, 16])
+    unread = hopper.warpgroup_mma_init(gl.zeros([PLAN.left.rows, PLAN.right.rows], gl.float32, layout))
+    steps = steps_of_work(k, PLAN.tiling)
+    own_works = gl.cdiv(work_count(m, n, PLAN.tiling) - gl.program_id(0), gl.num_programs(0))
     for index in range(WHO % TEAMS, own_works, TEAMS):
         if PLAN.take_turns:
             hopper.mbarrier.wait(turns.index(WHO), (index // TEAMS & 1) ^ (1 if WHO == 0 else 0))
-        pending = _accumulate(stages, index * steps, steps, left, right, SLAB, PLAN)
+        pending = (unread, unread) if len(left.matrices) * len(right.matrices) == 2 else (unread,)
+        pending = _step(pending, stages, index * steps, left, right, SLAB, True, PLAN)
+        # Its divisions take hundreds of cycles. Here the first products hide them.
+        place = _place(gl.program_id(0) + index * gl.num_programs(0), sizes, SLAB, PLAN)
+        for position in range(index * steps + 1, (index + 1) * steps):
+            pending = _step(pending, stages, position, left, right, SLAB, False, PLAN)
         if PLAN.take_turns:
             hopper.mbarrier.arrive(turns.index((WHO + 1) % TEAMS))
-        work = gl.program_id(0) + index * gl.num_programs(0)
-        row, column, _ = corner_of_work(work, m, n, k, group, TILING)
-        if PLAN.writing.swapped:
-            column += SLAB * PLAN.left.rows
-        else:
-            row += SLAB * PLAN.left.rows
         totals = _settled(pending, 0)
         if PLAN.overlap:
             ring.release(stages, (index + 1) * steps - 1)
-        tile, split = tile_and_split(work, m, n, TILING)
-        place = row, column, m, n, tile * PLAN.left.slabs + SLAB, split
         write_tile(
             totals, place, out, finishing, (buffers, WHO, PLAN.store_buffers), gluon_axes, put_staged, PLAN.writing
         )

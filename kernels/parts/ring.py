@@ -51,6 +51,6 @@ def wait(ring, position):
 
 
 @gluon.jit
-def release(ring, position, wanted=True):
+def release(ring, position):
     STAGES: gl.constexpr = ring.full.shape[0]
-    mbarrier.arrive(ring.empty.index((position + STAGES) % STAGES), pred=wanted)
+    mbarrier.arrive(ring.empty.index(position % STAGES))

@@ -53,3 +53,9 @@ def corner_of_work(work, m, n, k, group, TILING: tl.constexpr):
     tile, split = tile_and_split(work, m, n, TILING)
     row, column = grouped_tile(tile, tl.cdiv(m, TILING.block_m), tl.cdiv(n, TILING.block_n), group)
     return row * TILING.block_m, column * TILING.block_n, split * steps_of_work(k, TILING) * TILING.step_k
+
+
+@triton.jit
+def computed_here(value):
+    """The same 32-bit integer. The compiler would otherwise put its arithmetic off until it is used. NVIDIA only."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1)

@@ -46,7 +46,10 @@ def count(pattern, code):
 
 
 def products(code):
-    return re.findall(r"wgmma\.mma_async\S*?\.(m\d+n\d+k\d+)", code)
+    """Of one step. A tile's first step has a copy of them, which does not read the accumulators."""
+    found = re.findall(r"wgmma\.mma_async\S*?\.(m\d+n\d+k\d+)", code)
+    assert found[: len(found) // 2] == found[len(found) // 2 :]
+    return found[: len(found) // 2]
 
 
 def expected_bytes(code):
