@@ -10,9 +10,9 @@ from warptune.kernels.dtypes import DType, canonical_dtype, torch_dtype
 from warptune.kernels.epilogue import REGISTERED, Epilogue, StoringEpilogue
 from warptune.kernels.matmul import activations  # noqa: F401 (importing them registers them)
 from warptune.kernels.parts.matrices import VECTOR_BYTES
+from warptune.kernels.parts.sizes import LARGEST_SIZE
 
-# Leaves room for a tile's overhang in 32-bit coordinates.
-Size = Annotated[int, Field(gt=0, le=2**31 - 2**16)]
+Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 
 
 def _list_epilogues(schema: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.parts.addressing import Access
-from warptune.kernels.parts.counters import zeroed_counters
+from warptune.kernels.parts.counters import split_workspace
 from warptune.kernels.parts.matrices import Describe, kernel_arguments
 from warptune.kernels.parts.repacking import on_cache_lines
 from warptune.kernels.parts.sizes import ceil_div
@@ -83,12 +83,8 @@ def output_arguments(
     bias, bias_access = None, None
     if tensors.bias is not None:
         bias, bias_access = kernel_arguments([half[None, :] for half in _halves(problem, tensors.bias)], False)
-    partials = arrivals = None
-    if (splits := config["split_k"]) > 1:
-        tiles, device = tile_count(problem, config), tensors.a.device
-        elements = tiles * splits * problem.parts * config["block_m"] * config["block_n"]
-        partials = torch.empty(elements, dtype=torch.float32, device=device)
-        arrivals = zeroed_counters(tiles * writers, device)
+    splits, tile = config["split_k"], problem.parts * config["block_m"] * config["block_n"]
+    partials, arrivals = split_workspace(tile_count(problem, config), splits, tile, writers, tensors.a.device)
     finishing = Finishing(
         scale=tensors.scale,
         bias=bias,

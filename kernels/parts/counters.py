@@ -1,10 +1,19 @@
-"""Arrival counters for split-K. The last program to arrive resets its counter, so no launch has to clear them."""
+"""Split-K's sums and arrival counters. The last program to arrive resets its counter, so no launch clears them."""
 
 from functools import cache
 
 import torch
 
 _SHARED_COUNTERS = 4096
+
+
+def split_workspace(
+    tiles: int, splits: int, tile_elements: int, writers: int, device: torch.device
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    if splits == 1:
+        return None, None
+    sums = torch.empty(tiles * splits * tile_elements, dtype=torch.float32, device=device)
+    return sums, zeroed_counters(tiles * writers, device)
 
 
 def zeroed_counters(count: int, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Arithmetic on sizes, for the host. Triton's own versions are too slow to call for every config of a space."""
 
 SMALLEST_BLOCK = 16
+LARGEST_SIZE = 2**31 - 2**16  # leaves room for a tile's overhang in 32-bit coordinates
 
 
 def ceil_div(size: int, block: int) -> int:

@@ -1,0 +1,1 @@
+"""`scaled_matmul` and `grouped_matmul`, which share their implementations."""

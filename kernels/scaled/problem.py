@@ -1,0 +1,101 @@
+"""What a scaled or a grouped matmul computes."""
+
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from warptune.kernels.dtypes import DType, canonical_dtype, torch_dtype
+from warptune.kernels.kernel import Exact
+from warptune.kernels.parts.matrices import VECTOR_BYTES
+from warptune.kernels.parts.sizes import LARGEST_SIZE
+from warptune.kernels.scaled.formats import FORMATS, Format
+
+MOST_EXPERTS = 1024
+
+Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
+ScaledFormat = Literal["fp8_block", "fp8_row", "mxfp8", "mxfp4", "nvfp4"]
+
+
+class Product(BaseModel, frozen=True, extra="forbid"):
+    """What both problems have. A scaled matmul is a grouped one with a single expert and no offsets."""
+
+    m: Size
+    n: Size
+    k: Size = Field(description="It counts values, also where two share a byte")
+    format: str
+    layout: Literal["nt", "nn"] = Field(default="nt", description="nt stores B as n×k, as F.linear does; nn as k×n")
+    swizzled: bool = Field(
+        default=True, description="MX and NVFP4 scales lie in tiles of 128×4, as PyTorch has them on NVIDIA's GPUs"
+    )
+    out_dtype: DType = "bfloat16"
+
+    @model_validator(mode="after")
+    def _expressible(self) -> Self:
+        if self.spec.packing == 2 and self.k % 2:
+            raise ValueError(f"k must be even for {self.format}, which packs two values along k into each byte")
+        if self.spec.packing == 2 and self.layout == "nn":
+            raise ValueError(f"layout must be nt for {self.format}, which packs two values along k into each byte")
+        if not self.swizzled and not self.spec.is_microscaled:
+            raise ValueError(f"swizzled applies only to MX and NVFP4 scales, not to {self.format}")
+        return self
+
+    @property
+    def spec(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return torch_dtype(self.out_dtype)
+
+    @property
+    def grouped(self) -> bool:
+        return False
+
+    @property
+    def groups(self) -> int:
+        return 1
+
+    @property
+    def b_transposed(self) -> bool:
+        return self.layout == "nt"
+
+    def tma_obstacle(self) -> str | None:
+        """Why TMA cannot load the operands, or None."""
+        for extent in (self.k,) if self.b_transposed else (self.k, self.n):
+            if self.spec.row_bytes(extent) % VECTOR_BYTES:
+                return f"TMA needs rows that are multiples of 16 bytes, and one of {extent} values is not"
+        if self.groups * max(self.n, self.k) > LARGEST_SIZE:
+            return "all experts' rows together are past TMA's 32-bit coordinates"
+        return None
+
+    def tma_store_obstacle(self) -> str | None:
+        if self.n * self.output_dtype.itemsize % VECTOR_BYTES:
+            return "a TMA store writes on to the next 16 bytes, and the output's rows do not end there"
+        return None
+
+
+class ScaledProblem(Product, frozen=True, title="scaled_matmul"):
+    """out = dequantise(a[m, k]) @ dequantise(b[k, n]) + bias, accumulated in float32."""
+
+    format: Annotated[ScaledFormat, BeforeValidator(canonical_dtype)] = "fp8_block"
+    bias: bool = Field(default=False, description="Adds a vector of n, of the output's dtype")
+
+
+class GroupedProblem(Product, frozen=True, title="grouped_matmul"):
+    """Each expert's rows of a[m, k] times its own b[k, n]. `m` counts the rows of all experts."""
+
+    experts: Annotated[Exact, Field(gt=0, le=MOST_EXPERTS)]
+    format: Annotated[Literal["bfloat16", "float16", ScaledFormat], BeforeValidator(canonical_dtype)] = "bfloat16"
+    out_dtype: DType = Field(
+        default_factory=lambda fields: "float16" if fields.get("format") == "float16" else "bfloat16",
+        description="bfloat16, or float16 for that format, unless given",
+    )
+
+    @property
+    def grouped(self) -> bool:
+        return True
+
+    @property
+    def groups(self) -> int:
+        return self.experts

@@ -1,0 +1,69 @@
+"""A scaled or grouped matmul's tensors, and what every implementation works out from them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from warptune.kernels.parts.counters import split_workspace
+from warptune.kernels.parts.experts import Routing
+from warptune.kernels.parts.matrices import Describe, kernel_arguments
+from warptune.kernels.parts.sizes import ceil_div, next_power_of_two
+from warptune.kernels.parts.writer import Finishing, Writing
+from warptune.kernels.scaled.problem import Product
+
+
+class Tensors(NamedTuple):
+    """As `torch._scaled_mm` and `torch._grouped_mm` take them. What the problem does not have is None.
+
+    `a` is [m, k] and `b` is [k, n], each with k halved for 4-bit values. In a grouped problem `b` and `scale_b` have
+    the experts as a first axis, and the experts' matrices follow each other in memory as rows do.
+    """
+
+    out: torch.Tensor
+    a: torch.Tensor
+    b: torch.Tensor
+    scale_a: torch.Tensor | None = None
+    scale_b: torch.Tensor | None = None
+    tensor_scale_a: torch.Tensor | None = None
+    tensor_scale_b: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    offsets: torch.Tensor | None = None
+
+
+def most_tiles(problem: Product, config: dict[str, Any]) -> int:
+    """Whatever the routing. Each expert that has rows may end in a tile that holds just one."""
+    busy = min(problem.groups, problem.m)
+    return (busy + (problem.m - busy) // int(config["block_m"])) * ceil_div(problem.n, config["block_n"])
+
+
+def routing_of(problem: Product, tensors: Tensors) -> tuple[Routing | None, int]:
+    """The tile scheduler's argument, and how many lanes it needs."""
+    if tensors.offsets is None:
+        return None, 0
+    return Routing(tensors.offsets, problem.groups), max(32, next_power_of_two(problem.groups))
+
+
+def stacked_weights(problem: Product, b: torch.Tensor) -> torch.Tensor:
+    """B with a row for each output column. The experts follow each other along the axis that is not contiguous."""
+    stored = b.mT if problem.b_transposed else b
+    stack = stored.view(-1, stored.shape[-1]) if problem.grouped else stored
+    return stack if problem.b_transposed else stack.T
+
+
+def output_arguments(
+    problem: Product,
+    config: dict[str, Any],
+    tensors: Tensors,
+    chunk: Sequence[int] = (),
+    describe: Describe | None = None,
+    *,
+    writers: int = 1,
+) -> tuple[object, Finishing, Writing]:
+    """`chunk` is the shape of one TMA store. `writers` shares of a tile are each written on their own."""
+    (out,), out_access = kernel_arguments([tensors.out], False, chunk, describe)
+    bias, bias_access = (None, None) if tensors.bias is None else kernel_arguments([tensors.bias[None, :]], False)
+    splits, tile = config.get("split_k", 1), config["block_m"] * config["block_n"]
+    workspace = split_workspace(most_tiles(problem, config), splits, tile, writers, tensors.a.device)
+    writing = Writing(out_access, bias_access, None, splits, config.get("store_chunks", 1), config.get("swap", False))
+    return out, Finishing(None, bias, None, None, None, *workspace), writing
