@@ -55,19 +55,19 @@ class Pipeline:
 
         The time budget does not cut short a config in `awaited`.
         """
-        rig, asked = self._rig, 0
+        rig, asked, content = self._rig, 0, False
         while True:
             waiting = self._best_us is None and self._ended < PATIENCE
             until = math.inf if waiting else self._started + (self._task.seconds or math.inf)
-            out_of_time = time.monotonic() >= until or self._proposer.is_content
+            content = content or self._proposer.is_content  # for good, as what was under way is then dropped
+            out_of_time = content or time.monotonic() >= until
             if out_of_time:
                 self._drop_builds(awaited)
             self._feed_runner()
             while not out_of_time and asked < most and len(self._in_child) + len(self._built) < width and self._begin():
                 asked += 1
                 self._feed_runner()
-            only_dropped_builds = not out_of_time and rig.builders and all(builder.busy for builder in rig.builders)
-            if not self._in_child and not self._built and not only_dropped_builds:
+            if not self._in_child and not self._built:
                 return
             child = rig.next_reply(math.inf if out_of_time else until)
             if child is not None and (trial := self._collect(child)) is not None:
@@ -77,7 +77,7 @@ class Pipeline:
                 yield trial
 
     def _begin(self) -> bool:
-        idle = next((builder for builder in self._rig.builders if not builder.busy), None)
+        idle = self._rig.idle_builder()
         if (self._rig.builders and idle is None) or (config := self._proposer.ask()) is None:
             return False
         if idle is None:

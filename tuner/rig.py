@@ -85,6 +85,13 @@ class Rig:
         builder.deadline = min(builder.deadline or math.inf, time.monotonic() + _GRACE_S)
         self._unwanted.add(builder)
 
+    def idle_builder(self) -> Child | None:
+        """Dropped builds may hold half of the builders, and no more."""
+        idle = next((builder for builder in self.builders if not builder.busy), None)
+        if idle is None and len(self._unwanted) > len(self.builders) // 2:
+            (idle := self._unwanted.pop()).kill()
+        return idle
+
     def settle(self) -> None:
         """Waits until the dropped builds have ended or been stopped, or until `interrupt` has something to read."""
         with suppress(Cancelled):

@@ -80,9 +80,11 @@ def test_a_dropped_build_ends_in_the_same_process_unless_it_hangs(rig):
     assert (quick.alive, quick.busy, hanging.alive) == (True, False, False)
 
 
-def test_a_task_waits_for_a_builder_while_all_hold_dropped_builds(rig):
+def test_dropped_builds_leave_builders_for_the_next_task(rig):
     for builder in rig.builders:
-        builder.send(0.5, "build", "unbuildable", {"n": 256}, {"fault": "hang"})
+        builder.send(120, "build", "unbuildable", {"n": 256}, {"fault": "hang"})
         rig.drop_build(builder)
+    assert rig.idle_builder() is not None
+    assert sorted(builder.busy for builder in rig.builders) == [False, True]
     *trials, _ = tune(Task(kernel="tiny", problem={"n": 4}, trials=3), rig)
     assert [trial.status for trial in trials] == ["ok"] * 3
