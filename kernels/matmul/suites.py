@@ -35,6 +35,7 @@ SUITES: dict[str, list[Problem]] = {
         {"m": 136, "n": 72, "k": 200, "dtype": "float32", "layout": "tt"},
         {"m": 77, "n": 53, "k": 131, "aligned": False},
         {"m": 136, "n": 144, "k": 200, "epilogue": "swiglu", "bias": True},
+        {"m": 2, "n": 75, "k": 601},
         {"m": 9, "n": 75, "k": 200, "epilogue": "gelu", "scale": True, "residual": True, "out_dtype": "float32"},
     ],
 }

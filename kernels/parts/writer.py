@@ -112,8 +112,13 @@ def _write_chunks(
                 PUT(out, staging, values.to(out.dtype), top, left, FIRST, WRITING)
             else:
                 pointers, in_m, in_n = addressed(out, top + rows, left + columns, m, n, WRITING.out)
-                # Without the addition, ptxas runs every wgmma alone if an accumulator is converted element by element.
-                tl.store(pointers, values + 0.0, in_m & in_n)
+                tl.store(pointers, _detached(values), in_m & in_n)
+
+
+@triton.jit
+def _detached(values):
+    """ptxas runs every wgmma alone if an accumulator itself is converted element by element."""
+    return values + 0.0
 
 
 @triton.jit
@@ -122,7 +127,7 @@ def _finished(totals, rows, columns, m, n, out, finishing, WRITING: tl.constexpr
     values = totals[0]
     inside = (rows < m) & (columns < n)
     if WRITING.out is None:
-        finishing.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, out, finishing.extras)
+        finishing.function(_detached(values), rows.to(tl.int64), columns.to(tl.int64), inside, out, finishing.extras)
     elif finishing.function is not None:
         values = finishing.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, finishing.extras)
     if len(totals) == 2:

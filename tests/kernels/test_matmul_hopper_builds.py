@@ -122,7 +122,9 @@ def test_with_overlap_a_stages_products_are_left_running(overlap, pending):
     assert set(map(int, re.findall(r"wgmma\.wait_group\S*\s+(\d+)", ptx(k_tiles=2, overlap=overlap)))) == pending
 
 
-@pytest.mark.parametrize(("fields", "swap"), [({}, False), ({}, True), ({"n": 4097}, False)], ids=str)
+@pytest.mark.parametrize(
+    ("fields", "swap"), [({}, False), ({}, True), ({"n": 4097}, False), ({"epilogue": "split_heads"}, False)], ids=str
+)
 def test_a_direct_store_does_not_make_the_assembler_run_each_product_alone(fields, swap):
     assert not serialises_products(built(space_of("sm_90", **fields), BASE | {"swap": swap}))
 
