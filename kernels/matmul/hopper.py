@@ -3,21 +3,19 @@
 from functools import partial
 from typing import Any
 
-import torch
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
 from warptune.kernels.launching import device_of
-from warptune.kernels.matmul.hopper_budget import Shape, programs_per_sm, registers_at_launch
-from warptune.kernels.matmul.hopper_jit import Plan, Side, hopper_matmul
+from warptune.kernels.matmul.hopper_budget import Shape, programs_per_sm, registers_at_launch, shared_bytes
+from warptune.kernels.matmul.hopper_jit import Plan, hopper_matmul
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.tensors import Tensors, a_argument, b_arguments, output_arguments, tile_count
+from warptune.kernels.parts.products import Side
+from warptune.kernels.parts.staging import swizzled_descriptor
 from warptune.kernels.parts.tiles import Tiling
 
 
 def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> None:
     shape, swap, block_k = Shape.of(config), config["swap"], config["block_k"]
-    describe = partial(_swizzled_descriptor, config["swizzle"])
+    describe = partial(swizzled_descriptor, config["swizzle"])
     a_rows, b_rows = (shape.columns, shape.rows) if swap else (shape.rows, shape.columns)
     a, a_access = a_argument(problem, tensors, (a_rows, block_k), describe, config["repack"])
     b, partner, b_access = b_arguments(problem, tensors, (b_rows, block_k), describe, config["repack"])
@@ -26,7 +24,7 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
         raise ValueError("the operands are not aligned as the problem says, so TMA cannot load them")
 
     chunk = shape.rows, shape.columns // config["store_chunks"]
-    describe_out = partial(_swizzled_descriptor, 128) if config["store"] == "tma" else None
+    describe_out = partial(swizzled_descriptor, 128) if config["store"] == "tma" else None
     out, finishing, writing = output_arguments(
         problem, config, tensors, chunk[::-1] if swap else chunk, describe_out, writers=shape.slabs
     )
@@ -48,18 +46,8 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     )
     programs = tile_count(problem, config) * config["split_k"]
     if config["persistent"]:
-        programs = min(programs, device_of(tensors.a).sm_count * programs_per_sm(problem, config))
+        programs = min(programs, device_of(tensors.a).sm_count * programs_per_sm(config, shared_bytes(problem, config)))
     sizes = problem.m, problem.width, problem.k
     hopper_matmul[(programs,)](
         a, b, partner, out, finishing, *sizes, config["group_m"], plan, num_warps=4, maxnreg=registers_at_launch(config)
-    )
-
-
-def _swizzled_descriptor(
-    swizzle: int, matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
-) -> object:
-    size = matrix.element_size()
-    width = min(swizzle, block[-1] * size)
-    return TensorDescriptor(
-        matrix, shape, strides, block, gl.NVMMASharedLayout(width if width >= 32 else 0, 8 * size, 2)
     )

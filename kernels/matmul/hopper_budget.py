@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple, Self
 
-from warptune.kernels.matmul.hopper_jit import PRODUCER_REGISTERS
 from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.parts.products import PRODUCER_REGISTERS
 from warptune.kernels.parts.sizes import ceil_div
 
 SM_REGISTERS = 65536
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
         left, right = (
             (config["block_n"], config["block_m"]) if config["swap"] else (config["block_m"], config["block_n"])
         )
-        slabs = 1 if config["take_turns"] else config["consumers"]
+        slabs = 1 if config.get("take_turns") else config["consumers"]
         # With many chunks, one is filled while the one before is being sent.
         buffers = 0 if config["store"] == "direct" else 1 if config["store_chunks"] <= 2 else 2
         return cls(left // slabs, right, slabs, buffers)
@@ -52,6 +52,6 @@ def program_registers(config: dict[str, Any]) -> int:
     return registers_at_launch(config) * WARPGROUP * int(config["consumers"] + 1)
 
 
-def programs_per_sm(problem: MatmulProblem, config: dict[str, Any]) -> int:
-    by_memory = _SM_SHARED_BYTES // (shared_bytes(problem, config) + _RESERVED_BYTES)
+def programs_per_sm(config: dict[str, Any], shared: int) -> int:
+    by_memory = _SM_SHARED_BYTES // (shared + _RESERVED_BYTES)
     return min(by_memory, SM_REGISTERS // program_registers(config))

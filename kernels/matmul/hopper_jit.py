@@ -1,22 +1,15 @@
-"""The Hopper matmul, in Gluon: producer warps fill a ring by TMA, and consumer warpgroups multiply.
-
-`wgmma` takes 64 rows of its left operand at a time, and any multiple of 8 of its right. A is on the left unless the
-operands are swapped, which suits a small m. Each operand is a tuple of matrices: two for B under a gated epilogue.
-"""
+"""The Hopper matmul, in Gluon: producer warps fill a ring by TMA, and consumer warpgroups multiply."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from warptune.kernels.parts import ring
-from warptune.kernels.parts.compat import tma_load
-from warptune.kernels.parts.constants import Constants
+from warptune.kernels.parts import products, ring
+from warptune.kernels.parts.products import PRODUCER_REGISTERS, RingPlan, fill
 from warptune.kernels.parts.staging import gluon_axes, put_staged, staging_buffers
 from warptune.kernels.parts.tiles import (
-    Tiling,
     computed_here,
     corner_of_work,
     steps_of_work,
@@ -25,61 +18,15 @@ from warptune.kernels.parts.tiles import (
 )
 from warptune.kernels.parts.writer import Writing, write_tile
 
-PRODUCER_REGISTERS = gl.constexpr(32)
-
 
 @dataclass(frozen=True)
-class Side(Constants):
-    """One operand's share of a stage: for each K tile and matrix, `slabs` buffers of `rows` rows."""
-
-    rows: int
-    slabs: int
-    transposed: bool
-
-
-@dataclass(frozen=True)
-class Plan(Constants):
-    tiling: Tiling
+class Plan(RingPlan):
     writing: Writing
-    left: Side
-    right: Side
-    stages: int
-    k_tiles: int
     producers: int
     consumers: int
     take_turns: bool  # each consumer has tiles of its own, and writes one while another consumer multiplies
-    overlap: int  # 1 if a stage is handed back only once the next one's products have started, else 0
     registers: int
     store_buffers: int
-
-
-class Operand(NamedTuple):
-    matrices: Any
-    buffers: Any
-
-
-@gluon.jit
-def _allocated(matrices, SIDE: gl.constexpr, PLAN: gl.constexpr):
-    COUNT: gl.constexpr = PLAN.stages * PLAN.k_tiles * len(matrices) * SIDE.slabs
-    first = matrices[0]
-    shape: gl.constexpr = [COUNT, first.block_type.shape[0], first.block_type.shape[1]]
-    return Operand(matrices, gl.allocate_shared_memory(first.dtype, shape, first.layout))
-
-
-@gluon.jit
-def _buffer(operand, k_tile, part, slab, SIDE: gl.constexpr):
-    """`k_tile` counts through the whole ring."""
-    return operand.buffers.index((k_tile * len(operand.matrices) + part) * SIDE.slabs + slab)
-
-
-@gluon.jit
-def _fill(operand, stage, barrier, top, depth, SIDE: gl.constexpr, PLAN: gl.constexpr):
-    for k_tile in gl.static_range(PLAN.k_tiles):
-        for part in gl.static_range(len(operand.matrices)):
-            for slab in gl.static_range(SIDE.slabs):
-                row, column = top + slab * SIDE.rows, depth + k_tile * (PLAN.tiling.step_k // PLAN.k_tiles)
-                buffer = _buffer(operand, stage * PLAN.k_tiles + k_tile, part, slab, SIDE)
-                tma_load(operand.matrices[part], [column, row] if SIDE.transposed else [row, column], barrier, buffer)
 
 
 @gluon.jit
@@ -95,46 +42,11 @@ def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
         for _ in range(steps_of_work(k, PLAN.tiling)):
             stage, barrier = ring.acquire(stages, position, PLAN.k_tiles * (LEFT * LEFT_BYTES + RIGHT * RIGHT_BYTES))
             if LEFT:
-                _fill(left, stage, barrier, column if PLAN.writing.swapped else row, depth, PLAN.left, PLAN)
+                fill(left, stage, barrier, column if PLAN.writing.swapped else row, depth, PLAN.left, PLAN)
             if RIGHT:
-                _fill(right, stage, barrier, row if PLAN.writing.swapped else column, depth, PLAN.right, PLAN)
+                fill(right, stage, barrier, row if PLAN.writing.swapped else column, depth, PLAN.right, PLAN)
             depth += PLAN.tiling.step_k
             position += 1
-
-
-@gluon.jit
-def _multiply(
-    total, left, right, k_tile, PART: gl.constexpr, SLAB: gl.constexpr, FRESH: gl.constexpr, PLAN: gl.constexpr
-):
-    x = _buffer(left, k_tile, PART % len(left.matrices), SLAB, PLAN.left)
-    y = _buffer(right, k_tile, PART % len(right.matrices), 0, PLAN.right)
-    rows_by_k = x.permute((1, 0)) if PLAN.left.transposed else x
-    k_by_columns = y if PLAN.right.transposed else y.permute((1, 0))
-    return hopper.warpgroup_mma(rows_by_k, k_by_columns, total, use_acc=not FRESH, is_async=True)
-
-
-@gluon.jit
-def _settled(totals, PENDING: gl.constexpr):
-    """The accumulators, once no more than `PENDING` products are under way."""
-    if len(totals) == 1:
-        return (hopper.warpgroup_mma_wait(PENDING, deps=[totals[0]]),)
-    else:
-        return hopper.warpgroup_mma_wait(PENDING, deps=[totals[0], totals[1]])
-
-
-@gluon.jit
-def _step(totals, stages, position, left, right, SLAB: gl.constexpr, FIRST: gl.constexpr, PLAN: gl.constexpr):
-    """Starts one stage's products. With `overlap` they stay under way, and the stage before is released."""
-    stage = ring.wait(stages, position)
-    for offset in gl.static_range(PLAN.k_tiles):
-        totals = [
-            _multiply(totals[part], left, right, stage * PLAN.k_tiles + offset, part, SLAB, FIRST and offset == 0, PLAN)
-            for part in (0, 1)[: len(totals)]
-        ]
-    if not (FIRST and PLAN.overlap):
-        totals = [hopper.warpgroup_mma_init(t) for t in _settled(totals, len(totals) * PLAN.k_tiles * PLAN.overlap)]
-        ring.release(stages, position - PLAN.overlap)
-    return totals
 
 
 @gluon.jit
@@ -154,24 +66,19 @@ def _consume(WHO: gl.constexpr, stages, turns, left, right, out, finishing, buff
     m, n, k, _ = sizes
     SLAB: gl.constexpr = 0 if PLAN.take_turns else WHO
     TEAMS: gl.constexpr = PLAN.consumers if PLAN.take_turns else 1
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.right.rows, 16])
-    unread = hopper.warpgroup_mma_init(gl.zeros([PLAN.left.rows, PLAN.right.rows], gl.float32, layout))
     steps = steps_of_work(k, PLAN.tiling)
     own_works = gl.cdiv(work_count(m, n, PLAN.tiling) - gl.program_id(0), gl.num_programs(0))
     for index in range(WHO % TEAMS, own_works, TEAMS):
         if PLAN.take_turns:
             hopper.mbarrier.wait(turns.index(WHO), (index // TEAMS & 1) ^ (1 if WHO == 0 else 0))
-        pending = (unread, unread) if len(left.matrices) * len(right.matrices) == 2 else (unread,)
-        pending = _step(pending, stages, index * steps, left, right, SLAB, True, PLAN)
+        pending = products.first_step(stages, index * steps, left, right, SLAB, PLAN)
         # Its divisions take hundreds of cycles. Here the first products hide them.
         place = _place(gl.program_id(0) + index * gl.num_programs(0), sizes, SLAB, PLAN)
         for position in range(index * steps + 1, (index + 1) * steps):
-            pending = _step(pending, stages, position, left, right, SLAB, False, PLAN)
+            pending = products.step(pending, stages, position, left, right, SLAB, False, PLAN)
         if PLAN.take_turns:
             hopper.mbarrier.arrive(turns.index((WHO + 1) % TEAMS))
-        totals = _settled(pending, 0)
-        if PLAN.overlap:
-            ring.release(stages, (index + 1) * steps - 1)
+        totals = products.finished(pending, stages, (index + 1) * steps - 1, PLAN)
         write_tile(
             totals, place, out, finishing, (buffers, WHO, PLAN.store_buffers), gluon_axes, put_staged, PLAN.writing
         )
@@ -190,8 +97,8 @@ def _play(ROLE: gl.constexpr, stages, turns, left, right, out, finishing, buffer
 @gluon.jit(do_not_specialize=["m", "n", "k", "group"])
 def hopper_matmul(a, b, partner, out, finishing, m, n, k, group, PLAN: gl.constexpr):
     halves = (b,) if partner is None else (b, partner)
-    left = _allocated(halves if PLAN.writing.swapped else (a,), PLAN.left, PLAN)
-    right = _allocated((a,) if PLAN.writing.swapped else halves, PLAN.right, PLAN)
+    left = products.allocated(halves if PLAN.writing.swapped else (a,), PLAN.left, PLAN)
+    right = products.allocated((a,) if PLAN.writing.swapped else halves, PLAN.right, PLAN)
     buffers = staging_buffers(out, PLAN.consumers * PLAN.store_buffers)
     stages = ring.make_ring(PLAN.stages, PLAN.producers, PLAN.left.slabs)
     turns = ring.make_barriers(PLAN.consumers, 1) if PLAN.take_turns else ()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warptune.kernels.matmul.hopper_budget import programs_per_sm
+from warptune.kernels.matmul.hopper_budget import programs_per_sm, shared_bytes
 from warptune.kernels.matmul.hopper_space import on_cache_lines, rejects, skips
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.schedule import usual_group
@@ -36,7 +36,7 @@ def _shallower(problem: MatmulProblem, config: dict[str, Any], device: Device) -
     variant["k_tiles"] = 4 if config["block_n"] * problem.parts <= 64 else 2
     if rejects(problem, variant, device):
         return []
-    return [variant | {"overlap": programs_per_sm(problem, variant) > 1}]
+    return [variant | {"overlap": programs_per_sm(variant, shared_bytes(problem, variant)) > 1}]
 
 
 def _tiles(problem: MatmulProblem) -> list[tuple[int, int, int, bool, bool]]:

@@ -31,12 +31,19 @@ def make_ring(STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.const
 
 
 @gluon.jit
-def acquire(ring, position, BYTES: gl.constexpr):
-    """Waits until the stage is empty. Returns it, and the barrier on which this producer's copies must complete."""
+def wait_empty(ring, position):
+    """Waits until the stage is empty, and returns it."""
     STAGES: gl.constexpr = ring.full.shape[0]
     stage = position % STAGES
     # A new barrier counts as having passed the odd phase, so the first lap does not wait.
     mbarrier.wait(ring.empty.index(stage), (position // STAGES & 1) ^ 1)
+    return stage
+
+
+@gluon.jit
+def acquire(ring, position, BYTES: gl.constexpr):
+    """Waits until the stage is empty. Returns it, and the barrier on which this producer's copies must complete."""
+    stage = wait_empty(ring, position)
     mbarrier.expect(ring.full.index(stage), BYTES)
     return stage, ring.full.index(stage)
 

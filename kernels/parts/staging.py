@@ -1,8 +1,10 @@
 """The tile writer's Gluon side: coordinates in a tile's own layout, and TMA stores through swizzled shared memory."""
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.parts.compat import tma_store
 
@@ -34,3 +36,13 @@ def put_staged(out, staging, values, top, left, CHUNK: gl.constexpr, WRITING: gl
         buffer.store(values)
     hopper.fence_async_shared()
     tma_store(out, [left, top] if WRITING.out.transposed else [top, left], buffer)
+
+
+def swizzled_descriptor(
+    swizzle: int, matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
+) -> object:
+    size = matrix.element_size()
+    width = min(swizzle, block[-1] * size)
+    return TensorDescriptor(
+        matrix, shape, strides, block, gl.NVMMASharedLayout(width if width >= 32 else 0, 8 * size, 2)
+    )
