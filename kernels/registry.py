@@ -20,9 +20,10 @@ from warptune.kernels.fingerprint import read_function_sources, read_sources
 from warptune.kernels.kernel import NAME_PATTERN, NAME_RULE, Kernel
 from warptune.kernels.matmul import Matmul
 from warptune.kernels.problems import is_scalar_field
+from warptune.kernels.scaled.kernel import GroupedMatmul, ScaledMatmul
 
 ENTRY_POINT_GROUP = "warptune.kernels"
-_BUILT_IN: tuple[type[Kernel], ...] = (Matmul,)
+_BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul)
 
 
 class Registry:

@@ -29,20 +29,21 @@ def _target(name: str, shared_kib: int, features: str, warp_size: int = 32) -> T
     return Target(name, shared_kib * KIB, frozenset(features.split()), warp_size)
 
 
-# Each with the SM or CU count of a common card, for its nominal device.
+# Each with the SM or CU count of a common card, for its nominal device. `fp8` means matrix units for
+# float8_e4m3fn, which gfx942's type is not; `mx` and `nvfp4` mean that `tl.dot_scaled` has an instruction for them.
 _KNOWN = [
     (_target("sm_80", 163, "tf32"), 108),
     (_target("sm_86", 99, "tf32"), 84),
-    (_target("sm_89", 99, "tf32"), 142),
-    (_target("sm_90", 227, "tf32 tma wgmma"), 132),
-    (_target("sm_100", 227, "tf32 tma tcgen05"), 148),
-    (_target("sm_103", 227, "tf32 tma tcgen05"), 148),
-    (_target("sm_120", 99, "tf32 tma"), 170),
+    (_target("sm_89", 99, "tf32 fp8"), 142),
+    (_target("sm_90", 227, "tf32 fp8 tma wgmma"), 132),
+    (_target("sm_100", 227, "tf32 fp8 mx nvfp4 tma tcgen05"), 148),
+    (_target("sm_103", 227, "tf32 fp8 mx nvfp4 tma tcgen05"), 148),
+    (_target("sm_120", 99, "tf32 fp8 tma"), 170),
     (_target("gfx90a", 64, "mfma", warp_size=64), 104),
     (_target("gfx942", 64, "tf32 mfma", warp_size=64), 304),
-    (_target("gfx950", 160, "mfma", warp_size=64), 256),
+    (_target("gfx950", 160, "fp8 mx mfma", warp_size=64), 256),
     (_target("gfx1100", 64, "wmma"), 96),
-    (_target("gfx1201", 64, "wmma"), 64),
+    (_target("gfx1201", 64, "fp8 wmma"), 64),
 ]
 TARGETS = {target.name: target for target, _ in _KNOWN}
 TENSOR_MEMORY_COLUMNS = 512

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from warptune.kernels.dtypes import torch_dtype
 from warptune.kernels.epilogue import StoringEpilogue
-from warptune.kernels.kernel import Choices, Cost, Kernel, Tolerance
+from warptune.kernels.implementations import Implementation, ImplementedKernel
+from warptune.kernels.kernel import Cost, Tolerance
 from warptune.kernels.matmul import (
     cdna,
     cdna_space,
@@ -28,50 +27,24 @@ from warptune.kernels.matmul.reference import finished
 from warptune.kernels.matmul.suites import SUITES
 from warptune.kernels.matmul.tensors import Tensors
 from warptune.kernels.parts.matrices import empty_matrix, filled_normally
-from warptune.records import Config, Device, Scalar
-
-
-class _Implementation(NamedTuple):
-    launch: Callable[[MatmulProblem, dict[str, Any], Tensors], None]
-    # Has `space`, `rejects` and `skips`.
-    configs: ModuleType
-    starts: Callable[[MatmulProblem, Device], list[Config]]
-
+from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
-_IMPLEMENTATIONS: dict[Scalar, _Implementation] = {
-    "gemv": _Implementation(gemv.launch, gemv_space, gemv_space.starts),
-    "hopper": _Implementation(hopper.launch, hopper_space, hopper_starts.starts),
-    "portable": _Implementation(portable.launch, portable_space, portable_space.starts),
+_IMPLEMENTATIONS: dict[Scalar, Implementation] = {
+    "gemv": Implementation(gemv.launch, gemv_space, gemv_space.starts),
+    "hopper": Implementation(hopper.launch, hopper_space, hopper_starts.starts),
+    "portable": Implementation(portable.launch, portable_space, portable_space.starts),
     # Never the default, as it has only been compiled.
-    "cdna": _Implementation(cdna.launch, cdna_space, cdna_space.starts),
+    "cdna": Implementation(cdna.launch, cdna_space, cdna_space.starts),
 }
 
 
-class Matmul(Kernel):
+class Matmul(ImplementedKernel):
     """Dense matrix product in any layout, with fused epilogues."""
 
     name = "matmul"
     Problem = MatmulProblem
-
-    def space(self, problem: MatmulProblem, device: Device) -> list[Choices]:
-        return [space for each in _IMPLEMENTATIONS.values() if (space := each.configs.space(device))]
-
-    def rejects(self, problem: MatmulProblem, config: Config, device: Device) -> str | None:
-        reason: str | None = _IMPLEMENTATIONS[config["implementation"]].configs.rejects(problem, config, device)
-        return reason
-
-    def skips(self, problem: MatmulProblem, config: Config, device: Device) -> bool:
-        return bool(_IMPLEMENTATIONS[config["implementation"]].configs.skips(problem, config, device))
-
-    def default(self, problem: MatmulProblem, device: Device) -> Config:
-        return self.starts(problem, device)[0]
-
-    def starts(self, problem: MatmulProblem, device: Device) -> list[Config]:
-        """Each implementation's best, then each one's second best, and so on."""
-        usable = [each for each in _IMPLEMENTATIONS.values() if each.configs.space(device)]
-        ranks = zip_longest(*(each.starts(problem, device) for each in usable))
-        return [config for rank in ranks for config in rank if config is not None]
+    implementations = _IMPLEMENTATIONS
 
     def inputs(self, problem: MatmulProblem, torch_device: torch.device) -> tuple[Any, ...]:
         """a, b, scale, bias, residual and the epilogue's extras. The product has unit variance, whatever k is."""
@@ -115,11 +88,11 @@ class Matmul(Kernel):
         return problem.fused.tolerance(problem, product) if problem.fused else product
 
     def launch(self, problem: MatmulProblem, config: Config, out: Any, *inputs: Any) -> None:
-        _IMPLEMENTATIONS[config["implementation"]].launch(problem, config, _tensors(out, inputs))
+        self.implementation(config).launch(problem, config, _tensors(out, inputs))
 
     def code(self, problem: MatmulProblem, config: Config) -> Sequence[object]:
         fused = (problem.fused.function, problem.gated) if problem.fused else ()
-        return _IMPLEMENTATIONS[config["implementation"]].launch, *fused
+        return *super().code(problem, config), *fused
 
     def baselines(self, problem: MatmulProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
         return vendor.baselines(problem, _tensors(None, inputs), self.output(problem, torch.device("meta")))
@@ -131,9 +104,6 @@ class Matmul(Kernel):
 
     def suites(self) -> dict[str, list[dict[str, Scalar]]]:
         return SUITES
-
-    def run_on_hardware(self, implementation: str, target: str) -> bool:
-        return target == "sm_90"
 
 
 def _tensors(out: Any, inputs: Sequence[Any]) -> Tensors:

@@ -10,6 +10,7 @@ from warptune.kernels.kernel import Exact
 from warptune.kernels.parts.matrices import VECTOR_BYTES
 from warptune.kernels.parts.sizes import LARGEST_SIZE
 from warptune.kernels.scaled.formats import FORMATS, Format
+from warptune.kernels.scaled.layouts import Layout
 
 MOST_EXPERTS = 1024
 
@@ -59,6 +60,13 @@ class Product(BaseModel, frozen=True, extra="forbid"):
     @property
     def b_transposed(self) -> bool:
         return self.layout == "nt"
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        """Of A's scales and of B's."""
+        experts = self.groups if self.grouped else 0
+        a = Layout(self.spec, self.m, self.k, weights=False, experts=experts, swizzled=self.swizzled)
+        return a, a._replace(rows=self.n, weights=True)
 
     def tma_obstacle(self) -> str | None:
         """Why TMA cannot load the operands, or None."""

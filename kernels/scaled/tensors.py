@@ -17,7 +17,8 @@ class Tensors(NamedTuple):
     """As `torch._scaled_mm` and `torch._grouped_mm` take them. What the problem does not have is None.
 
     `a` is [m, k] and `b` is [k, n], each with k halved for 4-bit values. In a grouped problem `b` and `scale_b` have
-    the experts as a first axis, and the experts' matrices follow each other in memory as rows do.
+    the experts as a first axis, and the experts' matrices follow each other in memory as rows do. There
+    a tensor scale has one element, or one for each expert. `layouts.py` has the scales' shapes.
     """
 
     out: torch.Tensor
