@@ -4,6 +4,7 @@ from warptune.kernels.dtypes import DType, torch_dtype
 from warptune.kernels.epilogue import Epilogue, StoringEpilogue
 from warptune.kernels.kernel import Cost, Exact, Kernel, Tolerance
 from warptune.kernels.launching import device_of
+from warptune.kernels.scaled.quantising import Quantised, dequantise, quantise
 from warptune.kernels.targets import Target, target_of
 
 __all__ = [
@@ -12,10 +13,13 @@ __all__ = [
     "Epilogue",
     "Exact",
     "Kernel",
+    "Quantised",
     "StoringEpilogue",
     "Target",
     "Tolerance",
+    "dequantise",
     "device_of",
+    "quantise",
     "target_of",
     "torch_dtype",
 ]

@@ -29,7 +29,7 @@ def e4m3(codes, REAL: tl.constexpr):
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16).to(tl.uint16, bitcast=True) << 4) & 0x87F0
         return _rebiased(tl.where((codes & 0x7F) == 0x7F, bits | 0x7F80, bits), 7, REAL)
     else:
-        return codes.to(REAL)
+        return codes.to(tl.float32).to(REAL)  # the direct conversion does not assemble for sm_89
 
 
 @triton.jit

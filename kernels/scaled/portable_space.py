@@ -59,7 +59,11 @@ def shared_bytes(problem: Product, config: dict[str, Any], target: Target) -> in
     """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
     spec, block_k, rows = problem.spec, config["block_k"], config["block_m"] + config["block_n"]
     scales = ceil_div(block_k, spec.block_k) * spec.scale.itemsize if spec.scale and spec.block_k else 0
-    stages = max(1, config["num_stages"] - 1) if target.backend == "hip" else config["num_stages"]
+    stages = config["num_stages"]
+    if target.name == "gfx950":  # newer Tritons copy straight into padded stages
+        stages *= 1.125
+    elif target.backend == "hip":  # one stage is in registers
+        stages = max(1, stages - 1)
     loop = stages * rows * (spec.row_bytes(block_k) + scales)
     if _decodes(problem, config, target):
         loop += rows * block_k * 2
