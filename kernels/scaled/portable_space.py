@@ -104,13 +104,14 @@ def _spills(problem: Product, config: dict[str, Any], target: Target) -> bool:
 
 
 def starts(problem: Product, device: Device) -> list[Config]:
-    """The largest tile that fits and still occupies most SMs."""
-    roomy = target_of(device).shared_bytes > 200_000 and problem.spec.scale is None
+    """The largest tile that fits and still occupies most SMs. The interpreter is quickest with the fewest programs."""
+    target = target_of(device)
+    roomy = target.shared_bytes > 200_000 and problem.spec.scale is None
     for height, width in [(128, 256)] * roomy + [(128, 128), (64, 128), (64, 64), (64, 32), (32, 32)]:
         block_m, block_n = min(height, covering_block(_usual_rows(problem))), min(width, covering_block(problem.n))
         config = _filled(problem, device, block_m, block_n)
         busy = most_tiles(problem, config) >= 0.7 * device.sm_count or width == 32
-        if busy and block_n <= 4 * block_m and rejects(problem, config, device) is None:
+        if (target.backend == "cpu" or (busy and block_n <= 4 * block_m)) and rejects(problem, config, device) is None:
             break
     return [config]
 

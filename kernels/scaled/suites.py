@@ -9,24 +9,25 @@ _PROJECTIONS = (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)
 _EXPERTS = (8, 14336, 4096), (128, 1536, 2048), (32, 4096, 7168)
 _MOE: list[Problem] = [{"experts": e, "m": m, "n": n, "k": k} for m in (256, 16384) for e, n, k in _EXPERTS]
 
-# In `selftest` every axis has a ragged edge. Every value of every parameter is tried on its first problem.
+# In `selftest` the edges are ragged. Its first problem is the smallest, as every value of every parameter runs on it.
 SCALED_SUITES: dict[str, list[Problem]] = {
     "llm": [{"m": m, "n": n, "k": k} for m in (64, 128, 4096) for n, k in _PROJECTIONS],
     "formats": [{"m": m, "n": 4096, "k": 7168, "format": name} for name in _SCALED_FORMATS for m in (16, 4096)],
     "selftest": [
-        {"m": 72, "n": 136, "k": 272},
-        {"m": 72, "n": 144, "k": 272, "format": "fp8_row", "bias": True, "layout": "nn"},
-        {"m": 136, "n": 72, "k": 272, "format": "mxfp8"},
-        {"m": 136, "n": 72, "k": 288, "format": "mxfp4", "swizzled": False},
-        {"m": 136, "n": 72, "k": 288, "format": "nvfp4", "out_dtype": "float32"},
+        {"m": 40, "n": 56, "k": 144},
+        {"m": 72, "n": 136, "k": 272, "out_dtype": "float16"},
+        {"m": 72, "n": 144, "k": 144, "format": "fp8_row", "bias": True, "layout": "nn"},
+        {"m": 136, "n": 72, "k": 144, "format": "mxfp8"},
+        {"m": 136, "n": 72, "k": 160, "format": "mxfp4", "swizzled": False},
+        {"m": 136, "n": 72, "k": 160, "format": "nvfp4", "out_dtype": "float32"},
     ],
 }
 GROUPED_SUITES: dict[str, list[Problem]] = {
     "moe": _MOE,
     "moe_fp8": [problem | {"format": "fp8_block"} for problem in _MOE],
     "selftest": [
-        {"experts": 3, "m": 72, "n": 72, "k": 136},
-        {"experts": 3, "m": 72, "n": 72, "k": 136, "format": "float16", "layout": "nn"},
-        *({"experts": 3, "m": 72, "n": 136, "k": 160, "format": name} for name in _SCALED_FORMATS),
+        {"experts": 2, "m": 40, "n": 56, "k": 56},
+        {"experts": 3, "m": 72, "n": 72, "k": 128, "format": "float16", "layout": "nn"},
+        *({"experts": 2, "m": 72, "n": 72, "k": 160, "format": name} for name in _SCALED_FORMATS),
     ],
 }

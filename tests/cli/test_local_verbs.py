@@ -88,7 +88,8 @@ def test_compile_needs_no_gpu(tmp_path, target, instruction):
 def test_selftest_verifies_built_in_kernels_and_the_users(tmp_path):
     report = Command(tmp_path, "--kernels", NOISY_KERNEL).json("selftest")
     assert report["passed"]
-    assert {("matmul", "ok"), ("noisy", "ok")} <= {(check["kernel"], check["status"]) for check in report["items"]}
+    checked = {(check["kernel"], check["status"]) for check in report["items"]}
+    assert {(name, "ok") for name in ("matmul", "scaled_matmul", "grouped_matmul", "noisy")} <= checked
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """What the scaled matmul's GPU tests run in processes of their own."""
 
 import torch
-
 from support.scaled_cases import grouped, registry
 from support.scaled_kernels import UNTOUCHED, routed_inputs
+
 from warptune.kernels.coverage import covering_configs
 from warptune.kernels.launching import gpu_device
 from warptune.kernels.scaled.decoding import bits_of
@@ -17,7 +17,8 @@ def replayed_configs(case, device):
     """Each implementation, whole and split: split-K keeps counters from one launch to the next."""
     space = case.space(device)
     whole = covering_configs(space, every_value=False)
-    return whole + [space.complete({"implementation": config["implementation"], "split_k": 2}) for config in whole]
+    splitting = [config["implementation"] for config in whole if "split_k" in config]
+    return whole + [space.complete({"implementation": name, "split_k": 2}) for name in splitting]
 
 
 def build(device, case, config):
