@@ -69,12 +69,13 @@ def main() -> None:
     options = parser.parse_args()
 
     outcomes = []
-    for outcome in (
-        *map(ours, ("--trials 4", "--seconds 3")),
-        peer("Inductor", "max-autotune"),
-        peer("triton.autotune", "72 configs"),
+    for contest, *arguments in (
+        (ours, "--trials 4"),
+        (ours, "--seconds 3"),
+        (peer, "Inductor", "max-autotune"),
+        (peer, "triton.autotune", "72 configs"),
     ):
-        outcomes.append(outcome)
+        outcomes.append(outcome := contest(*arguments))
         figures = statistics.geometric_mean(outcome.ratios), *outcome.ratios
         print(f"| {outcome.tuner}, {outcome.setting} | {outcome.seconds:.0f} s |", *(f"{x:.2f} |" for x in figures))
     if options.plot:

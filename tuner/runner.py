@@ -1,10 +1,12 @@
 """What the GPU's child serves: it holds one problem's tensors, and verifies and times configs on them."""
 
+import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+import triton
 
 from warptune.errors import InvalidInput
 from warptune.kernels.faults import kernel_code
@@ -27,6 +29,8 @@ _SAMPLING_US = 6_000
 
 class Runner:
     def __init__(self, registry: Registry, device: Device, gpu: int | None) -> None:
+        # A baseline's torch.compile would otherwise move this process to a cache that the builders do not fill.
+        os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
         self._registry, self._device = registry, device
         self._place = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         if gpu is not None:

@@ -1,17 +1,24 @@
 """Builds for a real target with no GPU, in children that can be killed."""
 
+import os
 from contextlib import closing
+from unittest import mock
 
 import psutil
 import pytest
 import torch
+import triton
 from support.server import still_alive, wait_until
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime.cache import triton_key
 
+from warptune.kernels.parts.writer import plain_axes
 from warptune.kernels.registry import Registry
 from warptune.kernels.targets import nominal_device
 from warptune.tuner.children import Failure
 from warptune.tuner.rig import Rig
+from warptune.tuner.runner import Runner
 from warptune.tuner.task import Task
 from warptune.tuner.tuning import tune
 
@@ -88,3 +95,13 @@ def test_dropped_builds_leave_builders_for_the_next_task(rig):
     assert sorted(builder.busy for builder in rig.builders) == [False, True]
     *trials, _ = tune(Task(kernel="tiny", problem={"n": 4}, trials=3), rig)
     assert [trial.status for trial in trials] == ["ok"] * 3
+
+
+def test_torch_compile_leaves_the_runner_with_the_builders_cache():
+    with mock.patch.dict(os.environ):
+        os.environ.pop("TRITON_CACHE_DIR", None)
+        builders_cache = triton.knobs.cache.dir
+        Runner(Registry(), nominal_device("sm_90"), None)
+        device = DeviceProperties("cuda", 0, 132, 90)
+        CachingAutotuner(plain_axes, {"device": device}, [triton.Config({})], None, [], False, None, inductor_meta={})
+        assert triton.knobs.cache.dir == builders_cache
