@@ -71,7 +71,7 @@ def _fill_with_codes(memory: torch.Tensor) -> float:
     if memory.dtype == torch.float4_e2m1fn_x2:
         bits_of(memory).random_(256)
         return _E2M1_DEVIATION
-    for piece in memory.view(-1).split(_DRAWN_AT_ONCE):
+    for piece in torch.split(memory.view(-1), _DRAWN_AT_ONCE):
         piece.copy_(filled_normally(torch.empty_like(piece, dtype=torch.float32), _E4M3_DEVIATION))
     return _E4M3_DEVIATION
 

@@ -8,6 +8,7 @@ _PROJECTIONS = (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)
 # As (experts, n, k).
 _EXPERTS = (8, 14336, 4096), (128, 1536, 2048), (32, 4096, 7168)
 _MOE: list[Problem] = [{"experts": e, "m": m, "n": n, "k": k} for m in (256, 16384) for e, n, k in _EXPERTS]
+_SMALL_SCALED: list[Problem] = [{"experts": 2, "m": 72, "n": 72, "k": 160, "format": name} for name in _SCALED_FORMATS]
 
 # In `selftest` the edges are ragged. Its first problem is the smallest, as every value of every parameter runs on it.
 SCALED_SUITES: dict[str, list[Problem]] = {
@@ -28,6 +29,6 @@ GROUPED_SUITES: dict[str, list[Problem]] = {
     "selftest": [
         {"experts": 2, "m": 40, "n": 56, "k": 56},
         {"experts": 3, "m": 72, "n": 72, "k": 128, "format": "float16", "layout": "nn"},
-        *({"experts": 2, "m": 72, "n": 72, "k": 160, "format": name} for name in _SCALED_FORMATS),
+        *_SMALL_SCALED,
     ],
 }

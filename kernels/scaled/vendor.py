@@ -58,10 +58,11 @@ def _microscaled_call(problem: Product, tensors: Tensors) -> dict[str, Call]:
         scale_a.append(tensors.tensor_scale_a.repeat(problem.groups))
         scale_b.append(tensors.tensor_scale_b)
     arguments = tensors.a, tensors.b, scale_a, recipe, scale_b, recipe, swizzle, swizzle, tensors.bias
-    multiply: Callable[..., object] = functional.scaled_grouped_mm if problem.grouped else functional.scaled_mm
-    routing = {"offs": tensors.offsets} if problem.grouped else {}
-    name = "torch._scaled_grouped_mm" if problem.grouped else "torch._scaled_mm"
-    return {name: partial(multiply, *arguments, output_dtype=problem.output_dtype, **routing)}
+    if problem.grouped:
+        grouped = functional.scaled_grouped_mm  # type: ignore[attr-defined]  # torch's stubs lack it
+        return {"torch._scaled_grouped_mm": partial(grouped, *arguments, tensors.offsets, problem.output_dtype)}
+    dense: Callable[..., object] = functional.scaled_mm
+    return {"torch._scaled_mm": partial(dense, *arguments, problem.output_dtype)}
 
 
 def _dequantising(problem: Product, tensors: Tensors) -> Call:
