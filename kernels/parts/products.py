@@ -77,14 +77,14 @@ def zero_total(left, PLAN: gl.constexpr):
 @gluon.jit
 def multiply(
     total, left, right, k_tile,
-    PART: gl.constexpr, SLAB: gl.constexpr, RIGHT_SLAB: gl.constexpr, FRESH: gl.constexpr, PLAN: gl.constexpr,
+    adds, PART: gl.constexpr, SLAB: gl.constexpr, RIGHT_SLAB: gl.constexpr, PLAN: gl.constexpr,
 ):  # fmt: skip
-    """Starts a product. A `FRESH` one does not read `total`."""
+    """Starts a product. It replaces `total` unless it `adds`."""
     x = _buffer(left, k_tile, PART % len(left.matrices), SLAB, PLAN.left)
     y = _buffer(right, k_tile, PART % len(right.matrices), RIGHT_SLAB, PLAN.right)
     rows_by_k = x.permute((1, 0)) if PLAN.left.transposed else x
     k_by_columns = y if PLAN.right.transposed else y.permute((1, 0))
-    return hopper.warpgroup_mma(rows_by_k, k_by_columns, total, use_acc=not FRESH, is_async=True)
+    return hopper.warpgroup_mma(rows_by_k, k_by_columns, total, use_acc=adds, is_async=True)
 
 
 @gluon.jit
@@ -110,7 +110,7 @@ def step(totals, stages, position, left, right, SLAB: gl.constexpr, FIRST: gl.co
     for offset in gl.static_range(PLAN.k_tiles):
         k_tile = stage * PLAN.k_tiles + offset
         totals = [
-            multiply(totals[part], left, right, k_tile, part, SLAB, 0, FIRST and offset == 0, PLAN)
+            multiply(totals[part], left, right, k_tile, not FIRST or offset > 0, part, SLAB, 0, PLAN)
             for part in (0, 1)[: len(totals)]
         ]
     if not (FIRST and PLAN.overlap):

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.parts.compat import tma_store
+from warptune.kernels.parts.writer import write_tile
 
 
 @gluon.jit
@@ -36,6 +37,15 @@ def put_staged(out, staging, values, top, left, CHUNK: gl.constexpr, WRITING: gl
         buffer.store(values)
     hopper.fence_async_shared()
     tma_store(out, [left, top] if WRITING.out.transposed else [top, left], buffer)
+
+
+@gluon.jit
+def write_rows(totals, place, out, edge, finishing, staging, WRITING: gl.constexpr, EDGE: gl.constexpr):
+    """`write_tile`, for rows that may end inside the output. TMA would not stop there, so `edge` takes those."""
+    if EDGE is None or place[0] + totals[0].shape[1 if WRITING.swapped else 0] <= place[2]:
+        write_tile(totals, place, out, finishing, staging, gluon_axes, put_staged, WRITING)
+    else:
+        write_tile(totals, place, edge, finishing, staging, gluon_axes, put_staged, EDGE)
 
 
 def swizzled_descriptor(

@@ -4,7 +4,7 @@ It serves plain Triton and Gluon alike. The two things that differ come in as fu
 of the tile's row numbers and a row of its column numbers, and `PUT` sends a chunk out by TMA.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
@@ -34,6 +34,10 @@ class Writing(Constants):
     splits: int
     chunks: int
     swapped: bool  # the accumulators hold the tile transposed
+
+    def through(self, out: Access) -> "Writing":
+        """The same, with another way to the output."""
+        return replace(self, out=out)
 
 
 @triton.jit

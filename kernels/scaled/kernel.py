@@ -8,7 +8,7 @@ import torch
 
 from warptune.kernels.implementations import Implementation, ImplementedKernel
 from warptune.kernels.kernel import Cost, Tolerance
-from warptune.kernels.scaled import portable, portable_space, reference, vendor
+from warptune.kernels.scaled import blackwell, blackwell_space, portable, portable_space, reference, vendor
 from warptune.kernels.scaled.inputs import random_inputs, uneven_offsets
 from warptune.kernels.scaled.problem import GroupedProblem, Product, ScaledProblem
 from warptune.kernels.scaled.suites import GROUPED_SUITES, SCALED_SUITES
@@ -18,6 +18,8 @@ from warptune.records import Config, Scalar
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     "portable": Implementation(portable.launch, portable_space, portable_space.starts),
+    # Never the default, as it has only been compiled.
+    "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),
 }
 
 # Hopper's fp8 matrix units keep about 14 bits while they sum 128 products.

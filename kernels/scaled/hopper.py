@@ -1,0 +1,70 @@
+"""The launcher of the scaled and grouped matmul for Hopper."""
+
+from functools import partial
+from typing import Any
+
+from warptune.kernels.launching import device_of
+from warptune.kernels.matmul.hopper_budget import programs_per_sm, registers_at_launch
+from warptune.kernels.parts.matrices import kernel_arguments
+from warptune.kernels.parts.products import Side
+from warptune.kernels.parts.staging import swizzled_descriptor
+from warptune.kernels.parts.tiles import Tiling
+from warptune.kernels.scaled.hopper_budget import TILE_BYTES, shape_of, shared_bytes
+from warptune.kernels.scaled.hopper_jit import Plan, hopper_scaled_matmul
+from warptune.kernels.scaled.hopper_scales_jit import Scales
+from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_arguments, routing_of, stacked_weights
+
+_describe = partial(swizzled_descriptor, TILE_BYTES)
+
+
+def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
+    (shape, pieces), swap = shape_of(problem, config), config["swap"]
+    block_k = TILE_BYTES // problem.spec.data.itemsize
+    a_rows, b_rows = (shape.columns, shape.rows) if swap else (shape.rows, shape.columns)
+    weights = stacked_weights(problem, tensors.b)
+    (a,), a_access = kernel_arguments([tensors.a], False, (a_rows, block_k), _describe)
+    (b,), b_access = kernel_arguments([weights], not problem.b_transposed, (b_rows, block_k), _describe)
+    if not (a_access.tma and b_access.tma) or a_access.transposed or b_access.transposed == problem.b_transposed:
+        raise ValueError("the operands are not aligned and laid out as the problem says, so TMA cannot load them")
+
+    chunk, by_tma = (shape.rows, shape.columns // config["store_chunks"]), config["store"] == "tma"
+    out, finishing, writing = output_arguments(
+        problem, config, tensors, chunk[::-1] if swap else chunk, _describe if by_tma else None,
+        writers=shape.slabs * pieces,
+    )  # fmt: skip
+    if by_tma and isinstance(out, tuple):
+        raise ValueError("the output is not aligned as the problem says, so TMA cannot store it")
+    (edge,), edge_access = kernel_arguments([tensors.out], False) if by_tma and problem.grouped else ((None,), None)
+    routing, lanes = routing_of(problem, tensors)
+    plan = Plan(
+        tiling=Tiling(config["block_m"], config["block_n"], block_k * config["k_tiles"], config["split_k"]),
+        left=Side(shape.rows, shape.slabs, swap and b_access.transposed),
+        right=Side(shape.columns, pieces, not swap and b_access.transposed),
+        stages=config["num_stages"],
+        k_tiles=config["k_tiles"],
+        overlap=int(config["overlap"]),
+        writing=writing,
+        edge_writing=writing.through(edge_access) if edge_access else None,
+        scaling="none" if problem.spec.scale is None else "block" if problem.spec.block_k else "row",
+        lanes=lanes,
+        registers=config["consumer_registers"],
+        store_buffers=shape.store_buffers,
+    )
+    programs = most_tiles(problem, config) * config["split_k"]
+    if config["persistent"]:
+        programs = min(programs, device_of(tensors.a).sm_count * programs_per_sm(config, shared_bytes(problem, config)))
+    sizes = problem.m, problem.n, problem.k, config["group_m"]
+    hopper_scaled_matmul[(programs,)](
+        a, b, out, edge, _scales(problem, tensors), routing, finishing, *sizes, plan,
+        num_warps=4, maxnreg=registers_at_launch(config),
+    )  # fmt: skip
+
+
+def _scales(problem: Product, tensors: Tensors) -> Scales | None:
+    if (a := tensors.scale_a) is None or (b := tensors.scale_b) is None:
+        return None
+    of_expert = b.stride(0) if problem.grouped else 0
+    if problem.spec.block_k:
+        return Scales(a, a.stride(0), a.stride(1), b, of_expert, b.stride(-1), b.stride(-2))
+    return Scales(a, a.stride(0), 0, b, of_expert, b.stride(-1), 0)
