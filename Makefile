@@ -3,7 +3,7 @@ PORT ?= 8000
 BIN := .venv/bin
 NEWEST_TRITON := .venv/newest-triton
 # Each of these is installed as warptune.NAME, and client/ as warptune itself.
-FOLDERS := cli db kernels service tuner web
+FOLDERS := cli db kernels runtime service tuner web
 
 .PHONY: install run test test-newest-triton lint constraints
 

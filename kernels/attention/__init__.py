@@ -1,0 +1,1 @@
+"""`attention`: the forward pass, for prefill and decode."""

@@ -1,0 +1,1 @@
+"""What runs inside a program: tuned ops, and a drop-in `autotune`."""
