@@ -1,0 +1,189 @@
+"""Where a program's results come from and go to: the service that `WARPTUNE_SERVER` names, else the local database.
+
+Neither may stop the program. One that fails or is slow costs one timeout and one warning, and is then left alone.
+"""
+
+import json
+import logging
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from warptune._verbs import all_pages
+from warptune.client import Client
+from warptune.errors import InvalidInput, NotFound, Unavailable, WarptuneError
+from warptune.kernels.lookup import standing
+from warptune.records import Problem, Result
+
+if TYPE_CHECKING:
+    from warptune.db.database import Database
+
+_Reply = TypeVar("_Reply")
+_USUAL_TIMEOUT_S = 2.0
+
+log = logging.getLogger("warptune.runtime")
+
+
+class Source(ABC):
+    name: str
+
+    def __init__(self) -> None:
+        self.is_down = False
+
+    def results(
+        self, kernel: str, device: str, problem: Problem | None = None, *, winners: bool = True
+    ) -> list[Result] | None:
+        """The newest first, or None if the source is down. `problem` is an opaque one, and must match whole."""
+        found = self._attempt(lambda: self._results(kernel, device, problem or {}, winners))
+        return found and [result for result in found if problem in (None, result.problem)]
+
+    def publish(self, result: Result) -> bool:
+        """Whether it is stored. Its problem is an opaque one. A refusal, such as of a read-only token, is logged."""
+
+        def stored() -> bool:
+            try:
+                self._publish(result)
+            except Unavailable:
+                raise
+            except WarptuneError as refusal:
+                log.warning("%s did not store the result for %s: %s", self.name, result.kernel, refusal)
+                return False
+            return True
+
+        return bool(self._attempt(stored))
+
+    def _attempt(self, work: Callable[[], _Reply]) -> _Reply | None:
+        if self.is_down:
+            return None
+        try:
+            return self._run(work)
+        except WarptuneError as error:
+            self.is_down = True
+            log.warning("warptune goes on without %s: %s", self.name, error)
+            return None
+
+    def _run(self, work: Callable[[], _Reply]) -> _Reply:
+        return _within_timeout(work)
+
+    @abstractmethod
+    def _results(self, kernel: str, device: str, problem: Problem, winners: bool) -> list[Result]: ...
+
+    @abstractmethod
+    def _publish(self, result: Result) -> None: ...
+
+
+class Service(Source):
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        # Work that nobody waits for any more may still finish, so the client's own timeout is the usual long one.
+        self.client = Client(url, retry_seconds=0)
+        self.name = "the service"
+
+    def _results(self, kernel: str, device: str, problem: Problem, winners: bool) -> list[Result]:
+        given = {name: value for name, value in problem.items() if value is not None}
+        try:
+            return list(self.client.results(kernel=kernel, device=device, problem=given, winners=winners))
+        except NotFound:  # It has never heard of the device or the kernel.
+            return []
+
+    def _publish(self, result: Result) -> None:
+        self.client.publish(result)
+
+
+class LocalDatabase(Source):
+    """`warptune.db` is imported late, as SQLAlchemy is slow to load."""
+
+    def __init__(self, url: str | None) -> None:
+        super().__init__()
+        self._url, self.name = url, "the local database"
+
+    @cached_property
+    def _file(self) -> Path | None:
+        from warptune.db.urls import resolve_url
+
+        url = resolve_url(self._url)
+        return Path(str(url.database)) if url.drivername == "sqlite" else None
+
+    @cached_property
+    def _database(self) -> "Database":
+        from warptune.db.database import Database
+
+        return Database(self._url)
+
+    def _run(self, work: Callable[[], _Reply]) -> _Reply:
+        return work() if self._file else _within_timeout(work)
+
+    def _results(self, kernel: str, device: str, problem: Problem, winners: bool) -> list[Result]:
+        if self._file and not self._file.exists():
+            return []
+        from warptune.db.paging import LARGEST_PAGE, Window
+        from warptune.db.results import FieldMatch, ResultFilter, list_results
+
+        wanted = ResultFilter(kernel, device, {name: [FieldMatch(value)] for name, value in problem.items()}, winners)
+        return list(all_pages(lambda cursor: list_results(self._database, wanted, Window.of(LARGEST_PAGE, cursor))))
+
+    def _publish(self, result: Result) -> None:
+        from warptune.db.problems import KeyedProblem
+        from warptune.db.recording import publish_results
+
+        key = json.dumps(result.problem, sort_keys=True, separators=(",", ":"))
+        publish_results(self._database, [(KeyedProblem(result.kernel, result.problem, key, key, {}), result)], standing)
+
+
+def source() -> Source:
+    return service() or local_database()
+
+
+def service() -> Service | None:
+    url = os.environ.get("WARPTUNE_SERVER")
+    return _service(url, os.getpid()) if url else None
+
+
+def local_database() -> LocalDatabase:
+    return _local_database(os.environ.get("WARPTUNE_DB"), os.getpid())
+
+
+# By process too: a forked child must not share its parent's connections.
+@lru_cache(maxsize=8)
+def _service(url: str, process: int) -> Service:
+    return Service(url)
+
+
+@lru_cache(maxsize=8)
+def _local_database(url: str | None, process: int) -> LocalDatabase:
+    return LocalDatabase(url)
+
+
+def timeout_s() -> float:
+    text = os.environ.get("WARPTUNE_TIMEOUT") or _USUAL_TIMEOUT_S
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < threading.TIMEOUT_MAX:
+        raise InvalidInput(f"WARPTUNE_TIMEOUT must be a positive number of seconds, not {text!r}", "WARPTUNE_TIMEOUT")
+    return seconds
+
+
+def _within_timeout(work: Callable[[], _Reply]) -> _Reply:
+    """A socket's timeout covers neither a name look-up nor a reply that trickles in, so a thread does the waiting."""
+    outcome: Future[_Reply] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    seconds = timeout_s()
+    threading.Thread(target=run, name="warptune source", daemon=True).start()
+    try:
+        return outcome.result(seconds)
+    except TimeoutError:
+        raise Unavailable(f"it gave no answer within {seconds:g} s (WARPTUNE_TIMEOUT)") from None
