@@ -7,6 +7,7 @@ from warptune.kernels.matmul.activations import BUILT_IN
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.schedule import GROUPS, SPLITS, usual_group, wastes_schedule
 from warptune.kernels.matmul.tensors import tile_count
+from warptune.kernels.parts.pipelining import stages_held
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.targets import Target, target_of
 from warptune.records import Config, Device, Scalar
@@ -59,7 +60,7 @@ def shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target)
     """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
     block_m, block_n, size = config["block_m"], config["block_n"], problem.element_bytes
     stage = (block_m + block_n * problem.parts) * config["block_k"] * size
-    stages = max(1, config["num_stages"] - 1) if target.backend == "hip" else config["num_stages"]
+    stages = stages_held(target, config["num_stages"])
     chunk = block_m * block_n // config["store_chunks"]
     writing = block_m * block_n * 4 if config["split_k"] > 1 else chunk * problem.output_dtype.itemsize
     if problem.residual or problem.stores_itself or problem.epilogue not in BUILT_IN:  # more tiles change layout

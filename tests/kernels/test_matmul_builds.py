@@ -74,6 +74,13 @@ def test_a_random_portable_config_takes_no_more_shared_memory_than_estimated(tar
     assert built(space, config).metadata.shared <= estimate, (space.problem, config)
 
 
+def test_the_estimate_covers_the_padded_stages_that_gfx950_copies_into():
+    space = space_of("gfx950")
+    tile = {"block_m": 64, "block_n": 64, "block_k": 32, "num_stages": 2, "persistent": False, "store_chunks": 1}
+    config = space.complete({"implementation": "portable", "split_k": 1} | tile)
+    assert built(space, config).metadata.shared <= portable_space.shared_bytes(space.problem, config, TARGETS["gfx950"])
+
+
 @pytest.mark.parametrize("implementation", ["portable", "hopper"])
 def test_no_descriptor_is_inside_a_tuple_argument(implementation):
     """Triton 3.6 compiles that, but cannot launch it."""
