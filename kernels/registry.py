@@ -14,6 +14,7 @@ from types import ModuleType
 from pydantic import BaseModel
 
 from warptune.errors import InvalidInput, NotFound, WarptuneError, unknown_name
+from warptune.kernels.attention.kernel import Attention
 from warptune.kernels.epilogue import REGISTERED, Epilogue, forget_unloaded
 from warptune.kernels.faults import summary
 from warptune.kernels.fingerprint import read_function_sources, read_sources
@@ -23,7 +24,7 @@ from warptune.kernels.problems import is_scalar_field
 from warptune.kernels.scaled.kernel import GroupedMatmul, ScaledMatmul
 
 ENTRY_POINT_GROUP = "warptune.kernels"
-_BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul)
+_BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul, Attention)
 
 
 class Registry:

@@ -1,0 +1,28 @@
+"""Named lists of attention problems."""
+
+from warptune.records import Problem, Scalar
+
+
+def _sized(batch: int, heads: int, kv_heads: int, q_len: int, kv_len: int, head_dim: int, **more: Scalar) -> Problem:
+    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "q_len": q_len, "kv_len": kv_len}
+    return {**sizes, "head_dim": head_dim, **more}
+
+
+_DECODE = [_sized(batch, 32, 8, 1, keys, 128) for batch, keys in [(1, 32768), (8, 8192), (32, 4096), (128, 1024)]]
+
+# In `selftest` the edges are ragged. Its first problem is the smallest, as every value of every parameter runs on it.
+SUITES: dict[str, list[Problem]] = {
+    "prefill": [
+        *(_sized(16384 // length, 32, 8, length, length, 128, causal=True) for length in (1024, 4096, 16384)),
+        _sized(4, 16, 16, 4096, 4096, 128),
+        _sized(4, 32, 32, 4096, 4096, 64),
+    ],
+    "decode": _DECODE,
+    "paged": [problem | {"page_size": size} for size in (16, 64) for problem in _DECODE],
+    "selftest": [
+        _sized(1, 1, 1, 13, 40, 64, causal=True),
+        _sized(1, 2, 1, 136, 200, 128, causal=True, window=72, layout="bshd", lse=True),
+        _sized(4, 1, 1, 40, 72, 192, v_head_dim=128, lengths=True, dtype="float16"),
+        _sized(2, 4, 1, 1, 136, 80, lengths=True, page_size=16),
+    ],
+}

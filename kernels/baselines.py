@@ -1,0 +1,16 @@
+"""Which of PyTorch's calls take a problem."""
+
+from collections.abc import Callable, Mapping
+
+
+def accepted(calls: Mapping[str, Callable[[], object]]) -> dict[str, Callable[[], object]]:
+    """PyTorch's rules for sizes and cards change with each release, so it is asked."""
+    return {name: call for name, call in calls.items() if _runs(call)}
+
+
+def _runs(call: Callable[[], object]) -> bool:
+    try:
+        call()
+    except (RuntimeError, ValueError):
+        return False
+    return True
