@@ -1,7 +1,8 @@
 """What `tune`, `bench` and `wait` share: choosing problems, queueing a job for each device, and seeing them end."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -47,14 +48,21 @@ def chosen_problems(
 
 
 def run_jobs(
-    out: Output, backend: Backend, submit: Callable[..., Job], devices: list[str] | None, detach: bool
+    out: Output,
+    backend: Backend,
+    submits: Sequence[Callable[..., Job]],
+    devices: list[str] | None,
+    detach: bool,
+    beside: Mapping[str, object] | None = None,
 ) -> list[Job]:
-    """One job for each device. If one is refused, or at Ctrl-C, all are cancelled."""
+    """One job for each of `submits` and each device. If one is refused, or at Ctrl-C, all are cancelled.
+
+    With `beside`, the JSON document is that, with the jobs added.
+    """
     names: list[str | None] = [*{device_key(name): name for name in devices or ()}.values()] or [None]
-    as_list = len(devices or ()) > 1
     jobs: list[Job] = []
     try:
-        for name in names:
+        for name, submit in itertools.product(names, submits):
             jobs.append(submit(device=name))
         if not detach:
             jobs = follow(jobs, backend.job)
@@ -66,12 +74,15 @@ def run_jobs(
         for job in jobs:
             tell(f"Job {job.id} is stored, and `warptune wait {job.id}` follows it again.")
         raise
+    if beside is not None:
+        out.document({**beside, "jobs": jobs})
+    else:
+        out.document(jobs if len(devices or ()) > 1 else jobs[0])
     if detach:
-        out.document(jobs if as_list else jobs[0])
         for job in jobs:
             out.line(job_heading(job), f". `warptune wait {job.id}` follows it.")
     else:
-        conclude(out, backend, jobs, as_list)
+        conclude(out, backend, jobs)
     return jobs
 
 
@@ -85,9 +96,8 @@ def _cancel(backend: Backend, job: Job) -> None:
         tell(f"Job {job.id} could not be cancelled; try `warptune cancel {job.id}`.")
 
 
-def conclude(out: Output, backend: Backend, jobs: Sequence[Job], as_list: bool = False) -> None:
-    """Prints jobs that have ended, and raises unless all succeeded."""
-    out.document(jobs if as_list else jobs[0])
+def conclude(out: Output, backend: Backend, jobs: Sequence[Job]) -> None:
+    """Shows jobs that have ended, and raises unless all succeeded."""
     for job in () if out.as_json else jobs:
         if job is not jobs[0]:
             out.line()

@@ -50,7 +50,7 @@ def bench(
         chosen_problems(backend, kernel, sweep, suite, problems) as chosen,
     ):
         submit = partial(backend.bench, kernel, chosen, configs=given, seed=seed, trial_timeout_s=trial_timeout)
-        jobs = run_jobs(out, backend, submit, devices, detach)
+        jobs = run_jobs(out, backend, [submit], devices, detach)
     if fail_below is not None:
         _check_ratios(out, jobs, fail_below)
 

@@ -1,22 +1,41 @@
 """`warptune tune`"""
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from warptune._arguments import parse_assignments, parse_config, parse_sweep
 from warptune.cli import _options as options
-from warptune.cli._backend import connect
+from warptune.cli._backend import Backend, connect
+from warptune.cli._model import ModelOptions
 from warptune.cli._output import Output
 from warptune.cli._submit import chosen_problems, run_jobs
+from warptune.errors import InvalidInput
+from warptune.records import Job, Problem
 
 
 def tune(
-    kernel: options.KernelName,
+    kernel: Annotated[
+        str | None, Argument(metavar="[KERNEL]", help="One of `warptune kernels`. With --model: only its layers.")
+    ] = None,
     fields: options.SweptFields = None,
     suite: options.Suite = None,
     problems: options.ProblemFile = None,
+    model: Annotated[
+        Path | None, Option(metavar="CONFIG", help="A Hugging Face config.json, or its folder: tune its layers.")
+    ] = None,
+    tp: Annotated[int | None, Option(metavar="N", min=1, help="The model's tensor-parallel GPUs. Default: 1.")] = None,
+    ep: Annotated[int | None, Option(metavar="N", min=1, help="The model's expert-parallel GPUs. Default: 1.")] = None,
+    tokens: Annotated[
+        str | None, Option(metavar="N,...", help="The tokens in each of the model's steps. Default: 1,16,128,2048.")
+    ] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", min=1, help="The keys that a decoding sequence has. Default: 2048.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List what would be tuned, and what is skipped.")] = False,
     devices: options.Devices = None,
     trials: Annotated[int | None, Option(metavar="N", help="At most so many trials for each problem.")] = None,
     seconds: Annotated[
@@ -37,13 +56,43 @@ def tune(
     kernels: options.KernelSources = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Find and store the fastest correct configs."""
+    """Find and store the fastest correct configs, for a kernel's problems or for a whole model."""
+    if kernel and "=" in kernel:
+        raise InvalidInput(f"name the kernel before its fields, as in `warptune tune matmul {kernel}`", "kernel")
     out, sweep, restriction = Output(as_json), parse_sweep(fields), parse_assignments(only)
     given = [parse_config(config) for config in configs or ()]
-    with (
-        connect(server, db, kernels, workers=True) as backend,
-        chosen_problems(backend, kernel, sweep, suite, problems) as chosen,
-    ):
-        submit = partial(backend.tune, kernel, chosen, only=restriction, configs=given, seed=seed)
-        submit = partial(submit, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout, sampler=sampler)
-        run_jobs(out, backend, submit, devices, detach)
+    if model is None:
+        _refuse("needs --model", tp=tp, ep=ep, tokens=tokens, context=context, dry_run=dry_run)
+    else:
+        _refuse("cannot go with --model", suite=suite, problems=problems)
+    if kernel is None and model is None:
+        raise InvalidInput("say what to tune: a KERNEL of `warptune kernels`, or --model config.json", "kernel")
+
+    def submit(backend: Backend, name: str, chosen: list[Problem]) -> Callable[..., Job]:
+        search = partial(backend.tune, name, chosen, only=restriction, configs=given, seed=seed, sampler=sampler)
+        return partial(search, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout)
+
+    if model is None:
+        with (
+            connect(server, db, kernels, workers=True) as backend,
+            chosen_problems(backend, str(kernel), sweep, suite, problems) as chosen,
+        ):
+            run_jobs(out, backend, [submit(backend, str(kernel), chosen)], devices, detach)
+        return
+    plan = ModelOptions(model, tp, ep, tokens, context).plan(kernel, sweep)
+    plan.show(out)
+    if dry_run:
+        out.document(plan.document() | {"jobs": []})
+        return
+    if not plan.problems:
+        raise InvalidInput("no layer of this model can be tuned; --dry-run gives the reasons", "model")
+    out.line()
+    with connect(server, db, kernels, workers=True) as backend:
+        submits = [submit(backend, name, chosen) for name, chosen in plan.problems.items()]
+        run_jobs(out, backend, submits, devices, detach, beside=plan.document())
+
+
+def _refuse(reason: str, **values: object) -> None:
+    for name, value in values.items():
+        if value is not None and value is not False:
+            raise InvalidInput(f"--{name.replace('_', '-')} {reason}", name)

@@ -35,6 +35,7 @@ def wait(
                 f"Job {job_id} is not cancelled. `warptune wait {job_id}` goes on, `warptune cancel {job_id}` ends it."
             )
             raise
+        out.document(ended[0])
         conclude(out, backend, ended)
 
 

@@ -1,0 +1,108 @@
+"""The blocks that decoder layers are made of, cut for one GPU as Megatron cuts them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from warptune.errors import InvalidInput
+from warptune.kernels.models.config import Fields
+from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Parallelism
+from warptune.kernels.models.schemes import Scheme
+
+
+class Blocks:
+    """Each method takes `at`, the path of a decoder layer in the checkpoint, by which its quantisation is found."""
+
+    def __init__(self, config: Fields, parallelism: Parallelism) -> None:
+        self._config, self._parallelism, self._scheme = config, parallelism, Scheme(config)
+        self._hidden = config.size("hidden_size")
+
+    def attention(self, at: str, qkv_bias: bool, out_bias: bool, window: int) -> Iterator[Layer]:
+        config, tp = self._config, self._parallelism.tp
+        all_heads, heads = config.size("num_attention_heads"), self._share("num_attention_heads")
+        all_kv_heads = config.size("num_key_value_heads", all_heads)
+        # With more GPUs than key heads, each holds a copy of one.
+        kv_heads = 1 if tp % all_kv_heads == 0 else _divided("num_key_value_heads", all_kv_heads, tp, f"--tp {tp}")
+        width = config.size("head_dim", self._hidden // all_heads)
+        parts = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
+        yield from self._fused(at, Linear(name="self_attn.qkv_proj", n=0, k=self._hidden, bias=qkv_bias), parts)
+        yield Attention(
+            name="self_attn", heads=heads, kv_heads=kv_heads, head_dim=width, v_head_dim=width, window=window
+        )
+        yield self._back_to_hidden(at, "self_attn.o_proj", heads * width, out_bias)
+
+    def latent_attention(self, at: str, bias: bool) -> Iterator[Layer]:
+        config, heads = self._config, self._share("num_attention_heads")
+        plain, rotary, values = map(config.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+        q_rank, rank, width = config.size("q_lora_rank", 0, least=0), config.size("kv_lora_rank"), plain + rotary
+        # Every GPU holds the whole of the projections to the latent spaces.
+        parts = ({"q_a_proj": q_rank} if q_rank else {}) | {"kv_a_proj_with_mqa": rank + rotary}
+        yield from self._fused(at, Linear(name="self_attn.fused_qkv_a_proj", n=0, k=self._hidden, bias=bias), parts)
+        queries = "self_attn.q_b_proj" if q_rank else "self_attn.q_proj"
+        yield self._quantised(at, Linear(name=queries, n=heads * width, k=q_rank or self._hidden))
+        # Decoding absorbs this weight into the queries and the output.
+        yield self._quantised(at, Linear(name="self_attn.kv_b_proj", n=heads * (plain + values), k=rank, rows="prompt"))
+        latent = rank + rotary, rank
+        yield Attention(name="self_attn", heads=heads, kv_heads=heads, head_dim=width, v_head_dim=values, latent=latent)
+        yield self._back_to_hidden(at, "self_attn.o_proj", heads * values, bias)
+
+    def mlp(self, at: str, name: str, size_field: str, times: int = 1, residual: bool = True) -> Iterator[Layer]:
+        config, size = self._config, self._share(size_field, times)
+        bias, gate = config.get("mlp_bias", False), config.get("hidden_act", "silu")
+        fused = Linear(name=f"{name}.gate_up_proj", n=0, k=self._hidden, bias=bias, gate=gate)
+        yield from self._fused(at, fused, {"gate_proj": size, "up_proj": size})
+        yield self._back_to_hidden(at, f"{name}.down_proj", size, bias, residual)
+
+    def experts(self, at: str, name: str, count_field: str, size_field: str, gate: str) -> Iterator[Layer]:
+        """`gate` is what the checkpoint calls an expert's gate projection."""
+        config, split = self._config, self._parallelism
+        total, top_k = config.size(count_field), config.size("num_experts_per_tok")
+        if top_k > total:
+            raise config.error(f"num_experts_per_tok is {top_k}, but there are only {total} experts")
+        yield self.router(f"{name}.gate", total)
+        yield Experts(
+            name=f"{name}.experts",
+            experts=_divided(count_field, total, split.ep, f"--ep {split.ep}"),
+            all_experts=total,
+            top_k=top_k,
+            hidden=self._hidden,
+            intermediate=_divided(size_field, config.size(size_field), split.expert_tp, f"--tp {split.tp}"),
+            quantisation=self._scheme.of(f"{at}.{name}.experts.0.{gate}"),
+        )
+
+    def router(self, name: str, n: int) -> Linear:
+        """Engines neither cut nor quantise one."""
+        return Linear(name=name, n=n, k=self._hidden)
+
+    def head(self) -> Linear:
+        n = -(-self._config.size("vocab_size") // self._parallelism.tp)
+        return Linear(name="lm_head", n=n, k=self._hidden, quantisation=self._scheme.of("lm_head"), rows="last")
+
+    def _fused(self, at: str, whole: Linear, parts: Mapping[str, int]) -> list[Linear]:
+        """Projections of one input are one matmul, unless they are quantised differently."""
+        parent = whole.name.rpartition(".")[0]
+        each = [
+            self._quantised(at, replace(whole, name=f"{parent}.{name}", n=n, gate=None)) for name, n in parts.items()
+        ]
+        if len(each) == 1 or len({part.quantisation for part in each}) > 1:
+            return each
+        return [replace(whole, n=sum(parts.values()), quantisation=each[0].quantisation)]
+
+    def _back_to_hidden(self, at: str, name: str, k: int, bias: bool, residual: bool = True) -> Linear:
+        """Across GPUs the products are summed first, so the bias and the residual cannot be fused."""
+        alone = self._parallelism.tp == 1
+        return self._quantised(
+            at, Linear(name=name, n=self._hidden, k=k, bias=bias and alone, residual=residual and alone)
+        )
+
+    def _quantised(self, at: str, linear: Linear) -> Linear:
+        return replace(linear, quantisation=self._scheme.of(f"{at}.{linear.name}"))
+
+    def _share(self, field: str, times: int = 1) -> int:
+        tp = self._parallelism.tp
+        return _divided(field, times * self._config.size(field), tp, f"--tp {tp}")
+
+
+def _divided(field: str, size: int, parts: int, option: str) -> int:
+    if size % parts:
+        raise InvalidInput(f"{option} does not fit this model: its {field}, {size}, cannot be cut in {parts}", "model")
+    return size // parts

@@ -1,0 +1,124 @@
+"""The problems that a model's layers pose to the built-in kernels, as a caller of the tuned ops would pose them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ValidationError
+
+from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Model
+from warptune.kernels.models.quantisation import Quantisation
+from warptune.kernels.problems import essential_fields
+from warptune.kernels.scaled.problem import GroupedProblem, ScaledProblem
+from warptune.records import Problem
+
+# A step with more tokens than this is taken for one prompt, and any other for one new token of each sequence.
+MOST_SEQUENCES = 256
+
+_SCHEMAS: dict[str, type[BaseModel]] = {
+    "matmul": MatmulProblem,
+    "scaled_matmul": ScaledProblem,
+    "grouped_matmul": GroupedProblem,
+    "attention": AttentionProblem,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The tokens in each step that the model will take, and how many keys a decoding sequence already has."""
+
+    tokens: tuple[int, ...] = (1, 16, 128, 2048)
+    context: int = 2048
+
+    @property
+    def batches(self) -> list[int]:
+        return [tokens for tokens in self.tokens if tokens <= MOST_SEQUENCES]
+
+    @property
+    def prompts(self) -> list[int]:
+        return [tokens for tokens in self.tokens if tokens > MOST_SEQUENCES]
+
+    def routed_rows(self, model: Model, layer: Experts) -> list[int]:
+        """For each step, the rows that even routing sends to this GPU's experts."""
+        split = model.parallelism
+        return [-(-tokens * split.copies * layer.top_k // split.ep) for tokens in self.tokens]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One operation of the model: its kernel and problems, or the reason why it is skipped."""
+
+    layer: str
+    count: int
+    kernel: str | None = None
+    problems: list[Problem] = field(default_factory=list)
+    skipped: str | None = None
+
+
+def problems_of(model: Model, workload: Workload) -> list[Entry]:
+    entries: list[Entry] = []
+    for layer in model.layers:
+        if isinstance(layer, Linear):
+            entries.append(_linear(model, layer, workload))
+        elif isinstance(layer, Experts):
+            entries += _experts(model, layer, workload)
+        elif isinstance(layer, Attention):
+            entries += _attention(model, layer, workload)
+    return entries
+
+
+def _linear(model: Model, layer: Linear, workload: Workload) -> Entry:
+    last = workload.batches + [1] * len(workload.prompts)
+    rows = {"all": workload.tokens, "last": last, "prompt": workload.prompts}[layer.rows]
+    shape: Problem = {"n": layer.n, "k": layer.k, "bias": layer.bias}
+    if layer.quantisation is None:
+        epilogue = "swiglu" if layer.gate in ("silu", "swish") else "none"
+        kernel, options = "matmul", dict[str, str | bool](dtype=model.dtype, epilogue=epilogue, residual=layer.residual)
+    elif layer.quantisation.format:
+        kernel, options = "scaled_matmul", {"format": layer.quantisation.format, "out_dtype": model.dtype}
+    else:
+        return _unsupported(layer, layer.quantisation)
+    return _entry(layer.name, layer, kernel, [{"m": m, **shape, **options} for m in rows])
+
+
+def _experts(model: Model, layer: Experts, workload: Workload) -> Iterator[Entry]:
+    if layer.quantisation and not layer.quantisation.format:
+        yield _unsupported(layer, layer.quantisation)
+        return
+    shared: Problem = {"experts": layer.experts, "out_dtype": model.dtype}
+    shared["format"] = layer.quantisation.format if layer.quantisation else model.dtype
+    shapes = {"gate_up_proj": (2 * layer.intermediate, layer.hidden), "down_proj": (layer.hidden, layer.intermediate)}
+    for name, (n, k) in shapes.items():
+        problems = [{"m": m, "n": n, "k": k, **shared} for m in workload.routed_rows(model, layer)]
+        yield _entry(f"{layer.name}.{name}", layer, "grouped_matmul", problems)
+
+
+def _attention(model: Model, layer: Attention, workload: Workload) -> Iterator[Entry]:
+    shared: Problem = {name: getattr(layer, name) for name in ("heads", "kv_heads", "head_dim", "v_head_dim", "window")}
+    shared["dtype"] = model.dtype
+    # A prompt's tensors are views of the projection's output. A cache keeps each head's keys together.
+    prompt: Problem = shared | {"batch": 1, "causal": True, "layout": "bshd"}
+    prefill = [prompt | {"q_len": tokens, "kv_len": tokens} for tokens in workload.prompts]
+    yield _entry(f"{layer.name} (prefill)", layer, "attention", prefill)
+    if layer.latent:
+        shared |= {"kv_heads": 1, "head_dim": layer.latent[0], "v_head_dim": layer.latent[1]}
+    decode = [shared | {"batch": batch, "q_len": 1, "kv_len": workload.context} for batch in workload.batches]
+    yield _entry(f"{layer.name} (decode)", layer, "attention", decode)
+
+
+def _unsupported(layer: Layer, quantisation: Quantisation) -> Entry:
+    return Entry(layer.name, layer.count, skipped=f"no kernel multiplies {quantisation}")
+
+
+def _entry(name: str, layer: Layer, kernel: str, problems: list[Problem]) -> Entry:
+    if not problems:
+        reason = f"no count in --tokens is such a step: up to {MOST_SEQUENCES} tokens decode, and more are a prompt"
+        return Entry(name, layer.count, skipped=reason)
+    try:
+        distinct = dict.fromkeys(_SCHEMAS[kernel].model_validate(problem) for problem in problems)
+    except ValidationError as error:
+        first = error.errors()[0]
+        subject = f"{first['loc'][0]}={first['input']}" if first["loc"] else "it"
+        return Entry(name, layer.count, skipped=f"{kernel} cannot take {subject}: {first['msg']}")
+    return Entry(name, layer.count, kernel, [essential_fields(problem) for problem in distinct])
