@@ -20,6 +20,7 @@ from warptune.cli.kernels import kernels
 from warptune.cli.launch import launch
 from warptune.cli.prune import prune
 from warptune.cli.replay import replay
+from warptune.cli.run import run
 from warptune.cli.selftest import selftest
 from warptune.cli.serve import serve
 from warptune.cli.tune import tune
@@ -37,6 +38,7 @@ for verb in (serve, tune, bench, best, jobs, wait, cancel, devices, kernels, lau
     app.command()(verb)
 app.command("import")(import_results)
 app.command("compile")(compile_kernel)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 
 
 def _print_version(wanted: bool) -> None:

@@ -99,7 +99,8 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
         result, place = arrival.result, arrival.place
         # A problem's tasks run one after another, so the last is the newest, whatever its worker's clock says.
         is_just_tuned = arrival.task_id is not None
-        if result.eligible and (is_just_tuned or place not in holders or standing(result) > holders[place]):
+        displaces = place in holders and not yields_to_holder(result) and standing(result) > holders[place]
+        if result.eligible and (is_just_tuned or place not in holders or displaces):
             holders[place] = standing(result)
             crowned[place] = {
                 **dict(zip(_PLACE, place, strict=True)),
@@ -113,6 +114,11 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
         changes = {name: crown.excluded[name] for name in ("result_id", "problem", "config", "source", "measured_at")}
         connection.execute(crown.on_conflict_do_update(index_elements=_PLACE, set_=changes), list(crowned.values()))
     add_to_tallies(connection, "results", Counter(arrival.result.source for arrival in arrivals))
+
+
+def yields_to_holder(result: Result) -> bool:
+    """`autotune` publishes after a miss, so a holder is a process that missed with it, and already runs its config."""
+    return result.source == "published" and result.provenance.fingerprint.startswith("autotune-")
 
 
 def add_to_tallies(connection: Connection, subject: str, counts: Counter[Any]) -> None:

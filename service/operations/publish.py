@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from warptune.db.columns import now
 from warptune.db.database import Database
 from warptune.db.problems import KeyedProblem
-from warptune.db.recording import publish_results
+from warptune.db.recording import publish_results, yields_to_holder
 from warptune.db.winners import known_devices, winners_of_all
 from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, Device, Published, Result, Source, device_key
@@ -44,6 +44,8 @@ def publish_all(
         winners = winners_of_all(database, [(problem, result.device) for problem, result in passed.values()])
         for place, (result, is_new), rivals in zip(passed, stored, winners, strict=True):
             serving, note = verdict(catalog, devices[device_key(result.device)], result, rivals)
+            if not serving and result.eligible and yields_to_holder(result):
+                note = "the first result that autotune published stands: only an import replaces it"
             outcomes[place] = Published(result=result, stored=is_new, serving=serving, note=note)
     return [outcomes[place] for place in range(len(given))]
 

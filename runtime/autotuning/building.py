@@ -1,0 +1,58 @@
+"""Builds candidates on all cores.
+
+A process with a CUDA context cannot fork, and a fresh one could not import the caller's kernel, so threads do it.
+Only Triton's front end holds the GIL: its passes, LLVM and ptxas do not.
+"""
+
+import contextvars
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from typing import Any
+
+import triton
+
+from warptune.runtime.autotuning.call import UNFIT, Call
+
+_MOST_THREADS = 32
+
+
+def build_all(call: Call, configs: Sequence[Any]) -> None:
+    """Only a head start: a config that fails here fails again at its launch, where its hooks see the error."""
+    # Triton allows a context one AsyncCompileMode, and the caller may have its own.
+    contextvars.Context().run(_build_all, call, configs)
+
+
+def _build_all(call: Call, configs: Sequence[Any]) -> None:
+    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "warptune build")
+    pending: dict[Future[Any], Any] = {}
+    with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+        try:
+            for config in configs:
+                with suppress(Exception):
+                    build = call.build(config)
+                    if future := getattr(build, "future", None):
+                        pending[future] = build
+            # The first load compiles a launcher in C, which need not wait for the other builds.
+            for future in as_completed(pending):
+                with suppress(Exception):
+                    _load(pending[future].result())
+        finally:
+            for future in pending:  # after Ctrl-C
+                future.cancel()
+
+
+def fits(call: Call, config: Any) -> bool:
+    """Whether it builds and loads. One with a hook is taken on trust, as the hook may change the caller's tensors."""
+    try:
+        if not config.pre_hook:
+            _load(call.build(config))
+    except UNFIT:
+        return False
+    return True
+
+
+def _load(binary: Any) -> None:
+    if binary is not None:
+        binary.run  # noqa: B018  Reading it loads the binary, and checks its needs against the GPU.

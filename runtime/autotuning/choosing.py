@@ -1,0 +1,119 @@
+"""Finds the config for a key that this process has not seen."""
+
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from triton import knobs
+
+from warptune.kernels.launching import gpu_device
+from warptune.kernels.targets import INTERPRETER_DEVICE
+from warptune.runtime._sources import log
+from warptune.runtime.autotuning.building import fits
+from warptune.runtime.autotuning.call import Call
+from warptune.runtime.autotuning.contest import hold_contest
+from warptune.runtime.autotuning.naming import Nameless, kernel_name
+from warptune.runtime.autotuning.sharing import Place
+
+# Threads that tuned together would spoil each other's times, and share `tuner.nargs`.
+_one_at_a_time = threading.RLock()
+
+
+def choose(call: Call, key: tuple[Any, ...]) -> Any:
+    # After a graph break Dynamo traces whatever runs. It is slow to import, and cannot be at work unless it was.
+    untraced = torch.compiler.disable(_choose) if "torch._dynamo" in sys.modules else _choose  # type: ignore[no-untyped-call]
+    tuner = call.tuner
+    with _one_at_a_time:
+        if key in tuner.cache:
+            return tuner.cache[key]
+        tuner.nargs = call.positional
+        try:
+            return untraced(call, key)
+        finally:
+            tuner.nargs = None
+
+
+def _choose(call: Call, key: tuple[Any, ...]) -> Any:
+    configs = list(call.tuner.prune_configs(call.kwargs)) or call.tuner.configs[:1]
+    if conflicts := call.kwargs.keys() & {name for config in configs for name in config.kwargs}:
+        raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set them already.")
+    if call.kwargs.get("warmup") or any(t.untyped_storage().device.type == "meta" for t in call.tensors.values()):
+        return configs[0]  # Nothing will run.
+    on_gpu = not knobs.runtime.interpret
+    capturing = on_gpu and torch.cuda.is_current_stream_capturing()
+    if len(configs) == 1 and not call.reference:
+        config = configs[0]
+    else:
+        place = _place(call, configs, on_gpu)
+        if (config := _stored(call, place)) is not None:
+            _report(call, key, f"found {config}")
+        elif capturing:
+            return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
+        else:
+            config = _tune(call, key, configs, place, on_gpu)
+    call.tuner.cache[key] = config
+    # Triton does this after tuning. A first call must do the same whoever tuned, but a graph must not replay it.
+    if not capturing:
+        call.tuner.pre_hook(call.for_hooks(config), reset_only=True)
+    return config
+
+
+def _place(call: Call, configs: Sequence[Any], on_gpu: bool) -> Place | None:
+    try:
+        return Place(call, configs, gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE)
+    except Nameless as reason:
+        _warn_once(f"{kernel_name(call)} is tuned in each process: {reason}")
+        return None
+
+
+def _stored(call: Call, place: Place | None) -> Any:
+    config = place and place.winner()
+    # Arguments outside the key can change what a config needs.
+    return config if config is not None and fits(call, config) else None
+
+
+def _tune(call: Call, key: tuple[Any, ...], configs: Sequence[Any], place: Place | None, on_gpu: bool) -> Any:
+    started, name = time.monotonic(), kernel_name(call)
+    try:
+        outcome = hold_contest(call, configs, on_gpu)
+    except torch.OutOfMemoryError:
+        if call.reference:
+            raise
+        return _untuned(call, configs, "the GPU has no room for copies of its arguments")
+    passed, wrong, doubt = outcome.verdict
+    config = outcome.ranked[0].config
+    if wrong:
+        log.warning(
+            "%s: dropped %d of %d configs for their outputs. With %s: %s", name, len(wrong), len(configs), *wrong[0]
+        )
+    if doubt:
+        log.warning("%s: its configs disagree with no majority (%s). The fastest is used, and not stored", name, doubt)
+    elif place:
+        place.publish(outcome)
+        if (shared := place.winner()) is not None and shared in passed:
+            config = shared
+    call.tuner.bench_time = seconds = time.monotonic() - started
+    call.tuner.configs_timings = {timed.config: [timed.time_us / 1e3] * 3 for timed in outcome.ranked}
+    _report(call, key, f"timed {len(passed)} of {len(configs)} configs in {seconds:.2f} s, and chose {config}")
+    return config
+
+
+def _untuned(call: Call, configs: Sequence[Any], why: str) -> Any:
+    _warn_once(f"{kernel_name(call)} runs untuned, with its first config that fits: {why}")
+    return next((config for config in configs if fits(call, config)), configs[0])
+
+
+def _report(call: Call, key: tuple[Any, ...], what: str) -> None:
+    line = f"{kernel_name(call)} {key}: {what}"
+    log.info("%s", line)
+    if knobs.autotuning.print:
+        print(f"warptune: {line}", flush=True)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

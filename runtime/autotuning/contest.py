@@ -1,0 +1,76 @@
+"""Builds, checks and times a call's candidates, and leaves its tensors as they were."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from warptune.errors import WarptuneError
+from warptune.kernels.faults import summary
+from warptune.runtime.autotuning.building import build_all
+from warptune.runtime.autotuning.call import UNFIT, Call
+from warptune.runtime.autotuning.judges import ByConsensus, ByReference, Verdict
+from warptune.runtime.autotuning.snapshot import Snapshot
+from warptune.runtime.autotuning.timing import Timed, rank
+
+_CUDA_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
+
+
+class Outcome(NamedTuple):
+    ranked: list[Timed]
+    method: str
+    verdict: Verdict
+    unfit: list[tuple[Any, str]]
+
+
+def hold_contest(call: Call, configs: Sequence[Any], on_gpu: bool) -> Outcome:
+    if on_gpu:
+        torch.cuda.synchronize()  # Restoring must not undo what another stream had yet to write.
+    with torch.no_grad(), _stack_given_back() if on_gpu and not torch.version.hip else nullcontext():
+        snapshot = Snapshot(call.tensors)
+        try:
+            verdict, unfit = _try_all(call, configs, snapshot)
+            return Outcome(*rank(call, verdict.passed, snapshot, on_gpu), verdict, unfit)
+        finally:
+            snapshot.restore()
+
+
+def _try_all(call: Call, configs: Sequence[Any], snapshot: Snapshot) -> tuple[Verdict, list[tuple[Any, str]]]:
+    judge = ByReference(call, snapshot) if call.reference else ByConsensus(call)
+    build_all(call, configs)
+    snapshot.restore()
+
+    def inspect(config: Any) -> None:
+        judge.inspect(config, snapshot.changed())
+
+    unfit = []
+    for config in configs:
+        try:
+            call.launch(config, partial(inspect, config))
+        except UNFIT as error:
+            unfit.append((config, summary(error)))
+            if len(unfit) == len(configs):
+                raise
+        snapshot.restore()
+    verdict = judge.verdict()
+    if not verdict.passed:
+        config, mismatch = verdict.wrong[0]
+        name = call.tuner.base_fn.__name__
+        raise WarptuneError(f"no config of {name} agrees with its reference. With {config}: {mismatch}")
+    return verdict, unfit
+
+
+@contextmanager
+def _stack_given_back() -> Iterator[None]:
+    """CUDA grows every thread's stack for a candidate that spills, by gigabytes in all, and never shrinks it."""
+    cuda, before, after = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), ctypes.c_size_t()
+    cuda.cuCtxGetLimit(ctypes.byref(before), _CUDA_STACK_SIZE)
+    try:
+        yield
+    finally:
+        cuda.cuCtxGetLimit(ctypes.byref(after), _CUDA_STACK_SIZE)
+        if 0 < before.value < after.value:
+            cuda.cuCtxSetLimit(_CUDA_STACK_SIZE, before)

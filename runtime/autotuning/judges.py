@@ -1,0 +1,111 @@
+"""Which candidates are right: by the caller's reference, or else by agreeing with each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from warptune.errors import InvalidInput, unknown_name
+from warptune.runtime.autotuning.agreement import Agreement
+from warptune.runtime.autotuning.call import Call
+from warptune.runtime.autotuning.snapshot import Piece, Snapshot
+
+_MOST_KEPT_OUTPUTS = 4
+
+
+class Verdict(NamedTuple):
+    passed: list[Any]
+    wrong: list[tuple[Any, str]]
+    doubt: str | None = None  # Why `passed` cannot be called verified.
+
+
+class ByReference:
+    def __init__(self, call: Call, snapshot: Snapshot) -> None:
+        self._call, self._agreement = call, Agreement(call)
+        self._verdict = Verdict([], [])
+        for name in call.tuner.reset_to_zero:
+            if name in call.tensors:
+                call.tensors[name].zero_()
+        self._expected = _checked(call, call.reference and call.reference(dict(call.arguments)))
+        snapshot.restore()
+
+    def inspect(self, config: Any, changed: list[Piece]) -> None:
+        for name, expected in self._expected.items():
+            if mismatch := self._agreement.mismatch(name, self._call.tensors[name], expected):
+                self._verdict.wrong.append((config, mismatch))
+                return
+        self._verdict.passed.append(config)
+
+    def verdict(self) -> Verdict:
+        return self._verdict
+
+
+def _checked(call: Call, outputs: object) -> dict[str, torch.Tensor]:
+    if not isinstance(outputs, Mapping) or not outputs:
+        found = "an empty one" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
+        raise InvalidInput(f"reference must return a dict of tensors by argument name, not {found}", "reference")
+    for name, expected in outputs.items():
+        if name not in call.tensors:
+            raise InvalidInput(f"reference: {unknown_name('tensor argument', name, call.tensors)}", "reference")
+        if not isinstance(expected, torch.Tensor) or expected.shape != call.tensors[name].shape:
+            shape = tuple(call.tensors[name].shape)
+            raise InvalidInput(f"reference must give {name} as a tensor of shape {shape}", "reference")
+    # It may have returned an argument, or a view of one.
+    return {name: expected.clone() for name, expected in outputs.items()}
+
+
+@dataclass
+class _Camp:
+    """Configs that agree with the first of them."""
+
+    configs: list[Any]
+    written: dict[Piece, torch.Tensor] | None
+    differences: dict[int, str] = field(default_factory=dict)  # from each earlier camp, by its place
+
+
+class ByConsensus:
+    def __init__(self, call: Call) -> None:
+        self._agreement = Agreement(call)
+        self._camps: list[_Camp] = []
+
+    def inspect(self, config: Any, changed: list[Piece]) -> None:
+        differences = {}
+        for place, camp in enumerate(self._camps):
+            if camp.written is not None:
+                if (mismatch := self._mismatch(camp.written, changed)) is None:
+                    camp.configs.append(config)
+                    return
+                differences[place] = mismatch
+        kept = [camp for camp in self._camps if camp.written is not None]
+        if len(kept) == _MOST_KEPT_OUTPUTS:
+            min(kept, key=lambda camp: len(camp.configs)).written = None
+        self._camps.append(_Camp([config], {piece: piece.live.clone() for piece in changed}, differences))
+
+    def verdict(self) -> Verdict:
+        most = max((len(camp.configs) for camp in self._camps), default=0)
+        largest = [place for place, camp in enumerate(self._camps) if len(camp.configs) == most]
+        passed = [config for place in largest for config in self._camps[place].configs]
+        wrong = [
+            (config, self._difference(place, largest[0]))
+            for place, camp in enumerate(self._camps)
+            if place not in largest
+            for config in camp.configs
+        ]
+        return Verdict(passed, wrong, self._difference(*largest[:2]) if len(largest) > 1 else None)
+
+    def _difference(self, one: int, other: int) -> str:
+        return self._camps[max(one, other)].differences.get(min(one, other), "the outputs differ")
+
+    def _mismatch(self, written: dict[Piece, torch.Tensor], changed: list[Piece]) -> str | None:
+        for piece in dict.fromkeys([*written, *changed]):
+            theirs = written.get(piece, piece.saved)
+            if torch.equal(piece.live, theirs):
+                continue
+            # What neither wrote may be uninitialised, and must not set the scale.
+            touched = (piece.live != piece.saved).logical_or_(theirs != piece.saved)
+            out, expected = piece.live[touched].view(piece.dtype), theirs[touched].view(piece.dtype)
+            if mismatch := self._agreement.mismatch(piece.name, out, expected):
+                # The element's place among those written would mislead.
+                return mismatch.partition(". The worst")[0].replace("are wrong", "differ")
+        return None

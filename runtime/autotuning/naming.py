@@ -1,0 +1,80 @@
+"""The names under which a call's winner is stored. They must be the same in every process."""
+
+import enum
+import hashlib
+import json
+import math
+import numbers
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import triton.language as tl
+
+from warptune.kernels.fingerprint import _digest
+from warptune.kernels.kernel import Kernel
+from warptune.records import Config, Problem, Scalar
+from warptune.runtime.autotuning.call import Call
+
+# The number is the version of all that this file writes. The database knows the decorator's results by the word.
+_FORMAT = "autotune-1"
+
+
+class Nameless(Exception):
+    """A value that another process could not recognise."""
+
+
+def kernel_name(call: Call) -> str:
+    function = call.tuner.base_fn
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):  # A script goes by the name that importing it would give.
+        main = sys.modules.get(module)
+        spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
+        module = spec.name if spec else Path(file).stem if file else "__main__"
+    return f"triton:{module}.{function.__name__}"
+
+
+def problem_of(call: Call) -> Problem:
+    """Triton's key, with a name for each part."""
+    named = call.arguments
+    keys = {name: _scalar(name, named[name]) for name in call.tuner.keys if name in named}
+    typed = {name: value for name, value in (named | call.tensors).items() if hasattr(value, "dtype")}
+    return keys | {f"{name}:dtype": str(value.dtype).removeprefix("torch.") for name, value in typed.items()}
+
+
+def record_of(config: Any) -> Config:
+    hook = {"pre_hook": getattr(config.pre_hook, "__name__", type(config.pre_hook).__name__)} if config.pre_hook else {}
+    return {name: _scalar(name, value) for name, value in config.all_kwargs().items()} | hook
+
+
+def fingerprint_of(call: Call, candidates: Sequence[Config]) -> str:
+    """A winner stands for one kernel's code, one field of candidates and one way to check them."""
+    jitted = call.tuner.fn
+    while jitted.fn is not call.tuner.base_fn:
+        jitted = jitted.fn
+    code = _digest(cast(Kernel, None), (jitted,))
+    # A reference need not be hashable, or a plain function.
+    reference = call.reference and _digest.__wrapped__(cast(Kernel, None), (call.reference,))
+    field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
+    text = json.dumps([code, field, reference, call.tolerance])
+    return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _scalar(name: str, value: Any) -> Scalar:
+    if isinstance(value, tl.constexpr | enum.Enum):
+        return _scalar(name, value.value)
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, torch.dtype | tl.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, tuple | list):
+        return json.dumps([_scalar(name, item) for item in value], separators=(",", ":"))
+    if hasattr(value, "arg_names") and hasattr(value, "fn"):  # a jitted function
+        return f"{value.fn.__name__}:{_digest(cast(Kernel, None), (value,))}"
+    raise Nameless(f"{name} is a {type(value).__name__}, which has no stored form")

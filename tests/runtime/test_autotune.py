@@ -1,0 +1,85 @@
+"""The decorator. A process either interprets or compiles, so the cases of `support/autotuned.py` run in a child."""
+
+import ast
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from support.command import Command
+
+ROOT = Path(__file__).parents[2]
+CASES = ROOT / "tests/support/autotuned.py"
+# A case is a function with no parameters and no decorator.
+NAMES = [
+    node.name
+    for node in ast.parse(CASES.read_text()).body
+    if isinstance(node, ast.FunctionDef) and not ast.unparse(node.args) and not node.decorator_list
+]
+ANYWHERE = [name for name in NAMES if not name.startswith("gpu_")]
+
+
+def python(folder, **env):
+    return Command(folder, program=[sys.executable], env={"WARPTUNE_DB": f"sqlite:///{folder}/a.db", **env})
+
+
+@pytest.fixture(scope="module")
+def interpreted(tmp_path_factory):
+    return json.loads(python(tmp_path_factory.mktemp("cases"), TRITON_INTERPRET="1")(CASES, *ANYWHERE).stdout)
+
+
+@pytest.fixture(scope="module")
+def on_gpu(tmp_path_factory):
+    return json.loads(python(tmp_path_factory.mktemp("cases"))(CASES, *NAMES).stdout)
+
+
+@pytest.mark.parametrize("case", ANYWHERE)
+def test_in_the_interpreter(interpreted, case):
+    assert interpreted[case] is None, interpreted[case]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", NAMES)
+def test_on_a_gpu(on_gpu, case):
+    assert on_gpu[case] is None, on_gpu[case]
+
+
+def test_the_example_tunes(tmp_path):
+    run = python(tmp_path, TRITON_INTERPRET="1", TRITON_PRINT_AUTOTUNING="1")
+    printed = run(ROOT / "examples/autotune_softmax.py").stdout
+    assert "triton:autotune_softmax.softmax_in_place" in printed
+    assert "timed 6 of 6 configs" in printed
+
+
+BUILD = """
+import os, threading, torch, triton
+from support.autotuned import PRODUCTS, autotune, product
+from warptune.kernels.targets import TARGETS
+from warptune.runtime.autotuning.building import build_all
+from warptune.runtime.autotuning.call import Call
+from warptune.tuner.building import _StandInDriver
+
+triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_90"]))
+os.sched_getaffinity = lambda process: {0, 1}
+# A build can end only while another is under way.
+pair, builders = threading.Barrier(2), []
+triton.knobs.compilation.listener = lambda **build: builders.append(pair.wait(60))
+x = torch.empty(64, 64, dtype=torch.float16)
+small = [PRODUCTS[0], PRODUCTS[3], PRODUCTS[4]]
+call = Call(autotune(small, key=[])(product), (x, x, x, 64), {"grid": (1,), "warmup": False})
+with triton.AsyncCompileMode(None):
+    build_all(call, small)
+assert sorted(builders) == [0, 1]
+assert all("mma" in call.build(config).asm["ptx"] for config in small[::2])
+assert len(builders) == 2
+try:
+    call.build(PRODUCTS[3])
+except triton.compiler.errors.CompileTimeAssertionFailure:
+    print("refused again")
+"""
+
+
+@pytest.mark.compiles
+def test_candidates_build_at_the_same_time_and_a_failure_stops_no_other(tmp_path):
+    program = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\n{BUILD}"
+    assert python(tmp_path)("-c", program).stdout == "refused again\n"
