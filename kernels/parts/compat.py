@@ -18,6 +18,7 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 HAS_CTA_PAIRS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 allocate_cluster_barriers: Any = getattr(blackwell.mbarrier, "allocate_mbarrier", None)
 _registers_by_parts: Any = getattr(blackwell, "get_tmem_reg_layout", None)
+_REINTERPRETS_WHOLE = gl.constexpr(hasattr(blackwell.tensor_memory_descriptor, "reinterpret"))
 
 
 @gluon.constexpr_function
@@ -26,3 +27,15 @@ def tensor_memory_registers(held, warps):
     if _registers_by_parts is None:
         return held.get_reg_layout(num_warps=warps)
     return _registers_by_parts(held.element_ty, held.shape, held.layout, warps)
+
+
+@gluon.jit
+def narrower_view(held, DTYPE: gl.constexpr):
+    """The first half of a float32 matrix in tensor memory, as a packed 16-bit matrix of the same shape."""
+    ROWS: gl.constexpr = held.shape[0]
+    COLUMNS: gl.constexpr = held.shape[1]
+    layout: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, COLUMNS), 1)
+    if _REINTERPRETS_WHOLE:
+        return held.reinterpret(DTYPE, [ROWS, 2 * COLUMNS], layout).slice(0, COLUMNS)
+    else:
+        return held.slice(0, COLUMNS // 2)._reinterpret(DTYPE, [ROWS, COLUMNS], layout)

@@ -56,6 +56,12 @@ def read_columns(accumulator, FIRST: gl.constexpr, COUNT: gl.constexpr):
 
 
 @gluon.jit
+def write_columns(held, FIRST: gl.constexpr, values):
+    columns = held.slice(FIRST, values.shape[1])
+    columns.store(gl.convert_layout(values, tensor_memory_registers(columns.type, gl.num_warps()), assert_trivial=True))
+
+
+@gluon.jit
 def zeros_like_columns(accumulator, COUNT: gl.constexpr):
     columns = accumulator.slice(0, COUNT)
     return gl.zeros([columns.shape[0], COUNT], gl.float32, tensor_memory_registers(columns.type, gl.num_warps()))

@@ -1,0 +1,84 @@
+"""The Blackwell attention's configs: which exist, which are legal, which are worth a trial, and which come first."""
+
+from itertools import product
+from typing import Any
+
+from warptune.kernels.attention.blackwell_budget import (
+    SLAB_ROWS,
+    shared_bytes,
+    tensor_memory_columns,
+    tile_count,
+    total_columns,
+)
+from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.kernel import Choices
+from warptune.kernels.parts.sizes import next_power_of_two
+from warptune.kernels.targets import TENSOR_MEMORY_COLUMNS, target_of
+from warptune.records import Config, Device
+
+_WIDEST_PRODUCT = 256
+_MOST_DECODED_QUERIES = 16
+
+
+def space(device: Device) -> Choices | None:
+    if "tcgen05" not in target_of(device).features:
+        return None
+    return {
+        "implementation": ["blackwell"],
+        "block_m": [128, 256],
+        "block_n": [64, 128],
+        "num_stages": [2, 3, 4],
+        "q_stages": [1, 2],
+        "score_stages": [1, 2],
+        "chunk_columns": [16, 32, 64, 128],
+        "lazy_rescale": [False, True],
+        "order": ["paired", "longest_first"],
+        "band": [1, 8, 32, 128],
+    }
+
+
+def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
+    if problem.page_size:
+        return "it does not read a paged cache"
+    if total_columns(problem) > _WIDEST_PRODUCT:
+        return f"a product has at most {_WIDEST_PRODUCT} columns, and V has {problem.v_head_dim}"
+    if config["chunk_columns"] > config["block_n"]:
+        return "a chunk is wider than a block of scores"
+    if (needed := tensor_memory_columns(problem, config)) > TENSOR_MEMORY_COLUMNS:
+        return f"it needs {needed:,} columns of tensor memory, and {device.target} has {TENSOR_MEMORY_COLUMNS}"
+    if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
+        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    if tile_count(problem, config) >= 2**30:
+        return "the tiles are too many to count in 32 bits"
+    return None
+
+
+def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
+    return bool(
+        problem.q_len <= _MOST_DECODED_QUERIES  # decode needs a group's heads in one tile, and the keys split
+        or config["block_m"] >= problem.q_len + SLAB_ROWS
+        or config["block_n"] > max(64, next_power_of_two(problem.kv_len))
+        # The matrix unit and the softmax would only take turns.
+        or (config["block_m"] == SLAB_ROWS and config["score_stages"] == 1)
+        or (config["order"] == "paired" and (config["band"] > 1 or not problem.causal))
+        or (config["q_stages"] > 1 and tile_count(problem, config) <= device.sm_count)
+    )
+
+
+def starts(problem: AttentionProblem, device: Device) -> list[Config]:
+    """For each tile, the deepest rings that fit. Two slabs come first if that leaves a tile for every SM."""
+    heights = (256, 128) if tile_count(problem, {"block_m": 256}) >= device.sm_count else (128, 256)
+    filled = (_filled(problem, device, block_m, block_n) for block_n in (128, 64) for block_m in heights)
+    return [config for config in filled if config]
+
+
+def _filled(problem: AttentionProblem, device: Device, block_m: int, block_n: int) -> Config | None:
+    tile = {"implementation": "blackwell", "block_m": block_m, "block_n": block_n}
+    paired = problem.causal and not problem.window and tile_count(problem, tile) > device.sm_count
+    order = {"order": "paired", "band": 1} if paired else {"order": "longest_first", "band": 8}
+    for score_stages, q_stages, stages in product((2, 1), (2, 1), (4, 3, 2)):
+        rings = {"num_stages": stages, "q_stages": q_stages, "score_stages": score_stages}
+        config: dict[str, Any] = {**tile, **rings, "chunk_columns": 32, "lazy_rescale": True, **order}
+        if not rejects(problem, config, device) and not skips(problem, config, device):
+            return config
+    return None
