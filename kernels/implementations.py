@@ -15,6 +15,8 @@ class Implementation(NamedTuple):
     # Has `space(device)`, which is empty where it cannot run, `rejects` and `skips`.
     configs: ModuleType
     starts: Callable[[Any, Device], list[Config]]
+    # The targets on whose hardware it has been verified. For any other it has only been compiled.
+    ran_on: tuple[str, ...] = ()
 
 
 class ImplementedKernel(Kernel):
@@ -47,4 +49,4 @@ class ImplementedKernel(Kernel):
         return (self.implementation(config).launch,)
 
     def run_on_hardware(self, implementation: str, target: str) -> bool:
-        return target == "sm_90"
+        return target in self.implementations[implementation].ran_on

@@ -7,10 +7,9 @@ from warptune.kernels.matmul.hopper_space import on_cache_lines, rejects, skips
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.schedule import usual_group
 from warptune.kernels.matmul.tensors import tile_count
-from warptune.kernels.parts.sizes import ceil_div, covering_block
+from warptune.kernels.parts.estimate import rough_cycles
+from warptune.kernels.parts.sizes import covering_block
 from warptune.records import Config, Device
-
-_SM_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 64, 2000
 
 
 def starts(problem: MatmulProblem, device: Device) -> list[Config]:
@@ -112,12 +111,6 @@ def _filled(
 
 
 def _rough_cycles(problem: MatmulProblem, config: dict[str, Any], device: Device) -> float:
-    """Waves of tiles, each bound by the matrix units or by what one SM can load, and all by memory."""
-    block_m, block_n, splits = config["block_m"], config["block_n"] * problem.parts, config["split_k"]
-    waves = ceil_div(tile_count(problem, config) * splits, device.sm_count)
-    loading = (block_m + block_n) * problem.element_bytes / _SM_BYTES_PER_CYCLE
-    per_k = max(block_m * block_n / 2048, loading) + loading / 4
-    summing = 3000 + block_m * block_n * splits / 4 if splits > 1 else 0
-    reading = (problem.m + problem.n) * problem.k * problem.element_bytes / _MEMORY_BYTES_PER_CYCLE
-    writing = 0 if config["take_turns"] and problem.m > block_m else 1000
-    return float(max(waves * per_k * problem.k / splits, reading) + waves * (summing + writing))
+    tile, depth = (config["block_m"], config["block_n"] * problem.parts), problem.k * problem.element_bytes
+    pauses, read = not config["take_turns"] or problem.m <= tile[0], (problem.m + problem.n) * depth
+    return rough_cycles(tile, tile_count(problem, config), config["split_k"], depth, read, device.sm_count, pauses)

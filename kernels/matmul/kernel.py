@@ -31,9 +31,9 @@ from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
-    "gemv": Implementation(gemv.launch, gemv_space, gemv_space.starts),
-    "hopper": Implementation(hopper.launch, hopper_space, hopper_starts.starts),
-    "portable": Implementation(portable.launch, portable_space, portable_space.starts),
+    "gemv": Implementation(gemv.launch, gemv_space, gemv_space.starts, ran_on=("sm_90",)),
+    "hopper": Implementation(hopper.launch, hopper_space, hopper_starts.starts, ran_on=("sm_90",)),
+    "portable": Implementation(portable.launch, portable_space, portable_space.starts, ran_on=("sm_90",)),
     # Never the default, as it has only been compiled.
     "cdna": Implementation(cdna.launch, cdna_space, cdna_space.starts),
 }

@@ -97,6 +97,12 @@ def settled(totals, PENDING: gl.constexpr):
 
 
 @gluon.jit
+def done_here(values):
+    """The same float32 values. LLVM would otherwise put their arithmetic off, past the next wait or product."""
+    return gl.inline_asm_elementwise("", "=r,0", [values], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def first_step(stages, position, left, right, SLAB: gl.constexpr, PLAN: gl.constexpr):
     unread = hopper.warpgroup_mma_init(zero_total(left, PLAN))
     totals = (unread, unread) if len(left.matrices) * len(right.matrices) == 2 else (unread,)

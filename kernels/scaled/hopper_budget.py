@@ -7,7 +7,7 @@ from warptune.kernels.scaled.problem import Product
 
 TILE_BYTES = 128  # of each row of a K tile: the widest swizzle, and one block of FP8
 _WIDEST_PIECE = 128  # one block of B's scales; a piece's product also needs registers beside the totals
-_BOOKKEEPING_BYTES = 256
+_BOOKKEEPING_BYTES = 640
 _STAGE_BYTES = 64  # barriers and notes
 
 

@@ -102,8 +102,7 @@ def _add_jobs(
     product = hopper.warpgroup_mma_wait(0 if LAST else PLAN.overlap, deps=[running])
     if LAST:
         ring.release(stages, position)
-    total = totals[PIECE] + (product if buffers is None else product * factors)
-    total = gl.inline_asm_elementwise("", "=r,0", [total], gl.float32, is_pure=False, pack=1)  # nor may LLVM delay it
+    total = products.done_here(totals[PIECE] + (product if buffers is None else product * factors))
     totals = [total if piece == PIECE else totals[piece] for piece in (0, 1)[: len(totals)]]
     if not LAST:
         if not PLAN.overlap:

@@ -8,7 +8,17 @@ import torch
 
 from warptune.kernels.implementations import Implementation, ImplementedKernel
 from warptune.kernels.kernel import Cost, Tolerance
-from warptune.kernels.scaled import blackwell, blackwell_space, portable, portable_space, reference, vendor
+from warptune.kernels.scaled import (
+    blackwell,
+    blackwell_space,
+    hopper,
+    hopper_space,
+    hopper_starts,
+    portable,
+    portable_space,
+    reference,
+    vendor,
+)
 from warptune.kernels.scaled.inputs import random_inputs, uneven_offsets
 from warptune.kernels.scaled.problem import GroupedProblem, Product, ScaledProblem
 from warptune.kernels.scaled.suites import GROUPED_SUITES, SCALED_SUITES
@@ -18,7 +28,8 @@ from warptune.records import Config, Scalar
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     "portable": Implementation(portable.launch, portable_space, portable_space.starts),
-    # Never the default, as it has only been compiled.
+    # Never the default, as they have only been compiled.
+    "hopper": Implementation(hopper.launch, hopper_space, hopper_starts.starts),
     "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),
 }
 

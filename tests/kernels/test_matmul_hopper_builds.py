@@ -2,19 +2,15 @@
 
 import random
 import re
-from pathlib import Path
 
 import pytest
-import triton
-from support.matmul_builds import built, drawn, matmul, serialises_products, space_of
+from support.matmul_builds import PINNED, built, drawn, matmul, serialises_products, space_of
 
 from warptune.kernels.matmul import hopper_budget
 from warptune.kernels.space import config_key
 from warptune.tuner.resources import assembly_of, resources_of
 
 pytestmark = pytest.mark.compiles
-# Each Triton brings its own register allocator, so spills are ruled out only for the one that the figures come from.
-PINNED = f"triton=={triton.__version__}" in (Path(__file__).parents[2] / "constraints.txt").read_text().split()
 BASE = {
     "implementation": "hopper",
     "block_m": 64,

@@ -1,13 +1,11 @@
 """The Blackwell kernel, compiled only: its instructions, its barriers, its budgets, and where it finds its scales."""
 
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
-from support.matmul_builds import built
+from support.matmul_builds import PINNED, built
 from torch.nn.functional import pad
 
 from warptune.kernels.parts import compat
@@ -20,7 +18,6 @@ from warptune.kernels.targets import nominal_device
 from warptune.tuner.resources import assembly_of, resources_of
 
 pytestmark = pytest.mark.compiles
-PINNED = f"triton=={triton.__version__}" in (Path(__file__).parents[2] / "constraints.txt").read_text().split()
 needs_pairs = pytest.mark.skipif(not compat.HAS_CTA_PAIRS, reason="this Triton has no CTA pairs")
 BASE = {
     "implementation": "blackwell",

@@ -13,6 +13,8 @@ from warptune.kernels.space import Space
 from warptune.kernels.targets import nominal_device
 from warptune.tuner.building import dry_run
 
+# Each Triton brings its own register allocator, so spills are ruled out only for the one that the figures come from.
+PINNED = f"triton=={triton.__version__}" in (Path(__file__).parents[2] / "constraints.txt").read_text().split()
 LARGE = {"m": 4096, "n": 4096, "k": 4096}
 
 

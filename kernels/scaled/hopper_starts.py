@@ -1,0 +1,78 @@
+"""The Hopper configs of the scaled and grouped matmul that a search tries first."""
+
+from itertools import product
+from typing import Any
+
+from warptune.kernels.parts.estimate import rough_cycles
+from warptune.kernels.parts.sizes import ceil_div, covering_block
+from warptune.kernels.scaled.hopper_space import rejects, skips, steps_of
+from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.tensors import most_tiles
+from warptune.records import Config, Device
+
+# block_m, block_n, consumers and swap.
+_TILES = [
+    (128, 256, 2, False),
+    (192, 128, 3, False),
+    (128, 192, 3, True),
+    (128, 128, 2, False),
+    (64, 256, 2, True),
+    (64, 192, 3, True),
+    (64, 128, 2, True),
+    (64, 128, 1, False),
+    (128, 64, 2, False),
+    (64, 64, 1, False),
+    (64, 32, 1, False),
+    *((rows, 64 * consumers, consumers, True) for rows in (32, 16) for consumers in (1, 2)),
+]
+
+
+def starts(problem: Product, device: Device) -> list[Config]:
+    """A sound config for each shape of tile, the most promising first."""
+    configs = [c for tile, splits in product(_TILES, (1, 2, 4, 8)) if (c := _filled(problem, device, *tile, splits))]
+    # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
+    covering = covering_block(_usual_height(problem))
+    return sorted(configs, key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
+
+
+def _usual_height(problem: Product) -> int:
+    """The rows of a busy expert."""
+    return min(problem.m, ceil_div(2 * problem.m, problem.groups))
+
+
+def _filled(
+    problem: Product, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
+) -> Config | None:
+    """With the deepest ring that fits, or None if this shape is illegal or wasteful."""
+    rows, height = block_m + block_n, _usual_height(problem)
+    config: dict[str, Any] = {
+        "implementation": "hopper",
+        "block_m": block_m,
+        "block_n": block_n,
+        "k_tiles": 1,
+        "swap": swap,
+        "consumers": consumers,
+        "consumer_registers": 160 if consumers == 3 else 232,
+        "group_m": 16 if height > 7 * block_m else 4 if height > block_m else 1,
+        "split_k": splits,
+        "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
+    }
+    if steps_of(problem, config) >= 8:
+        config["k_tiles"] = 1 if rows > 160 else 2 if rows > 96 else 4
+    config["overlap"] = problem.spec.scale is None or config["k_tiles"] > 1
+    config["persistent"] = most_tiles(problem, config) * splits > device.sm_count
+    for stages, chunks in product((8, 6, 5, 4, 3), (1, 2)):
+        filled = config | {"num_stages": stages, "store_chunks": chunks}
+        if not rejects(problem, filled, device) and not skips(problem, filled, device):
+            return filled
+    return None
+
+
+def _rough_cycles(problem: Product, config: dict[str, Any], device: Device) -> float:
+    block_m, block_n, busy = config["block_m"], config["block_n"], min(problem.groups, problem.m)
+    # An expert's last tile is half full on average.
+    tile_rows = max(busy, problem.m // block_m + busy // 2) if problem.grouped else ceil_div(problem.m, block_m)
+    tiles, depth = tile_rows * ceil_div(problem.n, block_n), problem.spec.row_bytes(problem.k)
+    read = (problem.m + busy * problem.n) * depth
+    pauses = problem.m > 64 * busy  # with fewer rows memory is the limit, and loads go on while a tile is written
+    return rough_cycles((block_m, block_n), tiles, config["split_k"], depth, read, device.sm_count, pauses)

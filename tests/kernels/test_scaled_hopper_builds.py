@@ -1,0 +1,80 @@
+"""The scaled and grouped matmul for Hopper, compiled only."""
+
+import random
+import re
+
+import pytest
+from support.matmul_builds import PINNED, built, drawn, serialises_products
+from support.scaled_cases import dense, registry
+
+from warptune.kernels.scaled import hopper_budget
+from warptune.kernels.targets import nominal_device
+from warptune.tuner.resources import resources_of
+
+pytestmark = pytest.mark.compiles
+
+
+def space_of(name="fp8_block", **fields):
+    return dense(name, **{"m": 4096, "n": 4096, "k": 4096} | fields).space(nominal_device("sm_90"))
+
+
+def first_start(space):
+    return next(config for config in space.starts if config["implementation"] == "hopper")
+
+
+def arrivals(code):
+    return sorted(set(map(int, re.findall(r"mbarrier\.init.*, (\d+);", code))))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "product"),
+    [
+        ("fp8_block", {}, "m64n128k32.f32.e4m3"),
+        ("fp8_block", {"experts": 128, "m": 256}, "m64n16k32.f32.e4m3"),
+        ("fp8_row", {"m": 64, "bias": True}, "k32.f32.e4m3"),
+        ("bfloat16", {"experts": 8, "m": 16384, "layout": "nn"}, "m64n256k16.f32.bf16"),
+    ],
+    ids=str,
+)
+def test_the_first_start_overlaps_its_products_within_its_budget(name, fields, product):
+    space = space_of(name, **fields)
+    binary = built(space, config := first_start(space))
+    code, resources = binary.asm["ptx"], resources_of([binary])
+    assert product in code
+    assert resources.shared_bytes <= hopper_budget.shared_bytes(space.problem, config)
+    assert not PINNED or (resources.spills == 0 and not serialises_products(binary))
+    # Block scales go through the ring: every lane of their warp arrives on a stage's barrier, beside the TMA's warp.
+    through_ring = name == "fp8_block"
+    assert (33 in arrivals(code)) == through_ring
+    assert bool(re.search(r"^\s*cp\.async\.mbarrier\.arrive\.noinc", code, re.MULTILINE)) == through_ring
+    # A tile that overhangs its expert's rows cannot go by TMA.
+    assert ("st.global" in code) == (space.problem.grouped or config["store"] == "direct")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_random_config_fits_its_estimate(seed):
+    space = space_of(experts=4, m=512, n=512) if seed else space_of(out_dtype="float32")
+    [part] = [part for part in space.parts if part["implementation"] == ["hopper"]]
+    config = drawn(space, part, random.Random(seed))
+    assert built(space, config).metadata.shared <= hopper_budget.shared_bytes(space.problem, config), config
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "reason"),
+    [
+        ("mxfp4", {}, "have no mxfp4"),
+        ("fp8_block", {"layout": "nn"}, "k contiguous"),
+        ("fp8_block", {"k": 4100}, "multiples of 16 bytes"),
+        ("bfloat16", {"experts": 8, "layout": "nn", "k": 4104}, "next expert's weights"),
+    ],
+    ids=str,
+)
+def test_what_it_cannot_run_is_refused_with_the_reason(name, fields, reason):
+    assert reason in space_of(name, **fields).rejects(first_start(space_of()) | {"num_stages": 2})
+
+
+@pytest.mark.parametrize(("kernel", "suite"), [("scaled_matmul", "llm"), ("grouped_matmul", "moe")])
+def test_every_problem_of_a_suite_has_legal_starts(kernel, suite):
+    for fields in registry().get(kernel).suites()[suite]:
+        space = space_of("bfloat16" if "experts" in fields else "fp8_block", **fields)
+        assert space.rejects(first_start(space)) is None
