@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +14,13 @@ from warptune.records import Problem, Scalar
 
 if TYPE_CHECKING:
     from warptune.kernels.models import Entry, Model
+
+# An engine's kernels are tuned for many batch sizes, each of which starts from its neighbour's trials.
+ENGINE_SECONDS = 5.0
+
+
+class Engine(StrEnum):
+    vllm = "vllm"
 
 
 class ModelPlan(NamedTuple):
@@ -49,19 +57,20 @@ class ModelOptions(NamedTuple):
     ep: int | None
     tokens: str | None
     context: int | None
+    engine: Engine | None = None
 
     def plan(self, kernel: str | None, choices: dict[str, list[Scalar]]) -> ModelPlan:
         """With `kernel`, only its layers, and `choices` override their fields."""
         from warptune.tuner.platform import require_triton
 
         require_triton()
+        from warptune.cli._vllm_plan import vllm_entries
         from warptune.kernels.models import Workload, problems_of, read_model
 
         usual = Workload()
         workload = Workload(_parse_tokens(self.tokens) or usual.tokens, self.context or usual.context)
         model = read_model(self.path, self.tp or 1, self.ep or 1)
-        # Another engine's entries are made here, from the same model and workload.
-        entries = problems_of(model, workload)
+        entries = vllm_entries(model, _parse_tokens(self.tokens)) if self.engine else problems_of(model, workload)
         return ModelPlan(model, _narrowed(entries, kernel, choices) if kernel else entries)
 
 

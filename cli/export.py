@@ -15,18 +15,23 @@ from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_
 from warptune.cli._files import write_file
 from warptune.cli._output import Output
 from warptune.errors import InvalidInput, WarptuneError
-from warptune.records import Job, Problem, device_key
+from warptune.records import Job, Problem, Result, device_key
 
 
 class Format(StrEnum):
     jsonl = "jsonl"
     csv = "csv"
     space = "space"
+    vllm = "vllm"
 
 
 def export(
     file_format: Annotated[
-        Format, Option("--format", help="jsonl, for `warptune import`; csv, for a spreadsheet; space: every trial.")
+        Format,
+        Option(
+            "--format",
+            help="jsonl, for `warptune import`; csv, for a spreadsheet; space: every trial; vllm: its config files.",
+        ),
     ] = Format.jsonl,
     kernel: options.KernelFilter = None,
     device: Annotated[str | None, Option(metavar="NAME", help="Only this device's.")] = None,
@@ -40,6 +45,8 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write the current winners, or the trials of jobs."""
+    if file_format == Format.vllm and not folder:
+        raise InvalidInput("vLLM finds its files by their names, so --format vllm needs --dir FOLDER")
     if as_json and not folder and file_format != Format.jsonl:
         raise InvalidInput(f"--json and --format {file_format} cannot both have standard output; add --dir")
     out = Output(as_json, carries_data=not folder)
@@ -60,6 +67,9 @@ def export(
             files = dict(zip(space_paths(spaces), (space.as_csv() for space in spaces), strict=True))
         else:
             results = job.results if job else list(backend.results(kernel=kernel, device=device, winners=True))
+            if file_format == Format.vllm and folder:
+                _write_for_vllm(out, folder, results)
+                return
             text = results_as_csv(results) if file_format == Format.csv else results_as_jsonl(results)
             files = {Path(f"results.{file_format}"): text}
 
@@ -80,6 +90,20 @@ def _write(out: Output, files: dict[Path, str]) -> None:
         write_file(path, gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
         out.line(str(path))
     out.document({"files": list(files)})
+
+
+def _write_for_vllm(out: Output, folder: Path, results: list[Result]) -> None:
+    from warptune.tuner.platform import require_triton
+
+    require_triton()
+    from warptune.cli._vllm_files import advise, config_files
+
+    files = config_files(results)
+    _write(out, {folder / file.name: file.text for file in files})
+    out.line()
+    out.table(["file", "batch sizes"], [[file.name, file.summary] for file in files])
+    out.line()
+    advise(files, folder, out.line)
 
 
 def _recorded_spaces(backend: Backend, newest_first: list[Job]) -> list[RecordedSpace]:
