@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.attention import reference, vendor
+from warptune.kernels.attention import portable, portable_space, portable_starts, reference, vendor
 from warptune.kernels.attention.cost import cost_of
 from warptune.kernels.attention.inputs import empty_outputs, random_tensors
 from warptune.kernels.attention.problem import AttentionProblem
@@ -17,6 +17,7 @@ from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
+    "portable": Implementation(portable.launch, portable_space, portable_starts.starts),
 }
 
 _LSE_TOLERANCE = Tolerance(relative=2**-18, absolute=2**-10)

@@ -20,7 +20,7 @@ SUITES: dict[str, list[Problem]] = {
     "decode": _DECODE,
     "paged": [problem | {"page_size": size} for size in (16, 64) for problem in _DECODE],
     "selftest": [
-        _sized(1, 1, 1, 13, 40, 64, causal=True),
+        _sized(1, 1, 1, 13, 200, 64, causal=True),
         _sized(1, 2, 1, 136, 200, 128, causal=True, window=72, layout="bshd", lse=True),
         _sized(4, 1, 1, 40, 72, 192, v_head_dim=128, lengths=True, dtype="float16"),
         _sized(2, 4, 1, 1, 136, 80, lengths=True, page_size=16),

@@ -1,0 +1,206 @@
+"""The portable attention, in plain Triton. A program takes a tile of one unit's rows, and one split of their keys."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from warptune.kernels.attention.portable_keys_jit import Reading, Sequence, first_key, load_strip, pages_of
+from warptune.kernels.attention.portable_rows_jit import (
+    NO_PEAK,
+    Heads,
+    Merging,
+    first_slots,
+    merge,
+    packed_pointers,
+    write_lse,
+    write_out,
+)
+from warptune.kernels.parts.constants import Constants
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@dataclass(frozen=True)
+class Plan(Constants):
+    """All that is fixed when the kernel is built."""
+
+    heads: Heads
+    k: Reading
+    v: Reading
+    block_m: int
+    key_axis: int  # of the scores: 0 where K is the first operand, and all tiles are transposed
+    hold_q: bool
+    negated: bool  # Q takes the scale's sign, so that a row's largest score stays so
+    causal: bool
+    window: int
+    merging: Merging | None  # by the last split to arrive
+    early_merge: bool  # by a kernel that is launched while this one runs
+
+
+@triton.jit
+def _length(lengths, index, most):
+    if lengths is None:
+        return most
+    else:
+        return tl.minimum(tl.maximum(tl.load(lengths + index), 0), most)
+
+
+@triton.jit
+def _seen(position, keys, PLAN: tl.constexpr):
+    """The first key that a query sees, and the end of them. Written so that no sum passes 32 bits."""
+    first, end = position * 0, position * 0 + keys
+    if PLAN.window > 0:
+        first = tl.maximum(position, PLAN.window - 1) - (PLAN.window - 1)
+        end = tl.minimum(position, keys - PLAN.window) + PLAN.window
+    if PLAN.causal:
+        end = tl.minimum(position, keys - 1) + 1
+    return first, end
+
+
+@triton.jit
+def _query_strip(query, wanted, left, PLAN: tl.constexpr):
+    pointers, inside = query
+    columns = left + tl.arange(0, PLAN.k.strip)[None, :]
+    strip = tl.load(pointers[:, None] + columns, (inside & wanted)[:, None] & (columns < PLAN.k.dim), 0.0)
+    if PLAN.k.upcast:
+        strip = strip.to(tl.float32)
+    return -strip if PLAN.negated else strip
+
+
+@triton.jit
+def _add_scores(scores, q, k, PLAN: tl.constexpr):
+    return tl.dot(q, k.T, scores) if PLAN.key_axis == 1 else tl.dot(k, q.T, scores)
+
+
+@triton.jit
+def _zeros(WIDTH: tl.constexpr, PLAN: tl.constexpr):
+    return tl.zeros([PLAN.block_m, WIDTH] if PLAN.key_axis == 1 else [WIDTH, PLAN.block_m], tl.float32)
+
+
+@triton.jit
+def _scores(query, held, k, sequence, pages, start, PLAN: tl.constexpr):
+    scores = _zeros(PLAN.k.block_n, PLAN)
+    if PLAN.hold_q:
+        for strip in tl.static_range(PLAN.k.strips):
+            keys = load_strip(k, sequence, pages, start, strip * PLAN.k.strip, PLAN.k)
+            scores = _add_scores(scores, held[strip], keys, PLAN)
+    elif PLAN.k.strips == 1:
+        # Q then travels with K, whose first loads need not wait for it. The condition keeps the load in the loop.
+        q = _query_strip(query, start < sequence.keys, 0, PLAN)
+        scores = _add_scores(scores, q, load_strip(k, sequence, pages, start, 0, PLAN.k), PLAN)
+    else:  # a real loop, so that only its stages' strips take room
+        for left in range(0, PLAN.k.dim, PLAN.k.strip):
+            keys = load_strip(k, sequence, pages, start, left, PLAN.k)
+            scores = _add_scores(scores, _query_strip(query, True, left, PLAN), keys, PLAN)
+    return scores
+
+
+@triton.jit
+def _masked(scores, positions, sequence, start, PLAN: tl.constexpr):
+    keys = tl.expand_dims(first_key(sequence, start, PLAN.k) + tl.arange(0, PLAN.k.block_n), 1 - PLAN.key_axis)
+    first, end = _seen(tl.expand_dims(positions, PLAN.key_axis), sequence.keys, PLAN)
+    seen = keys < end
+    if PLAN.window > 0 or (PLAN.k.tma and PLAN.k.ragged):
+        seen &= keys >= tl.maximum(first, start)
+    return tl.where(seen, scores, float("-inf"))
+
+
+@triton.jit
+def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.constexpr):
+    """The online softmax over the keys of `span`. All rows see those of `whole`, which therefore need no mask."""
+    AXIS: tl.constexpr = PLAN.key_axis
+    BLOCK: tl.constexpr = PLAN.k.block_n
+    # With few rows, the warps share them. Summing the weights once, at the end, then saves a barrier in each step.
+    LATE_TOTAL: tl.constexpr = PLAN.block_m == 16
+    pages, held, sums = pages_of(sequence, span[0], PLAN.k), (), ()
+    for strip in tl.static_range(PLAN.k.strips if PLAN.hold_q else 0):
+        held += (_query_strip(query, True, strip * PLAN.k.strip, PLAN),)
+    for _ in tl.static_range(PLAN.v.strips):
+        sums += (_zeros(PLAN.v.strip, PLAN),)
+    peak = tl.full([PLAN.block_m], NO_PEAK, tl.float32)
+    total = _zeros(BLOCK, PLAN) if LATE_TOTAL else tl.zeros([PLAN.block_m], tl.float32)
+    for start in range(span[0], span[1], BLOCK):
+        scores = _scores(query, held, k, sequence, pages, start, PLAN)
+        if PLAN.causal or PLAN.window > 0 or PLAN.k.ragged:  # noqa: SIM102 (decided when it is built)
+            if (start < whole[0]) | (start + BLOCK > whole[1]):
+                scores = _masked(scores, positions, sequence, start, PLAN)
+        higher = tl.maximum(peak, tl.max(scores, AXIS) * scale)
+        kept, weights = tl.exp2(peak - higher), tl.exp2(scores * scale - tl.expand_dims(higher, AXIS))
+        total = total * tl.expand_dims(kept, AXIS) + weights if LATE_TOTAL else total * kept + tl.sum(weights, AXIS)
+        added = ()
+        for strip in tl.static_range(PLAN.v.strips):
+            values = load_strip(v, sequence, pages, start, strip * PLAN.v.strip, PLAN.v)
+            before, rounded = sums[strip] * tl.expand_dims(kept, AXIS), weights.to(values.dtype)
+            added += (tl.dot(rounded, values, before) if AXIS == 1 else tl.dot(values.T, rounded, before),)
+        # The pages are looked up a step ahead, or the pipeline would spend half of its stages on them.
+        sums, peak, pages = added, higher, pages_of(sequence, start + BLOCK, PLAN.k)
+    return sums, peak, tl.sum(total, AXIS) if LATE_TOTAL else total
+
+
+@triton.jit
+def _share(first, end, split, splits, BLOCK: tl.constexpr):
+    """A split's part of the keys, in whole blocks."""
+    skipped = first // BLOCK
+    blocks = tl.where(end > first, tl.cdiv(end, BLOCK) - skipped, 0)
+    each, spare = blocks // splits, blocks % splits
+    start = skipped + split * each + tl.minimum(split, spare)
+    return start * BLOCK, (start + each + (split < spare).to(tl.int32)) * BLOCK
+
+
+@triton.jit(do_not_specialize=["table_stride", "q_len", "kv_len", "splits"])
+def portable_attention(
+    q, k, v, results, arrivals, q_lengths, kv_lengths, table, table_stride, q_len, kv_len, splits, scale,
+    PLAN: tl.constexpr,
+):  # fmt: skip
+    HEADS: tl.constexpr = PLAN.heads
+    if PLAN.early_merge:
+        gdc_launch_dependents()
+    if results.sums is None:
+        splits = 1
+    tiles = tl.cdiv(q_len * HEADS.group, PLAN.block_m)
+    tile, share = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    unit, split = share // splits, share % splits
+    top, index = (tiles - 1 - tile) * PLAN.block_m, unit // HEADS.kv_heads  # the longest causal rows go first
+    queries, keys = _length(q_lengths, index, q_len), _length(kv_lengths, index, kv_len)
+    sequence = Sequence(
+        index, unit % HEADS.kv_heads, keys, 0 if table is None else table + index.to(tl.int64) * table_stride
+    )
+
+    rows = top + tl.arange(0, PLAN.block_m)
+    asked = rows // HEADS.group < queries
+    last = tl.minimum((top + PLAN.block_m - 1) // HEADS.group, queries - 1)
+    top_first, top_end = _seen(top // HEADS.group - queries + keys, keys, PLAN)
+    last_first, last_end = _seen(last - queries + keys, keys, PLAN)
+    span = _share(top_first, tl.where(top // HEADS.group < queries, last_end, 0), split, splits, PLAN.k.block_n)
+
+    query = packed_pointers(q, unit, rows, HEADS), asked
+    scale = tl.maximum(tl.abs(scale) * _LOG2_E, 1e-30).to(tl.float32)  # zero times a masked score would be NaN
+    positions = rows // HEADS.group - queries + keys
+    sums, peak, total = _attend(query, k, v, sequence, positions, span, (last_first, top_end), scale, PLAN)
+    if q_lengths is not None:
+        total = tl.where(asked, total, 0.0)
+
+    slots, inside = first_slots(unit, rows, q_len, splits, HEADS) + split, rows < q_len * HEADS.group
+    for strip in tl.static_range(PLAN.v.strips):
+        upright = sums[strip] if PLAN.key_axis == 1 else sums[strip].T
+        if q_lengths is not None:
+            upright = tl.where(asked[:, None], upright, 0.0)
+        if results.sums is None:
+            write_out(results, unit, rows, strip * PLAN.v.strip, upright, total, q_len, HEADS)
+        else:
+            columns = strip * PLAN.v.strip + tl.arange(0, PLAN.v.strip)[None, :]
+            at = results.sums + slots[:, None] * HEADS.v_dim + columns
+            tl.store(at, upright, inside[:, None] & (columns < HEADS.v_dim))
+    if results.sums is None:
+        write_lse(results, unit, rows, peak, total, q_len, HEADS)
+    else:
+        tl.store(results.peaks + slots, peak, inside)
+        tl.store(results.totals + slots, total, inside)
+    if arrivals is not None:
+        tl.debug_barrier()  # one thread signals for all
+        if tl.atomic_add(arrivals + unit * tiles + tile, 1, sem="acq_rel") == splits - 1:
+            for first in range(top, tl.minimum(top + PLAN.block_m, q_len * HEADS.group), PLAN.merging.rows):
+                merge(results, unit, first, q_len, splits, HEADS, PLAN.merging)
+            tl.store(arrivals + unit * tiles + tile, 0)
