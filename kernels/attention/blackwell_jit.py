@@ -86,7 +86,7 @@ def _produce(q, k, v, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _start_scores(slab, q, q_slab, k, position, PLAN: gl.constexpr):
+def _start_scores(slab, q, q_slab, k, position, LAST_SLAB: gl.constexpr, PLAN: gl.constexpr):
     """They overwrite weights whose product has only been started. The matrix unit takes its work in order."""
     k_stage, stage = ring.wait(k.stages, position), position % PLAN.score_stages
     for strip in gl.static_range(PLAN.strips):
@@ -94,20 +94,27 @@ def _start_scores(slab, q, q_slab, k, position, PLAN: gl.constexpr):
         keys = matrix(k.buffers, k_stage * PLAN.strips + strip).permute((1, 0))
         blackwell.tcgen05_mma(queries, keys, slab.scores.index(stage), use_acc=strip > 0)
     tensor_memory.publish_when_written(slab.stages, stage)
+    if LAST_SLAB:
+        tensor_memory.release_when_read(k.stages, k_stage, ())
 
 
 @gluon.jit
-def _start_values(slab, v, position, adds, PLAN: gl.constexpr):
+def _start_values(slab, v, position, adds, LAST_SLAB: gl.constexpr, PLAN: gl.constexpr):
     """A softmax releases a tile's first weights after it has read the tile before's total, so that is free too."""
-    values = matrix(v.buffers, ring.wait(v.stages, position))
+    v_stage = ring.wait(v.stages, position)
     stage = ring.wait_empty(slab.stages, position + PLAN.score_stages)  # a lap on: until `position` is released
-    blackwell.tcgen05_mma(narrower_view(slab.scores.index(stage), v.source.dtype), values, slab.total, use_acc=adds)
+    weights = narrower_view(slab.scores.index(stage), v.source.dtype)
+    blackwell.tcgen05_mma(weights, matrix(v.buffers, v_stage), slab.total, use_acc=adds)
+    if LAST_SLAB:
+        tensor_memory.release_when_read(v.stages, v_stage, ())
+    # The softmax waits for this one, so it comes last: no commit may land after the program has ended.
     blackwell.tcgen05_commit(slab.added)
 
 
 @gluon.jit
 def _multiply(q, k, v, slabs, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
     """The scores run `score_stages` blocks ahead, and one slab's products run during the other's softmax."""
+    LAST: gl.constexpr = PLAN.slabs - 1
     position = 0
     for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
         steps = schedule.tile_at(turn, sizes, q_lengths, kv_lengths, PLAN.schedule).steps
@@ -116,13 +123,9 @@ def _multiply(q, k, v, slabs, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
             behind = step - PLAN.score_stages
             for each in gl.static_range(PLAN.slabs):
                 if behind >= 0:
-                    _start_values(slabs[each], v, position + behind, behind > 0, PLAN)
-                    if each == PLAN.slabs - 1:
-                        tensor_memory.release_when_read(v.stages, (position + behind) % PLAN.stages, ())
+                    _start_values(slabs[each], v, position + behind, behind > 0, each == LAST, PLAN)
                 if step < steps:
-                    _start_scores(slabs[each], q, q_stage * PLAN.slabs + each, k, position + step, PLAN)
-                    if each == PLAN.slabs - 1:
-                        tensor_memory.release_when_read(k.stages, (position + step) % PLAN.stages, ())
+                    _start_scores(slabs[each], q, q_stage * PLAN.slabs + each, k, position + step, each == LAST, PLAN)
             if step == steps - 1:
                 tensor_memory.release_when_read(q.stages, q_stage, ())
         position += steps

@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.attention import portable, portable_space, portable_starts, reference, vendor
+from warptune.kernels.attention import (
+    blackwell,
+    blackwell_space,
+    portable,
+    portable_space,
+    portable_starts,
+    reference,
+    vendor,
+)
 from warptune.kernels.attention.cost import cost_of
 from warptune.kernels.attention.inputs import empty_outputs, random_tensors
 from warptune.kernels.attention.problem import AttentionProblem
@@ -18,6 +26,8 @@ from warptune.records import Config, Scalar
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     "portable": Implementation(portable.launch, portable_space, portable_starts.starts),
+    # Never the default, as it has only been compiled.
+    "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),
 }
 
 _LSE_TOLERANCE = Tolerance(relative=2**-18, absolute=2**-10)
