@@ -98,7 +98,7 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
     for arrival, row, result_id in zip(arrivals, rows, result_ids, strict=True):
         result, place = arrival.result, arrival.place
         # A problem's tasks run one after another, so the last is the newest, whatever its worker's clock says.
-        is_just_tuned = arrival.task_id is not None
+        is_just_tuned = arrival.task_id is not None and result.source != "shipped"
         displaces = place in holders and not yields_to_holder(result) and standing(result) > holders[place]
         if result.eligible and (is_just_tuned or place not in holders or displaces):
             holders[place] = standing(result)

@@ -61,6 +61,8 @@ def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch], is_sq
     of_another_kernel = rows.c.kernel.not_in([reading.kernel for reading in readings if reading.kernel])
     options = []
     for reading in readings:
+        if isinstance(reading.value, list | dict):  # Text can be read as these, but no field holds one.
+            continue
         stored, value = problem_fields.c.value, value_digest(reading.value)
         # Most problems have the default, so the others are the shorter list. Two ranges read only those.
         below, above = named.where(stored < value), named.where(stored > value)

@@ -1,6 +1,5 @@
 """Finds the config for a key that this process has not seen."""
 
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -24,15 +23,13 @@ _one_at_a_time = threading.RLock()
 
 
 def choose(call: Call, key: tuple[Any, ...]) -> Any:
-    # After a graph break Dynamo traces whatever runs. It is slow to import, and cannot be at work unless it was.
-    untraced = torch.compiler.disable(_choose) if "torch._dynamo" in sys.modules else _choose  # type: ignore[no-untyped-call]
     tuner = call.tuner
     with _one_at_a_time:
         if key in tuner.cache:
             return tuner.cache[key]
         tuner.nargs = call.positional
         try:
-            return untraced(call, key)
+            return _choose(call, key)
         finally:
             tuner.nargs = None
 

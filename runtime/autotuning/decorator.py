@@ -59,6 +59,8 @@ def autotune(
 
 def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Launches with the best config. `tuner` is any `Autotuner`: `warptune run` gives this method to them all."""
+    if torch.compiler.is_dynamo_compiling():  # After a graph break it traces whatever runs.
+        return torch.compiler.disable(run)(tuner, *args, **kwargs)  # type: ignore[no-untyped-call]
     if len(tuner.configs) > 1:
         # The key is Triton's own, because subclasses read and fill `cache`.
         named = dict(zip(tuner.arg_names, args, strict=False))

@@ -50,7 +50,7 @@ class Place:
             verified="reference" if self._call.reference else "consensus",
         )
         runners_up = [
-            Finalist(config=record_of(other.config), time_us=other.time_us, spread=other.spread)
+            Finalist(config=record_of(other.config), time_us=other.time_us)
             for other in others[:_MOST_RUNNERS_UP]
             if other.time_us < math.inf
         ]
@@ -61,7 +61,6 @@ class Place:
             device=self._device.name,
             config=record_of(best.config),
             time_us=best.time_us,
-            spread=best.spread,
             provenance=origin,
             runners_up=runners_up,
             notes=[f"{config} was dropped: {why[:500]}" for config, why in dropped],

@@ -1,6 +1,7 @@
 """Times the candidates that passed, and spends little on those that cannot win."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from triton.runtime.autotuner import Autotuner
 
 from warptune.runtime.autotuning.call import Call
 from warptune.runtime.autotuning.snapshot import Snapshot
-from warptune.tuner.race import Lane
 from warptune.tuner.stopwatch import GpuStopwatch, InterpreterStopwatch
 
 # Each heat: how many times the best a config may take and still enter, and the rounds that it then runs.
@@ -24,22 +24,22 @@ _SAME_RATIO, _SAME_SLACK_US = 2.0, 50.0
 class Timed(NamedTuple):
     config: Any
     time_us: float
-    spread: float | None = None
 
 
 def rank(call: Call, configs: Sequence[Any], snapshot: Snapshot, on_gpu: bool) -> tuple[list[Timed], str]:
     """The winner first, and the method."""
     stopwatch = GpuStopwatch() if on_gpu else InterpreterStopwatch()
-    lanes = entered = [(config, Lane(str(config))) for config in configs]
+    lanes: list[tuple[Any, list[float]]] = [(config, []) for config in configs]
+    entered = lanes
     for margin, rounds in _GPU_HEATS if on_gpu else _INTERPRETER_HEATS:
         # A sample is only ever too slow, so the quickest says whether a config has a chance.
-        best = min(min(lane.samples, default=math.inf) for _, lane in entered)
-        entered = [(config, lane) for config, lane in entered if min(lane.samples, default=0) <= margin * best]
+        best = min(min(samples, default=math.inf) for _, samples in entered)
+        entered = [(config, samples) for config, samples in entered if min(samples, default=0) <= margin * best]
         for _ in range(rounds):
-            for config, lane in entered:
-                if len(lane.samples) < 3 or sum(lane.samples) < _ENOUGH_US:
-                    lane.samples += stopwatch.samples(partial(call.launch, config), snapshot.rewind, 1)
-    ranked = sorted((Timed(config, lane.time_us, lane.spread) for config, lane in lanes), key=_time)
+            for config, samples in entered:
+                if len(samples) < 3 or sum(samples) < _ENOUGH_US:
+                    samples += stopwatch.samples(partial(call.launch, config), snapshot.rewind, 1)
+    ranked = sorted((Timed(config, statistics.median(samples)) for config, samples in lanes), key=_time)
     if _has_own_benchmark(call.tuner):
         return _by_own_benchmark(call, ranked, snapshot), "the caller's do_bench"
     return ranked, stopwatch.method

@@ -1,0 +1,123 @@
+"""The first forward and backward call of a `fla-core` op: with Triton's tuner, and twice under `warptune run`.
+
+Each is a fresh process with an empty compile cache, and the last two share a service.
+
+pip install --no-deps --target FOLDER fla-core einops
+PYTHONPATH=FOLDER python benchmarks/autotune_fla.py
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+LEAST_SPEEDUP = 3.0
+# For each element, of its value plus the tensor's RMS. Other tile sizes round bfloat16 at other places.
+TOLERANCE = 2**-5
+
+
+def prepare(op: str, shape: list[int]) -> Callable[[], dict[str, torch.Tensor]]:
+    import fla.ops
+
+    place, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float16)
+    torch.manual_seed(0)
+    inputs = {name: torch.randn(shape, device=place, dtype=dtype) for name in "qkv"}
+    if op != "linear_attn":
+        inputs["g"] = -torch.rand(shape if op == "gla" else shape[:3], device=place) / 16
+    for tensor in inputs.values():
+        tensor.requires_grad_()
+    upstream = torch.randn(shape, device=place, dtype=dtype)
+    function, options = getattr(fla.ops, f"chunk_{op}"), {"normalize": False} if op == "linear_attn" else {}
+
+    def step() -> dict[str, torch.Tensor]:
+        out = function(**inputs, **options)[0]
+        gradients = torch.autograd.grad(out, list(inputs.values()), upstream)
+        return {"out": out.detach(), **{f"d{name}": each for name, each in zip(inputs, gradients, strict=True)}}
+
+    # Autograd's own first use is no part of tuning.
+    torch.autograd.grad(inputs["q"] * 2, inputs["q"], upstream)
+    return step
+
+
+def measure(op: str, shape: list[int], file: str) -> None:
+    """What each process does. It imports nothing of warptune."""
+    import triton
+    from triton.runtime.interpreter import InterpretedFunction
+
+    on_gpu, launches = torch.cuda.is_available(), []
+    launcher = triton.JITFunction if on_gpu else InterpretedFunction
+    real_run = launcher.run
+
+    def counted(kernel: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        launches.append(not warmup)
+        return real_run(kernel, *args, warmup=warmup, **kwargs)
+
+    launcher.run = counted
+    step, started = prepare(op, shape), time.perf_counter()
+    outputs = step()
+    if on_gpu:
+        torch.cuda.synchronize()
+    first_s, first_launches = time.perf_counter() - started, sum(launches)
+    launches.clear()
+    step()
+    figures = {"first_s": first_s, "trial_launches": first_launches - sum(launches)}
+    launcher.run = real_run
+    figures["warm_ms"] = triton.testing.do_bench(step, return_mode="median") if on_gpu else float("nan")
+    torch.save((figures, {name: each.cpu() for name, each in outputs.items()}), file)
+
+
+def in_new_process(label: str, prefix: list[str], env: dict[str, str]) -> tuple[dict[str, float], dict[str, Any]]:
+    print(f"{label} ...", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        caches = dict.fromkeys(("TRITON_CACHE_DIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"), folder)
+        command = [*prefix, sys.executable, *sys.argv, f"--measure={folder}/figures"]
+        subprocess.run(command, env=os.environ | caches | env, check=True)
+        figures, outputs = torch.load(f"{folder}/figures")
+    line = "first call {first_s:.1f} s, {trial_launches} trial launches, a warm call {warm_ms:.3f} ms"
+    print(f"{label}: {line.format(**figures)}", flush=True)
+    return figures, outputs
+
+
+def error_of(outputs: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> float:
+    pairs = [(outputs[name].float(), each.float()) for name, each in expected.items()]
+    errors = [((ours - theirs).abs() / (theirs.abs() + theirs.square().mean().sqrt())).max() for ours, theirs in pairs]
+    return float(torch.stack(errors).max())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--op", choices=["linear_attn", "simple_gla", "gla"], default="linear_attn")
+    parser.add_argument("--shape", type=int, nargs=4, default=[4, 4096, 16, 128], help="batch, length, heads, head_dim")
+    parser.add_argument("--no-baseline", action="store_true", help="leave out Triton's tuner, which needs a GPU")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        return measure(options.op, options.shape, options.measure)
+    from tune_suite import service
+
+    with tempfile.TemporaryDirectory() as folder, service(f"sqlite:///{folder}/a.db", "--no-workers") as client:
+        client.kernels()  # It is then ready to answer.
+        run = [sys.executable, "-m", "warptune.cli", "run", f"--server={client.url}", "--"]
+        cold, cold_outputs = in_new_process("warptune run", run, {"TRITON_PRINT_AUTOTUNING": "1"})
+        again, again_outputs = in_new_process("warptune run again", run, {})
+    checks = {f"the second process made {again['trial_launches']} trial launches": again["trial_launches"] == 0}
+    expected = cold_outputs
+    if not options.no_baseline:
+        baseline, expected = in_new_process("Triton's tuner", [], {})
+        speedup = baseline["first_s"] / cold["first_s"]
+        checks[f"the first call is {speedup:.2f}× as quick, of {LEAST_SPEEDUP:g} wanted"] = speedup >= LEAST_SPEEDUP
+    error = float(torch.tensor([error_of(cold_outputs, expected), error_of(again_outputs, expected)]).max())
+    checks[f"the outputs' worst element differs by {error:.2g}, of {TOLERANCE:.2g} allowed"] = error <= TOLERANCE
+    for claim, holds in checks.items():
+        print("ok    " if holds else "FAILED", claim)
+    sys.exit(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    main()
