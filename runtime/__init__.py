@@ -1,5 +1,18 @@
 """What runs inside a program: tuned ops, and a drop-in `autotune`."""
 
+from warptune.runtime._snapshots import load_snapshot, save_snapshot, warmup
 from warptune.runtime.autotuning.decorator import autotune
+from warptune.runtime.ops.attending import attention
+from warptune.runtime.ops.dense import matmul
+from warptune.runtime.ops.scaled import grouped_matmul, scaled_matmul
 
-__all__ = ["autotune"]
+__all__ = [
+    "attention",
+    "autotune",
+    "grouped_matmul",
+    "load_snapshot",
+    "matmul",
+    "save_snapshot",
+    "scaled_matmul",
+    "warmup",
+]

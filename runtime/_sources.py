@@ -85,6 +85,15 @@ class Service(Source):
         self.client = Client(url, retry_seconds=0)
         self.name = "the service"
 
+    def winners(self, kernel: str, device: str, keep: Callable[[list[Result]], None]) -> list[Result] | None:
+        """`keep` gets them even if they come too late for this process."""
+
+        def fetch() -> list[Result]:
+            keep(found := self._results(kernel, device, {}, True))
+            return found
+
+        return self._attempt(fetch)
+
     def _results(self, kernel: str, device: str, problem: Problem, winners: bool) -> list[Result]:
         given = {name: value for name, value in problem.items() if value is not None}
         try:

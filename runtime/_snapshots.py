@@ -1,0 +1,55 @@
+"""Pinning a program's configs, and building them before its first request."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from warptune.kernels.launching import device_of, standing_in_for
+from warptune.kernels.tensors import as_tuple, without_data
+from warptune.records import Answer, Scalar, device_key
+from warptune.runtime._configs import Configs, configs, registry, use
+from warptune.runtime._snapshot_file import read_snapshot, write_snapshot
+from warptune.runtime.ops.op import forget_signatures
+from warptune.runtime.ops.recording import diverted_launches
+
+
+def save_snapshot(path: str | os.PathLike[str]) -> None:
+    """Writes the config of every problem that this process has run, warmed up or pinned."""
+    write_snapshot(Path(path), configs().answers())
+
+
+def load_snapshot(path: str | os.PathLike[str]) -> None:
+    """From now on the ops take their configs from this file alone. `WARPTUNE_SNAPSHOT` does the same at the start."""
+    use(Configs(read_snapshot(Path(path))))
+    forget_signatures()
+
+
+def warmup(problems: Mapping[str, Iterable[Mapping[str, Scalar]]] | None = None) -> list[Answer]:
+    """Builds and loads, for the current GPU, the snapshot's configs and those of `problems`, given by kernel name.
+
+    It runs nothing and takes no memory for tensors. Returns what each problem will run.
+    """
+    device = device_of(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu"))
+    pinned = [each for each in configs().snapshot or () if device_key(each.device) == device_key(device.name)]
+    wanted: list[tuple[str, Mapping[str, Scalar]]] = [(answer.kernel, answer.problem) for answer in pinned]
+    wanted += [(name, fields) for name, listed in (problems or {}).items() for fields in listed]
+    answers = []
+    for name, fields in wanted:
+        question, answer = configs().answer(kernel := registry().get(name), fields, device)
+        if not triton.knobs.runtime.interpret and device.target != "cpu":
+            inputs, out = without_data(kernel, question.problem)
+            with standing_in_for(device), diverted_launches(_build):
+                prepared = as_tuple(kernel.prepare(question.problem, answer.config, *inputs))
+                kernel.launch(question.problem, answer.config, out, *prepared)
+        answers.append(answer.model_copy(deep=True))
+    return answers
+
+
+def _build(run: Any, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    compiled = run(function, *arguments, **options | {"warmup": True})
+    compiled._init_handles()  # This builds the host's launcher too.
+    return compiled

@@ -1,0 +1,150 @@
+"""The op `matmul`, and its gradient."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from warptune.errors import InvalidInput
+from warptune.kernels.epilogue import Epilogue
+from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.kernels.matmul.reference import activated, finished
+from warptune.kernels.matmul.tensors import Tensors
+from warptune.kernels.problems import parse_problem
+from warptune.records import Scalar
+from warptune.runtime._configs import registry
+from warptune.runtime.ops.op import Call, Op
+from warptune.runtime.ops.operands import autocast, check, copied, dtype_name, has_rows, is_aligned
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    epilogue: str = "none",
+    residual: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    config: Mapping[str, Scalar] | None = None,
+) -> torch.Tensor:
+    """`epilogue(scale * (a @ b) + bias) + residual` for `a` [..., k] and `b` [k, n], with the best known config."""
+    if torch._C._is_any_autocast_enabled():
+        a, b, bias, residual = autocast(a), autocast(b), autocast(bias), residual if out_dtype else autocast(residual)
+    return _OP((a, b, scale, bias, residual), (epilogue, out_dtype), config)[0]
+
+
+def _outputs(tensors: Sequence[Any], epilogue: str, out_dtype: torch.dtype | None) -> list[torch.Tensor]:
+    a, b, scale, bias, residual = tensors
+    if a.dim() == 0 or b.dim() != 2 or a.shape[-1] != b.shape[0]:
+        raise InvalidInput(f"matmul takes a [..., k] and b [k, n], not {list(a.shape)} and {list(b.shape)}")
+    if a.dtype not in _DTYPES or b.dtype != a.dtype:
+        raise InvalidInput(f"a and b must both be bfloat16, float16 or float32, not {a.dtype} and {b.dtype}")
+    if (dtype := out_dtype or a.dtype) not in _DTYPES:
+        raise InvalidInput(f"out_dtype must be bfloat16, float16 or float32, not {dtype}", "out_dtype")
+    parts = _smallest(epilogue).parts
+    if b.shape[1] % parts:
+        raise InvalidInput(f"b needs an even number of columns for {epilogue}: the gate's, then its partner's", "b")
+    shape = *a.shape[:-1], b.shape[1] // parts
+    check("bias", bias, b.shape[1:], a.dtype)
+    check("residual", residual, shape, dtype)
+    if scale is not None and (scale.numel() != 1 or scale.dtype != torch.float32):
+        raise InvalidInput(f"scale must be one float32, not {list(scale.shape)} of {scale.dtype}", "scale")
+    return [a.new_empty(shape, dtype=dtype)]
+
+
+def _smallest(epilogue: str) -> MatmulProblem:
+    """A problem that stands for this epilogue, where the sizes are symbolic or zero."""
+    kernel = registry().get("matmul")
+    problem: Any = parse_problem(kernel, {"m": 1, "n": 2, "k": 1, "epilogue": epilogue})
+    if problem.stores_itself or (problem.fused and type(problem.fused).inputs is not Epilogue.inputs):
+        raise InvalidInput(f"{epilogue} has tensors of its own, which the op cannot pass to it", "epilogue")
+    return problem  # type: ignore[no-any-return]
+
+
+def _sized(epilogue: str, a: torch.Tensor, b: torch.Tensor) -> MatmulProblem:
+    return _smallest(epilogue).model_copy(update={"m": a.shape[0], "n": b.shape[1], "k": b.shape[0]})
+
+
+def _arrange(
+    outputs: list[torch.Tensor], tensors: Sequence[Any], epilogue: str, out_dtype: torch.dtype | None
+) -> Call | None:
+    if outputs[0].numel() == 0:
+        return None
+    (a, b, scale, bias, residual), out = tensors, outputs[0].view(-1, outputs[0].shape[-1])
+    m, (k, n) = len(out), b.shape
+    a, scale = a.reshape(m, k), None if scale is None else scale.view(1)
+    bias, residual = (None if each is None else _by_rows(each) for each in (bias, _as_matrix(residual, out)))
+    if k == 0:
+        zeros = out.new_zeros(m, n, dtype=torch.float32)
+        out.copy_(finished(_sized(epilogue, a, b), zeros, Tensors(out, a, b, scale, bias, residual)))
+        return None
+    # Where both would do, as for a single row, the layout is F.linear's.
+    a_transposed, b_transposed = not has_rows(a) and has_rows(a.T), has_rows(b.T) or not has_rows(b)
+    a_rows, b_rows = _by_rows(a.T if a_transposed else a), _by_rows(b.T if b_transposed else b)
+    is_tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    fields: dict[str, Scalar] = {
+        "m": m,
+        "n": n,
+        "k": k,
+        "dtype": "tf32" if is_tf32 else dtype_name(a.dtype),
+        "layout": "nt"[a_transposed] + "nt"[b_transposed],
+        "epilogue": epilogue,
+        "bias": bias is not None,
+        "scale": scale is not None,
+        "residual": residual is not None,
+        "out_dtype": dtype_name(out.dtype),
+        "aligned": is_aligned(a_rows) and is_aligned(b_rows),
+    }
+    operands = a_rows.T if a_transposed else a_rows, b_rows.T if b_transposed else b_rows
+    return Call(fields, out, (*operands, scale, bias, residual))
+
+
+def _as_matrix(residual: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor | None:
+    return None if residual is None else residual.reshape(out.shape)
+
+
+def _by_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if has_rows(tensor) else copied(tensor)
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: object) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.epilogue = inputs[5]
+
+
+def _backward(context: Any, gradients: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+    """What went into an epilogue was never stored, so it is computed again."""
+    (a, b, scale, bias), (of_out,) = context.saved_tensors, gradients
+    wants_a, wants_b, wants_scale, wants_bias, wants_residual = context.needs_input_grad[:5]
+    rows = a.flatten(0, -2) if a.dim() > 1 else a[None]
+    of_sum, problem = of_out.reshape(rows.shape[0], of_out.shape[-1]), _sized(context.epilogue, rows, b)
+    if problem.fused:
+        entering = matmul(rows, b, scale=scale, bias=bias, out_dtype=torch.float32)
+        pull_back = torch.func.vjp(lambda values: activated(problem, values, Tensors(None, rows, b)), entering)[1]
+        (of_sum,) = pull_back(of_sum.float())
+    narrow = of_sum.to(a.dtype)
+    return (
+        matmul(narrow, b.T, scale=scale).view(a.shape) if wants_a else None,
+        _gradient_of_b(rows, b, narrow, scale) if wants_b else None,
+        (of_sum * matmul(rows, b, out_dtype=torch.float32)).sum().view(scale.shape) if wants_scale else None,
+        of_sum.sum(0).to(bias.dtype) if wants_bias else None,
+        of_out if wants_residual else None,
+        *(None, None, None),
+    )
+
+
+def _gradient_of_b(a: torch.Tensor, b: torch.Tensor, of_sum: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    """In b's own layout, or accumulating it would copy it."""
+    return matmul(of_sum.T, a, scale=scale).T if b.stride(0) == 1 else matmul(a.T, of_sum, scale=scale)
+
+
+_OP = Op(
+    "matmul",
+    "Tensor a, Tensor b, Tensor? scale, Tensor? bias, Tensor? residual, str epilogue, ScalarType? out_dtype",
+    _outputs,
+    _arrange,
+)
+torch.library.register_autograd(_OP.full_name, _backward, setup_context=_remember)

@@ -1,0 +1,166 @@
+"""What all tuned ops share: their `torch.library` registration, and the ways from a call to a launch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from triton import knobs
+from triton.runtime import driver
+
+from warptune.errors import InvalidInput, WarptuneError
+from warptune.kernels.launching import device_of
+from warptune.kernels.parts.repacking import LINE_BYTES
+from warptune.kernels.problems import parse_problem
+from warptune.kernels.space import Space
+from warptune.records import INTERPRETER, Config, Device, Scalar
+from warptune.runtime._bounded import Bounded
+from warptune.runtime._configs import configs, registry
+from warptune.runtime.ops.recording import Tensors, record
+from warptune.runtime.ops.replay import Replay, counters_of, is_capturing
+
+_MOST_SIGNATURES = 4096
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Call(NamedTuple):
+    """A problem's fields, and the tensors as its kernel's `launch` takes them."""
+
+    fields: dict[str, Scalar]
+    out: Any
+    inputs: Sequence[Any]
+
+
+class _Known:
+    """What is known of a signature. Its first call chooses the config, and its second is recorded."""
+
+    def __init__(self) -> None:
+        self.plan: tuple[Any, Config] | None = None
+        self.is_recorded = False
+        self.replay: Replay | None = None
+
+
+_signatures: Bounded[tuple[object, ...], _Known] = Bounded(_MOST_SIGNATURES)
+forget_signatures = _signatures.clear
+
+
+class Op:
+    """Its arguments are some tensors, then its options, and last the caller's config as text or None.
+
+    `outputs(tensors, *options)` checks the shapes and allocates; it also runs on fake tensors with symbolic sizes.
+    `arrange(outputs, tensors, *options)` makes the `Call`, or gives None when it has left no work for a kernel.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: str,
+        outputs: Callable[..., list[torch.Tensor]],
+        arrange: Callable[..., Call | None],
+    ) -> None:
+        self._name, self._outputs, self._arrange = name, outputs, arrange
+        self.full_name, count = f"warptune::{name}", parameters.count("Tensor")
+        schema = f"({parameters}, str? config) -> Tensor[]"
+        torch.library.define(self.full_name, schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+        torch.library.impl(self.full_name, "default", lambda *given: self._run(given[:count], given[count:]))
+        torch.library.register_fake(self.full_name, lambda *given: outputs(given[:count], *given[count:-1]))
+        self._registered = getattr(torch.ops.warptune, name).default
+
+    def refuse_gradient(self) -> None:
+        def backward(context: Any, gradients: Any) -> None:
+            raise NotImplementedError(
+                f"warptune's {self._name} has no gradient. Call it under torch.no_grad(), or detach its inputs."
+            )
+
+        torch.library.register_autograd(self.full_name, backward)
+
+    def __call__(
+        self, tensors: Tensors, options: tuple[object, ...], config: Mapping[str, Scalar] | None
+    ) -> list[torch.Tensor]:
+        options = (*options, None if config is None else _as_text(config))
+        if torch.compiler.is_compiling() or _needs_dispatcher(tensors):
+            outputs: list[torch.Tensor] = self._registered(*tensors, *options)
+            return outputs
+        return self._run(tensors, options)
+
+    def _run(self, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+        parts: list[object] = [self, options]
+        addresses = []
+        for tensor in tensors:
+            if tensor is None:
+                parts.append(None)
+            else:
+                addresses.append(address := tensor.data_ptr())
+                parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % LINE_BYTES
+                if tensor.dtype is torch.float32:
+                    parts.append(torch.backends.cuda.matmul.fp32_precision if tensor is tensors[0] else None)
+        if (known := _signatures.get(signature := tuple(parts))) is None:
+            _signatures.put(signature, known := _Known())
+        elif known.replay and (outputs := known.replay(addresses)):
+            return outputs
+        return self._run_launcher(known, tensors, options)
+
+    def _run_launcher(self, known: _Known, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+        device = _common_device([tensor for tensor in tensors if tensor is not None])
+        launch = partial(self._launch, known, options)
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            if knobs.runtime.interpret or is_capturing(device):
+                return launch(tensors)
+            if known.plan and not known.is_recorded:
+                outputs, known.replay = record(launch, tensors, device)
+                known.is_recorded = True
+                return outputs
+            if device.type == "cuda":  # Before the launcher makes them in this thread.
+                counters_of(device, driver.active.get_current_stream(device.index))
+            return launch(tensors)
+
+    def _launch(self, known: _Known, options: tuple[Any, ...], tensors: Tensors) -> list[torch.Tensor]:
+        outputs = self._outputs(tensors, *options[:-1])
+        if call := self._arrange(outputs, tensors, *options[:-1]):
+            kernel = registry().get(self._name)
+            known.plan = problem, config = known.plan or self._plan(call.fields, device_of(outputs[0]), options[-1])
+            kernel.launch(problem, config, call.out, *kernel.prepare(problem, config, *call.inputs))
+        return outputs
+
+    def _plan(self, fields: dict[str, Scalar], device: Device, given: str | None) -> tuple[Any, Config]:
+        if device.name == INTERPRETER and not knobs.runtime.interpret:
+            raise WarptuneError(
+                f"{self._name} needs tensors on a GPU. For CPU tensors, set TRITON_INTERPRET=1 before Python starts."
+            )
+        kernel = registry().get(self._name)
+        if given is None:
+            question, answer = configs().answer(kernel, fields, device)
+            return question.problem, answer.config
+        problem = parse_problem(kernel, fields)
+        return problem, Space(kernel, problem, device).complete(_from_text(given))
+
+
+def _needs_dispatcher(tensors: Tensors) -> bool:
+    wants_gradient = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES or tensor.is_meta or (wants_gradient and tensor.requires_grad)
+        ):
+            return True
+    state = torch._C
+    return bool(
+        state._len_torch_dispatch_stack()
+        or state._is_torch_function_mode_enabled()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+    )
+
+
+def _common_device(tensors: list[torch.Tensor]) -> torch.device:
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        raise InvalidInput(f"the tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
+    return devices.pop()
+
+
+def _as_text(config: Mapping[str, Scalar]) -> str:
+    """In a way that `torch.compile` can trace. `Space` reads each value from its spelling."""
+    return "\n".join([f"{name}={value}" for name, value in config.items()])
+
+
+def _from_text(text: str) -> Config:
+    return {name: value for name, _, value in (line.partition("=") for line in text.splitlines())}

@@ -1,0 +1,152 @@
+"""Watches one call of a launcher, to learn whether it can be replayed.
+
+It can if it only takes views, allocates and starts Triton kernels, and if every tensor that those get lies in an
+input, an allocation or the stream's counters. Launchers read no values, so they do the same for the same signature.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from warptune.runtime.ops import replay
+from warptune.runtime.ops.replay import Binder, Launch, Replay
+
+Tensors = Sequence[torch.Tensor | None]
+
+_EMPTY = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
+_diverting = threading.RLock()
+
+
+class _NotReplayable(Exception):
+    pass
+
+
+def record(
+    call: Callable[[Tensors], list[torch.Tensor]], inputs: Tensors, device: torch.device
+) -> tuple[list[torch.Tensor], Replay | None]:
+    """Makes the call. Its outputs, and how to repeat it if that is certain."""
+    separate = [None if tensor is None else _with_own_storage(tensor) for tensor in inputs]
+    stream = driver.active.get_current_stream(driver.active.get_current_device())
+    recorder = _Recorder([tensor for tensor in separate if tensor is not None], replay.counters_of(device, stream))
+    with recorder, diverted_launches(recorder.launch):
+        outputs = call(separate)
+    try:
+        return outputs, recorder.replay(device, outputs)
+    except _NotReplayable:
+        return outputs, None
+
+
+@contextmanager
+def diverted_launches(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]) -> Iterator[None]:
+    """This thread's Triton launches go to `handle(run, function, arguments, options)`."""
+    with _diverting:
+        run, thread = JITFunction.run, threading.get_ident()
+
+        def diverted(function: Any, /, *arguments: Any, **options: Any) -> Any:
+            if threading.get_ident() != thread:
+                return run(function, *arguments, **options)
+            return handle(run, function, arguments, options)
+
+        JITFunction.run = diverted
+        try:
+            yield
+        finally:
+            JITFunction.run = run
+
+
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory. A view then shows which input it comes from, even where inputs overlap, as q, k and v may."""
+    storage: Any = tensor.untyped_storage()
+    return tensor.new_empty(0).set_(storage[:], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: list[torch.Tensor], counters: torch.Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._roots, self._counters = [*inputs, counters], len(inputs)
+        self._allocators: list[Callable[[], torch.Tensor]] = []
+        self._launches: list[tuple[Any, Any, list[object]]] = []
+        self._did_other_work = self._uses_counters = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in _EMPTY or name == "zeros":
+            self._roots.append(result)
+            allocate = partial(torch.zeros, result.shape)
+            if name in _EMPTY:
+                allocate = partial(torch.empty_strided, result.shape, result.stride())
+            self._allocators.append(partial(allocate, dtype=result.dtype, device=result.device))
+        elif func._schema.is_mutable or not _is_view(result, args):
+            self._did_other_work = True
+        return result
+
+    def launch(self, run: Any, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        compiled = run(function, *arguments, **options)
+        named = {name: value for name, value in options.items() if name in function.arg_names}
+        bound = function.signature.bind(*arguments, **named)
+        bound.apply_defaults()
+        grid = options["grid"](bound.arguments) if callable(options["grid"]) else options["grid"]
+        self._did_other_work |= bool(options["warmup"] or function.pre_run_hooks or compiled is None)
+        self._launches.append((compiled, (*grid, 1, 1)[:3], list(bound.arguments.values())))
+        return compiled
+
+    def replay(self, device: torch.device, outputs: list[torch.Tensor]) -> Replay:
+        if self._did_other_work or not self._launches:
+            raise _NotReplayable
+        launches = [Launch(compiled, grid, *self._split(arguments)) for compiled, grid, arguments in self._launches]
+        places = [self._allocation_of(output) for output in outputs]
+        return Replay(device, self._allocators, launches, places, self._uses_counters)
+
+    def _allocation_of(self, output: torch.Tensor) -> int:
+        root = self._roots[number := self._root_of(output)]
+        if number <= self._counters or output.dtype != root.dtype or not output.is_set_to(root):
+            raise _NotReplayable
+        return number - self._counters - 1
+
+    def _root_of(self, tensor: torch.Tensor) -> int:
+        for number, root in enumerate(self._roots):
+            if _storage(root) == _storage(tensor):
+                self._uses_counters |= number == self._counters
+                return number
+        raise _NotReplayable
+
+    def _split(self, values: Sequence[object]) -> tuple[list[object], list[tuple[int, Binder]]]:
+        """The values that stay, with None for the others so that no tensor is kept alive, and binders for those."""
+        binders = [self._binder(value) for value in values]
+        kept = [None if binder else value for value, binder in zip(values, binders, strict=True)]
+        return kept, [(place, binder) for place, binder in enumerate(binders) if binder]
+
+    def _binder(self, value: Any) -> Binder | None:
+        if isinstance(value, torch.Tensor):
+            root = self._root_of(value)
+            return replay.pointer_binder(root, value.data_ptr() - self._roots[root].data_ptr())
+        if isinstance(value, tuple | list):
+            items, binders = self._split(value)
+            return replay.tuple_binder(items, binders) if binders else None
+        if type(value).__name__ == "TensorDescriptor" and (base := self._binder(value.base)):
+            return replay.descriptor_binder(value, base)
+        if hasattr(value, "data_ptr") or hasattr(value, "base"):
+            raise _NotReplayable
+        return None
+
+
+def _is_view(result: Any, arguments: Sequence[Any]) -> bool:
+    if not arguments or not isinstance(arguments[0], torch.Tensor):
+        return False
+    results = result if isinstance(result, tuple | list) else [result]
+    return all(isinstance(each, torch.Tensor) and _storage(each) == _storage(arguments[0]) for each in results)
