@@ -63,14 +63,15 @@ class ModelOptions(NamedTuple):
         """With `kernel`, only its layers, and `choices` override their fields."""
         from warptune.tuner.platform import require_triton
 
+        tokens = _parse_tokens(self.tokens)
         require_triton()
         from warptune.cli._vllm_plan import vllm_entries
         from warptune.kernels.models import Workload, problems_of, read_model
 
         usual = Workload()
-        workload = Workload(_parse_tokens(self.tokens) or usual.tokens, self.context or usual.context)
+        workload = Workload(tokens or usual.tokens, self.context or usual.context)
         model = read_model(self.path, self.tp or 1, self.ep or 1)
-        entries = vllm_entries(model, _parse_tokens(self.tokens)) if self.engine else problems_of(model, workload)
+        entries = vllm_entries(model, tokens) if self.engine else problems_of(model, workload)
         return ModelPlan(model, _narrowed(entries, kernel, choices) if kernel else entries)
 
 

@@ -28,7 +28,8 @@ JobId = Annotated[int, Argument(metavar="JOB", min=1, help="One of `warptune job
 
 Suite = Annotated[str | None, Option("--suite", metavar="NAME", help="A named list of problems.")]
 ProblemFile = Annotated[
-    Path | None, Option("--problems", metavar="FILE", help="Problems as JSON, JSON Lines or CSV; - is standard input.")
+    Path | None,
+    Option("--problems", metavar="FILE", help="CSV, JSON, JSON Lines or a TunableOp file; - is standard input."),
 ]
 Devices = Annotated[
     list[str] | None, Option("--device", metavar="NAME", help="Repeat it for one job on each of several devices.")

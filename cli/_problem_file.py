@@ -1,14 +1,17 @@
-"""`--problems FILE`: JSON, JSON Lines and CSV, also as people and spreadsheets save them."""
+"""`--problems FILE`: JSON, JSON Lines, CSV and TunableOp files, also as people and spreadsheets save them."""
 
 import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 
-from warptune._arguments import flat_object
-from warptune.cli._files import is_json, json_records, place, read_text
+from warptune._arguments import flat_object, unique_names
+from warptune._text import read_text
+from warptune.cli._files import is_json, json_records, place
+from warptune.cli._tunableop import Untunable, is_tunableop, tunableop_rows
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import KernelInfo, Problem
 
@@ -21,33 +24,75 @@ _COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$|#*$)|#$")
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*")  # noqa: RUF001
 
 
-def read_problems(path: Path, kernel: KernelInfo) -> list[tuple[str, Problem]]:
-    """Each problem, with its place in the file."""
-    text = read_text(path, _MOST_MIB)
-    found = _from_json(path, text) if is_json(text) else _from_csv(path, text, kernel)
-    problems = [(place(path, line), problem) for line, problem in found]
-    if not problems:
-        raise InvalidInput(f"{path} holds no problems")
-    return problems
+class ProblemFile:
+    """The rows of TunableOp and of `export` name their kernel. With `kernel`, those of others are skipped."""
 
+    def __init__(self, path: Path, kernel: str | None) -> None:
+        self._path, self._text = path, read_text(path, _MOST_MIB)
+        self.skipped: dict[int, str] = {}
+        self._rows: list[tuple[int, str | None, Problem]] = []
+        self._is_csv = not (is_json(self._text) or is_tunableop(self._text))
+        rows = _from_json(self._text) if is_json(self._text) else () if self._is_csv else tunableop_rows(self._text)
+        for line, row in rows:
+            if isinstance(row, ValueError):
+                raise InvalidInput(f"{place(path, line)}: {row}")
+            if isinstance(row, Untunable):
+                self.skipped[line] = str(row)
+            elif kernel and row[0] not in (None, kernel):
+                self.skipped[line] = f"the kernel is {row[0]}, not {kernel}"
+            else:
+                self._rows.append((line, *row))
 
-def _from_json(path: Path, text: str) -> Iterator[tuple[int, Problem]]:
-    for line, record in json_records(text):
-        if isinstance(record, ValueError):
-            raise InvalidInput(f"{place(path, line)}: {record}")
+    def kernels(self) -> list[str]:
+        named = [kernel for _, kernel, _ in self._rows]
+        if self._is_csv or None in named:
+            raise InvalidInput(f"{self._path} does not say which kernel its problems are for; name a KERNEL", "kernel")
+        if not named:
+            raise self._empty()
+        return list(dict.fromkeys(filter(None, named)))
+
+    def problems(self, kernel: KernelInfo) -> list[tuple[str, Problem]]:
+        """Each with its place in the file."""
+        if self._is_csv:
+            found = list(_from_csv(self._path, self._text, kernel))
+        else:
+            rows = [(line, problem) for line, name, problem in self._rows if name in (None, kernel.name)]
+            found = [(line, self._respelled(line, problem, kernel)) for line, problem in rows]
+        if not found:
+            raise self._empty()
+        return [(place(self._path, line), problem) for line, problem in found]
+
+    def _respelled(self, line: int, problem: Problem, kernel: KernelInfo) -> Problem:
+        schemas = kernel.problem_schema.get("properties", {})
+        named = zip(_field_names(problem, schemas), problem.values(), strict=True)
         try:
-            yield line, flat_object(record)
+            return unique_names([(name, value) for name, value in named if not _is_commentary(name, schemas)])
         except ValueError as error:
-            raise InvalidInput(f"{place(path, line)}: {error}. Write one object for each problem") from None
+            raise InvalidInput(f"{place(self._path, line)}: {error}") from None
+
+    def _empty(self) -> InvalidInput:
+        return InvalidInput(f"{self._path} holds no problems{' but those skipped' if self.skipped else ''}")
+
+
+def _from_json(text: str) -> Iterator[tuple[int, tuple[str | None, Problem] | Untunable | ValueError]]:
+    for line, record in json_records(text):
+        try:
+            match record:
+                case ValueError():
+                    yield line, record
+                case {"kernel": str(kernel), "problem": dict()} if kernel.startswith("triton:"):
+                    yield line, Untunable("only its own program can tune a kernel of the autotune decorator")
+                case {"kernel": str(kernel), "problem": dict(problem)}:
+                    yield line, (kernel, flat_object(problem))
+                case _:
+                    yield line, (None, flat_object(record))
+        except ValueError as error:
+            yield line, ValueError(f"{error}. Write one object for each problem")
 
 
 def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, Problem]]:
     schemas = kernel.problem_schema.get("properties", {})
-    fields = {_spelling(name): name for name in schemas} | {name: name for name in schemas}
-
-    def names_of(cells: list[str]) -> list[str]:
-        return [fields.get(cell) or fields.get(_spelling(cell), cell) for cell in cells]
-
+    names_of = partial(_field_names, fields=schemas)
     # The header is the first row that names the most fields, with whichever delimiter.
     candidates = [
         (len(schemas.keys() & names_of(cells)), -line, delimiter, names_of(cells))
@@ -59,7 +104,7 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
     known, negated_line, delimiter, header = max(candidates, key=lambda candidate: candidate[:2])
     if not known:
         raise InvalidInput(f"{path} has no header row that names fields of {kernel.name}: {', '.join(schemas)}")
-    ignored = {name for name in header if name not in schemas and _COMMENTARY.fullmatch(name)}
+    ignored = {name for name in header if _is_commentary(name, schemas)}
     for name in (name for name in header if name and name not in ignored):
         if name not in schemas:
             raise InvalidInput(f"{place(path, -negated_line)}: {unknown_name('column', name, schemas)}")
@@ -110,5 +155,16 @@ def _ungrouped(name: str, cell: str, delimiter: str) -> str:
     return digits
 
 
+def _field_names(names: Iterable[str], fields: Collection[str]) -> list[str]:
+    """A name that is no field in any spelling stays as it is."""
+    spelled = {_spelling(field): field for field in fields}
+    return [name if name in fields else spelled.get(_spelling(name), name) for name in names]
+
+
+def _is_commentary(name: str, fields: Collection[str]) -> bool:
+    return name not in fields and bool(_COMMENTARY.fullmatch(name))
+
+
+@lru_cache(maxsize=256)
 def _spelling(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name).casefold()

@@ -1,50 +1,15 @@
-"""What `tune`, `bench` and `wait` share: choosing problems, queueing a job for each device, and seeing them end."""
+"""What `tune`, `bench` and `wait` share: queueing jobs for each device, and seeing them end."""
 
 import itertools
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
-from warptune._arguments import combine
-from warptune._format import format_fields
 from warptune.cli._backend import Backend
 from warptune.cli._output import Output, tell
-from warptune.cli._problem_file import read_problems
 from warptune.cli._progress import follow
 from warptune.cli._report import job_heading, show_failures, show_job
-from warptune.errors import InvalidInput, Unavailable, WarptuneError, unknown_name
-from warptune.records import Job, Problem, Scalar, Trial, device_key
-
-
-@contextmanager
-def chosen_problems(
-    backend: Backend, kernel: str, choices: dict[str, list[Scalar]], suite: str | None, file: Path | None
-) -> Iterator[list[Problem]]:
-    """If one that came from the file is refused inside this block, the error names its line."""
-    bases: list[tuple[str | None, Problem]] = []
-    if suite is not None or file:
-        info = backend.kernel(kernel)
-        if suite is not None:
-            if suite not in info.suites:
-                raise InvalidInput(f"{kernel}: {unknown_name('suite', suite, info.suites)}", "suite")
-            bases += [(None, problem) for problem in info.suites[suite]]
-        if file:
-            bases += read_problems(file, info)
-    bases = bases or [(None, {})]
-    combined = combine([problem for _, problem in bases], choices)
-    try:
-        yield [problem for _, problem in combined]
-    except InvalidInput as error:
-        # The user wrote no list, so its index would tell them nothing.
-        if blamed := re.match(r"problems[.\[](\d+)\]?", error.field or ""):
-            message = str(error).removeprefix(f"{error.field}: ").removesuffix(f" (for {blamed[0]})")
-        elif blamed := re.search(r" \(for problems\[(\d+)\]\)$", str(error)):
-            message = f"{str(error).removesuffix(blamed[0])} (for {format_fields(combined[int(blamed[1])][1])})"
-        else:
-            raise
-        place = bases[combined[int(blamed[1])][0]][0]
-        raise InvalidInput(f"{place}: {message}" if place else message, error.field) from None
+from warptune.errors import InvalidInput, Unavailable, WarptuneError
+from warptune.records import Job, Trial, device_key
 
 
 def run_jobs(

@@ -11,8 +11,9 @@ from warptune._format import count, format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
 from warptune.cli._output import Output
+from warptune.cli._problem_choice import choose_problems
 from warptune.cli._report import problem_labeller, timed_configs
-from warptune.cli._submit import chosen_problems, run_jobs
+from warptune.cli._submit import run_jobs
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.records import Job
 
@@ -45,12 +46,11 @@ def bench(
         if detach:
             raise InvalidInput("--fail-below needs the results, so it cannot go with --detach", "fail-below")
     out, sweep, given = Output(as_json), parse_sweep(fields), [parse_config(config) for config in configs or ()]
-    with (
-        connect(server, db, kernels, workers=True) as backend,
-        chosen_problems(backend, kernel, sweep, suite, problems) as chosen,
-    ):
-        submit = partial(backend.bench, kernel, chosen, configs=given, seed=seed, trial_timeout_s=trial_timeout)
-        jobs = run_jobs(out, backend, [submit], devices, detach)
+    with connect(server, db, kernels, workers=True) as backend:
+        chosen = choose_problems(backend, kernel, sweep, suite, problems)[0][kernel]
+        submit = partial(backend.bench, kernel, chosen.problems, configs=given, seed=seed)
+        with chosen.blaming():
+            jobs = run_jobs(out, backend, [partial(submit, trial_timeout_s=trial_timeout)], devices, detach)
     if fail_below is not None:
         _check_ratios(out, jobs, fail_below)
 

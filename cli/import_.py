@@ -9,9 +9,10 @@ from pydantic import ValidationError
 from typer import Argument
 
 from warptune._format import count
+from warptune._text import read_text
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
-from warptune.cli._files import is_json, json_records, place, read_text
+from warptune.cli._files import is_json, json_records, place
 from warptune.cli._output import Output, tell
 from warptune.errors import InvalidInput
 from warptune.records import Published, Refused, Result

@@ -17,6 +17,9 @@ def serve(
         Option(metavar="ADDRESS", help="Run jobs on a Ray cluster: its head's HOST:PORT, or auto."),
     ] = None,
     no_workers: Annotated[bool, Option("--no-workers", help="Answer lookups and queue jobs, but run none.")] = False,
+    reload: Annotated[
+        bool, Option("--reload", help="Take up edits to the files of --kernels, with no restart.")
+    ] = False,
 ) -> None:
     """Start the service and its dashboard."""
     from warptune.tuner.platform import require_triton
@@ -25,4 +28,4 @@ def serve(
     from warptune.service import server
     from warptune.service.scheduler.modes import serving
 
-    server.serve(host, port, serving(db, kernels or [], workers=not no_workers, ray=ray))
+    server.serve(host, port, serving(db, kernels or [], workers=not no_workers, ray=ray, reload=reload))

@@ -8,11 +8,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from warptune._arguments import parse_assignments, parse_config, parse_sweep
+from warptune._format import format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
-from warptune.cli._model import ModelOptions
+from warptune.cli._model import ENGINE_SECONDS, Engine, ModelOptions
 from warptune.cli._output import Output
-from warptune.cli._submit import chosen_problems, run_jobs
+from warptune.cli._problem_choice import choose_problems
+from warptune.cli._submit import run_jobs
 from warptune.errors import InvalidInput
 from warptune.records import Job, Problem
 
@@ -34,6 +36,9 @@ def tune(
     ] = None,
     context: Annotated[
         int | None, Option(metavar="N", min=1, help="The keys that a decoding sequence has. Default: 2048.")
+    ] = None,
+    engine: Annotated[
+        Engine | None, Option(help="Tune this engine's own kernels for the model, at the engine's batch sizes.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List what would be tuned, and what is skipped.")] = False,
     devices: options.Devices = None,
@@ -62,10 +67,13 @@ def tune(
     out, sweep, restriction = Output(as_json), parse_sweep(fields), parse_assignments(only)
     given = [parse_config(config) for config in configs or ()]
     if model is None:
-        _refuse("needs --model", tp=tp, ep=ep, tokens=tokens, context=context, dry_run=dry_run)
+        _refuse("needs --model", tp=tp, ep=ep, tokens=tokens, context=context, engine=engine)
     else:
         _refuse("cannot go with --model", suite=suite, problems=problems)
-    if kernel is None and model is None:
+    if engine:
+        _refuse("cannot go with --engine", context=context)
+        seconds = seconds or (None if trials else ENGINE_SECONDS)
+    if kernel is None and model is None and (problems is None or suite is not None):
         raise InvalidInput("say what to tune: a KERNEL of `warptune kernels`, or --model config.json", "kernel")
 
     def submit(backend: Backend, name: str, chosen: list[Problem]) -> Callable[..., Job]:
@@ -73,13 +81,21 @@ def tune(
         return partial(search, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout)
 
     if model is None:
-        with (
-            connect(server, db, kernels, workers=True) as backend,
-            chosen_problems(backend, str(kernel), sweep, suite, problems) as chosen,
-        ):
-            run_jobs(out, backend, [submit(backend, str(kernel), chosen)], devices, detach)
+        with connect(server, db, kernels, workers=not dry_run) as backend:
+            chosen, skipped = choose_problems(backend, kernel, sweep, suite, problems)
+            listing = {
+                "problems": {name: each.problems for name, each in chosen.items()},
+                "skipped": [{"line": line, "reason": reason} for line, reason in skipped.items()],
+            }
+            if dry_run:
+                out.document({**listing, "jobs": []})
+                rows = [[name, format_fields(problem)] for name, each in chosen.items() for problem in each.problems]
+                out.table(["kernel", "problem"], rows)
+                return
+            submits = [each.blaming()(submit(backend, name, each.problems)) for name, each in chosen.items()]
+            run_jobs(out, backend, submits, devices, detach, beside=None if kernel else listing)
         return
-    plan = ModelOptions(model, tp, ep, tokens, context).plan(kernel, sweep)
+    plan = ModelOptions(model, tp, ep, tokens, context, engine).plan(kernel, sweep)
     plan.show(out)
     if dry_run:
         out.document(plan.document() | {"jobs": []})
@@ -88,7 +104,7 @@ def tune(
         raise InvalidInput("no layer of this model can be tuned; --dry-run gives the reasons", "model")
     out.line()
     with connect(server, db, kernels, workers=True) as backend:
-        submits = [submit(backend, name, chosen) for name, chosen in plan.problems.items()]
+        submits = [submit(backend, name, listed) for name, listed in plan.problems.items()]
         run_jobs(out, backend, submits, devices, detach, beside=plan.document())
 
 

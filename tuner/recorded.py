@@ -1,22 +1,21 @@
 """A recorded search space: every legal config's status and time, from a CSV file."""
 
 import csv
-import gzip
 import io
 import json
 import math
 import re
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from warptune._text import read_text
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import Scalar, Status
 from warptune.tuner.task import Observation
 
 _MEASUREMENTS = ("status", "compile_s", "time_us")
-_MOST_BYTES = 64 * 2**20
+_MOST_MIB = 64
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Recorded:
 
 
 def read_recorded(path: Path) -> Recorded:
-    text = _text(path)
+    text = read_text(path, _MOST_MIB)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
     try:
@@ -49,17 +48,6 @@ def read_recorded(path: Path) -> Recorded:
     named = re.search(r"_(\d+(?:x\d+)*)\.csv(?:\.gz)?$", path.name, re.IGNORECASE)
     sizes = map(int, named[1].lower().split("x")) if named else ()
     return Recorded({f"size {place}": size for place, size in enumerate(sizes)}, observations)
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file, gzip.open(file) as unzipped:
-            content = (unzipped if file.peek(2)[:2] == b"\x1f\x8b" else file).read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise InvalidInput(f"{path} holds more than {_MOST_BYTES // 2**20} MiB")
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise InvalidInput(f"cannot read {path}: {error}") from None
 
 
 def _observation(header: list[str], cells: list[str]) -> Observation:

@@ -1,14 +1,16 @@
 """A Hugging Face `config.json`, with errors that name the file and the field."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
+from warptune._text import read_text
 from warptune.errors import InvalidInput
 
 T = TypeVar("T")
 
-_MOST_BYTES = 64 * 2**20
+_MOST_MIB = 64
 _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object", int: "a whole number"}
 
 
@@ -66,13 +68,12 @@ def read_config(path: Path) -> Fields:
 
 
 def _read(path: Path) -> Fields:
-    try:
-        with path.open("rb") as stream:
-            return Fields(json.loads(stream.read(_MOST_BYTES)), path)
-    except OSError as error:
+    if str(path) != "-" and not os.path.exists(path):
         remedy = "Give a model's config.json, or the folder that holds it; nothing is downloaded"
-        raise InvalidInput(f"cannot read {path}: {error.strerror}. {remedy}", "model") from None
-    except json.JSONDecodeError as error:
-        raise InvalidInput(f"{path}, line {error.lineno}: not valid JSON: {error.msg}", "model") from None
-    except (UnicodeDecodeError, RecursionError):
-        raise InvalidInput(f"{path} is not a JSON file", "model") from None
+        raise InvalidInput(f"there is no file {path}. {remedy}", "model")
+    text = read_text(path, _MOST_MIB)
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{path} is not valid JSON: {error}", "model") from None
+    return Fields(values, path)

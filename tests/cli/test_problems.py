@@ -1,5 +1,6 @@
 """From words and files to problems."""
 
+import gzip
 import json
 import re
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from warptune import InvalidInput, KernelInfo
 from warptune._arguments import combine, parse_config, parse_sweep
 from warptune.cli._files import json_records
-from warptune.cli._problem_file import read_problems
+from warptune.cli._problem_file import ProblemFile
 
 FIELDS = {"m": {"type": "integer"}, "head_dim": {"type": "integer"}, "dtype": {"type": "string"}}
 KERNEL = KernelInfo(name="toy", problem_schema={"properties": FIELDS})
@@ -20,7 +21,8 @@ KERNEL = KernelInfo(name="toy", problem_schema={"properties": FIELDS})
 def read(tmp_path):
     def read(content):
         (tmp_path / "f").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [{name: str(value) for name, value in p.items()} for _, p in read_problems(tmp_path / "f", KERNEL)]
+        problems = ProblemFile(tmp_path / "f", KERNEL.name).problems(KERNEL)
+        return [{name: str(value) for name, value in problem.items()} for _, problem in problems]
 
     return read
 
@@ -73,6 +75,9 @@ RECORDS = [{"m": 4096, "head_dim": 64, "dtype": "bf16"}, {"m": 1, "head_dim": 12
         "```csv\nLayer,m,head_dim,dtype\nq,4096,64,bf16\nk,1,128,\n```",
         json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
         "\r\n\r\n".join(map(json.dumps, RECORDS)),
+        '{"Layer": "q", "M": 4096, "Head Dim": 64, "dtype": "bf16"}\n// decode\n{"m": 1, "head-dim": 128},',
+        "\n".join(json.dumps({"kernel": "toy", "problem": record, "time_us": 1}) for record in RECORDS),
+        gzip.compress(CLEAN.encode(), mtime=0),
     ],
 )
 def test_files_as_people_save_them_give_the_same_problems(read, content):
@@ -91,6 +96,13 @@ def test_files_as_people_save_them_give_the_same_problems(read, content):
         ('{"m": 1}\n{"m": \n', "line 2: not valid JSON"),
         ('[\n{"m": 1},\n{"m": [1, 2]}\n]', "line 3: 'm' must be one"),
         ('[{"m": 1},', "ends before"),
+        ('{"m": 1}\n{"m": 1, "M": 2}', "line 2: 'm' is given twice"),
+        ('{"kernel": "other", "problem": {"m": 1}}', "holds no problems but those skipped"),
+        (
+            "Validator,PT_VERSION,2.9\nGemmTunableOp_Half_TN,tn_4096_7",
+            "line 2: 'GemmTunableOp_Half_TN,tn_4096_7' is no",
+        ),
+        ("GemmTunableOp_Half_TN,nn_1_2_3", "line 1: 'GemmTunableOp_Half_TN,nn_1_2_3' is no TunableOp row"),
         (b"PK\x03\x04\x14\x00\x06\x00", "not a text file"),
         pytest.param(b"m\n" + b"1\n" * 2**23, "larger than 16 MiB", id="huge"),
     ],

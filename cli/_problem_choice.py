@@ -1,0 +1,70 @@
+"""Which problems `tune` and `bench` were asked for: by words, a suite or a file."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from warptune._arguments import combine
+from warptune._format import count, format_fields
+from warptune.cli._backend import Backend
+from warptune.cli._output import tell
+from warptune.cli._problem_file import ProblemFile
+from warptune.errors import InvalidInput, unknown_name
+from warptune.records import Problem, Scalar
+
+_LINES_SHOWN = 8
+
+
+class Chosen:
+    """One kernel's problems. Each of `bases` comes with its place in a file, if it has one."""
+
+    def __init__(self, bases: list[tuple[str | None, Problem]], choices: dict[str, list[Scalar]]) -> None:
+        combined = combine([problem for _, problem in bases], choices)
+        self.problems = [problem for _, problem in combined]
+        self._places = [bases[index][0] for index, _ in combined]
+
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        """If a problem that came from a file is refused in this block or decorated function, the error has its line."""
+        try:
+            yield
+        except InvalidInput as error:
+            # The user wrote no list, so its index would tell them nothing.
+            if blamed := re.match(r"problems[.\[](\d+)\]?", error.field or ""):
+                message = str(error).removeprefix(f"{error.field}: ").removesuffix(f" (for {blamed[0]})")
+            elif blamed := re.search(r" \(for problems\[(\d+)\]\)$", str(error)):
+                message = f"{str(error).removesuffix(blamed[0])} (for {format_fields(self.problems[int(blamed[1])])})"
+            else:
+                raise
+            place = self._places[int(blamed[1])]
+            raise InvalidInput(f"{place}: {message}" if place else message, error.field) from None
+
+
+def choose_problems(
+    backend: Backend, kernel: str | None, choices: dict[str, list[Scalar]], suite: str | None, path: Path | None
+) -> tuple[dict[str, Chosen], dict[int, str]]:
+    """Each kernel's problems, and the reason for each line that is left out. Without `kernel`, the file names them."""
+    file = ProblemFile(path, kernel) if path else None
+    skipped = file.skipped if file else {}
+    _report(path, skipped)
+    chosen = {}
+    for name in file.kernels() if file and kernel is None else [str(kernel)]:
+        bases: list[tuple[str | None, Problem]] = []
+        if suite is not None:
+            if suite not in (suites := backend.kernel(name).suites):
+                raise InvalidInput(f"{name}: {unknown_name('suite', suite, suites)}", "suite")
+            bases += [(None, problem) for problem in suites[suite]]
+        if file:
+            bases += file.problems(backend.kernel(name))
+        chosen[name] = Chosen(bases or [(None, {})], choices)
+    return chosen, skipped
+
+
+def _report(path: Path | None, skipped: dict[int, str]) -> None:
+    lines_by_reason: dict[str, list[int]] = {}
+    for line, reason in skipped.items():
+        lines_by_reason.setdefault(reason, []).append(line)
+    for reason, lines in lines_by_reason.items():
+        listed = ", ".join(map(str, lines[:_LINES_SHOWN])) + (", …" if len(lines) > _LINES_SHOWN else "")
+        tell(f"{path}: skipping {count(len(lines), 'row')} (line{'s' * (len(lines) > 1)} {listed}): {reason}")

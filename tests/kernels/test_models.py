@@ -1,0 +1,264 @@
+"""From a Hugging Face config to layers and problems."""
+
+import json
+import re
+
+import pytest
+
+from warptune import InvalidInput
+from warptune.kernels.models import Experts, Linear, Workload, problems_of, read_model
+
+LLAMA = {
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32000}
+QWEN2_MOE = {
+    "model_type": "qwen2_moe",
+    "num_hidden_layers": 24,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "num_attention_heads": 16,
+    "sliding_window": 32768,
+    "use_sliding_window": False,
+    "vocab_size": 151936,
+}
+QWEN3_MOE = QWEN2_MOE | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "moe_intermediate_size": 768,
+    "shared_expert_intermediate_size": None,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+DEEPSEEK_V2_LITE = DEEPSEEK_V3 | {
+    "model_type": "deepseek_v2",
+    "num_hidden_layers": 27,
+    "first_k_dense_replace": 1,
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_attention_heads": 16,
+    "q_lora_rank": None,
+    "vocab_size": 102400,
+    "quantization_config": None,
+}
+
+
+@pytest.fixture
+def model(tmp_path):
+    def model(config, **split):
+        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+        return read_model(tmp_path, **split)
+
+    return model
+
+
+@pytest.fixture
+def entries(model):
+    def entries(config, tokens=(16,), **split):
+        return {entry.layer: entry for entry in problems_of(model(config, **split), Workload(tokens, context=999))}
+
+    return entries
+
+
+def compressed(weights, activations, **more):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ["lm_head"], **more}
+
+
+def floats(bits, **more):
+    return {"type": "float", "num_bits": bits, **more}
+
+
+@pytest.mark.parametrize(
+    ("config", "billions"),
+    [(LLAMA, 8.0), (MIXTRAL, 46.7), (QWEN2_MOE, 14.3), (QWEN3_MOE, 30.5), (DEEPSEEK_V2_LITE, 15.7), (DEEPSEEK_V3, 671)],
+    ids=lambda value: isinstance(value, dict) and value["model_type"],
+)
+def test_the_layers_add_up_to_the_models_published_size(model, config, billions):
+    weights = config["vocab_size"] * config["hidden_size"]
+    for layer in model(config).layers:
+        if isinstance(layer, Linear):
+            weights += layer.count * layer.n * layer.k
+        elif isinstance(layer, Experts):
+            weights += layer.count * layer.experts * 3 * layer.hidden * layer.intermediate
+    assert round(weights / 1e9, 1) == billions
+
+
+def test_llama_is_fused_as_a_caller_of_the_ops_would_fuse_it(entries):
+    heads = {"heads": 32, "kv_heads": 8, "head_dim": 128}
+    assert {name: entry.problems for name, entry in entries(LLAMA, (16, 512)).items()} == {
+        "self_attn.qkv_proj": [{"m": m, "n": 6144, "k": 4096} for m in (16, 512)],
+        "self_attn (prefill)": [heads | {"batch": 1, "q_len": 512, "kv_len": 512, "causal": True, "layout": "bshd"}],
+        "self_attn (decode)": [heads | {"batch": 16, "q_len": 1, "kv_len": 999}],
+        "self_attn.o_proj": [{"m": m, "n": 4096, "k": 4096, "residual": True} for m in (16, 512)],
+        "mlp.gate_up_proj": [{"m": m, "n": 28672, "k": 4096, "epilogue": "swiglu"} for m in (16, 512)],
+        "mlp.down_proj": [{"m": m, "n": 4096, "k": 14336, "residual": True} for m in (16, 512)],
+        "lm_head": [{"m": m, "n": 128256, "k": 4096} for m in (16, 1)],
+    }
+
+
+def test_tensor_parallelism_copies_key_heads_and_leaves_the_residual_until_after_the_sum(entries):
+    found = entries(LLAMA | {"model_type": "qwen2", "torch_dtype": "float16"}, tp=16)
+    assert found["self_attn.qkv_proj"].problems == [{"m": 16, "n": 512, "k": 4096, "dtype": "float16", "bias": True}]
+    assert found["mlp.down_proj"].problems == [{"m": 16, "n": 4096, "k": 896, "dtype": "float16"}]
+
+
+@pytest.mark.parametrize(
+    ("tp", "ep", "experts", "rows", "size"),
+    [(1, 1, 8, 32, 14336), (4, 1, 8, 32, 3584), (4, 4, 2, 8, 14336), (4, 2, 4, 16, 7168), (1, 8, 1, 32, 14336)],
+)
+def test_experts_are_shared_out_or_cut(entries, tp, ep, experts, rows, size):
+    found, shared = entries(MIXTRAL, tp=tp, ep=ep), {"m": rows, "experts": experts}
+    assert found["block_sparse_moe.experts.gate_up_proj"].problems == [shared | {"n": 2 * size, "k": 4096}]
+    assert found["block_sparse_moe.experts.down_proj"].problems == [shared | {"n": 4096, "k": size}]
+
+
+def test_deepseek_has_latent_attention_and_leaves_its_router_and_head_unquantised(entries):
+    found = entries(DEEPSEEK_V3, (16, 512), tp=8)
+    assert found["self_attn.fused_qkv_a_proj"].problems[0] == {"m": 16, "n": 2112, "k": 7168}
+    assert found["self_attn.kv_b_proj"].problems == [{"m": 512, "n": 4096, "k": 512}]
+    assert found["self_attn (prefill)"].problems[0].items() >= {("heads", 16), ("head_dim", 192), ("v_head_dim", 128)}
+    assert "head_dim=576" in found["self_attn (decode)"].skipped
+    assert {name for name, entry in found.items() if entry.kernel == "matmul"} == {"mlp.gate", "lm_head"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "windows"),
+    [
+        ({"model_type": "mistral", "sliding_window": 4096}, {4096: 32}),
+        ({"model_type": "qwen2", "sliding_window": 4096}, {0: 32}),
+        (
+            {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": True, "max_window_layers": 2},
+            {0: 2, 8: 30},
+        ),
+        ({"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"] * 16}, {0: 16, 8: 16}),
+    ],
+)
+def test_sliding_windows(model, fields, windows):
+    assert {layer.window: layer.count for layer in model(LLAMA | fields).layers if layer.name == "self_attn"} == windows
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "format"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_row"),
+        ({"quant_method": "fbgemm_fp8"}, "fp8_row"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}, "nvfp4"),
+        (compressed(floats(8, strategy="channel"), floats(8, strategy="token")), "fp8_row"),
+        (compressed(floats(8, block_structure=[128, 128]), floats(8, group_size=128)), "fp8_block"),
+        (compressed(floats(4, group_size=16), floats(4, group_size=16)), "nvfp4"),
+        (compressed(floats(8, group_size=32), floats(8, group_size=32)), "mxfp8"),
+    ],
+)
+def test_each_scheme_has_its_format(entries, quantisation, format):
+    found = entries(MIXTRAL | {"quantization_config": quantisation})
+    linear, experts = found["self_attn.o_proj"], found["block_sparse_moe.experts.down_proj"]
+    assert (linear.kernel, linear.problems[0].get("format", "fp8_block")) == ("scaled_matmul", format)
+    assert experts.problems[0]["format"] == format
+    assert found["lm_head"].kernel == "matmul"
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "reason"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, "int4 weights in blocks of 1×128 with unquantised"),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, "int8 weights with unquantised activations (gptq)"),
+        ({"quant_method": "bitsandbytes"}, "(bitsandbytes)"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "in blocks of 64×64"),
+        (compressed(floats(8), None), "fp8 weights with unquantised activations"),
+        (compressed({"type": "int", "num_bits": 8}, {"type": "int", "num_bits": 8}), "with int8 activations"),
+    ],
+)
+def test_a_scheme_with_no_kernel_is_skipped_with_the_reason(entries, quantisation, reason):
+    found = entries(MIXTRAL | {"quantization_config": quantisation})
+    assert reason in found["self_attn.qkv_proj"].skipped
+    assert reason in found["block_sparse_moe.experts"].skipped
+    assert found["lm_head"].skipped is None
+
+
+@pytest.mark.parametrize(
+    ("pattern", "plain"),
+    [
+        ("down_proj", {"mlp.down_proj": 32}),
+        ("model.layers.1.mlp", {"mlp.gate_up_proj": 1, "mlp.down_proj": 1}),
+        ("model.layers.*.self_attn", {"self_attn.qkv_proj": 32, "self_attn.o_proj": 32}),
+        ("model.language_model.layers.3.mlp.down_proj", {"mlp.down_proj": 1}),
+        (r"re:.*layers\.[01]\..*k_proj$", {"self_attn.k_proj": 2}),
+        ("mlp.gate", {}),
+    ],
+)
+def test_ignored_modules_stay_unquantised(model, pattern, plain):
+    quantisation = compressed(floats(8), floats(8), ignore=[pattern])
+    linears = [each for each in model(LLAMA | {"quantization_config": quantisation}).layers if isinstance(each, Linear)]
+    assert {layer.name: layer.count for layer in linears if layer.quantisation is None} == plain
+
+
+def test_a_multimodal_config_with_its_quantisation_in_a_file_beside_it(entries, tmp_path):
+    layers = {"model.language_model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}}
+    quantisation = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(quantisation))
+    text = QWEN3_MOE | {"model_type": "qwen3_vl_moe_text", "num_hidden_layers": 1}
+    found = entries({"model_type": "qwen3_vl_moe", "dtype": "float16", "text_config": text})
+    assert found["mlp.experts.down_proj"].problems[0].items() >= {("format", "nvfp4"), ("out_dtype", "float16")}
+    assert found["self_attn.o_proj"].kernel == "matmul"
+
+
+@pytest.mark.parametrize(
+    ("config", "split", "message"),
+    [
+        ('{"model_type": "llama",\n}', {}, "not valid JSON"),
+        ("[]", {}, "expected a JSON object"),
+        ({}, {}, "model_type is missing"),
+        (LLAMA | {"model_type": "lama"}, {}, "Did you mean 'llama'?"),
+        (LLAMA | {"hidden_size": None}, {}, "the field hidden_size is missing"),
+        (LLAMA | {"hidden_size": "4096"}, {}, "hidden_size must be a whole number"),
+        (LLAMA | {"num_attention_heads": 0}, {}, "num_attention_heads must be at least 1"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, {}, "has no quant_method"),
+        (LLAMA | {"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, {}, "bad pattern '('"),
+        (LLAMA, {"tp": 3}, "--tp 3 does not fit this model: its num_attention_heads, 32,"),
+        (LLAMA, {"ep": 2}, "no experts"),
+        (QWEN2_MOE, {"ep": 8}, "--ep 8 does not fit this model: its num_experts, 60,"),
+        (QWEN2_MOE, {"tp": 4, "ep": 6}, "must be a multiple of the other"),
+    ],
+)
+def test_a_bad_config_is_refused_with_the_cause(model, config, split, message):
+    with pytest.raises(InvalidInput, match=re.escape(message)):
+        model(config, **split)
