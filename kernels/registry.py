@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -20,11 +20,14 @@ from warptune.kernels.faults import summary
 from warptune.kernels.fingerprint import read_function_sources, read_sources
 from warptune.kernels.kernel import NAME_PATTERN, NAME_RULE, Kernel
 from warptune.kernels.matmul import Matmul
+from warptune.kernels.matmul.activations import BUILT_IN as BUILT_IN_EPILOGUES
 from warptune.kernels.problems import is_scalar_field
 from warptune.kernels.scaled.kernel import GroupedMatmul, ScaledMatmul
+from warptune.kernels.vllm.dense import BlockFp8Matmul
+from warptune.kernels.vllm.moe import FusedMoe
 
 ENTRY_POINT_GROUP = "warptune.kernels"
-_BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul, Attention)
+_BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul, Attention, FusedMoe, BlockFp8Matmul)
 
 
 class Registry:
@@ -58,6 +61,11 @@ class Registry:
         """All that `--kernels` needs for this problem: the kernel's source, and that of the epilogue that it names."""
         needed = self.source_of(name), self._epilogue_sources.get(getattr(problem, "epilogue", ""))
         return [source for source in dict.fromkeys(needed) if source]
+
+    def is_built_in(self, name: str, problems: Iterable[Mapping[str, object]]) -> bool:
+        """Whether these problems of this kernel need nothing from `--kernels`."""
+        epilogues = {str(problem.get("epilogue", "none")).lower() for problem in problems}
+        return name in self._kernels and name not in self._sources and epilogues <= BUILT_IN_EPILOGUES
 
     def __iter__(self) -> Iterator[Kernel]:
         return iter(self._kernels.values())

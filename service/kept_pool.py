@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -32,6 +32,7 @@ class _Gpu:
     start: Callable[[], KeptWorker]
     wanted: bool = True
     starting: bool = True
+    edition: int = 0
     fault: str | None = None
     worker: KeptWorker | None = None
     slot: Slot | None = None
@@ -40,8 +41,8 @@ class _Gpu:
 class KeptPool:
     """A thread for each GPU starts its worker, and another whenever that one is lost or fails to start."""
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+    def __init__(self, on_change: Callable[[], None], edition: Callable[[], int] = lambda: 0) -> None:
+        self._on_change, self._edition = on_change, edition
         self._changed = threading.Condition()
         self._closed = False
         self._gpus: dict[Hashable, _Gpu] = {}
@@ -54,6 +55,8 @@ class KeptPool:
                 if gpu.slot and gpu.worker and gpu.worker.has_died:
                     log.warning("the worker for %s has died; starting another", gpu.title)
                     self.replace(gpu.slot)
+                elif gpu.fault and gpu.edition != self._edition():
+                    self._changed.notify_all()
             return PoolStatus(
                 slots=[gpu.slot for gpu in gpus if gpu.slot],
                 starting=any(gpu.starting for gpu in gpus),
@@ -110,7 +113,8 @@ class KeptPool:
                         return
                     self._report(gpu, str(error))
                     log.warning("%s; trying again in %g s", gpu.fault, pause)
-                    self._changed.wait_for(lambda: not gpu.wanted, pause)
+                    # An edit to the kernels may be the remedy.
+                    self._changed.wait_for(lambda: not gpu.wanted or gpu.edition != self._edition(), pause)
                 pause = min(2 * pause, _LONGEST_RETRY_S)
 
     def _report(self, gpu: _Gpu, obstacle: str | None) -> None:
@@ -124,9 +128,10 @@ class KeptPool:
         with self._changed:
             if not gpu.wanted:
                 return
+            gpu.edition = self._edition()
             worker = gpu.worker = gpu.start()
         try:
-            slot = worker.slot(partial(self._report, gpu))
+            slot = replace(worker.slot(partial(self._report, gpu)), edition=gpu.edition)
             with self._changed:
                 gpu.slot, gpu.starting, gpu.fault = slot, False, None
                 self._on_change()

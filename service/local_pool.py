@@ -11,8 +11,10 @@ from warptune.tuner.worker import Worker
 class LocalPool(KeptPool):
     """One worker for each visible GPU, or one for the interpreter. The first worker tells how many there are."""
 
-    def __init__(self, kernels: Sequence[str], on_change: Callable[[], None]) -> None:
-        super().__init__(on_change)
+    def __init__(
+        self, kernels: Sequence[str], on_change: Callable[[], None], edition: Callable[[], int] = lambda: 0
+    ) -> None:
+        super().__init__(on_change, edition)
         self._kernels = tuple(kernels)
         self._add_gpus(1)
 

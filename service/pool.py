@@ -23,6 +23,7 @@ class Slot:
     device: Device
     runner: Runner
     node: Node | None = None  # Only in a Ray cluster. It counts this worker alone.
+    edition: int = 0  # The catalog's, as the worker started.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Pool(Protocol):
         """Returns at once. It has no worker that is known to be dead, so that no task is blamed for an idle one."""
 
     def replace(self, slot: Slot) -> None:
-        """Drops a lost worker at once, and starts another in the background."""
+        """Drops a lost or outdated worker at once, and starts another in the background."""
 
     def close(self) -> None:
         """Stops all workers, which ends their runs."""

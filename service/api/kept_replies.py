@@ -9,7 +9,7 @@ from warptune.service.operations.shelves import Place
 
 _MOST_BYTES = 24 * 2**20
 _BOOKKEEPING_BYTES = 500
-_Key = tuple[str, bytes]
+_Key = tuple[str, bytes, int]
 
 
 class Kept(NamedTuple):
@@ -26,7 +26,7 @@ class Kept(NamedTuple):
 
 
 class KeptReplies:
-    """By kernel and query string. The oldest make room."""
+    """By kernel, query string and the catalog's edition. The oldest make room."""
 
     def __init__(self) -> None:
         self._replies: OrderedDict[_Key, Kept] = OrderedDict()

@@ -43,7 +43,8 @@ class QuickLookups:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "GET" or not scope["path"].startswith(_FOLDER):
             return await self._app(scope, receive, send)
-        kernel, query = key = scope["path"][len(_FOLDER) :], scope["query_string"]
+        kernel, query = scope["path"][len(_FOLDER) :], scope["query_string"]
+        key = kernel, query, self._operations.catalog.edition
         try:
             kept = self._kept.get(key)
             if kept is None or not await self._holds(kept):
@@ -89,7 +90,7 @@ class QuickLookups:
         await self._batches.fetch()
         return Kept(b"", lookup.device, await self._device(lookup.device), None, self._shelves.mark)
 
-    def _keeping(self, key: tuple[str, bytes], blank: Kept, send: Send) -> Send:
+    def _keeping(self, key: tuple[str, bytes, int], blank: Kept, send: Send) -> Send:
         status = None
 
         async def keep_and_send(message: Message) -> None:

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import ray
 
@@ -22,20 +22,29 @@ _LISTING_S = 0.5
 _STOP_PATIENCE_S = 5.0
 
 
-def ray_pool(kernels: Sequence[str]) -> PoolFactory:
-    """Reads the kernels' files now, so that a node which joins next week runs the code that the service loaded."""
+def ray_pool(kernels: Sequence[str], edition: Callable[[], int] = lambda: 0) -> PoolFactory:
+    """Reads the kernels' files once for each edition, so that a node which joins next week runs the service's code."""
     Catalog(kernels).load()
     import triton
 
-    return partial(RayPool, Software(Bundle.pack(kernels), triton.__version__, installed_code()))
+    code = installed_code()
+
+    @lru_cache(maxsize=1)
+    def software_of(edition: int) -> Software:
+        return Software(Bundle.pack(kernels), triton.__version__, code)
+
+    software_of(edition())
+    return partial(RayPool, software_of, edition=edition)
 
 
 class RayPool(KeptPool):
     """One actor for each GPU of each node that Ray holds to be alive. This process must have joined the cluster."""
 
-    def __init__(self, software: Software, on_change: Callable[[], None]) -> None:
-        super().__init__(on_change)
-        self._software = software
+    def __init__(
+        self, software_of: Callable[[int], Software], on_change: Callable[[], None], edition: Callable[[], int]
+    ) -> None:
+        super().__init__(on_change, edition)
+        self._software_of = software_of
         self._machines: set[Machine] | None = None
         self._cluster_fault: str | None = None
         self._has_started = False
@@ -82,10 +91,11 @@ class RayPool(KeptPool):
         for machine in sorted(machines - known, key=lambda machine: machine.name):
             log.info("starting %d workers on the node %s", machine.gpus, machine.name)
             for index in range(machine.gpus):
-                self._add_gpu(
-                    (machine.id, index), f"a GPU of {machine.name}", partial(RayWorker, machine, self._software)
-                )
+                self._add_gpu((machine.id, index), f"a GPU of {machine.name}", partial(self._worker_on, machine))
         self._machines = machines
+
+    def _worker_on(self, machine: Machine) -> RayWorker:
+        return RayWorker(machine, self._software_of(self._edition()))
 
 
 def _machines_with_gpus() -> set[Machine]:

@@ -31,6 +31,11 @@ def find_sources(sources: Sequence[str]) -> Sources:
     )
 
 
+def editable_files(sources: Sequence[str]) -> Iterator[Path]:
+    """The Python files among them that belong to no installed library."""
+    return (file for file in find_sources(sources).files if file.suffix == ".py" and not _is_installed(file))
+
+
 def places_of(module: str) -> list[Path]:
     """The file or the folders of a module's top-level package. Each node has a warptune of its own."""
     name = module.partition(".")[0]
@@ -68,7 +73,7 @@ def _with_imports(places: list[Path], folders: set[Path]) -> Iterator[Path]:
 
 def _imports(file: Path) -> Iterator[str]:
     if file.suffix == ".py":
-        with suppress(SyntaxError, ValueError):  # A package may hold a file that nothing imports.
+        with suppress(SyntaxError, ValueError, OSError):  # A package may hold a file that nothing imports.
             for node in ast.walk(ast.parse(file.read_bytes())):
                 if isinstance(node, ast.Import):
                     yield from (alias.name for alias in node.names)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from warptune.db.problems import KeyedProblem
 from warptune.db.recording import Standing
-from warptune.records import KernelInfo, Scalar
+from warptune.records import JobRequest, KernelInfo, Scalar
 from warptune.service.operations.shelves import Shelves
 from warptune.tuner.platform import require_triton
 
@@ -26,9 +26,10 @@ class Catalog:
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._sources = tuple(sources)
         self.shelves = Shelves()
+        self.edition = 0  # How often the kernels were loaded again.
         self._loading = threading.Lock()
         self._registry: Registry | None = None
-        self._descriptions: dict[tuple[str, bool], KernelInfo] = {}
+        self._descriptions: dict[tuple[Kernel, bool], KernelInfo] = {}
 
     def load(self) -> "Registry":
         with self._loading:
@@ -39,19 +40,27 @@ class Catalog:
                 self._registry = Registry(self._sources)
             return self._registry
 
+    def refresh(self) -> None:
+        """Takes up edits to the kernels' files. Only `ReloadingCatalog` does."""
+
+    def refresh_for(self, request: JobRequest) -> None:
+        """The same, and raises if the job would run other code than its files hold."""
+
     def get(self, name: str) -> "Kernel":
         return (self._registry or self.load()).get(name)
 
     def descriptions(self) -> list[KernelInfo]:
+        self.refresh()
         return [self.description(kernel.name, detail=False) for kernel in self.load()]
 
     def description(self, name: str, detail: bool = True) -> KernelInfo:
+        self.refresh()
         kernel = self.get(name)
         from warptune.kernels.describe import describe
 
-        if (name, detail) not in self._descriptions:
-            self._descriptions[name, detail] = describe(kernel, detail)
-        return self._descriptions[name, detail]
+        if (info := self._descriptions.get((kernel, detail))) is None:
+            info = self._descriptions[kernel, detail] = describe(kernel, detail)
+        return info
 
     def standing(self) -> Standing:
         self.load()

@@ -1,6 +1,7 @@
 """All operations behind one object."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -11,6 +12,8 @@ from warptune.db.database import Database
 from warptune.db.paging import LARGEST_PAGE, Window
 from warptune.db.presence import read_presence
 from warptune.db.results import ResultFilter
+from warptune.db.shipped import add_shipped
+from warptune.errors import Unavailable
 from warptune.records import (
     Answer,
     DeviceInfo,
@@ -44,9 +47,11 @@ class Operations(JobVerbs):
     `db` defaults to `WARPTUNE_DB`, then to `default_url()`. torch is imported when a kernel is first needed.
     """
 
-    def __init__(self, db: str | None = None, kernels: Sequence[str] = ()) -> None:
+    def __init__(self, db: str | None = None, kernels: Sequence[str] | Catalog = ()) -> None:
         self.database = Database(db)
-        self.catalog = Catalog(kernels)
+        with suppress(Unavailable):  # a full or read-only database can still be read, and the next start tries again
+            add_shipped(self.database)
+        self.catalog = kernels if isinstance(kernels, Catalog) else Catalog(kernels)
         self.scheduler: Scheduler | None = None
 
     def submit(self, request: JobRequest, *, idempotency_key: str | None = None) -> Job:

@@ -23,7 +23,8 @@ _M_MMAP_THRESHOLD = -3
 class Place:
     """Where a shelf is kept. `changes` counts the times that it was found to be behind the database."""
 
-    def __init__(self, family: str, device: str) -> None:
+    def __init__(self, family: str, device: str, kernel: object) -> None:
+        self.kernel = kernel
         self.changes = 0
         self.is_followed = True  # Once it has been dropped, nothing tells it of changes.
         self._key = family, device
@@ -58,11 +59,14 @@ class Shelves:
 
     def place_of(self, question: "Question") -> Place:
         key = _key(question.kernel.name, question.family, question.device.name)
-        if (place := self._places.get(key)) is None:
+        if (place := self._places.get(key)) is None or place.kernel is not question.kernel:
             with self._changing:
+                # A shelf holds what one kernel's code made of its winners, so a reloaded kernel needs another.
+                if key in self._places and self._places[key].kernel is not question.kernel:
+                    self._places.pop(key).is_followed = False
                 if len(self._places) >= _MOST_SHELVES:
                     self._places.pop(next(iter(self._places))).is_followed = False
-                place = self._places.setdefault(key, Place(*key))
+                place = self._places.setdefault(key, Place(*key, question.kernel))
         return place
 
     def follow(self, database: Database) -> None:

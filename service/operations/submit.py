@@ -52,6 +52,7 @@ def submit(
     if request.mode == "bench" and request.only:
         raise InvalidInput("only: a bench searches nothing. Give `configs` to choose what it times.", "only")
 
+    catalog.refresh_for(request)
     kernel = catalog.get(request.kernel)
     parsed = _distinct_problems(kernel, request)
     device = device_for_job(database, scheduler, request.device)

@@ -112,6 +112,9 @@ class Scheduler:
             # Finished runs go first, so that none is missing from both the runs and the queue.
             self._runs = {slot: run for slot, run in self._runs.items() if not run.done}
             self._reconcile()
+            for slot in pool.status().slots:
+                if slot.edition != self._shared.catalog.edition and slot not in self._runs:
+                    pool.replace(slot)
             status = pool.status()
             self._dispatch(pool, status)
             self._announce(status)

@@ -8,30 +8,42 @@ from warptune.errors import InvalidInput
 from warptune.service.fleet.cluster import joined
 from warptune.service.local_pool import LocalPool
 from warptune.service.operations import Operations
+from warptune.service.operations.catalog import Catalog
 from warptune.service.pool import PoolFactory
+from warptune.service.reloading import ReloadingCatalog
 from warptune.service.scheduler import Scheduler
 
 
 @contextmanager
 def serving(
-    db: str | None = None, kernels: Sequence[str] = (), *, workers: bool = True, ray: str | None = None
+    db: str | None = None,
+    kernels: Sequence[str] = (),
+    *,
+    workers: bool = True,
+    ray: str | None = None,
+    reload: bool = False,
 ) -> Iterator[Operations]:
     """For `warptune serve`: runs every job of the database, as soon as this process gets the scheduler's lock.
 
     The kernels are loaded before it yields, so a faulty `kernels` source stops the start. With `ray`, an address,
-    the workers are that cluster's and not this machine's.
+    the workers are that cluster's and not this machine's. With `reload`, edits to the kernels' files take effect.
     """
     if ray is not None and not workers:
         raise InvalidInput("give --ray or --no-workers, not both: a replica with no workers needs no cluster", "ray")
+    if reload and not kernels:
+        raise InvalidInput("--reload follows the files that --kernels names, so give at least one", "reload")
+    catalog = ReloadingCatalog(kernels) if reload else Catalog(kernels)
     with ExitStack() as stack:
-        pool: PoolFactory = partial(LocalPool, kernels)
+        pool: PoolFactory = partial(LocalPool, kernels, edition=lambda: catalog.edition)
         if ray is not None:
             stack.enter_context(joined(ray))
             from warptune.service.fleet.ray_pool import ray_pool
 
-            pool = ray_pool(kernels)
-        operations = stack.enter_context(scheduling(db, kernels, pool) if workers else Operations(db, kernels))
-        operations.catalog.load()
+            pool = ray_pool(kernels, lambda: catalog.edition)
+        operations = stack.enter_context(scheduling(db, catalog, pool) if workers else Operations(db, catalog))
+        catalog.load()
+        if isinstance(catalog, ReloadingCatalog):
+            stack.enter_context(catalog.watching())
         yield operations
 
 
@@ -45,7 +57,7 @@ def standalone(db: str | None = None, kernels: Sequence[str] = ()) -> AbstractCo
 
 @contextmanager
 def scheduling(
-    db: str | None, kernels: Sequence[str], pool: PoolFactory, *, own_jobs_only: bool = False
+    db: str | None, kernels: Sequence[str] | Catalog, pool: PoolFactory, *, own_jobs_only: bool = False
 ) -> Iterator[Operations]:
     """Leaving it stops the workers, and leaves unfinished jobs for the next scheduler."""
     with (

@@ -76,6 +76,11 @@ class Run:
             self._on_done()
 
     def _follow(self) -> None:
+        # This comes after the claim, so no job is run by a worker that is older than the edits before it.
+        self._catalog.refresh()
+        if self._slot.edition != self._catalog.edition:
+            self._pool.replace(self._slot)
+            return  # The scheduler queues the task again.
         task = self._patiently(build_task, self._catalog, self._slot.device)
         if self._abandoned.is_set():
             return
