@@ -5,6 +5,7 @@ from warptune.client import Client
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import (
     Answer,
+    Ceilings,
     Device,
     DeviceInfo,
     Finalist,
@@ -23,6 +24,7 @@ from warptune.records import (
 
 __all__ = [
     "Answer",
+    "Ceilings",
     "Client",
     "Device",
     "DeviceInfo",

@@ -81,6 +81,13 @@ class Trial(Record):
     fingerprint: str | None = None
 
 
+class Ceilings(Record):
+    """What the device reached in a large copy, counting reads and writes, and in the vendor's bfloat16 product."""
+
+    gigabytes_per_s: float = Field(gt=0)
+    tflops: float = Field(gt=0)
+
+
 class Provenance(Record):
     """Where a result comes from."""
 
@@ -95,6 +102,7 @@ class Provenance(Record):
     timing: str | None = None
     verified: Literal["reference", "consensus"] = "reference"
     disturbances: list[str] = Field(default=[], description="Other load on the GPU, or throttling, during the race")
+    ceilings: Ceilings | None = None
 
 
 class Finalist(Record):
@@ -204,6 +212,7 @@ class Job(Record):
     configs: list[Config] = []
     progress: list[Progress] = []
     results: list[Result] = []
+    shipped: bool = Field(default=False, description="Recorded by warptune's authors, and shipped with the package")
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None

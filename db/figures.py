@@ -35,13 +35,14 @@ def add_figures(connection: Connection, added: Sequence[tuple[int, int, Result]]
 
 def _row(result: Result) -> dict[str, Any]:
     best = result.model_copy(update={"time_us": min([result.time_us, *result.baselines.values()])})
+    ceilings = result.provenance.ceilings
     speeds = {
         "ratio": result.speedup,
         "gain": result.default_time_us and result.default_time_us / result.time_us,
         "tflops": result.tflops,
         "gigabytes_per_s": result.gigabytes_per_s,
-        "best_tflops": best.tflops,
-        "best_gigabytes_per_s": best.gigabytes_per_s,
+        "best_tflops": max(best.tflops or 0, ceilings.tflops if ceilings else 0),
+        "best_gigabytes_per_s": max(best.gigabytes_per_s or 0, ceilings.gigabytes_per_s if ceilings else 0),
     }
     on_gpu = result.device != INTERPRETER
     kept = {name: value if on_gpu and value and 1e-30 < value < 1e30 else None for name, value in speeds.items()}

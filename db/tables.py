@@ -221,7 +221,7 @@ figures = Table(
     Column("spread", Double, nullable=False),
     # Not every SQLite has logarithms, which a geometric mean needs.
     *(Column(name, Double) for name in ("ratio", "log_ratio", "gain", "tflops", "gigabytes_per_s")),
-    # Of the result or its fastest baseline.
+    # Of the result, its fastest baseline, or the ceilings that were measured with it.
     *(Column(name, Double) for name in ("best_tflops", "best_gigabytes_per_s")),
     Index("figures_by_problem", "device", "problem_id", "measured_at"),
     Index("figures_by_time", "measured_at", "id"),

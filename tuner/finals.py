@@ -9,7 +9,7 @@ from warptune._version import VERSION
 from warptune.kernels.faults import kernel_code
 from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.space import Space, config_key
-from warptune.records import Config, Finalist, Provenance, Result, Trial
+from warptune.records import Ceilings, Config, Finalist, Provenance, Result, Trial
 from warptune.tuner.nvml import driver_version
 from warptune.tuner.race import Lane, Race
 from warptune.tuner.rig import Rig
@@ -28,7 +28,7 @@ def decide(task: Task, rig: Rig, space: Space, trials: list[Trial]) -> Result:
     failed = {config_key(trial.config) for trial in trials if trial.status != "ok"}
     also = [incumbent, default if any(trial.config == default for trial in passed) else None]
     lanes = _final(task, rig, race, passed, [c for c in also if c is not None and config_key(c) not in failed])
-    disturbances = race.disturbances()
+    disturbances, ceilings = race.disturbances(), race.ceilings()
 
     configs = [(lane.contestant, lane) for lane in lanes if not isinstance(lane.contestant, str)]
     tried = {config_key(trial.config): trial for trial in passed}
@@ -48,7 +48,7 @@ def decide(task: Task, rig: Rig, space: Space, trials: list[Trial]) -> Result:
         time_us=winner.time_us,
         spread=winner.spread,
         baselines={lane.contestant: lane.time_us for lane in lanes if isinstance(lane.contestant, str)},
-        provenance=_provenance(rig, fingerprint(space.kernel, space.problem, config), disturbances),
+        provenance=_provenance(rig, fingerprint(space.kernel, space.problem, config), disturbances, ceilings),
         source="tuned" if task.mode == "tune" else "bench",
         eligible=task.mode == "tune" and (winner is holder or not holds),
         match=task.incumbent_match if task.mode == "bench" and not task.configs else None,
@@ -82,7 +82,7 @@ def _final(task: Task, rig: Rig, race: Race, passed: list[Trial], also: list[Con
     raise TaskFailed(f"every config that passed its trial failed when run again: {race.notes[-1]}")
 
 
-def _provenance(rig: Rig, digest: str, disturbances: list[str]) -> Provenance:
+def _provenance(rig: Rig, digest: str, disturbances: list[str], ceilings: Ceilings | None) -> Provenance:
     return Provenance(
         device=rig.device,
         triton=triton.__version__,
@@ -93,4 +93,5 @@ def _provenance(rig: Rig, digest: str, disturbances: list[str]) -> Provenance:
         warptune=VERSION,
         timing=(InterpreterStopwatch if rig.gpu is None else GpuStopwatch).method,
         disturbances=disturbances,
+        ceilings=ceilings,
     )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from warptune.kernels.space import config_key
+from warptune.records import Ceilings
 from warptune.tuner.children import Failure
 from warptune.tuner.pipeline import Deadlines
 from warptune.tuner.rig import Rig
@@ -80,6 +81,14 @@ class Race:
         except Failure as failure:
             self.notes.append(f"the GPU could not be checked for other load: {failure.detail[:500]}")
             return []
+
+    def ceilings(self) -> Ceilings | None:
+        try:
+            found: Ceilings | None = self._rig.call(self._task, self._deadlines.run_s, "ceilings")
+        except Failure as failure:
+            self.notes.append(f"the GPU's ceilings could not be measured: {failure.detail[:500]}")
+            return None
+        return found
 
     def _attempt(self, lanes: list[Lane], rounds: int, per_turn: int) -> Lane | None:
         """The lane that failed, if one did."""

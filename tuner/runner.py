@@ -13,7 +13,8 @@ from warptune.kernels.faults import kernel_code
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.registry import Registry
 from warptune.kernels.space import config_key, implementation_of
-from warptune.records import Config, Device, Problem
+from warptune.records import Ceilings, Config, Device, Problem
+from warptune.tuner.ceilings import measured_ceilings
 from warptune.tuner.diagnosis import failure_of
 from warptune.tuner.fixture import Candidate, Fixture
 from warptune.tuner.nvml import disturbances
@@ -40,6 +41,7 @@ class Runner:
         self._baselines: Mapping[str, Callable[[], object]] | None = None
         self._entered: dict[str, Candidate] = {}
         self._interpreted: set[str] = set()
+        self._ceilings: Ceilings | None = None
 
     def warm_up(self) -> None:
         """Does the slow parts of a first launch, while there is nothing to time yet."""
@@ -103,6 +105,11 @@ class Runner:
             times = self._stopwatch.samples(candidate.launch, fixture.restore, count)
             fixture.check_surroundings(candidate)  # or the next to be verified would take the blame
             return times
+
+    def ceilings(self) -> Ceilings | None:
+        if self._ceilings is None and isinstance(self._stopwatch, GpuStopwatch):
+            self._ceilings = measured_ceilings(self._stopwatch)
+        return self._ceilings
 
     def disturbances(self, seconds: float) -> list[str]:
         if self._place.type == "cpu" or torch.version.hip:

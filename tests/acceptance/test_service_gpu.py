@@ -45,6 +45,7 @@ def test_a_users_in_place_kernel_races_its_baseline(service):
     assert set(result.baselines) == {"torch"}
     assert result.resources.registers > 0
     assert result.provenance.driver
+    assert result.provenance.ceilings.gigabytes_per_s > 0
 
 
 def test_the_hosts_time_is_kept_out(service):

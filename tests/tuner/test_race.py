@@ -33,6 +33,8 @@ class ScriptedRig:
     def call(self, task, allowed_s, method, contestant=None, count=0):
         if method == "baseline_names":
             return [name for name in self.times if isinstance(name, str)]
+        if method == "ceilings":
+            return None
         if method == "disturbances":
             return ["the GPU was throttled by heat"]
         name = contestant if isinstance(contestant, str) else contestant["block"]

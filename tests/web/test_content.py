@@ -12,7 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.dashboard import CONFIGS, dashboard
 from support.marked_kernel import MARKUP
+from support.samples import foreign_result
 from support.stored import CARD, OTHER_CARD, eventually
+
+from warptune import Ceilings
 
 ROUTES = {
     "/jobs": ["state", "cursor"],
@@ -191,3 +194,11 @@ def test_a_reader_is_shown_no_form_that_writes(tmp_path):
 
 def test_an_open_service_has_no_sign_out(stocked):
     assert "/logout" not in read(stocked, "/")
+
+
+def test_the_roof_is_at_least_the_ceilings_that_were_measured(site):
+    result = foreign_result(flops=1e6, bytes_moved=1e4)
+    result.provenance.ceilings = Ceilings(gigabytes_per_s=4000, tflops=800)
+    site.operations.publish(result)
+    roof, _ = traces(read(site, "/results"), "roofline")
+    assert roof["name"] == "highest measured: 4,000 GB/s, 800 TFLOP/s"
