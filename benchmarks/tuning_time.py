@@ -27,6 +27,7 @@ def empty_caches() -> Iterator[str]:
     """For the processes that start inside. Gives a folder."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+        os.environ["WARPTUNE_SHIPPED"] = "none"
         yield folder
 
 

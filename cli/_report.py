@@ -21,7 +21,8 @@ def job_heading(job: Job) -> Text:
     heading = plain(f"Job {job.id}: {job.mode} {job.kernel} on {device_label(job.device)}: ") + state_text(job.state)
     if job.started_at and job.finished_at:
         heading += f" after {format_number((job.finished_at - job.started_at).total_seconds())} s"
-    return heading + plain(f" ({job.waiting})" if job.waiting else "")
+    remark = "shipped with warptune" if job.shipped else job.waiting
+    return heading + plain(f" ({remark})" if remark else "")
 
 
 def problem_labeller(problems: Sequence[Problem]) -> tuple[str, Callable[[Problem], str]]:

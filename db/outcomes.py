@@ -25,24 +25,24 @@ def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> s
     """In one transaction. Returns the `start` of each claim that still holds."""
     with database.write() as connection:
         held = _holding(connection, [claim for claim, _ in given])
-        rows = [
-            {
-                "job_id": claim.job_id,
-                "task_id": claim.task_id,
-                "config_digest": digest(trial.config),
-                "status": trial.status,
-                "time_us": trial.time_us,
-                "record": trial.model_dump(),
-            }
-            for claim, trial in given
-            if claim.start in held
-        ]
+        rows = [trial_row(claim.job_id, claim.task_id, trial) for claim, trial in given if claim.start in held]
         insert = upsert(connection, trials).on_conflict_do_nothing()
         stored = insert.returning(trials.c.task_id, trials.c.status, trials.c.time_us)
         if rows and (added := connection.execute(stored, rows).all()):
             _count_trials(connection, added, held)
             add_to_tallies(connection, "trials", Counter(trial.status for trial in added))
         return set(held)
+
+
+def trial_row(job_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
+    return {
+        "job_id": job_id,
+        "task_id": task_id,
+        "config_digest": digest(trial.config),
+        "status": trial.status,
+        "time_us": trial.time_us,
+        "record": trial.model_dump(),
+    }
 
 
 def record_result(database: Database, claim: Claim, result: Result, standing: Standing) -> None:

@@ -28,6 +28,10 @@ class Presence:
     def attached(self) -> list[DeviceInfo]:
         return [device for device in self.devices if device.workers]
 
+    @property
+    def once_attached(self) -> list[DeviceInfo]:
+        return [device for device in self.devices if device_key(device.name) in self.ever_attached]
+
     def find(self, name: str) -> DeviceInfo | None:
         return next((device for device in self.devices if device_key(device.name) == device_key(name)), None)
 

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import Connection, Row, delete, func, select
 
 from warptune.db.columns import digest
 from warptune.db.database import Database
 from warptune.db.tables import jobs, results, tasks, trials, winners
+from warptune.records import Trial
 
 # A task keeps a sample of its trials until its problem has had this many later ones on the same device.
 _SAMPLED_TASKS = 8
@@ -17,6 +18,7 @@ _SAMPLED_TASKS = 8
 _TASKS_AT_ONCE = 50
 _TRIALS_AT_ONCE = 5_000
 _Row: TypeAlias = "Row[*tuple[Any, ...]]"
+_Tried = TypeVar("_Tried", _Row, Trial)
 
 
 class Pruned(NamedTuple):
@@ -44,7 +46,8 @@ def _batches(database: Database, ended_before: datetime, keep: int) -> Iterator[
         with database.read() as connection:
             old = _old_tasks(connection, ended_before, last_task)
             found = select(trials.c.id, trials.c.task_id, trials.c.config_digest, trials.c.status, trials.c.time_us)
-            rows = connection.execute(found.where(trials.c.task_id.in_([task.id for task in old]))).all()
+            of_old = trials.c.task_id.in_([task.id for task in old])
+            rows = connection.execute(found.where(of_old).order_by(trials.c.id)).all()
         if not old:
             return
         trials_of = defaultdict(list)
@@ -83,14 +86,14 @@ def _worth_keeping(task: _Row, tried: list[_Row], keep: int) -> list[_Row]:
     behind_result = [trial for trial in tried if trial.config_digest == chosen]
     if task.successors >= _SAMPLED_TASKS and not task.has_winner:
         return behind_result
-    return behind_result + _sample([trial for trial in tried if trial.config_digest != chosen], keep)
+    return behind_result + sample([trial for trial in tried if trial.config_digest != chosen], keep)
 
 
-def _sample(tried: list[_Row], size: int) -> list[_Row]:
+def sample(tried: list[_Tried], size: int) -> list[_Tried]:
     """Half are the fastest. The rest are spread over the slower and the failed, which show a search what to avoid."""
     if len(tried) <= size:
         return tried
-    ranked = sorted(tried, key=lambda trial: (trial.status != "ok", trial.time_us or 0, trial.id))
+    ranked = sorted(tried, key=lambda trial: (trial.status != "ok", trial.time_us or 0))
     fastest = (size + 1) // 2
     rest, places = ranked[fastest:], size - fastest
     return ranked[:fastest] + [rest[-1 - place * len(rest) // places] for place in range(places)]

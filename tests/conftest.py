@@ -51,6 +51,7 @@ def pytest_configure(config):
         del os.environ[name]
     data_folder = os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="warptune-tests-")
     config.add_cleanup(lambda: shutil.rmtree(data_folder, ignore_errors=True))
+    os.environ["WARPTUNE_SHIPPED"] = "none"  # so that a new database is empty
     os.environ["no_proxy"] = "127.0.0.1,localhost,::1"
     show_gpus(False)
     # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.

@@ -39,7 +39,7 @@ def device_for_job(database: Database, scheduler: "Scheduler | None", name: str 
     if name and (device := presence.find(name)) and (device.workers or not alone):
         return _plain(device)
     # While its scheduler restarts, a service still takes jobs for the one device that it has had.
-    former = [] if alone else [known for known in presence.devices if device_key(known.name) in presence.ever_attached]
+    former = [] if alone else presence.once_attached
     if not name and (candidates := presence.attached or former):
         return _only(candidates, "attached")
     if not presence.attached and presence.scheduler:
@@ -71,7 +71,10 @@ def device_for_lookup(database: Database, scheduler: "Scheduler | None", name: s
         raise NotFound(f"{message} A target will do too: {', '.join(TARGETS)}.", "device")
     if not presence.devices:
         raise InvalidInput(f"no device is known yet. Give a target as the device: {', '.join(TARGETS)}.", "device")
-    return _only(presence.attached, "attached") if presence.attached else _only(presence.devices, "known")
+    if presence.attached:
+        return _only(presence.attached, "attached")
+    # One of the user's own goes before those that only shipped or imported results name.
+    return _only(presence.once_attached or presence.devices, "known")
 
 
 def with_waiting(database: Database, scheduler: "Scheduler | None", jobs: list[Job]) -> list[Job]:

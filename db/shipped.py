@@ -1,0 +1,120 @@
+"""The recorded jobs that ship with the package, and their way into a database.
+
+Each is two files: NAME.jsonl.gz has its results as `warptune export` writes them, and NAME.job.gz all else.
+"""
+
+import gzip
+import hashlib
+import importlib.util
+import os
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+from sqlalchemy import Connection, select
+
+from warptune.db.database import Database
+from warptune.db.outcomes import trial_row
+from warptune.db.presence import remember_device
+from warptune.db.problems import KeyedProblem, store_problems
+from warptune.db.queue_limits import lock_queue
+from warptune.db.recording import NewResult, add_results, add_to_tallies
+from warptune.db.tables import jobs, tasks, trials
+from warptune.errors import InvalidInput
+from warptune.records import Result, Trial, device_key
+
+_JOB, _RESULTS = ".job.gz", ".jsonl.gz"
+
+
+class RecordedTask(BaseModel):
+    """The problem comes with its keys, since making those would import torch."""
+
+    problem: KeyedProblem
+    trials: list[Trial]
+
+
+class RecordedJob(BaseModel):
+    """A task for each of its results, in their order."""
+
+    format: Literal[1] = 1
+    options: dict[str, Any]
+    started_at: datetime
+    finished_at: datetime
+    tasks: list[RecordedTask]
+
+
+def shipped_folder() -> Path | None:
+    if chosen := os.environ.get("WARPTUNE_SHIPPED"):
+        if chosen.lower() != "none" and not Path(chosen).is_dir():
+            raise InvalidInput(f"WARPTUNE_SHIPPED must be a folder or 'none', not {chosen!r}", "WARPTUNE_SHIPPED")
+        return None if chosen.lower() == "none" else Path(chosen)
+    kernels = importlib.util.find_spec("warptune.kernels")
+    return Path(kernels.origin).with_name("shipped") if kernels and kernels.origin else None
+
+
+def write_job(folder: Path, name: str, job: RecordedJob, results: Sequence[Result]) -> None:
+    lines = "".join(result.model_dump_json() + "\n" for result in results)
+    for ending, text in ((_JOB, job.model_dump_json()), (_RESULTS, lines)):
+        (folder / f"{name}{ending}").write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def read_job(file: Path) -> tuple[RecordedJob, list[Result]]:
+    try:
+        job = RecordedJob.model_validate_json(gzip.decompress(file.read_bytes()))
+        lines = gzip.decompress(file.with_name(file.name.removesuffix(_JOB) + _RESULTS).read_bytes()).splitlines()
+        results = [Result.model_validate_json(line) for line in lines]
+    except (OSError, EOFError, zlib.error, ValidationError) as error:
+        raise InvalidInput(f"cannot read the recorded job {file}: {str(error)[:300]}") from None
+    if not results or [result.problem for result in results] != [task.problem.fields for task in job.tasks]:
+        raise InvalidInput(f"the recorded job {file} and its results are not of the same problems")
+    return job, results
+
+
+def add_shipped(database: Database) -> None:
+    """Adds the recorded jobs that the database has not seen. Those of earlier releases stay."""
+    folder = shipped_folder()
+    files = sorted(folder.glob(f"*{_JOB}")) if folder else []
+    by_key = {f"shipped {hashlib.sha256(file.read_bytes()).hexdigest()}": file for file in files}
+    if not by_key:
+        return
+    with database.read() as connection:
+        missing = {key: read_job(by_key[key]) for key in _unseen(connection, list(by_key))}
+    for key, recorded in missing.items():
+        with database.write() as connection:
+            lock_queue(connection)  # two processes may open a new database together
+            if _unseen(connection, [key]):
+                _add(connection, key, *recorded)
+
+
+def _unseen(connection: Connection, keys: list[str]) -> list[str]:
+    seen = set(connection.scalars(select(jobs.c.idempotency_key).where(jobs.c.idempotency_key.in_(keys))))
+    return [key for key in keys if key not in seen]
+
+
+def _add(connection: Connection, key: str, job: RecordedJob, results: list[Result]) -> None:
+    name = remember_device(connection, results[0].provenance.device)
+    ended = {"device": device_key(name), "state": "succeeded"}
+    times = {"created_at": job.started_at, "started_at": job.started_at, "finished_at": job.finished_at}
+    row = {"kernel": results[0].kernel, "options": job.options | {"shipped": True}, "turn": 0, "idempotency_key": key}
+    job_id = connection.execute(jobs.insert().values(row | ended | times).returning(jobs.c.id)).scalar_one()
+    problem_ids = store_problems(connection, [task.problem for task in job.tasks])
+    arrivals, tried = [], []
+    for task, result, problem_id in zip(job.tasks, results, problem_ids, strict=True):
+        passed = [trial.time_us for trial in task.trials if trial.time_us]
+        progress = {"trials": len(task.trials), "failed_trials": len(task.trials) - len(passed)}
+        added = tasks.insert().values(
+            job_id=job_id, problem_id=problem_id, best_time_us=min(passed, default=None), **ended, **progress
+        )
+        task_id = connection.execute(added.returning(tasks.c.id)).scalar_one()
+        tried += [trial_row(job_id, task_id, trial) for trial in task.trials]
+        labelled = result.model_copy(update={"source": "shipped", "device": name})
+        arrivals.append(NewResult(problem_id, device_key(name), labelled, task_id))
+    if tried:
+        connection.execute(trials.insert(), tried)
+    add_results(connection, arrivals, lambda result: (result.source != "shipped", result.provenance.measured_at))
+    if tried:
+        add_to_tallies(connection, "trials", Counter(row["status"] for row in tried))

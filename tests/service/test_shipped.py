@@ -1,0 +1,88 @@
+"""Recorded jobs, from the script that writes them to a new database that answers from them."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support.server import SUPPORT
+
+from warptune import InvalidInput
+from warptune.db.shipped import read_job, write_job
+from warptune.kernels import shipped
+from warptune.kernels.problems import parse_problem
+from warptune.service.operations import Operations
+from warptune.service.operations.catalog import Catalog, keyed
+from warptune.service.scheduler.modes import standalone
+
+KERNEL = """
+from support.tiny_kernel import Tiny as _Tiny
+
+class Suited(_Tiny):
+    name = "suited"
+
+    def space(self, problem, device):
+        return {"block": [1, 2, 4, 8], "unroll": list(range(10))}
+
+    def suites(self):
+        return {"first": [{"n": 8}, {"n": 16}], "second": [{"n": 24}], "selftest": [{"n": 1}]}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = tmp_path_factory.mktemp("shipped")
+    (made / "suited.py").write_text(f"import sys\nsys.path.append({str(SUPPORT.parent)!r})\n{KERNEL}")
+    options = f"--db=sqlite:///{made}/tuning.db", f"--folder={made}", "--kernel=suited", f"--kernels={made}/suited.py"
+    subprocess.run([sys.executable, SUPPORT.parents[1] / "benchmarks/ship.py", *options, "--seconds=60"], check=True)
+    return made
+
+
+@pytest.fixture
+def kernels(folder, monkeypatch):
+    monkeypatch.setenv("WARPTUNE_SHIPPED", str(folder))
+    return [str(folder / "suited.py")]
+
+
+def test_a_new_database_shows_them_once_however_many_open_it(kernels, database_url):
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda _: Operations(database_url).database.close(), range(3)))
+    with Operations(database_url, kernels) as service:
+        second, first = service.jobs()
+        assert (first.shipped, first.state, len(first.results)) == (True, "succeeded", 2)
+        assert [progress.trials for progress in first.progress] == [40, 40]
+        assert len(list(service.trials(second.id))) in (32, 33)
+        answer = service.best("suited", {"n": 16})
+        assert (answer.match, answer.result.source) == ("exact", "shipped")
+
+
+def test_they_never_displace_a_tuned_result_and_a_later_release_displaces_them(folder, kernels, tmp_path, monkeypatch):
+    db = f"sqlite:///{tmp_path}/own.db"
+    with standalone(db, kernels) as service:
+        [own] = service.wait(service.tune("suited", [{"n": 8}], trials=2).id).results
+    job, results = read_job(folder / "suited-first.job.gz")
+    for result in results:
+        result.provenance.measured_at = own.provenance.measured_at.replace(year=own.provenance.measured_at.year + 1)
+    write_job(tmp_path, "suited-first", job.model_copy(update={"finished_at": own.provenance.measured_at}), results)
+    monkeypatch.setenv("WARPTUNE_SHIPPED", str(tmp_path))
+    with Operations(db, kernels) as service:
+        assert service.best("suited", {"n": 8}).result == own
+        assert service.best("suited", {"n": 16}).result.provenance == results[1].provenance
+
+
+def test_a_damaged_file_and_a_missing_folder_are_named(tmp_path, monkeypatch):
+    (tmp_path / "broken.job.gz").write_text("?")
+    for chosen, named in ((tmp_path, "broken"), (tmp_path / "absent", "WARPTUNE_SHIPPED")):
+        monkeypatch.setenv("WARPTUNE_SHIPPED", str(chosen))
+        with pytest.raises(InvalidInput, match=named):
+            Operations(f"sqlite:///{tmp_path}/new.db")
+
+
+def test_recorded_keys_are_the_kernels_own(folder, kernels):
+    catalog = Catalog(kernels)
+    for file in (*Path(shipped.FOLDER).glob("*.job.gz"), *folder.glob("*.job.gz")):
+        for task in read_job(file)[0].tasks:
+            kernel = catalog.get(task.problem.kernel)
+            today = keyed(kernel, parse_problem(kernel, task.problem.fields))
+            assert (task.problem.digest, task.problem.family) == (today.digest, today.family)
