@@ -28,6 +28,8 @@ from warptune.kernels.vllm.moe import FusedMoe
 
 ENTRY_POINT_GROUP = "warptune.kernels"
 _BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul, Attention, FusedMoe, BlockFp8Matmul)
+# A class's sources are kept once read, and reading the built-in ones again would be most of a reload's time.
+_READ: set[type[Kernel]] = set()
 
 
 class Registry:
@@ -83,7 +85,9 @@ class Registry:
         taken = self._kernels.get(kernel_class.name)
         if taken is None:
             self._kernels[kernel_class.name] = kernel = kernel_class()
-            read_sources(kernel)
+            if kernel_class not in _READ:
+                read_sources(kernel)
+                _READ.add(kernel_class)
             if source is not None:
                 self._sources[kernel.name] = source
         elif type(taken) is not kernel_class:
