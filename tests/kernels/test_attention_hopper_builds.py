@@ -1,0 +1,54 @@
+"""Attention for Hopper, compiled only."""
+
+import re
+
+import pytest
+from support.matmul_builds import PINNED, built, serialises_products
+
+from warptune.kernels.attention import hopper_space
+from warptune.kernels.problems import parse_problem
+from warptune.kernels.registry import Registry
+from warptune.kernels.space import Space
+from warptune.kernels.targets import nominal_device
+from warptune.tuner.resources import resources_of
+
+pytestmark = pytest.mark.compiles
+DEVICE = nominal_device("sm_90")
+
+
+@pytest.fixture(scope="module")
+def space_of():
+    kernel, sizes = Registry().get("attention"), {"batch": 4, "heads": 32, "q_len": 4096, "kv_len": 4096}
+    return lambda **fields: Space(kernel, parse_problem(kernel, sizes | fields), DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("fields", "changes"),
+    [
+        ({"head_dim": 128, "causal": True, "kv_heads": 8}, {"lazy_rescale": True}),
+        ({"head_dim": 192, "v_head_dim": 128, "lengths": True, "lse": True, "window": 99}, {"overlap": False}),
+        ({"head_dim": 80, "layout": "bshd", "dtype": "float16"}, {"consumers": 1}),
+    ],
+    ids=str,
+)
+def test_it_overlaps_its_products_within_its_budget(space_of, fields, changes):
+    space = space_of(**fields)
+    config = hopper_space.starts(space.problem, DEVICE)[0] | changes
+    binary = built(space, config)
+    code, resources = binary.asm["ptx"], resources_of([binary])
+    assert resources.shared_bytes <= hopper_space.shared_bytes(space.problem, config)
+    assert not PINNED or (resources.spills == 0 and not serialises_products(binary))
+    assert set(re.findall(r"wgmma\.wait_group\S*\s+(\d+)", code)) == {"0", "1"}
+    assert "cp.async.bulk.tensor.4d" in code
+    # For each consumer, the scores come twice in the code, and take no more steps of 16 than the head has.
+    from_shared = re.findall(r"wgmma\.mma_async\S+ \{[^}]*\}, %rd", code)
+    strip = hopper_space.strip_columns(space.problem, config)
+    assert len(from_shared) == config["consumers"] * 2 * -(-fields["head_dim"] // strip) * strip // 16
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"), [({"page_size": 16}, "paged"), ({"head_dim": 512}, "registers")], ids=str
+)
+def test_what_it_cannot_run_is_refused_with_the_reason(space_of, fields, reason):
+    config = hopper_space.starts(space_of(head_dim=128).problem, DEVICE)[0]
+    assert reason in space_of(**{"head_dim": 128} | fields).rejects(config)
