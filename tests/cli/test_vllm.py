@@ -1,0 +1,141 @@
+"""`tune --engine vllm` and `export --format vllm`, on a stand-in for vLLM."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support.stored import result_for
+from support.vllm_stand_in import H100, MIXTRAL_FILE, config, mixtral, vllm, write_table  # noqa: F401
+from triton import __version__ as triton_version
+
+from warptune import InvalidInput, WarptuneError
+from warptune.cli._model import Engine, ModelOptions
+from warptune.cli._vllm_files import ADAPTERS, config_files
+from warptune.cli.export import Format, export
+from warptune.cli.tune import tune
+from warptune.kernels.fingerprint import fingerprint
+from warptune.kernels.problems import parse_problem, problem_fields
+from warptune.kernels.targets import INTERPRETER_DEVICE
+from warptune.kernels.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE, read_table
+from warptune.service.operations import Operations
+
+pytestmark = pytest.mark.usefixtures("vllm")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MOE, DENSE = ADAPTERS.values()
+OURS, THEIRS = config(64, 128, 64, 16, 4, 4), config(16, 32, 64, 1, 4, 5)
+H200 = H100.model_copy(update={"name": "NVIDIA H200 NVL"})
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+def won(problem, kernel=MOE, device=H100, **changes):
+    """Ours took 10 µs."""
+    fields = {"triton": triton_version, "baselines": {"vllm_default": 12.0}, "source": "tuned"} | changes
+    digest = fingerprint(kernel, problem, OURS)
+    return result_for(problem_fields(problem), OURS, kernel=kernel.name, device=device, fingerprint=digest, **fields)
+
+
+def model_file(folder, example, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads((EXAMPLES / f"{example}.json").read_text()) | changes))
+    return path
+
+
+def plan_of(path, tp=1, ep=1):
+    return ModelOptions(path, tp, ep, None, None, Engine.vllm).plan(None, {})
+
+
+def test_a_model_is_tuned_at_vllms_batch_sizes():
+    [(kernel, problems)] = plan_of(EXAMPLES / "mixtral-8x7b.json", tp=2).problems.items()
+    assert (kernel, len(problems)) == (MOE.name, 18)
+    assert [parse_problem(MOE, problem) for problem in problems] == [mixtral(m) for m in BATCH_SIZES]
+
+
+def test_a_model_in_block_fp8_also_has_its_linear_layers_tuned(tmp_path):
+    problems = plan_of(model_file(tmp_path, "qwen3-30b-a3b", **FP8)).problems
+    assert {(each["experts"], each["n"], each["format"]) for each in problems[MOE.name]} == {(128, 768, "fp8_block")}
+    assert {(each["n"], each["k"]) for each in problems[DENSE.name]} == {(5120, 2048), (2048, 4096)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "ep", "reason"),
+    [({}, 2, "expert parallelism"), ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, "int4")],
+)
+def test_experts_that_no_adapter_covers_are_skipped_with_the_reason(tmp_path, changes, ep, reason):
+    plan = plan_of(model_file(tmp_path, "mixtral-8x7b", **changes), ep=ep)
+    assert not plan.problems
+    assert reason in next(entry.skipped for entry in plan.entries if entry.layer.endswith("experts"))
+
+
+def test_an_engine_needs_a_model():
+    with pytest.raises(InvalidInput, match="--engine needs --model"):
+        tune("matmul", engine=Engine.vllm)
+
+
+def test_tune_runs_the_engines_kernel(tmp_path):
+    model = model_file(tmp_path, "mixtral-8x7b", dtype="float16", hidden_size=32, intermediate_size=32)
+    tune(model=model, engine=Engine.vllm, tokens="1", trials=1, db=(db := f"sqlite:///{tmp_path}/own.db"))
+    with Operations(db) as stored:
+        assert [(result.kernel, result.problem["m"]) for result in stored.results()] == [(MOE.name, 1)]
+
+
+def test_export_writes_the_files_that_vllm_looks_for_and_says_where_they_go(tmp_path, capsys):
+    dense = parse_problem(DENSE, {"m": 16, "n": 1536, "k": 7168})
+    results = [won(mixtral(16)), won(mixtral(16, format="fp8_block"), device=H200), won(dense, DENSE, H200)]
+    with Operations(db := f"sqlite:///{tmp_path}/own.db") as stored:
+        for result in results:
+            stored.publish(result)
+    export(Format.vllm, folder=tmp_path / "out", db=db)
+    said = capsys.readouterr().out
+    files = sorted((tmp_path / "out").iterdir())
+    assert [file.name for file in files] == [
+        MIXTRAL_FILE,
+        "E=8,N=7168,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json",
+        "N=1536,K=7168,device_name=NVIDIA_H200_NVL,dtype=fp8_w8a8,block_shape=[128,128].json",
+    ]
+    for table in (json.loads(file.read_text()) for file in files):
+        assert list(table) == list(map(str, BATCH_SIZES))
+        assert [size for size, entry in table.items() if entry == OURS] == ["16"]
+        assert all(entry.keys() == OURS.keys() for entry in table.values())
+    assert f"{FOLDER_VARIABLE}={tmp_path}/out vllm serve" in said
+    assert f"N=*.json {DENSE.shipped_folder()}" in said
+
+
+def test_export_needs_a_folder():
+    with pytest.raises(InvalidInput, match="needs --dir"):
+        export(Format.vllm)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kept"),
+    [
+        ({"baselines": {"vllm_shipped": 10.3}, "spread": 0.02}, OURS),
+        ({"baselines": {"vllm_shipped": 10.1}, "spread": 0.02}, THEIRS),
+        ({"baselines": {"vllm_shipped": 10.04}}, THEIRS),
+        ({"baselines": {"vllm_shipped": 9.0, "vllm_default": 20.0}}, THEIRS),
+        ({"baselines": {"vllm_shipped": 20.0}, "triton": "3.0.0"}, THEIRS),
+        ({"baselines": {"vllm_default": 20.0}}, THEIRS),
+        ({"notes": ["vllm_shipped left the race (out_of_resources): shared memory"]}, OURS),
+    ],
+)
+def test_a_batch_size_keeps_vllms_config_unless_ours_clearly_beat_it(changes, kept):
+    untuned = THEIRS | {"num_ctas": 1}
+    write_table(MOE.shipped_folder(), {16: THEIRS, 8192: untuned})
+    [file] = config_files([won(mixtral(20), **changes)])
+    assert file.table == {16: THEIRS, 20: kept, 8192: untuned}
+
+
+def test_exporting_into_the_folder_that_vllm_reads_changes_nothing_the_second_time(tmp_path, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    [file] = config_files(results := [won(mixtral(16))])
+    (tmp_path / file.name).write_text(file.text)
+    assert config_files(results)[0].table == read_table(tmp_path / file.name) == file.table
+
+
+def test_two_layers_that_share_a_name_are_not_mixed():
+    with pytest.raises(InvalidInput, match=r"k=2048.*k=4096.*--job"):
+        config_files([won(mixtral(1)), won(mixtral(2, k=2048))])
+
+
+def test_neither_the_interpreters_results_nor_a_benchs_are_exported():
+    with pytest.raises(WarptuneError, match="no GPU has"):
+        config_files([won(mixtral(1), device=INTERPRETER_DEVICE), won(mixtral(1), eligible=False)])
