@@ -10,7 +10,7 @@ from warptune.kernels.attention.portable_jit import Plan, portable_attention
 from warptune.kernels.attention.portable_keys_jit import Reading
 from warptune.kernels.attention.portable_rows_jit import Heads, Merging, Results, Strided, merge_attention
 from warptune.kernels.attention.problem import AttentionProblem
-from warptune.kernels.attention.tensors import Tensors
+from warptune.kernels.attention.tensors import Tensors, aligned_strides
 from warptune.kernels.launching import device_of
 from warptune.kernels.parts.counters import zeroed_counters
 from warptune.kernels.parts.matrices import VECTOR_BYTES
@@ -19,7 +19,7 @@ from warptune.kernels.targets import Target, target_of
 
 _COMPILER_OPTIONS = ("num_warps", "num_stages")
 _MERGED_BY_A_THREAD = 64  # partial sums that it has in flight
-_MERGING_WARPS = 4
+_MERGING_WARPS = 8
 
 
 def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) -> None:
@@ -36,7 +36,6 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         block_m=config["block_m"],
         key_axis=0 if config["swap"] else 1,
         hold_q=config["hold_q"],
-        negated=tensors.scale < 0,
         causal=problem.causal and problem.q_len > 1,
         window=problem.window,
         merging=_merging_by_last(problem, config, target) if by_last else None,
@@ -48,7 +47,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
     sizes = problem.q_len, problem.kv_len, splits
     options = {name: config[name] for name in _COMPILER_OPTIONS}
     portable_attention[(tiles * splits,)](
-        _strided(tensors.q), k, v, results, arrivals, *lengths, *pages, *sizes, float(tensors.scale), plan, **options
+        _strided(tensors.q), k, v, results, arrivals, *lengths, *pages, *sizes, tensors.log2_scale, plan, **options
     )
     if by_kernel:
         rows, merging = _merging_by_kernel(problem, splits, target)
@@ -58,19 +57,23 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
 
 
 def _strided(tensor: torch.Tensor) -> Strided:
-    return Strided(tensor, *(stride * tensor.element_size() // VECTOR_BYTES for stride in tensor.stride()[:3]))
+    return Strided(tensor, *(stride * tensor.element_size() // VECTOR_BYTES for stride in aligned_strides(tensor)))
+
+
+def _described(tensor: torch.Tensor, rows: int, columns: int) -> object:
+    return TensorDescriptor(tensor, list(tensor.shape), [*aligned_strides(tensor), 1], [1, 1, rows, columns])
 
 
 def _caches(
     problem: AttentionProblem, config: dict[str, Any], tensors: Tensors, target: Target
 ) -> list[tuple[object, Reading]]:
     block_n, caches, found = config["block_n"], (tensors.k, tensors.v), []
-    tma = config["loads"] == "tma" and all(0 not in cache.stride() for cache in caches)  # it cannot broadcast
+    tma = config["loads"] == "tma" and all(0 not in aligned_strides(cache) for cache in caches)  # it cannot broadcast
     ragged = tensors.kv_lengths is not None or problem.kv_len % block_n != 0
     for cache in caches:
         dim = cache.shape[-1]
         strip, strips = strips_of(dim, config)
-        argument = TensorDescriptor.from_tensor(cache, [1, 1, block_n, strip]) if tma else _strided(cache)
+        argument = _described(cache, block_n, strip) if tma else _strided(cache)
         reading = Reading(block_n, dim, strip, strips, problem.page_size, tma, ragged, target.backend == "cpu")
         found.append((argument, reading))
     return found

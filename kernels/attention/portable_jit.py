@@ -19,8 +19,6 @@ from warptune.kernels.attention.portable_rows_jit import (
 )
 from warptune.kernels.parts.constants import Constants
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
-
 
 @dataclass(frozen=True)
 class Plan(Constants):
@@ -32,7 +30,6 @@ class Plan(Constants):
     block_m: int
     key_axis: int  # of the scores: 0 where K is the first operand, and all tiles are transposed
     hold_q: bool
-    negated: bool  # Q takes the scale's sign, so that a row's largest score stays so
     causal: bool
     window: int
     merging: Merging | None  # by the last split to arrive
@@ -64,9 +61,7 @@ def _query_strip(query, wanted, left, PLAN: tl.constexpr):
     pointers, inside = query
     columns = left + tl.arange(0, PLAN.k.strip)[None, :]
     strip = tl.load(pointers[:, None] + columns, (inside & wanted)[:, None] & (columns < PLAN.k.dim), 0.0)
-    if PLAN.k.upcast:
-        strip = strip.to(tl.float32)
-    return -strip if PLAN.negated else strip
+    return strip.to(tl.float32) if PLAN.k.upcast else strip
 
 
 @triton.jit
@@ -80,8 +75,7 @@ def _zeros(WIDTH: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _scores(query, held, k, sequence, pages, start, PLAN: tl.constexpr):
-    scores = _zeros(PLAN.k.block_n, PLAN)
+def _scores(scores, query, held, k, sequence, pages, start, PLAN: tl.constexpr):
     if PLAN.hold_q:
         for strip in tl.static_range(PLAN.k.strips):
             keys = load_strip(k, sequence, pages, start, strip * PLAN.k.strip, PLAN.k)
@@ -98,13 +92,13 @@ def _scores(query, held, k, sequence, pages, start, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _masked(scores, positions, sequence, start, PLAN: tl.constexpr):
+def _mask(positions, sequence, start, PLAN: tl.constexpr):
     keys = tl.expand_dims(first_key(sequence, start, PLAN.k) + tl.arange(0, PLAN.k.block_n), 1 - PLAN.key_axis)
     first, end = _seen(tl.expand_dims(positions, PLAN.key_axis), sequence.keys, PLAN)
     seen = keys < end
     if PLAN.window > 0 or (PLAN.k.tma and PLAN.k.ragged):
         seen &= keys >= tl.maximum(first, start)
-    return tl.where(seen, scores, float("-inf"))
+    return tl.where(seen, 0.0, float("-inf"))
 
 
 @triton.jit
@@ -122,10 +116,13 @@ def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.const
     peak = tl.full([PLAN.block_m], NO_PEAK, tl.float32)
     total = _zeros(BLOCK, PLAN) if LATE_TOTAL else tl.zeros([PLAN.block_m], tl.float32)
     for start in range(span[0], span[1], BLOCK):
-        scores = _scores(query, held, k, sequence, pages, start, PLAN)
+        # The scores start from the mask. A branch between the two products would hide from Triton that one feeds
+        # the other, and the weights would pass through shared memory.
+        mask = _zeros(BLOCK, PLAN)
         if PLAN.causal or PLAN.window > 0 or PLAN.k.ragged:  # noqa: SIM102 (decided when it is built)
             if (start < whole[0]) | (start + BLOCK > whole[1]):
-                scores = _masked(scores, positions, sequence, start, PLAN)
+                mask = _mask(positions, sequence, start, PLAN)
+        scores = _scores(mask, query, held, k, sequence, pages, start, PLAN)
         higher = tl.maximum(peak, tl.max(scores, AXIS) * scale)
         kept, weights = tl.exp2(peak - higher), tl.exp2(scores * scale - tl.expand_dims(higher, AXIS))
         total = total * tl.expand_dims(kept, AXIS) + weights if LATE_TOTAL else total * kept + tl.sum(weights, AXIS)
@@ -154,6 +151,7 @@ def portable_attention(
     q, k, v, results, arrivals, q_lengths, kv_lengths, table, table_stride, q_len, kv_len, splits, scale,
     PLAN: tl.constexpr,
 ):  # fmt: skip
+    """`scale` includes log2(e)."""
     HEADS: tl.constexpr = PLAN.heads
     if PLAN.early_merge:
         gdc_launch_dependents()
@@ -176,7 +174,6 @@ def portable_attention(
     span = _share(top_first, tl.where(top // HEADS.group < queries, last_end, 0), split, splits, PLAN.k.block_n)
 
     query = packed_pointers(q, unit, rows, HEADS), asked
-    scale = tl.maximum(tl.abs(scale) * _LOG2_E, 1e-30).to(tl.float32)  # zero times a masked score would be NaN
     positions = rows // HEADS.group - queries + keys
     sums, peak, total = _attend(query, k, v, sequence, positions, span, (last_first, top_end), scale, PLAN)
     if q_lengths is not None:

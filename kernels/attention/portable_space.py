@@ -60,16 +60,17 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
         strips_of(dim, config) for dim in (problem.head_dim, problem.v_head_dim)
     )
     q, k, v = 2 * block_m * k_width, 2 * block_n * k_width, 2 * block_n * v_width
-    weights = 0 if _weights_stay_in_registers(config, target) else 2 * block_m * block_n
+    # Warps that share rows exchange the weights, and each row's largest score.
+    weights = 0 if _warps_own_their_rows(config, target) else block_m * (2 * block_n + 4 * config["num_warps"])
     if config["num_stages"] == 1 and target.backend == "hip":  # each strip passes through on its way to registers
-        loop = max(q + k, v + weights) + config["hold_q"] * k_strips * q
+        loop = max(q + k, v + weights)
     elif config["hold_q"]:
         loop = k_strips * (q + stages * k) + stages * v_strips * v + weights
     elif k_strips == 1:
         loop = stages * (q + k + v) + weights
     else:
         loop = max(stages * (q + k), v_strips * v + weights)
-    return int(max(loop, 4 * block_m * v_width) + 4 * block_m * config["num_warps"] + _BARRIER_BYTES)
+    return int(max(loop, 4 * block_m * v_width) + _BARRIER_BYTES)
 
 
 def _stages_in_shared(config: dict[str, Any], target: Target) -> float:
@@ -81,7 +82,7 @@ def _stages_in_shared(config: dict[str, Any], target: Target) -> float:
     return stages if reading and (config["swap"] or config["block_m"] >= 64) else max(1, stages - 1)
 
 
-def _weights_stay_in_registers(config: dict[str, Any], target: Target) -> bool:
+def _warps_own_their_rows(config: dict[str, Any], target: Target) -> bool:
     return target.backend != "hip" and not config["swap"] and config["block_m"] >= 16 * config["num_warps"]
 
 

@@ -54,10 +54,9 @@ _CDNA_PREFILL = [_Start(128, 64, 4, 1), _Start(128, 32, 4, 2), _Start(64, 64, 4,
 # RDNA 3 holds each operand twice in a wave, so there is seldom room for Q.
 _RDNA_PREFILL = [
     _Start(128, 32, 8, 1, hold_q=False),
-    _Start(64, 32, 4, 1, swap=True),
+    _Start(64, 32, 4, 1, hold_q=False, swap=True),
     _Start(64, 64, 4, 2, hold_q=False),
 ]
-_OUTPUTS_OF_A_THREAD = 128
 
 
 def starts(problem: AttentionProblem, device: Device) -> list[Config]:
@@ -85,9 +84,14 @@ def _suited(problem: AttentionProblem, config: dict[str, Any], device: Device) -
     config = {"implementation": "portable", "block_d": min(widths, key=lambda width: -dim % width)} | config
     config["block_m"] = min(config["block_m"], covering_block(problem.q_len * problem.group))
     config["block_n"] = min(config["block_n"], covering_block(problem.kv_len))
+    rows_of_wide, outputs_of_a_thread = (16, 64) if target.backend == "hip" else (32, 128)  # more spill
     if problem.v_head_dim > 256:  # too wide for a warp's own rows, so the warps share a few
-        config |= {"block_m": min(config["block_m"], 32), "block_n": min(config["block_n"], 32), "num_warps": 8}
-    while config["block_m"] * problem.v_head_dim > _OUTPUTS_OF_A_THREAD * config["num_warps"] * target.warp_size:
+        config |= {
+            "block_m": min(config["block_m"], rows_of_wide),
+            "block_n": min(config["block_n"], 32),
+            "num_warps": 8,
+        }
+    while config["block_m"] * problem.v_head_dim > outputs_of_a_thread * config["num_warps"] * target.warp_size:
         config["block_m"] //= 2
     if target.backend == "hip":
         if dim > 128 or not config["hold_q"]:

@@ -1,8 +1,11 @@
 """An attention's tensors."""
 
+import math
 from typing import NamedTuple
 
 import torch
+
+from warptune.kernels.parts.matrices import VECTOR_BYTES
 
 
 class Tensors(NamedTuple):
@@ -24,3 +27,20 @@ class Tensors(NamedTuple):
     q_lengths: torch.Tensor | None = None
     kv_lengths: torch.Tensor | None = None
     pages: torch.Tensor | None = None
+
+    @property
+    def log2_scale(self) -> float:
+        """For `exp2`. Kernels take a row's largest score before they scale it."""
+        if not self.scale > 0:
+            raise ValueError(f"the scale must be positive, not {self.scale}")
+        return self.scale * math.log2(math.e)
+
+
+def aligned_strides(tensor: torch.Tensor) -> list[int]:
+    """Of the first three axes. That of an axis of one element is never used, and PyTorch may report any."""
+    *extents, dim = tensor.shape
+    strides = [stride if extent > 1 else dim for extent, stride in zip(extents, tensor.stride(), strict=False)]
+    in_bytes = tensor.data_ptr(), *(stride * tensor.element_size() for stride in strides)
+    if tensor.stride(3) != 1 or any(each % VECTOR_BYTES for each in in_bytes):
+        raise ValueError("attention needs a contiguous last axis, with the base and strides in whole 16 bytes")
+    return strides
