@@ -1,6 +1,6 @@
-"""The first forward and backward call of a `fla-core` op: with Triton's tuner, and twice under `warptune run`.
+"""The first forward and backward call of `fla-core`'s chunked linear attention, under each tuner.
 
-Each is a fresh process with an empty compile cache, and the last two share a service.
+Two processes run under `warptune run` and share a service, and a third uses Triton's tuner. All have empty caches.
 
 pip install --no-deps --target FOLDER fla-core einops
 PYTHONPATH=FOLDER python benchmarks/autotune_fla.py
@@ -22,21 +22,16 @@ LEAST_SPEEDUP = 3.0
 TOLERANCE = 2**-5
 
 
-def prepare(op: str, shape: list[int]) -> Callable[[], dict[str, torch.Tensor]]:
-    import fla.ops
+def prepare(shape: list[int]) -> Callable[[], dict[str, torch.Tensor]]:
+    from fla.ops import chunk_linear_attn
 
     place, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float16)
     torch.manual_seed(0)
-    inputs = {name: torch.randn(shape, device=place, dtype=dtype) for name in "qkv"}
-    if op != "linear_attn":
-        inputs["g"] = -torch.rand(shape if op == "gla" else shape[:3], device=place) / 16
-    for tensor in inputs.values():
-        tensor.requires_grad_()
+    inputs = {name: torch.randn(shape, device=place, dtype=dtype, requires_grad=True) for name in "qkv"}
     upstream = torch.randn(shape, device=place, dtype=dtype)
-    function, options = getattr(fla.ops, f"chunk_{op}"), {"normalize": False} if op == "linear_attn" else {}
 
     def step() -> dict[str, torch.Tensor]:
-        out = function(**inputs, **options)[0]
+        out = chunk_linear_attn(**inputs, normalize=False)[0]
         gradients = torch.autograd.grad(out, list(inputs.values()), upstream)
         return {"out": out.detach(), **{f"d{name}": each for name, each in zip(inputs, gradients, strict=True)}}
 
@@ -45,7 +40,7 @@ def prepare(op: str, shape: list[int]) -> Callable[[], dict[str, torch.Tensor]]:
     return step
 
 
-def measure(op: str, shape: list[int], file: str) -> None:
+def measure(shape: list[int], file: str) -> None:
     """What each process does. It imports nothing of warptune."""
     import triton
     from triton.runtime.interpreter import InterpretedFunction
@@ -59,7 +54,7 @@ def measure(op: str, shape: list[int], file: str) -> None:
         return real_run(kernel, *args, warmup=warmup, **kwargs)
 
     launcher.run = counted
-    step, started = prepare(op, shape), time.perf_counter()
+    step, started = prepare(shape), time.perf_counter()
     outputs = step()
     if on_gpu:
         torch.cuda.synchronize()
@@ -92,13 +87,12 @@ def error_of(outputs: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--op", choices=["linear_attn", "simple_gla", "gla"], default="linear_attn")
     parser.add_argument("--shape", type=int, nargs=4, default=[4, 4096, 16, 128], help="batch, length, heads, head_dim")
     parser.add_argument("--no-baseline", action="store_true", help="leave out Triton's tuner, which needs a GPU")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        return measure(options.op, options.shape, options.measure)
+        return measure(options.shape, options.measure)
     from tune_suite import service
 
     with tempfile.TemporaryDirectory() as folder, service(f"sqlite:///{folder}/a.db", "--no-workers") as client:

@@ -29,7 +29,8 @@ def _build_all(call: Call, configs: Sequence[Any]) -> None:
     pending: dict[Future[Any], Any] = {}
     with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
         try:
-            for config in configs:
+            # Few warps mean long code for each thread, and the slowest builds should start first.
+            for config in sorted(configs, key=lambda config: config.num_warps or 0):
                 with suppress(Exception):
                     build = call.build(config)
                     if future := getattr(build, "future", None):

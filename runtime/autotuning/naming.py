@@ -51,15 +51,16 @@ def record_of(config: Any) -> Config:
 
 def fingerprint_of(call: Call, candidates: Sequence[Config]) -> str:
     """A winner stands for one kernel's code, one field of candidates and one way to check them."""
-    jitted = call.tuner.fn
-    while jitted.fn is not call.tuner.base_fn:
-        jitted = jitted.fn
-    code = _digest(cast(Kernel, None), (jitted,))
-    # A reference need not be hashable, or a plain function.
-    reference = call.reference and _digest.__wrapped__(cast(Kernel, None), (call.reference,))
+    code = _code_digest(call.tuner.fn, call.tuner.base_fn)
+    reference = call.reference and _code_digest(call.reference)
     field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
     text = json.dumps([code, field, reference, call.tolerance])
     return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _code_digest(*functions: object) -> str:
+    """The fingerprint of functions that belong to no `Kernel`. Uncached, as a reference need not be hashable."""
+    return _digest.__wrapped__(cast(Kernel, None), functions)
 
 
 def _scalar(name: str, value: Any) -> Scalar:
@@ -76,5 +77,5 @@ def _scalar(name: str, value: Any) -> Scalar:
     if isinstance(value, tuple | list):
         return json.dumps([_scalar(name, item) for item in value], separators=(",", ":"))
     if hasattr(value, "arg_names") and hasattr(value, "fn"):  # a jitted function
-        return f"{value.fn.__name__}:{_digest(cast(Kernel, None), (value,))}"
+        return f"{value.fn.__name__}:{_code_digest(value)}"
     raise Nameless(f"{name} is a {type(value).__name__}, which has no stored form")

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import logging
+import runpy
 import socket
 import sys
+import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from warptune import InvalidInput, WarptuneError
 from warptune.runtime import autotune
 from warptune.runtime._sources import source
+from warptune.runtime.autotuning import timing
+from warptune.runtime.autotuning.call import Call
+from warptune.runtime.autotuning.naming import fingerprint_of
+from warptune.runtime.autotuning.snapshot import Snapshot
 
 PLACE = "cpu" if triton.knobs.runtime.interpret else "cuda"
 N = 200
@@ -225,6 +231,56 @@ def pruning_and_heuristics_are_honoured():
     assert launch(kernel, 18)[7] == 7
     assert {config.kwargs["BLOCK"] for config in asked} == {64, 128}
     assert stored(18)[0].config["BLOCK"] == 64
+
+
+def hopeless_configs_are_timed_once_and_kept_from_a_do_bench_that_agrees():
+    times_us, sampled = {16: 900.0, 32: 15.0, 64: 10.0, 128: 10.5, 256: 11.5}, []
+
+    class Stopwatch:
+        method = "scripted"
+
+        def samples(self, launch, restore, count):
+            sampled.append(launch.args[0].kwargs["BLOCK"])
+            return [times_us[sampled[-1]]] * count
+
+    kernel = tuned(blocks(*times_us))
+    kernel._bench = lambda config: times_us[config.kwargs["BLOCK"]] / 1e3
+    kernel._do_bench = kernel._bench
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "GpuStopwatch", Stopwatch)
+        ranked, _ = timing.rank(Call(kernel, (), {}), kernel.configs, Snapshot({}), on_gpu=True)
+    assert [sampled.count(block) for block in times_us] == [1, 3, 19, 19, 7]
+    assert [timed.config.kwargs["BLOCK"] for timed in ranked] == [64, 128, 256]
+
+
+def with_no_room_for_copies_the_first_config_runs():
+    def exhaust(args, reset_only=False):
+        if not reset_only:
+            args["out"].zero_()
+            raise torch.OutOfMemoryError
+
+    with warnings() as said:
+        assert launch(tuned(pre_hook=exhaust), 22).eq(2).all()
+    assert "no room" in said[0]
+    assert not stored(22)
+
+
+def integers_must_be_equal():
+    x, out = torch.full((2, N), 10**6, dtype=torch.int32, device=PLACE)
+    with warnings() as said:
+        assert launch(tuned(blocks(256, slip=1) + blocks(64, 128)), 23, x, out).eq(2 * 10**6).all()
+    assert "1 of 200 elements of out differ" in said[0]
+
+
+def a_fingerprint_follows_code_and_not_comments():
+    def fingerprint(body):
+        with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+            print(f"import triton\n@triton.jit\ndef inner(x):\n    {body}", file=file)
+            print("@triton.jit\ndef outer(x):\n    inner(x)", file=file, flush=True)
+            outer = runpy.run_path(file.name)["outer"]
+            return fingerprint_of(Call(autotune([], key=[])(outer), (), {}), [])
+
+    assert fingerprint("return x") == fingerprint("# Why.\n    return x") != fingerprint("return -x")
 
 
 def after_a_graph_break_tuning_is_not_traced():
