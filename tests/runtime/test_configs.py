@@ -1,0 +1,213 @@
+"""Where the ops' configs come from."""
+
+import gzip
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+import triton
+from support.stored import CARD, eventually, result_for
+from support.threaded_api import api_of
+
+from warptune import InvalidInput, WarptuneError
+from warptune.kernels import shipped
+from warptune.kernels.fingerprint import fingerprint
+from warptune.kernels.problems import parse_problem, problem_fields
+from warptune.kernels.space import Space
+from warptune.runtime import _configs, _sources, attention, load_snapshot, matmul, save_snapshot, scaled_matmul
+from warptune.service.operations import Operations
+
+SIZES = {"m": 16, "n": 4096, "k": 4096}
+
+
+def restart():
+    _configs._in_use.clear()
+    _sources._service.cache_clear()
+    _sources._local_database.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def process(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("WARPTUNE_DB", f"sqlite:///{tmp_path}/local.db")
+    monkeypatch.setenv("WARPTUNE_TIMEOUT", "60")
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
+    restart()
+    yield
+    restart()
+
+
+def tuned(mark, **fields):
+    """A fresh result, told from the others by its `group_m`."""
+    kernel = _configs.registry().get("matmul")
+    problem = parse_problem(kernel, SIZES | fields)
+    config = Space(kernel, problem, CARD).complete({"implementation": "portable", "group_m": mark})
+    version = {"triton": triton.__version__, "fingerprint": fingerprint(kernel, problem, config)}
+    return result_for(problem_fields(problem), config, kernel="matmul", **version)
+
+
+def answer(**fields):
+    found = _configs.configs().answer(_configs.registry().get("matmul"), SIZES | fields, CARD)[1]
+    return found.match, found.result and found.config["group_m"]
+
+
+def store_locally(*results):
+    with Operations(None) as operations:
+        operations.publish_all(results)
+
+
+def ship(*results):
+    lines = "".join(f"{result.model_dump_json()}\n" for result in results)
+    (shipped.FOLDER / "card.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+
+
+@contextmanager
+def service(tmp_path, monkeypatch, *results):
+    with Operations(f"sqlite:///{tmp_path}/service.db") as operations, api_of(operations) as http:
+        operations.publish_all(results)
+        monkeypatch.setenv("WARPTUNE_SERVER", str(http.base_url))
+        yield operations
+
+
+def test_with_nothing_stored_the_default_runs_and_no_database_is_made(tmp_path):
+    assert shipped.shipped_results() == []
+    assert answer() == ("default", None)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_service_comes_first_then_the_local_database_then_the_package(tmp_path, monkeypatch):
+    ship(tuned(16), tuned(16, m=20), tuned(16, m=24))
+    store_locally(tuned(8), tuned(8, m=20))
+    with service(tmp_path, monkeypatch, tuned(4)) as operations:
+        assert [answer(m=m) for m in (16, 20, 24)] == [("exact", 4), ("exact", 8), ("exact", 16)]
+        operations.publish(tuned(32, m=12))
+        assert answer(m=12) == ("nearest", 4), "the service is asked once"
+    assert {result.source for result in shipped.shipped_results()} == {"shipped"}
+    restart()
+    assert answer() == ("exact", 4), "what it said is kept for when it is down"
+
+
+def test_a_winner_answers_within_one_doubling_and_where_it_is_legal():
+    ship(tuned(4), tuned(8, m=1024).model_copy(update={"config": {"implementation": "gone"}}))
+    assert [answer(m=m)[0] for m in (8, 32, 33, 1024, 8192)] == ["nearest", "nearest", "default", "default", "default"]
+    assert answer(dtype="float16") == ("default", None)
+
+
+@pytest.mark.parametrize("content", [b"plain text", gzip.compress(b"{}\n"), gzip.compress(b"{}\n" * 99)[:-9]])
+def test_a_broken_file_of_results_is_named(content):
+    (shipped.FOLDER / "card.jsonl.gz").write_bytes(content)
+    with pytest.raises(InvalidInput, match=r"card\.jsonl\.gz"):
+        shipped.shipped_results()
+
+
+def test_a_silent_service_costs_one_timeout(monkeypatch, caplog):
+    store_locally(tuned(8))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("WARPTUNE_SERVER", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WARPTUNE_TIMEOUT", "0.2")
+        monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
+        assert [answer(), answer(m=999)] == [("exact", 8), ("default", None)]
+        assert _sources.source().results("attention", CARD.name) is None
+        silent.accept()[0].close()
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            silent.accept()
+    assert caplog.text.count("no answer within 0.2 s") == 1
+
+
+def test_results_that_come_too_late_serve_the_next_process(tmp_path, monkeypatch):
+    with service(tmp_path, monkeypatch, tuned(4)) as operations:
+        released, page = threading.Event(), operations.results_page
+        monkeypatch.setattr(operations, "results_page", lambda **query: released.wait(60) and page(**query))
+        monkeypatch.setenv("WARPTUNE_TIMEOUT", "0.05")
+        assert answer() == ("default", None)
+        released.set()
+        eventually(lambda: list(tmp_path.glob("cache/**/*.jsonl.gz")))
+    restart()
+    assert answer() == ("exact", 4)
+
+
+def test_many_clients_with_many_near_sizes_cause_few_jobs(tmp_path, monkeypatch):
+    def asked():
+        for thread in threading.enumerate():
+            if thread.name == "warptune miss":
+                thread.join()
+        return sorted((job.problems[0]["m"], job.problems[0]["n"]) for job in operations.jobs())
+
+    def client(number):
+        own, kernel = _configs.Configs(), _configs.registry().get("matmul")
+        for m in range(12 + number, 170, 13):
+            own.answer(kernel, SIZES | {"m": m, "n": 4096 - 64 * (m % 2)}, CARD)
+        _sources._service.cache_clear()
+
+    with service(tmp_path, monkeypatch, tuned(4)) as operations:
+        client(0)
+        assert asked() == []
+        monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
+        with ThreadPoolExecutor(2) as clients:
+            list(clients.map(client, range(4)))
+        assert asked() == [(32, 4096), (64, 4096), (128, 4096)]
+
+
+def test_a_snapshot_pins_every_problem(tmp_path, monkeypatch):
+    store_locally(tuned(4))
+    before = [answer(), answer(m=24), answer(m=512)]
+    save_snapshot(file := tmp_path / "pins" / "model.json")
+    store_locally(tuned(8, m=24), tuned(8, m=512), tuned(8, m=12))
+    monkeypatch.setenv("WARPTUNE_SNAPSHOT", str(file))
+    restart()
+    save_snapshot(copy := tmp_path / "copy.json")
+    assert copy.read_text() == file.read_text()
+    assert [answer(), answer(m=24), answer(m=512)] == before == [("exact", 4), ("nearest", 4), ("default", None)]
+    assert answer(m=12) == ("nearest", 4)
+
+    document = json.loads(file.read_text())
+    document["answers"][0]["config"]["block_m"] = 7
+    file.write_text(json.dumps(document))
+    load_snapshot(file)
+    with pytest.raises(InvalidInput, match="not legal here: block_m cannot be '7'"):
+        answer()
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (None, "No such file"),
+        ("[]", "not a file that `save_snapshot` wrote"),
+        ('{"warptune_snapshot": 2}', "has version 2"),
+        ('{"warptune_snapshot": 1, "answers": [{}]}', "answers.0.kernel: Field required"),
+    ],
+)
+def test_a_bad_snapshot_is_refused(tmp_path, text, reason):
+    if text:
+        (tmp_path / "pins.json").write_text(text)
+    with pytest.raises(InvalidInput, match=reason):
+        load_snapshot(tmp_path / "pins.json")
+
+
+A, HEADS = torch.ones(4, 4), torch.ones(1, 2, 4, 32, dtype=torch.float16)
+FP8 = A.to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: matmul(A, A), "set TRITON_INTERPRET=1"),
+        (lambda: matmul(A, A[:3]), r"b \[k, n\], not \[4, 4\] and \[3, 4\]"),
+        (lambda: matmul(A, A.half()), "must both be"),
+        (lambda: matmul(A, A, bias=A), r"bias must have the shape \[4\]"),
+        (lambda: matmul(A, A, epilogue="gleu"), "Did you mean 'gelu'"),
+        (lambda: matmul(A, A[:, :3], epilogue="swiglu"), "even number of columns"),
+        (lambda: scaled_matmul(FP8, FP8), "scale_a must be torch.float32, not None"),
+        (lambda: scaled_matmul(FP8, FP8, A, A), r"has the shape \[4, 1\], not \[4, 4\]"),
+        (lambda: attention(HEADS, HEADS[..., :16], HEADS), "k must have the shape"),
+        (lambda: attention(HEADS, HEADS, HEADS, kv_lengths=torch.ones(1)), "kv_lengths must be torch.int32"),
+    ],
+)
+def test_a_bad_call_is_told_why(call, message):
+    with pytest.raises(WarptuneError, match=message):
+        call()

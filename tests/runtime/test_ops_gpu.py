@@ -1,0 +1,18 @@
+"""The tuned ops on a GPU, where warm calls are replayed."""
+
+import pytest
+from support import op_cases, op_gpu_cases
+from support.child import child_python
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    with child_python() as run:
+        yield run
+
+
+@pytest.mark.parametrize("case", op_gpu_cases.CASES + op_cases.CASES)
+def test_on_the_gpu(on_gpu, case):
+    on_gpu(case, "cuda")

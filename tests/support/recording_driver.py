@@ -1,0 +1,81 @@
+"""Stands in for a GPU's driver and for the compiler. Launchers and Triton's own specialisation run for real."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from warptune.kernels.launching import standing_in_for
+from warptune.kernels.parts import counters
+from warptune.kernels.targets import nominal_device
+from warptune.runtime.ops import op, replay
+
+
+class Started(NamedTuple):
+    binary: Any
+    grid: tuple
+    stream: int
+    arguments: tuple
+    by_launcher: bool
+
+
+class RecordingDriver:
+    def __init__(self):
+        self.stream, self.started, self.built, self.allocated = 7, [], [], []
+        self.counters = defaultdict(lambda: torch.zeros(4096, dtype=torch.int32))
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return id(self)  # Triton keeps binaries by device.
+
+    def get_current_stream(self, device):
+        return self.stream
+
+    def compile(self, source, **options):
+        def run(x, y, z, stream, function, packed, metadata, enter, leave, *arguments):
+            assert (function, packed) == (binary.function, binary.packed_metadata)
+            self.started.append(Started(binary, (x, y, z), stream, arguments, metadata is not None))
+
+        binary = SimpleNamespace(run=run, function=object(), packed_metadata=object(), name=source.name)
+        binary.launch_metadata, binary._init_handles = lambda *given: {}, lambda: None
+        self.built.append(binary)
+        return binary
+
+    def watch(self, call):
+        """What it returns, and what it starts."""
+        self.started, self.allocated = [], []
+        return call(), self.started
+
+
+_KEPT = []  # So that no later driver gets an earlier one's id.
+
+
+@contextmanager
+def recording_driver():
+    """CPU tensors then pass for an H100's."""
+    _KEPT.append(recorder := RecordingDriver())
+    allocate = torch.empty_strided
+
+    def noted(*arguments, **options):
+        recorder.allocated.append(made := allocate(*arguments, **options))
+        return made
+
+    with pytest.MonkeyPatch.context() as patch, standing_in_for(nominal_device("sm_90")):
+        patch.setattr(driver, "_active", recorder)
+        patch.setattr(triton.compiler, "compile", recorder.compile)
+        patch.setattr(torch, "empty_strided", noted)
+        for module in (counters, replay):
+            patch.setattr(module, "zeroed_counters", lambda count, device: recorder.counters[recorder.stream])
+        try:
+            yield recorder
+        finally:
+            op.forget_signatures()
+            replay.counters_of.cache_clear()
