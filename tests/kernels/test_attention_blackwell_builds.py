@@ -1,23 +1,21 @@
 """The Blackwell attention, never run on hardware: its instructions, its budgets, and its source on a model of an SM."""
 
 import functools
-import math
 import random
 import re
 
 import pytest
 import torch
-from support.blackwell_model import Machine
+from support.blackwell_model import Blackwell
 from support.matmul_builds import built
+from support.modelled import check_attention, on_the_model, small_device
 
-from warptune.kernels.attention import blackwell, blackwell_budget, blackwell_space, reference
-from warptune.kernels.attention.inputs import empty_outputs, random_tensors
+from warptune.kernels.attention import blackwell, blackwell_budget, blackwell_space
+from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.attention.kernel import Attention
-from warptune.kernels.launching import standing_in_for
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.space import Space
 from warptune.kernels.targets import nominal_device
-from warptune.records import Device
 from warptune.tuner.resources import assembly_of, resources_of
 
 pytestmark = pytest.mark.compiles
@@ -167,27 +165,9 @@ def test_a_scale_that_is_not_positive_is_refused():
         blackwell.launch(problem, TWO_SLABS, random_tensors(problem, torch.device("meta"))._replace(scale=0.0))
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Each role would start a pool of its own."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-def check_on_the_model(monkeypatch, fields, config, favourites, sm_count=2, logit_gain=1.0):
-    problem = problem_of(**SMALL | fields | {"lse": True})
-    torch.manual_seed(0)
-    out, lse = (each.fill_(math.nan) for each in empty_outputs(problem, torch.device("cpu")))
-    tensors = random_tensors(problem, torch.device("cpu"))
-    tensors = tensors._replace(out=out, lse=lse, scale=tensors.scale * logit_gain)
-    with monkeypatch.context() as patch, standing_in_for(Device(name="model", target="sm_100", sm_count=sm_count)):
-        patch.setattr(blackwell, "blackwell_attention", Machine(blackwell.blackwell_attention, favourites))
-        blackwell.launch(problem, config, tensors)
-    expected, tolerances = reference.attention(problem, tensors), Attention().tolerance(problem)
-    for got, wanted, tolerance in zip((out, lse), expected, tolerances, strict=True):
-        torch.testing.assert_close(got.float(), wanted, rtol=tolerance.relative, atol=tolerance.absolute)
+def check_on_the_model(fields, config, favourites, sm_count=2, logit_gain=1.0):
+    with on_the_model(blackwell, "blackwell_attention", Blackwell, favourites, small_device("sm_100", sm_count)):
+        check_attention(blackwell.launch, problem_of(**SMALL | fields | {"lse": True}), config, logit_gain)
 
 
 ACTORS = [0, 1, 2, 3, "copies", "products"]
@@ -195,12 +175,12 @@ ACTORS = [0, 1, 2, 3, "copies", "products"]
 
 @pytest.mark.parametrize("slowest", ACTORS)
 @pytest.mark.parametrize("score_stages", [1, 2])
-def test_the_barriers_hold_whoever_is_slowest(monkeypatch, score_stages, slowest):
+def test_the_barriers_hold_whoever_is_slowest(score_stages, slowest):
     """One program has a tile of four blocks, one that sees no key, and one of three blocks."""
     others = [actor for actor in ACTORS if actor != slowest]
     random.Random(f"{score_stages} {slowest}").shuffle(others)
     config = TWO_SLABS | {"block_n": 64, "chunk_columns": 64, "score_stages": score_stages, "lazy_rescale": False}
-    check_on_the_model(monkeypatch, {"q_len": 600, "kv_len": 250, "causal": True}, config, [*others, slowest], 1)
+    check_on_the_model({"q_len": 600, "kv_len": 250, "causal": True}, config, [*others, slowest], 1)
 
 
 @pytest.mark.parametrize(
@@ -216,11 +196,11 @@ def test_the_barriers_hold_whoever_is_slowest(monkeypatch, score_stages, slowest
     ],
     ids=lambda each: str(each.get("block_m", each)),
 )
-def test_the_result_is_right_and_takes_in_no_nan_from_past_an_end(monkeypatch, fields, config):
-    check_on_the_model(monkeypatch, fields, config, ACTORS)
+def test_the_result_is_right_and_takes_in_no_nan_from_past_an_end(fields, config):
+    check_on_the_model(fields, config, ACTORS)
 
 
 @pytest.mark.parametrize("logit_gain", [0.1, 1.0, 30.0])
-def test_a_lazy_peak_keeps_float16_weights_in_range(monkeypatch, logit_gain):
+def test_a_lazy_peak_keeps_float16_weights_in_range(logit_gain):
     fields = {"dtype": "float16", "q_len": 128, "kv_len": 512}
-    check_on_the_model(monkeypatch, fields, ONE_SLAB | {"lazy_rescale": True}, ACTORS, logit_gain=logit_gain)
+    check_on_the_model(fields, ONE_SLAB | {"lazy_rescale": True}, ACTORS, logit_gain=logit_gain)
