@@ -5,6 +5,7 @@ from typing import Any
 from warptune.kernels.attention.portable_grid import block_count, split_count, strips_of, tile_count
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.kernel import Choices
+from warptune.kernels.parts.pipelining import stages_held
 from warptune.kernels.parts.sizes import LARGEST_SIZE, covering_block
 from warptune.kernels.targets import Target, target_of
 from warptune.records import Device
@@ -70,13 +71,14 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
         loop = stages * (q + k + v) + weights
     else:
         loop = max(stages * (q + k), v_strips * v + weights)
-    return int(max(loop, 4 * block_m * v_width) + _BARRIER_BYTES)
+    writing = block_m * v_width * (4 if config["programs_per_sm"] else 2)
+    return int(max(loop, writing) + _BARRIER_BYTES)
 
 
 def _stages_in_shared(config: dict[str, Any], target: Target) -> float:
     stages: int = config["num_stages"]
-    if target.name == "gfx950":  # newer Tritons copy straight into padded stages
-        return stages * 1.125
+    if target.backend == "hip":
+        return stages_held(target, stages)
     # Matrix units that read shared memory themselves keep a stage busy. Otherwise that one is in registers.
     reading = target.features & {"wgmma", "tcgen05"} and config["num_warps"] >= 4
     return stages if reading and (config["swap"] or config["block_m"] >= 64) else max(1, stages - 1)

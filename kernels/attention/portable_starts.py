@@ -62,9 +62,10 @@ _RDNA_PREFILL = [
 def starts(problem: AttentionProblem, device: Device) -> list[Config]:
     found: list[Config] = []
     for start in _usual(problem, target_of(device)):
-        smaller = _ever_smaller(_suited(problem, start._asdict(), device))
+        suited = _suited(problem, start._asdict(), device)
+        smaller = (_plainest(problem, config, device) for config in _ever_smaller(suited))
         config = next((config for config in smaller if rejects(problem, config, device) is None), None)
-        if config is not None and (config := _plainest(problem, config, device)) not in found:
+        if config is not None and config not in found:
             found.append(config)
     # Even where nothing is legal there is a default, so that the reason can be given.
     return found or [_suited(problem, _PREFILL[0]._asdict(), device)]

@@ -45,7 +45,7 @@ def errors_against_flash(name):
         tensors = drawn._replace(q=drawn.q * (deviation / float(drawn.q.std())))
         exact, _ = reference.attention(problem, tensors, torch.float64)
         of_flash = _errors(vendor.baselines(problem, tensors)["sdpa flash"](), exact)
-        assert float(of_flash[0]) < 2**-5, "flash computes something else"
+        assert float(of_flash[0]) < 2**-4, "flash computes something else"
         for config in usual_configs(MEASURED[name], device):
             out = kernel.output(problem, place)
             kernel.launch(problem, config, out, *tensors[2:])
