@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.parts.matrices import VECTOR_BYTES
+from warptune.kernels.attention.tensors import aligned_strides
 from warptune.records import Scalar
 from warptune.runtime.ops.op import Call, Op
 from warptune.runtime.ops.operands import autocast, check, copied, dense, dtype_name, has_rows
@@ -52,6 +52,8 @@ def _outputs(tensors: Sequence[Any], causal: bool, window: int, scale: float | N
         raise InvalidInput(f"q, k and v must be [batch, heads, length, dim], not {shapes}")
     if q.dtype not in (torch.bfloat16, torch.float16):
         raise InvalidInput(f"q must be bfloat16 or float16, not {q.dtype}", "q")
+    if scale is not None and not scale > 0:
+        raise InvalidInput(f"scale must be positive, not {scale}", "scale")
     (batch, heads, q_len, head_dim), width = q.shape, v.shape[3]
     check("k", k, (batch if pages is None else k.shape[0], *k.shape[1:3], head_dim), q.dtype)
     check("v", v, (*k.shape[:3], width), q.dtype)
@@ -91,9 +93,11 @@ def _arrange(
 
 
 def _loadable(tensor: torch.Tensor) -> torch.Tensor:
-    offsets = tensor.data_ptr(), *(step * tensor.itemsize for step in tensor.stride()[:3])
-    fits = has_rows(tensor) and tensor.stride(3) == 1 and not any(offset % VECTOR_BYTES for offset in offsets)
-    return tensor if fits else copied(tensor)
+    try:
+        aligned_strides(tensor)
+    except ValueError:
+        return copied(tensor)
+    return tensor if has_rows(tensor) else copied(tensor)
 
 
 _OP = Op(

@@ -46,7 +46,8 @@ class Replay:
         if self._current_gpu() != self._gpu or has_launch_hooks():
             return None
         stream = self._current_stream(self._gpu)
-        if self._uses_counters and is_capturing(self._device):
+        # Always asked: it also gives a new thread the CUDA context that Triton needs to encode a descriptor.
+        if is_capturing(self._device) and self._uses_counters:
             return None
         addresses.append(counters_of(self._device, stream).data_ptr() if self._uses_counters else 0)
         allocations = [allocate() for allocate in self._allocators]

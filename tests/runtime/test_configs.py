@@ -204,6 +204,7 @@ FP8 = A.to(torch.float8_e4m3fn)
         (lambda: matmul(A, A[:, :3], epilogue="swiglu"), "even number of columns"),
         (lambda: scaled_matmul(FP8, FP8), "scale_a must be torch.float32, not None"),
         (lambda: scaled_matmul(FP8, FP8, A, A), r"has the shape \[4, 1\], not \[4, 4\]"),
+        (lambda: attention(HEADS, HEADS, HEADS, scale=0.0), "scale must be positive"),
         (lambda: attention(HEADS, HEADS[..., :16], HEADS), "k must have the shape"),
         (lambda: attention(HEADS, HEADS, HEADS, kv_lengths=torch.ones(1)), "kv_lengths must be torch.int32"),
     ],

@@ -1,7 +1,9 @@
 """Checks of the tuned ops that need a GPU: replays, streams and CUDA graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
-from support.op_cases import all_ops, close, compiled, inputs_of_all_ops, random
+from support.op_cases import all_ops, close, compiled, inputs_of_all_ops, random, thrice
 from triton import knobs
 
 from warptune.kernels import quantise
@@ -76,6 +78,13 @@ def streams_do_not_share_counters(device):
     same(found, [expected] * len(found))
 
 
+def a_new_thread_can_replay(device):
+    call = calls_on_new_tensors(device)["fused"]
+    expected = thrice(call)
+    with ThreadPoolExecutor(1) as thread:
+        same(thread.submit(call).result(), expected)
+
+
 def with_split(x, weight, *others):
     return *all_ops(x, weight, *others), matmul(x, weight.T, config=SPLIT | {"block_k": 32})
 
@@ -122,6 +131,7 @@ def warmup_loads_what_the_first_call_runs(device):
 CASES = [
     a_replay_gives_the_launchers_bits,
     streams_do_not_share_counters,
+    a_new_thread_can_replay,
     a_cuda_graph_follows_its_inputs,
     the_compilers_own_cuda_graphs_work,
     warmup_loads_what_the_first_call_runs,
