@@ -81,5 +81,5 @@ class BlockFp8Matmul(Adapter):
         m, n, k = problem.m, problem.n, problem.k
         return Cost(2 * m * n * k, (m + n) * k + m * n * _OUT_DTYPE.itemsize)
 
-    def suites(self) -> dict[str, list[Problem]]:
+    def suites(self) -> dict[str, list[dict[str, Scalar]]]:
         return {"selftest": [{"m": 40, "n": 136, "k": 272}]}

@@ -59,7 +59,7 @@ def load_function(file: str, name: str, imports: Mapping[str, object]) -> Any:
     """`imports` stand for what the file would have imported. Triton finds the source by the file's name and lines."""
     module = ModuleType(f"_vllm_{name}")
     vars(module).update(imports)
-    code = compile(ast.Module(definitions(file, name), []), package_folder() / file, "exec")
+    code = compile(ast.Module([*definitions(file, name)], []), package_folder() / file, "exec")
     sys.modules[module.__name__] = module
     try:
         exec(code, vars(module))

@@ -93,7 +93,7 @@ class FusedMoe(Adapter):
         read, written = busy * 3 * n * k + m * k + slots * n, slots * (2 * n + k)
         return Cost(6 * slots * n * k, read * problem.dtype.itemsize + written * problem.out_dtype.itemsize)
 
-    def suites(self) -> dict[str, list[Problem]]:
+    def suites(self) -> dict[str, list[dict[str, Scalar]]]:
         return {
             "selftest": [
                 {"m": 20, "n": 40, "k": 72, "experts": 3, "top_k": 2, "format": "float16"},
