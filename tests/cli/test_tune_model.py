@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 from support.command import Command
+from typer.testing import CliRunner
+
+from warptune.cli.main import app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "llama-3-8b.json"
 TINY = {
@@ -21,8 +24,9 @@ TINY = {
 }
 
 
-def test_a_dry_run_of_the_example_lists_its_layers_and_stores_nothing(local, tmp_path):
-    listed = local("tune", "--model", EXAMPLE, "--tp", 2, "--tokens", "16,1", "--dry-run").stdout
+def test_a_dry_run_of_the_example_lists_its_layers_and_stores_nothing(tmp_path):
+    options = ["--tp=2", "--tokens=16,1", "--dry-run", f"--db=sqlite:///{tmp_path}/local.db"]
+    listed = CliRunner().invoke(app, ["tune", f"--model={EXAMPLE}", *options], catch_exceptions=False).stdout
     assert re.search(r"mlp.gate_up_proj +32 +covered +matmul +m=1,16 n=14336 k=4096 epilogue=swiglu", listed)
     assert re.search(r"self_attn \(prefill\) +32 +skipped +no count in --tokens", listed)
     assert not (tmp_path / "local.db").exists()

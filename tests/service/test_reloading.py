@@ -1,6 +1,8 @@
 """`serve --reload`"""
 
 import sys
+from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 from support.scripted_pool import ScriptedPool
@@ -10,8 +12,11 @@ from support.stored import CARD
 from warptune import InvalidInput
 from warptune.kernels.epilogue import REGISTERED, forget_unloaded
 from warptune.records import JobRequest
+from warptune.service import kept_pool
+from warptune.service.pool import Slot
 from warptune.service.reloading import ReloadingCatalog
 from warptune.service.scheduler.modes import scheduling, serving
+from warptune.tuner.task import WorkerLost
 
 KERNEL = (SUPPORT / "tiny_kernel.py").read_text().replace("[1, 2, 4, 8]", "sizes.BLOCKS")
 KERNEL = KERNEL.replace("import torch\n", "import torch\nfrom edited_parts import sizes\n")
@@ -108,6 +113,17 @@ def test_a_running_problem_keeps_its_worker_and_an_idle_one_is_replaced(catalog,
         assert (pool.slots, running.ended) == ([busy], False)
         operations.cancel(job.id)
         wait_until(lambda: not pool.slots, "the other to go")
+
+
+def test_a_worker_that_a_broken_file_stopped_starts_as_soon_as_it_is_mended(catalog, files, monkeypatch):
+    monkeypatch.setattr(kept_pool, "_FIRST_RETRY_S", 1e4)
+    worker = Mock(has_died=False, **{"slot.side_effect": [WorkerLost("it is broken"), Slot(CARD, None)]})
+    with closing(kept_pool.KeptPool(lambda: None, lambda: catalog.edition)) as pool:
+        pool._add_gpu(0, "GPU 0", lambda: worker)
+        assert "it is broken" in wait_until(lambda: pool.status().fault, "the fault")
+        files[0].write_text(KERNEL)
+        catalog.refresh()
+        assert [slot.edition for slot in wait_until(lambda: pool.status().slots, "a worker")] == [1]
 
 
 def test_there_must_be_something_to_follow():
