@@ -9,7 +9,7 @@ from warptune.kernels import Cost, Tolerance
 from warptune.kernels.vllm.adapter import Adapter
 from warptune.kernels.vllm.operands import FP8, SCALE_BLOCK, Operand, product_tolerance, random_operand
 from warptune.kernels.vllm.tables import FP8_SUFFIX, device_label
-from warptune.records import Config, Device
+from warptune.records import Config, Device, Scalar
 
 _OUT_DTYPE = torch.bfloat16
 

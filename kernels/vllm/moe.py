@@ -16,7 +16,7 @@ from warptune.kernels.vllm.moe_problem import MoeProblem, products_of
 from warptune.kernels.vllm.operands import FP8, SCALE_BLOCK, product_tolerance, random_operand
 from warptune.kernels.vllm.routing import Assignment, assign, random_routing
 from warptune.kernels.vllm.tables import FOLDER_VARIABLE, FP8_SUFFIX, device_label
-from warptune.records import Config, Device
+from warptune.records import Config, Device, Scalar
 
 DEFAULT_FUNCTION = "get_default_config"
 
