@@ -283,7 +283,7 @@ def a_fingerprint_follows_code_and_not_comments():
     assert fingerprint("return x") == fingerprint("# Why.\n    return x") != fingerprint("return -x")
 
 
-def after_a_graph_break_tuning_is_not_traced():
+def gpu_after_a_graph_break_tuning_is_not_traced():
     graphs, kernel = [], tuned(pre_hook=lambda args, reset_only=False: None)  # torch.compile refuses hooks
 
     @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
