@@ -1,6 +1,5 @@
 """The Hopper attention's launcher."""
 
-import math
 from typing import Any
 
 from warptune.kernels.attention.descriptors import head_descriptor
@@ -17,8 +16,6 @@ _REGISTERS_AT_LAUNCH = {1: 160, 2: 168, 3: 128}
 
 
 def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) -> None:
-    if not tensors.scale > 0:
-        raise ValueError(f"the scale must be positive, not {tensors.scale}")
     block_n, consumers, paired = config["block_n"], config["consumers"], config["order"] == "paired"
     strip, width = strip_columns(problem, config), next_power_of_two(problem.v_head_dim)
     plan = Plan(
@@ -37,7 +34,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
     hopper_attention[(programs,)](
         head_descriptor(tensors.q, CONSUMER_ROWS, strip), head_descriptor(tensors.k, block_n, strip),
         head_descriptor(tensors.v, block_n, width), head_descriptor(tensors.out, CONSUMER_ROWS, width),
-        tensors.lse, tensors.q_lengths, tensors.kv_lengths, tensors.scale * math.log2(math.e),
+        tensors.lse, tensors.q_lengths, tensors.kv_lengths, tensors.log2_scale,
         problem.batch, problem.heads, problem.group, problem.q_len, problem.kv_len, problem.window, config["band"],
         plan, num_warps=4, maxnreg=_REGISTERS_AT_LAUNCH[consumers],
     )  # fmt: skip

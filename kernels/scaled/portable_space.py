@@ -4,6 +4,7 @@ from typing import Any
 
 from warptune.kernels.kernel import Choices
 from warptune.kernels.matmul.schedule import GROUPS, SPLITS
+from warptune.kernels.parts.pipelining import stages_held
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import most_tiles
@@ -59,12 +60,7 @@ def shared_bytes(problem: Product, config: dict[str, Any], target: Target) -> in
     """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
     spec, block_k, rows = problem.spec, config["block_k"], config["block_m"] + config["block_n"]
     scales = ceil_div(block_k, spec.block_k) * spec.scale.itemsize if spec.scale and spec.block_k else 0
-    stages = config["num_stages"]
-    if target.name == "gfx950":  # newer Tritons copy straight into padded stages
-        stages *= 1.125
-    elif target.backend == "hip":  # one stage is in registers
-        stages = max(1, stages - 1)
-    loop = stages * rows * (spec.row_bytes(block_k) + scales)
+    loop = stages_held(target, config["num_stages"]) * rows * (spec.row_bytes(block_k) + scales)
     if _decodes(problem, config, target):
         loop += rows * block_k * 2
     elif spec.scale is not None and not problem.b_transposed:  # fp8 units want K contiguous, so B is transposed
