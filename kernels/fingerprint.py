@@ -41,15 +41,18 @@ def read_function_sources(kernel: Kernel, function: object) -> None:
     _Reach(kernel, (function,))
 
 
-@lru_cache(maxsize=1024)
-def _digest(kernel: Kernel, roots: tuple[object, ...]) -> str:
+def code_digest(kernel: Kernel | None, roots: tuple[object, ...]) -> str:
+    """Of some functions and what they reach. `kernel` is None for those that belong to none."""
     return hashlib.sha256("\n".join(sorted(_Reach(kernel, roots).texts)).encode()).hexdigest()[:16]
+
+
+_digest = lru_cache(maxsize=1024)(code_digest)
 
 
 class _Reach:
     """The functions, classes and constants that some functions name, followed through the project's own modules."""
 
-    def __init__(self, kernel: Kernel, roots: tuple[object, ...]) -> None:
+    def __init__(self, kernel: Kernel | None, roots: tuple[object, ...]) -> None:
         self.texts: set[str] = set()
         self.modules: set[str] = set()
         self._kernel = kernel

@@ -29,7 +29,9 @@ _TILES = [
 
 def starts(problem: Product, device: Device) -> list[Config]:
     """A sound config for each shape of tile, the most promising first."""
-    configs = [c for tile, splits in product(_TILES, (1, 2, 4, 8)) if (c := _filled(problem, device, *tile, splits))]
+    configs: list[dict[str, Any]] = [
+        c for tile, splits in product(_TILES, (1, 2, 4, 8)) if (c := _filled(problem, device, *tile, splits))
+    ]
     # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
     covering = covering_block(_usual_height(problem))
     return sorted(configs, key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))

@@ -8,13 +8,12 @@ import numbers
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import triton.language as tl
 
-from warptune.kernels.fingerprint import _digest
-from warptune.kernels.kernel import Kernel
+from warptune.kernels.fingerprint import code_digest
 from warptune.records import Config, Problem, Scalar
 from warptune.runtime.autotuning.call import Call
 
@@ -51,16 +50,11 @@ def record_of(config: Any) -> Config:
 
 def fingerprint_of(call: Call, candidates: Sequence[Config]) -> str:
     """A winner stands for one kernel's code, one field of candidates and one way to check them."""
-    code = _code_digest(call.tuner.fn, call.tuner.base_fn)
-    reference = call.reference and _code_digest(call.reference)
+    code = code_digest(None, (call.tuner.fn, call.tuner.base_fn))
+    reference = call.reference and code_digest(None, (call.reference,))
     field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
     text = json.dumps([code, field, reference, call.tolerance])
     return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-
-
-def _code_digest(*functions: object) -> str:
-    """The fingerprint of functions that belong to no `Kernel`. Uncached, as a reference need not be hashable."""
-    return _digest.__wrapped__(cast(Kernel, None), functions)
 
 
 def _scalar(name: str, value: Any) -> Scalar:
@@ -77,5 +71,5 @@ def _scalar(name: str, value: Any) -> Scalar:
     if isinstance(value, tuple | list):
         return json.dumps([_scalar(name, item) for item in value], separators=(",", ":"))
     if hasattr(value, "arg_names") and hasattr(value, "fn"):  # a jitted function
-        return f"{value.fn.__name__}:{_code_digest(value)}"
+        return f"{value.fn.__name__}:{code_digest(None, (value,))}"
     raise Nameless(f"{name} is a {type(value).__name__}, which has no stored form")
