@@ -57,10 +57,10 @@ def _seen(position, keys, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _query_strip(query, wanted, left, PLAN: tl.constexpr):
-    pointers, inside = query
+def _query_strip(query, left, PLAN: tl.constexpr):
+    pointers, indices, count = query
     columns = left + tl.arange(0, PLAN.k.strip)[None, :]
-    strip = tl.load(pointers[:, None] + columns, (inside & wanted)[:, None] & (columns < PLAN.k.dim), 0.0)
+    strip = tl.load(pointers[:, None] + columns, (indices < count)[:, None] & (columns < PLAN.k.dim), 0.0)
     return strip.to(tl.float32) if PLAN.k.upcast else strip
 
 
@@ -82,12 +82,12 @@ def _scores(scores, query, held, k, sequence, pages, start, PLAN: tl.constexpr):
             scores = _add_scores(scores, held[strip], keys, PLAN)
     elif PLAN.k.strips == 1:
         # Q then travels with K, whose first loads need not wait for it. The condition keeps the load in the loop.
-        q = _query_strip(query, start < sequence.keys, 0, PLAN)
+        q = _query_strip((query[0], query[1], tl.where(start < sequence.keys, query[2], 0)), 0, PLAN)
         scores = _add_scores(scores, q, load_strip(k, sequence, pages, start, 0, PLAN.k), PLAN)
     else:  # a real loop, so that only its stages' strips take room
         for left in range(0, PLAN.k.dim, PLAN.k.strip):
             keys = load_strip(k, sequence, pages, start, left, PLAN.k)
-            scores = _add_scores(scores, _query_strip(query, True, left, PLAN), keys, PLAN)
+            scores = _add_scores(scores, _query_strip(query, left, PLAN), keys, PLAN)
     return scores
 
 
@@ -110,7 +110,7 @@ def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.const
     LATE_TOTAL: tl.constexpr = PLAN.block_m == 16
     pages, held, sums = pages_of(sequence, span[0], PLAN.k), (), ()
     for strip in tl.static_range(PLAN.k.strips if PLAN.hold_q else 0):
-        held += (_query_strip(query, True, strip * PLAN.k.strip, PLAN),)
+        held += (_query_strip(query, strip * PLAN.k.strip, PLAN),)
     for _ in tl.static_range(PLAN.v.strips):
         sums += (_zeros(PLAN.v.strip, PLAN),)
     peak = tl.full([PLAN.block_m], NO_PEAK, tl.float32)
@@ -173,7 +173,7 @@ def portable_attention(
     last_first, last_end = _seen(last - queries + keys, keys, PLAN)
     span = _share(top_first, tl.where(top // HEADS.group < queries, last_end, 0), split, splits, PLAN.k.block_n)
 
-    query = packed_pointers(q, unit, rows, HEADS), asked
+    query = packed_pointers(q, unit, rows, HEADS), rows // HEADS.group, queries
     positions = rows // HEADS.group - queries + keys
     sums, peak, total = _attend(query, k, v, sequence, positions, span, (last_first, top_end), scale, PLAN)
     if q_lengths is not None:

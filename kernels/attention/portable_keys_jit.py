@@ -41,12 +41,6 @@ def first_key(sequence, start, READING: tl.constexpr):
 
 
 @triton.jit
-def _clamped_keys(sequence, start, READING: tl.constexpr):
-    keys = start + tl.arange(0, READING.block_n)
-    return tl.minimum(keys, sequence.keys - 1) if READING.ragged else keys
-
-
-@triton.jit
 def pages_of(sequence, start, READING: tl.constexpr):
     """The block's index on the cache's first axis: one for each key if it spans pages. `start` may be past the end."""
     if READING.page_size == 0:
@@ -54,8 +48,8 @@ def pages_of(sequence, start, READING: tl.constexpr):
     elif READING.page_size % READING.block_n == 0:
         return tl.load(sequence.table + start // READING.page_size, start < sequence.keys, 0)
     else:
-        keys = _clamped_keys(sequence, start, READING).to(tl.uint32)
-        return tl.load(sequence.table + keys // READING.page_size, start < sequence.keys, 0)
+        keys = tl.minimum(start + tl.arange(0, READING.block_n), sequence.keys - 1)
+        return tl.load(sequence.table + keys.to(tl.uint32) // READING.page_size, keys >= 0, 0)
 
 
 @triton.jit
@@ -67,7 +61,9 @@ def load_strip(cache, sequence, pages, start, left, READING: tl.constexpr):
             row -= start // READING.page_size * READING.page_size
         strip = cache.load([pages, sequence.head, row, left]).reshape(READING.block_n, READING.strip)
     else:
-        rows = _clamped_keys(sequence, start, READING)
+        rows = start + tl.arange(0, READING.block_n)
+        if READING.ragged:
+            rows = tl.minimum(rows, sequence.keys - 1)
         if READING.page_size > 0:
             rows = rows.to(tl.uint32) % READING.page_size
         columns = left + tl.arange(0, READING.strip)[None, :]

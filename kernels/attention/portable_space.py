@@ -61,8 +61,10 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
         strips_of(dim, config) for dim in (problem.head_dim, problem.v_head_dim)
     )
     q, k, v = 2 * block_m * k_width, 2 * block_n * k_width, 2 * block_n * v_width
+    tall = block_m >= max(16 * config["num_warps"], block_n, v_width)
+    own_rows = tall and target.backend != "hip" and not config["swap"]
     # Warps that share rows exchange the weights, and each row's largest score.
-    weights = 0 if _warps_own_their_rows(config, target) else block_m * (2 * block_n + 4 * config["num_warps"])
+    weights = 0 if own_rows else block_m * (2 * block_n + 4 * config["num_warps"])
     if config["num_stages"] == 1 and target.backend == "hip":  # each strip passes through on its way to registers
         loop = max(q + k, v + weights)
     elif config["hold_q"]:
@@ -82,10 +84,6 @@ def _stages_in_shared(config: dict[str, Any], target: Target) -> float:
     # Matrix units that read shared memory themselves keep a stage busy. Otherwise that one is in registers.
     reading = target.features & {"wgmma", "tcgen05"} and config["num_warps"] >= 4
     return stages if reading and (config["swap"] or config["block_m"] >= 64) else max(1, stages - 1)
-
-
-def _warps_own_their_rows(config: dict[str, Any], target: Target) -> bool:
-    return target.backend != "hip" and not config["swap"] and config["block_m"] >= 16 * config["num_warps"]
 
 
 def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:

@@ -62,13 +62,13 @@ _RDNA_PREFILL = [
 def starts(problem: AttentionProblem, device: Device) -> list[Config]:
     found: list[Config] = []
     for start in _usual(problem, target_of(device)):
-        suited = _suited(problem, start._asdict(), device)
+        suited = _suited(problem, start, device)
         smaller = (_plainest(problem, config, device) for config in _ever_smaller(suited))
         config = next((config for config in smaller if rejects(problem, config, device) is None), None)
         if config is not None and config not in found:
             found.append(config)
     # Even where nothing is legal there is a default, so that the reason can be given.
-    return found or [_suited(problem, _PREFILL[0]._asdict(), device)]
+    return found or [_suited(problem, _PREFILL[0], device)]
 
 
 def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
@@ -78,14 +78,16 @@ def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
     return _AMD_DECODE if decoding else _CDNA_PREFILL if "mfma" in target.features else _RDNA_PREFILL
 
 
-def _suited(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, Any]:
+def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[str, Any]:
     """To the problem's sizes, and to what the target has."""
     target, dim = target_of(device), problem.head_dim
     widths = [width for width in (256, 128, 64, 32) if dim / 8 <= width <= covering_block(dim)]
-    config = {"implementation": "portable", "block_d": min(widths, key=lambda width: -dim % width)} | config
+    least_padded = min(widths, key=lambda width: -dim % width)
+    config: dict[str, Any] = {"implementation": "portable", "block_d": least_padded, **start._asdict()}
     config["block_m"] = min(config["block_m"], covering_block(problem.q_len * problem.group))
     config["block_n"] = min(config["block_n"], covering_block(problem.kv_len))
-    rows_of_wide, outputs_of_a_thread = (16, 64) if target.backend == "hip" else (32, 128)  # more spill
+    rows_of_wide = 16 if "mfma" in target.features else 32
+    outputs_of_a_thread = 64 if target.backend == "hip" else 128  # more spill
     if problem.v_head_dim > 256:  # too wide for a warp's own rows, so the warps share a few
         config |= {
             "block_m": min(config["block_m"], rows_of_wide),
@@ -96,7 +98,7 @@ def _suited(problem: AttentionProblem, config: dict[str, Any], device: Device) -
         config["block_m"] //= 2
     if target.backend == "hip":
         if dim > 128 or not config["hold_q"]:
-            config |= {"hold_q": False, "block_d": min(config["block_d"], 64)}
+            config |= {"hold_q": False, "block_d": min(config["block_d"], 128 if config["block_m"] == 16 else 64)}
     elif ceil_div(dim, config["block_d"]) > 1:  # or only the loop over the strips would be pipelined
         config["hold_q"] = True
     if "tma" not in target.features or problem.page_size % config["block_n"]:

@@ -14,7 +14,7 @@ def attention(
     problem: AttentionProblem, tensors: Tensors, dtype: torch.dtype = torch.float32
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output and the log-sum-exp."""
-    q = tensors.q.unflatten(1, (problem.kv_heads, problem.group))
+    q = torch.unflatten(tensors.q, 1, (problem.kv_heads, problem.group))
     out, lse = q.new_empty((*q.shape[:-1], problem.v_head_dim), dtype=dtype), q.new_empty(q.shape[:-1], dtype=dtype)
     of_row = problem.heads * max(problem.kv_len, problem.head_dim)
     of_sequence = max(of_row * problem.q_len, problem.kv_heads * problem.kv_len * problem.head_dim)

@@ -25,8 +25,13 @@ BUILDS = [
     ("sm_90", DECODE | {"page_size": 16, "lengths": True}, {}, [r"cp\.async\.cg", "griddepcontrol"]),
     ("sm_90", DECODE | {"page_size": 64}, LAST | SWAP | {"loads": "tma"}, ["wgmma", r"cp\.async\.bulk\.tensor\.4d"]),
     ("sm_100", PREFILL, {"block_m": 64, "num_warps": 4}, [r"tcgen05\.mma", r"cp\.async\.bulk\.tensor\.4d"]),
-    ("sm_103", DECODE, LAST, [r"mma\.sync.*bf16"]),
-    ("sm_120", PREFILL | {"head_dim": 80}, SMALL, [r"mma\.sync.*bf16", r"cp\.async\.bulk\.tensor\.4d"]),
+    ("sm_103", DECODE, LAST | SWAP, [r"tcgen05\.mma"]),
+    (
+        "sm_120",
+        PREFILL | {"head_dim": 80},
+        SMALL | {"num_warps": 4},
+        [r"mma\.sync.*bf16", r"cp\.async\.bulk\.tensor\.4d"],
+    ),
     ("gfx90a", PREFILL, SMALL, [r"v_mfma.*bf16", "load_dwordx4"]),
     ("gfx942", WIDE, {}, [r"v_mfma.*bf16", "load_dwordx4"]),
     ("gfx950", DECODE | {"page_size": 16}, LAST, [r"v_mfma.*bf16", "dwordx4"]),
@@ -55,6 +60,7 @@ def test_it_uses_the_intended_instructions_within_its_memory(target, fields, cha
 
 def test_a_paged_cache_is_pipelined_as_deeply_as_a_contiguous_one():
     _, config, [attention, merge] = built(*BUILDS[3][:3])
+    assert "ld.global.v4" not in assembly_of(attention)  # Q is copied with K, so nothing waits for it alone
     buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x64x64xbf16", attention.asm["ttgir"])
     assert buffers == [str(config["num_stages"] - 1)] * 2
     assert "griddepcontrol.wait" in assembly_of(merge)
