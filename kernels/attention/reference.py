@@ -22,12 +22,12 @@ def attention(
         k, v = (contiguous(problem, tensors, cache, sequences).to(dtype) for cache in (tensors.k, tensors.v))
         for rows in _pieces(problem.q_len, of_row):
             own = q[sequences, :, :, rows].to(dtype)
-            scores = (own.flatten(2, 3) @ k.mT).unflatten(2, own.shape[2:4]).mul_(tensors.scale)
+            scores = torch.unflatten(own.flatten(2, 3) @ k.mT, 2, own.shape[2:4]).mul_(tensors.scale)
             hidden = ~visible(problem, tensors, sequences, rows)[:, None, None]
             peak = scores.masked_fill_(hidden, -math.inf).amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
             weights = scores.sub_(peak).exp_()
             total = weights.sum(-1, keepdim=True)
-            summed = (weights.flatten(2, 3) @ v).unflatten(2, own.shape[2:4])
+            summed = torch.unflatten(weights.flatten(2, 3) @ v, 2, own.shape[2:4])
             out[sequences, :, :, rows] = summed / total.clamp(min=1)  # it is below 1 only where there is no key
             lse[sequences, :, :, rows] = (peak + total.log()).squeeze(-1)
     return out.flatten(1, 2), lse.flatten(1, 2)
