@@ -1,6 +1,5 @@
 """The Blackwell attention's launcher. Compiled, not run on hardware."""
 
-import math
 from typing import Any
 
 from warptune.kernels.attention import blackwell_budget as budget
@@ -14,8 +13,6 @@ from warptune.kernels.parts.sizes import ceil_div
 
 
 def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) -> None:
-    if not tensors.scale > 0:
-        raise ValueError(f"the scale must be positive, not {tensors.scale}")
     block_n, paired = config["block_n"], config["order"] == "paired"
     strip, out_columns = budget.strip_columns(problem), budget.out_columns(problem, config)
     plan = Plan(
@@ -34,7 +31,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         head_descriptor(tensors.q, budget.SLAB_ROWS, strip), head_descriptor(tensors.k, block_n, strip),
         head_descriptor(tensors.v, block_n, budget.total_columns(problem)),
         head_descriptor(tensors.out, budget.SLAB_ROWS, out_columns),
-        tensors.lse, tensors.q_lengths, tensors.kv_lengths, tensors.scale * math.log2(math.e),
+        tensors.lse, tensors.q_lengths, tensors.kv_lengths, tensors.log2_scale,
         problem.batch, problem.heads, problem.group, problem.q_len, problem.kv_len, problem.window, config["band"],
         plan, num_warps=4,
     )  # fmt: skip

@@ -8,6 +8,8 @@ import torch
 from warptune.kernels.attention import (
     blackwell,
     blackwell_space,
+    hopper,
+    hopper_space,
     portable,
     portable_space,
     portable_starts,
@@ -26,7 +28,8 @@ from warptune.records import Config, Scalar
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     "portable": Implementation(portable.launch, portable_space, portable_starts.starts),
-    # Never the default, as it has only been compiled.
+    # Never the default, as they have only been compiled.
+    "hopper": Implementation(hopper.launch, hopper_space, hopper_space.starts),
     "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),
 }
 

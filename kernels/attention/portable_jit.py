@@ -17,6 +17,7 @@ from warptune.kernels.attention.portable_rows_jit import (
     write_lse,
     write_out,
 )
+from warptune.kernels.attention.schedule_jit import length_of
 from warptune.kernels.parts.constants import Constants
 
 
@@ -34,14 +35,6 @@ class Plan(Constants):
     window: int
     merging: Merging | None  # by the last split to arrive
     early_merge: bool  # by a kernel that is launched while this one runs
-
-
-@triton.jit
-def _length(lengths, index, most):
-    if lengths is None:
-        return most
-    else:
-        return tl.minimum(tl.maximum(tl.load(lengths + index), 0), most)
 
 
 @triton.jit
@@ -161,7 +154,7 @@ def portable_attention(
     tile, share = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     unit, split = share // splits, share % splits
     top, index = (tiles - 1 - tile) * PLAN.block_m, unit // HEADS.kv_heads  # the longest causal rows go first
-    queries, keys = _length(q_lengths, index, q_len), _length(kv_lengths, index, kv_len)
+    queries, keys = length_of(q_lengths, index, q_len), length_of(kv_lengths, index, kv_len)
     sequence = Sequence(
         index, unit % HEADS.kv_heads, keys, 0 if table is None else table + index.to(tl.int64) * table_stride
     )

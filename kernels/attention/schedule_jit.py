@@ -91,8 +91,11 @@ def seen_keys(row, queries, keys, window, SCHEDULE: tl.constexpr):
 
 
 @triton.jit
-def _length(lengths, batch, most):
-    return most if lengths is None else tl.minimum(tl.maximum(tl.load(lengths + batch), 0), most)
+def length_of(lengths, batch, most):
+    if lengths is None:
+        return most
+    else:
+        return tl.minimum(tl.maximum(tl.load(lengths + batch), 0), most)
 
 
 @triton.jit
@@ -100,7 +103,7 @@ def tile_at(turn, sizes, q_lengths, kv_lengths, SCHEDULE: tl.constexpr):
     """`turn` is below `own_tiles`."""
     head, row = _head_and_row(turn, sizes, SCHEDULE)
     batch, top = head // sizes.heads, row * SCHEDULE.block_m
-    queries, keys = _length(q_lengths, batch, sizes.q_len), _length(kv_lengths, batch, sizes.kv_len)
+    queries, keys = length_of(q_lengths, batch, sizes.q_len), length_of(kv_lengths, batch, sizes.kv_len)
     first, _ = seen_keys(top, queries, keys, sizes.window, SCHEDULE)
     _, end = seen_keys(top + SCHEDULE.block_m - 1, queries, keys, sizes.window, SCHEDULE)
     end = tl.where(top < queries, tl.maximum(end, 0), 0)

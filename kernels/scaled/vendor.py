@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from warptune.kernels.baselines import accepted
 from warptune.kernels.parts.sizes import ceil_div
 from warptune.kernels.scaled.decoding import bits_of, decoded
 from warptune.kernels.scaled.layouts import Layout
@@ -17,19 +18,10 @@ Call = Callable[[], object]
 
 def baselines(problem: Product, tensors: Tensors) -> dict[str, Call]:
     """The vendor's own call if it takes this problem on this card, else a 16-bit product of dequantised operands."""
-    own = {name: call for name, call in _own_calls(problem, tensors).items() if _is_accepted(call)}
+    own = accepted(_own_calls(problem, tensors))
     if own or problem.spec.scale is None:
         return own
     return {"dequantise+matmul": _dequantising(problem, tensors)}
-
-
-def _is_accepted(call: Call) -> bool:
-    """PyTorch's rules for sizes and cards change with each release, so it is asked."""
-    try:
-        call()
-    except (RuntimeError, ValueError):
-        return False
-    return True
 
 
 def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Call]:
