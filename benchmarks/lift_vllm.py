@@ -1,7 +1,7 @@
 """Lifts what the adapters need out of an installed vLLM, for a machine that vLLM itself does not fit on.
 
-python benchmarks/lift_vllm.py /path/to/site-packages .scratch/vllm-lifted
-PYTHONPATH=.scratch/vllm-lifted python benchmarks/vllm_tuning.py
+python benchmarks/lift_vllm.py /path/to/site-packages vllm-lifted
+PYTHONPATH=vllm-lifted python benchmarks/vllm_tuning.py
 
 What it writes is vLLM's code, under vLLM's licence: keep it out of the repository.
 """
