@@ -23,13 +23,13 @@ from warptune.kernels.matmul import Matmul
 from warptune.kernels.matmul.activations import BUILT_IN as BUILT_IN_EPILOGUES
 from warptune.kernels.problems import is_scalar_field
 from warptune.kernels.scaled.kernel import GroupedMatmul, ScaledMatmul
+from warptune.kernels.syntax import hold_texts
 from warptune.kernels.vllm.dense import BlockFp8Matmul
 from warptune.kernels.vllm.moe import FusedMoe
 
 ENTRY_POINT_GROUP = "warptune.kernels"
 _BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul, Attention, FusedMoe, BlockFp8Matmul)
-# A class's sources are kept once read, and reading the built-in ones again would be most of a reload's time.
-_READ: set[type[Kernel]] = set()
+hold_texts("warptune.kernels")
 
 
 class Registry:
@@ -85,9 +85,8 @@ class Registry:
         taken = self._kernels.get(kernel_class.name)
         if taken is None:
             self._kernels[kernel_class.name] = kernel = kernel_class()
-            if kernel_class not in _READ:
+            if kernel_class not in _BUILT_IN:
                 read_sources(kernel)
-                _READ.add(kernel_class)
             if source is not None:
                 self._sources[kernel.name] = source
         elif type(taken) is not kernel_class:

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import linecache
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -27,6 +28,14 @@ def statements_of(code: FunctionType | Namespace) -> list[ast.stmt]:
     except (OSError, TypeError, SyntaxError):
         return []
     return body[0].body if indented and isinstance(body[0], ast.If) else body
+
+
+def hold_texts(package: str) -> None:
+    """Keeps the text of a package's loaded modules as it is now, which is far quicker than parsing it now."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(package) and (file := getattr(module, "__file__", None)):
+            # With no time of change, `inspect` never reads the file again.
+            linecache.cache[file] = 0, None, linecache.getlines(file), file
 
 
 def local_names(tree: list[ast.stmt]) -> set[str]:

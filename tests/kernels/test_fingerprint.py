@@ -1,10 +1,13 @@
 """What changes a fingerprint, and what does not."""
 
+import ast
+import importlib
 import itertools
 import sys
 
 import pytest
 
+from warptune.kernels import syntax
 from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.registry import Registry
 
@@ -146,3 +149,12 @@ def test_it_describes_the_code_that_was_loaded_though_the_file_has_changed(load)
 def test_the_digest_is_the_same_in_every_release_and_python_version(load):
     """If this changes, every stored result of every user turns stale."""
     assert digest(load()) == "3be45bd8db91279f"
+
+
+def test_a_held_text_outlasts_an_upgrade_of_its_file(tmp_path, monkeypatch):
+    (file := tmp_path / "held_module.py").write_text("def answer():\n    return 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("held_module")
+    syntax.hold_texts("held_module")
+    file.write_text("def answer():\n    return 1000\n")
+    assert ast.unparse(syntax.statements_of(module.answer)[0].body) == "return 1"
