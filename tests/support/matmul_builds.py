@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.registry import Registry
@@ -36,7 +37,7 @@ def serialises_products(binary):
     """ptxas then waits for each wgmma before it starts the next, and says so only in its report."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
+        command = [get_ptxas(90).path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return "instructions are serialized" in report
 
