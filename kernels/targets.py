@@ -71,6 +71,12 @@ def _named(name: str) -> Target:
     raise InvalidInput(unknown_name("target", name, TARGETS), "target")
 
 
+def shared_memory_shortage(needed: int, device: Device) -> str | None:
+    if needed > (limit := target_of(device).shared_bytes):
+        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    return None
+
+
 def nominal_device(target: str) -> Device:
     """A stand-in for any card of this architecture."""
     for known, sm_count in _KNOWN:

@@ -13,7 +13,7 @@ from warptune.kernels.attention.blackwell_budget import (
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.kernel import Choices
 from warptune.kernels.parts.sizes import next_power_of_two
-from warptune.kernels.targets import TENSOR_MEMORY_COLUMNS, target_of
+from warptune.kernels.targets import TENSOR_MEMORY_COLUMNS, shared_memory_shortage, target_of
 from warptune.records import Config, Device
 
 _WIDEST_PRODUCT = 256
@@ -46,8 +46,8 @@ def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -
         return "a chunk is wider than a block of scores"
     if (needed := tensor_memory_columns(problem, config)) > TENSOR_MEMORY_COLUMNS:
         return f"it needs {needed:,} columns of tensor memory, and {device.target} has {TENSOR_MEMORY_COLUMNS}"
-    if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
-        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    if reason := shared_memory_shortage(shared_bytes(problem, config), device):
+        return reason
     if tile_count(problem, config) >= 2**30:
         return "the tiles are too many to count in 32 bits"
     return None

@@ -5,7 +5,7 @@ from typing import Any
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.kernel import Choices
 from warptune.kernels.parts.sizes import ceil_div, next_power_of_two
-from warptune.kernels.targets import target_of
+from warptune.kernels.targets import shared_memory_shortage, target_of
 from warptune.records import Config, Device
 
 CONSUMER_ROWS = 64
@@ -58,8 +58,8 @@ def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -
     held = next_power_of_two(problem.v_head_dim) // 2 + config["block_n"] * 3 // 4
     if held + _WORKING_REGISTERS > consumer_registers(config):
         return f"the output and the scores take {held} registers of each thread, which leaves too few"
-    if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
-        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    if reason := shared_memory_shortage(shared_bytes(problem, config), device):
+        return reason
     if tile_count(problem, config) >= 2**30:
         return "the tiles are too many to count in 32 bits"
     return None

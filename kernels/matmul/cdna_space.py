@@ -20,7 +20,7 @@ from warptune.kernels.matmul.schedule import GROUPS, SPLITS, wastes_schedule
 from warptune.kernels.matmul.tensors import tile_count
 from warptune.kernels.parts.matrices import VECTOR_BYTES
 from warptune.kernels.parts.sizes import ceil_div, covering_block
-from warptune.kernels.targets import target_of
+from warptune.kernels.targets import shared_memory_shortage
 from warptune.records import Config, Device
 
 _MOST_WAVES = 8
@@ -70,8 +70,8 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
         return "the MFMA instruction is larger than a wave's share of a store chunk"
     if 2 * (count := accumulators(problem, config)) > register_limit(config):
         return f"{count} accumulators for each lane do not fit in the registers of {waves(config)} waves"
-    if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
-        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    if reason := shared_memory_shortage(shared_bytes(problem, config), device):
+        return reason
     if _tile_span_bytes(problem, config) > BUFFER_BYTES:
         return "a tile's rows span over 2 GiB, which the offsets of a buffer load do not reach"
     return _direct_obstacle(problem, config) if config["loads"] == "direct" else None

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Self
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.parts.products import PRODUCER_REGISTERS
 from warptune.kernels.parts.sizes import ceil_div
+from warptune.kernels.targets import shared_memory_shortage
+from warptune.records import Device
 
 SM_REGISTERS = 65536
 WARPGROUP = 128
@@ -55,3 +57,14 @@ def program_registers(config: dict[str, Any]) -> int:
 def programs_per_sm(config: dict[str, Any], shared: int) -> int:
     by_memory = _SM_SHARED_BYTES // (shared + _RESERVED_BYTES)
     return min(by_memory, SM_REGISTERS // program_registers(config))
+
+
+def exceeded_limit(config: dict[str, Any], shape: Shape, accumulators: int, shared: int, device: Device) -> str | None:
+    """Why the config does not fit in an SM, or None. `accumulators` are those of each thread."""
+    if accumulators + WORKING_REGISTERS > config["consumer_registers"]:
+        return f"{accumulators} accumulators for each thread need more registers"
+    if program_registers(config) > SM_REGISTERS:
+        return f"{config['consumers']} consumers of {config['consumer_registers']} registers do not fit in an SM"
+    if shape.columns < 16 * config["store_chunks"]:
+        return "a store chunk needs 16 columns"
+    return shared_memory_shortage(shared, device)

@@ -4,11 +4,9 @@ from typing import Any
 
 from warptune.kernels.kernel import Choices
 from warptune.kernels.matmul.hopper_budget import (
-    SM_REGISTERS,
     WARPGROUP,
-    WORKING_REGISTERS,
     Shape,
-    program_registers,
+    exceeded_limit,
     shared_bytes,
 )
 from warptune.kernels.matmul.problem import MatmulProblem
@@ -55,14 +53,8 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
     if config["take_turns"] and (config["consumers"] == 1 or not config["persistent"]):
         return "taking turns needs several consumers, and a persistent program with several tiles"
     accumulators = problem.parts * shape.rows * shape.columns // WARPGROUP
-    if accumulators + WORKING_REGISTERS > config["consumer_registers"]:
-        return f"{accumulators} accumulators for each thread need more registers"
-    if program_registers(config) > SM_REGISTERS:
-        return f"{config['consumers']} consumers of {config['consumer_registers']} registers do not fit in an SM"
-    if shape.columns < 16 * config["store_chunks"]:
-        return "a store chunk needs 16 columns"
-    if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
-        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    if reason := exceeded_limit(config, shape, accumulators, shared_bytes(problem, config), device):
+        return reason
     if not config["repack"] and (obstacle := problem.tma_obstacle()):
         return obstacle
     return problem.tma_store_obstacle() if config["store"] == "tma" else None

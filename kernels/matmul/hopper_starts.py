@@ -91,7 +91,7 @@ def _filled(
         "take_turns": turns,
         "overlap": True,
         "consumer_registers": 160 if consumers == 3 else 232,
-        "group_m": usual_group(problem, block_m),
+        "group_m": usual_group(problem.m, block_m),
         "persistent": False,
         "split_k": splits,
         "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",

@@ -119,7 +119,7 @@ def _filled(problem: MatmulProblem, device: Device, block_m: int, block_n: int) 
             32 if problem.dtype == "float32" else depth_bytes // problem.element_bytes, covering_block(problem.k)
         ),
         "num_warps": 8 if problem.parts * block_m * block_n > 128 * 128 else 4,
-        "group_m": usual_group(problem, block_m),
+        "group_m": usual_group(problem.m, block_m),
         "persistent": persistent,
         "loads": "tma" if tma and block_m >= 64 else "pointer",
         "store_chunks": 2 if persistent else 1,

@@ -9,7 +9,7 @@ from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.scaled.blackwell_budget import CTA_ROWS, ctas, shared_bytes, tensor_memory_columns
 from warptune.kernels.scaled.layouts import TILE_COLUMNS, TILE_ROWS
 from warptune.kernels.scaled.problem import Product
-from warptune.kernels.targets import TENSOR_MEMORY_COLUMNS, target_of
+from warptune.kernels.targets import TENSOR_MEMORY_COLUMNS, shared_memory_shortage, target_of
 from warptune.records import Config, Device
 
 _STAGES = 2, 3, 4, 5, 6, 8
@@ -43,8 +43,8 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
         return "with B stored as k×n, a stage that ends past k would multiply by the next expert's weights"
     if (needed := tensor_memory_columns(problem, config)) > TENSOR_MEMORY_COLUMNS:
         return f"it needs {needed:,} columns of tensor memory, and {device.target} has {TENSOR_MEMORY_COLUMNS}"
-    if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
-        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    if reason := shared_memory_shortage(shared_bytes(problem, config), device):
+        return reason
     return problem.tma_store_obstacle() if config["store"] == "tma" else None
 
 

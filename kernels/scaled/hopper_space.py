@@ -3,8 +3,8 @@
 from typing import Any
 
 from warptune.kernels.kernel import Choices
-from warptune.kernels.matmul.hopper_budget import SM_REGISTERS, WORKING_REGISTERS, program_registers
-from warptune.kernels.matmul.schedule import GROUPS, SPLITS
+from warptune.kernels.matmul.hopper_budget import exceeded_limit
+from warptune.kernels.matmul.schedule import GROUPS, SPLITS, is_wasteful
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.scaled.hopper_budget import TILE_BYTES, accumulators, shape_of, shared_bytes
 from warptune.kernels.scaled.problem import Product
@@ -46,14 +46,8 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
     shape, _ = shape_of(problem, config)
     if shape.rows not in (64, 128) or config["block_m" if config["swap"] else "block_n"] == 192:
         return "each consumer takes 64 or 128 rows of wgmma's left operand, and a power of two of its right"
-    if (held := accumulators(problem, config)) + WORKING_REGISTERS > config["consumer_registers"]:
-        return f"{held} accumulators for each thread need more registers"
-    if program_registers(config) > SM_REGISTERS:
-        return f"{config['consumers']} consumers of {config['consumer_registers']} registers do not fit in an SM"
-    if shape.columns < 16 * config["store_chunks"]:
-        return "a store chunk needs 16 columns"
-    if (needed := shared_bytes(problem, config)) > (limit := target_of(device).shared_bytes):
-        return f"it needs {needed:,} bytes of shared memory, and {device.target} has {limit:,}"
+    if reason := exceeded_limit(config, shape, accumulators(problem, config), shared_bytes(problem, config), device):
+        return reason
     whole_steps = problem.spec.row_bytes(problem.k) % (TILE_BYTES * config["k_tiles"] * config["split_k"]) == 0
     if not problem.b_transposed and not whole_steps:
         return "with layout nn, a step past the end of k would read the next expert's weights"
@@ -61,16 +55,14 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
 
 
 def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:
-    (shape, pieces), splits = shape_of(problem, config), config["split_k"]
-    works, rows = most_tiles(problem, config) * splits, min(problem.m, ceil_div(4 * problem.m, problem.groups))
+    shape, pieces = shape_of(problem, config)
+    rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
     least_m, least_n = (16, 64) if config["swap"] else (64, 16)
     one_job = problem.spec.scale is not None and pieces * config["k_tiles"] == 1
     return bool(
         config["block_m"] > max(least_m, covering_block(rows))
         or config["block_n"] > max(least_n, covering_block(problem.n))
-        or (splits > 1 and (works > 8 * device.sm_count or steps_of(problem, config) < 2 * splits))
-        or (config["persistent"] and works <= device.sm_count)
-        or (config["group_m"] > 1 and config["group_m"] >= 4 * ceil_div(rows, config["block_m"]))
+        or is_wasteful(config, device, most_tiles(problem, config), steps_of(problem, config), rows)
         or (config["overlap"] and one_job)
         or (config["store_chunks"] > 1 and (config["store"] == "direct" or shape.rows * shape.columns < 64 * 128))
     )

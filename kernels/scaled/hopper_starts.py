@@ -3,6 +3,7 @@
 from itertools import product
 from typing import Any
 
+from warptune.kernels.matmul.schedule import usual_group
 from warptune.kernels.parts.estimate import rough_cycles
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.scaled.hopper_space import rejects, skips, steps_of
@@ -46,7 +47,7 @@ def _filled(
     problem: Product, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
 ) -> Config | None:
     """With the deepest ring that fits, or None if this shape is illegal or wasteful."""
-    rows, height = block_m + block_n, _usual_height(problem)
+    rows = block_m + block_n
     config: dict[str, Any] = {
         "implementation": "hopper",
         "block_m": block_m,
@@ -55,7 +56,7 @@ def _filled(
         "swap": swap,
         "consumers": consumers,
         "consumer_registers": 160 if consumers == 3 else 232,
-        "group_m": 16 if height > 7 * block_m else 4 if height > block_m else 1,
+        "group_m": usual_group(_usual_height(problem), block_m),
         "split_k": splits,
         "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
     }
