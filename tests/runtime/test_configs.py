@@ -97,7 +97,11 @@ def test_a_winner_answers_within_one_doubling_and_where_it_is_legal():
     assert answer(dtype="float16") == ("default", None)
 
 
-@pytest.mark.parametrize("content", [b"plain text", gzip.compress(b"{}\n"), gzip.compress(b"{}\n" * 99)[:-9]])
+@pytest.mark.parametrize(
+    "content",
+    [b"plain text", gzip.compress(b"{}\n"), gzip.compress(b"{}\n" * 99)[:-9]],
+    ids=["not gzip", "no result", "cut short"],  # Gzip's bytes hold the time, and xdist needs equal names.
+)
 def test_a_broken_file_of_results_is_named(content):
     (shipped.FOLDER / "card.jsonl.gz").write_bytes(content)
     with pytest.raises(InvalidInput, match=r"card\.jsonl\.gz"):
