@@ -61,6 +61,8 @@ def _checked(
     problem = _checked_problem(catalog, result)
     devices.setdefault(device_key(result.device), result.provenance.device)
     eligible = result.eligible and result.source != "bench"
+    if source == "imported" and result.source == "shipped":  # Otherwise it would outrank every later release's.
+        source = "shipped"
     return problem, result.model_copy(update={"problem": problem.fields, "source": source, "eligible": eligible})
 
 

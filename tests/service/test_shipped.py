@@ -71,6 +71,14 @@ def test_they_never_displace_a_tuned_result_and_a_later_release_displaces_them(f
         assert service.best("suited", {"n": 16}).result.provenance == results[1].provenance
 
 
+def test_an_import_does_not_make_them_the_users_own(kernels, tmp_path, monkeypatch):
+    with Operations(f"sqlite:///{tmp_path}/old.db", kernels) as service:
+        exported = list(service.results(winners=True))
+    monkeypatch.setenv("WARPTUNE_SHIPPED", "none")
+    with Operations(f"sqlite:///{tmp_path}/new.db", kernels) as service:
+        assert [each.result.source for each in service.publish_all(exported, imported=True)] == ["shipped"] * 3
+
+
 def test_a_damaged_file_and_a_missing_folder_are_named(tmp_path, monkeypatch):
     (tmp_path / "broken.job.gz").write_text("?")
     for chosen, named in ((tmp_path, "broken"), (tmp_path / "absent", "WARPTUNE_SHIPPED")):
