@@ -1,12 +1,7 @@
-"""The recorded jobs that ship with the package, and their way into a database.
-
-Each is two files: NAME.jsonl.gz has its results as `warptune export` writes them, and NAME.job.gz all else.
-"""
+"""The recorded jobs that ship with the package, and their way into a database."""
 
 import gzip
 import hashlib
-import importlib.util
-import os
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +12,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection, select
 
+from warptune._shipped import JobFiles, packed_results, shipped_jobs
 from warptune.db.database import Database
 from warptune.db.outcomes import trial_row
 from warptune.db.presence import remember_device
@@ -26,8 +22,6 @@ from warptune.db.recording import NewResult, add_results, add_to_tallies
 from warptune.db.tables import jobs, tasks, trials
 from warptune.errors import InvalidInput
 from warptune.records import Result, Trial, device_key
-
-_JOB, _RESULTS = ".job.gz", ".jsonl.gz"
 
 
 class RecordedTask(BaseModel):
@@ -47,38 +41,26 @@ class RecordedJob(BaseModel):
     tasks: list[RecordedTask]
 
 
-def shipped_folder() -> Path | None:
-    if chosen := os.environ.get("WARPTUNE_SHIPPED"):
-        if chosen.lower() != "none" and not Path(chosen).is_dir():
-            raise InvalidInput(f"WARPTUNE_SHIPPED must be a folder or 'none', not {chosen!r}", "WARPTUNE_SHIPPED")
-        return None if chosen.lower() == "none" else Path(chosen)
-    kernels = importlib.util.find_spec("warptune.kernels")
-    return Path(kernels.origin).with_name("shipped") if kernels and kernels.origin else None
-
-
 def write_job(folder: Path, name: str, job: RecordedJob, results: Sequence[Result]) -> None:
-    lines = "".join(result.model_dump_json() + "\n" for result in results)
-    for ending, text in ((_JOB, job.model_dump_json()), (_RESULTS, lines)):
-        (folder / f"{name}{ending}").write_bytes(gzip.compress(text.encode(), mtime=0))
+    files = JobFiles.named(folder, name)
+    files.job.write_bytes(gzip.compress(job.model_dump_json().encode(), mtime=0))
+    files.results.write_bytes(packed_results(results))
 
 
-def read_job(file: Path) -> tuple[RecordedJob, list[Result]]:
+def read_job(files: JobFiles) -> tuple[RecordedJob, list[Result]]:
     try:
-        job = RecordedJob.model_validate_json(gzip.decompress(file.read_bytes()))
-        lines = gzip.decompress(file.with_name(file.name.removesuffix(_JOB) + _RESULTS).read_bytes()).splitlines()
-        results = [Result.model_validate_json(line) for line in lines]
+        job = RecordedJob.model_validate_json(gzip.decompress(files.job.read_bytes()))
     except (OSError, EOFError, zlib.error, ValidationError) as error:
-        raise InvalidInput(f"cannot read the recorded job {file}: {str(error)[:300]}") from None
+        raise InvalidInput(f"cannot read the recorded job {files.job}: {str(error)[:300]}") from None
+    results = files.read_results()
     if not results or [result.problem for result in results] != [task.problem.fields for task in job.tasks]:
-        raise InvalidInput(f"the recorded job {file} and its results are not of the same problems")
+        raise InvalidInput(f"the recorded job {files.job} and its results are not of the same problems")
     return job, results
 
 
 def add_shipped(database: Database) -> None:
     """Adds the recorded jobs that the database has not seen. Those of earlier releases stay."""
-    folder = shipped_folder()
-    files = sorted(folder.glob(f"*{_JOB}")) if folder else []
-    by_key = {f"shipped {hashlib.sha256(file.read_bytes()).hexdigest()}": file for file in files}
+    by_key = {f"shipped {hashlib.sha256(files.job.read_bytes()).hexdigest()}": files for files in shipped_jobs()}
     if not by_key:
         return
     with database.read() as connection:
@@ -111,8 +93,7 @@ def _add(connection: Connection, key: str, job: RecordedJob, results: list[Resul
         )
         task_id = connection.execute(added.returning(tasks.c.id)).scalar_one()
         tried += [trial_row(job_id, task_id, trial) for trial in task.trials]
-        labelled = result.model_copy(update={"source": "shipped", "device": name})
-        arrivals.append(NewResult(problem_id, device_key(name), labelled, task_id))
+        arrivals.append(NewResult(problem_id, device_key(name), result.model_copy(update={"device": name}), task_id))
     if tried:
         connection.execute(trials.insert(), tried)
     add_results(connection, arrivals, lambda result: (result.source != "shipped", result.provenance.measured_at))

@@ -86,14 +86,19 @@ class Configs:
 
 
 def _best(stocks: list[Stock], question: Question) -> "tuple[Pick, Result] | None":
-    """A later stock answers only with a better match."""
+    """A later stock answers only with a better match, or with as good a one against a shipped result."""
     near = []
     for stock in stocks:
         if (found := stock.best(question)) and found[0].rank.distance <= FARTHEST:
             near.append(found)
-            if found[0].rank.match == "exact":
+            if found[0].rank.match == "exact" and found[1].source != "shipped":
                 break
-    return min(near, key=lambda found: (found[0].rank.place, found[0].rank.distance), default=None)
+    return min(near, key=_preference, default=None)
+
+
+def _preference(found: "tuple[Pick, Result]") -> tuple[int, float, bool]:
+    pick, result = found
+    return pick.rank.place, pick.rank.distance, result.source == "shipped"
 
 
 def _is_its_own(best: "tuple[Pick, Result] | None") -> bool:

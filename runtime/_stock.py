@@ -1,6 +1,5 @@
 """The stored winners of one kernel on one device. Each place that has some is read once, when it is first needed."""
 
-import gzip
 import hashlib
 import json
 from collections import defaultdict
@@ -12,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
+from warptune._shipped import packed_results, read_results, shipped_jobs
 from warptune.errors import InvalidInput
 from warptune.kernels.kernel import Kernel
 from warptune.kernels.phrasings import phrasings_of
 from warptune.kernels.question import Question
-from warptune.kernels.shipped import read_results, shipped_results
 from warptune.records import Device, Result, device_key
 from warptune.runtime._files import replace_file
 from warptune.runtime._sources import Service, local_database, log, service
@@ -62,7 +61,7 @@ def usual_stocks(kernel: Kernel, device: Device) -> list[Stock]:
     readers: list[Callable[[], Sequence[Result]]] = [
         lambda: _fetched(remote, kernel.name, device.name) if (remote := service()) else [],
         lambda: local_database().results(kernel.name, device.name) or [],
-        shipped_results,
+        lambda: [result for files in shipped_jobs() for result in files.read_results()],
     ]
     return [Stock(kernel, device, read) for read in readers]
 
@@ -81,8 +80,7 @@ def _fetched(remote: Service, kernel: str, device: str) -> list[Result]:
 
 
 def _keep(file: Path, results: list[Result]) -> None:
-    text = "".join(f"{result.model_dump_json()}\n" for result in results)
     try:
-        replace_file(file, gzip.compress(text.encode(), compresslevel=1))
+        replace_file(file, packed_results(results, level=1))
     except OSError as error:
         log.warning("warptune cannot keep a copy of the service's results: %s", error)

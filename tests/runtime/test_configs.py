@@ -14,12 +14,14 @@ from support.stored import CARD, eventually, result_for
 from support.threaded_api import api_of
 
 from warptune import InvalidInput, WarptuneError
-from warptune.kernels import shipped
+from warptune._shipped import JobFiles
+from warptune.db.shipped import RecordedJob, write_job
 from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.problems import parse_problem, problem_fields
 from warptune.kernels.space import Space
 from warptune.runtime import _configs, _sources, attention, load_snapshot, matmul, save_snapshot, scaled_matmul
 from warptune.service.operations import Operations
+from warptune.service.operations.catalog import keyed
 
 SIZES = {"m": 16, "n": 4096, "k": 4096}
 
@@ -35,7 +37,6 @@ def process(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("WARPTUNE_DB", f"sqlite:///{tmp_path}/local.db")
     monkeypatch.setenv("WARPTUNE_TIMEOUT", "60")
-    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
     restart()
     yield
     restart()
@@ -60,9 +61,16 @@ def store_locally(*results):
         operations.publish_all(results)
 
 
-def ship(*results):
-    lines = "".join(f"{result.model_dump_json()}\n" for result in results)
-    (shipped.FOLDER / "card.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+@pytest.fixture
+def ship(tmp_path, monkeypatch):
+    def write(*results):
+        kernel, when = _configs.registry().get("matmul"), results[0].provenance.measured_at
+        tasks = [{"problem": keyed(kernel, parse_problem(kernel, each.problem)), "trials": []} for each in results]
+        write_job(tmp_path, "card", RecordedJob(options={}, started_at=when, finished_at=when, tasks=tasks), results)
+        monkeypatch.setenv("WARPTUNE_SHIPPED", str(tmp_path))
+        return JobFiles.named(tmp_path, "card")
+
+    return write
 
 
 @contextmanager
@@ -74,24 +82,47 @@ def service(tmp_path, monkeypatch, *results):
 
 
 def test_with_nothing_stored_the_default_runs_and_no_database_is_made(tmp_path):
-    assert shipped.shipped_results() == []
     assert answer() == ("default", None)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_service_comes_first_then_the_local_database_then_the_package(tmp_path, monkeypatch):
-    ship(tuned(16), tuned(16, m=20), tuned(16, m=24))
+def test_the_service_comes_first_then_the_local_database_then_the_package(tmp_path, monkeypatch, ship):
     store_locally(tuned(8), tuned(8, m=20))
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
+        ship(tuned(16), tuned(16, m=20), tuned(16, m=24))
         assert [answer(m=m) for m in (16, 20, 24)] == [("exact", 4), ("exact", 8), ("exact", 16)]
         operations.publish(tuned(32, m=12))
         assert answer(m=12) == ("nearest", 4), "the service is asked once"
-    assert {result.source for result in shipped.shipped_results()} == {"shipped"}
     restart()
     assert answer() == ("exact", 4), "what it said is kept for when it is down"
 
 
-def test_a_winner_answers_within_one_doubling_and_where_it_is_legal():
+def test_a_shipped_result_loses_a_tie_even_when_the_service_gives_it(tmp_path, monkeypatch, ship):
+    store_locally(tuned(8))
+    ship(tuned(4), tuned(4, m=64))
+    with service(tmp_path, monkeypatch):
+        monkeypatch.setenv("WARPTUNE_SHIPPED", "none")
+        assert [answer(), answer(m=64)] == [("exact", 8), ("exact", 4)]
+
+
+def test_the_ops_and_the_database_take_the_same_shipped_files(tmp_path, monkeypatch, ship):
+    files = ship(tuned(4))
+    (tmp_path / "._card.jsonl.gz").touch()
+    assert answer() == ("exact", 4)
+    assert _configs.configs().answers()[0].result.source == "shipped"
+    monkeypatch.setenv("WARPTUNE_SHIPPED", "None")
+    restart()
+    assert answer() == ("default", None)
+    files.job.unlink()
+    for chosen, message in [(tmp_path, r"card\.job\.gz is missing"), (files.results, "must be a folder")]:
+        monkeypatch.setenv("WARPTUNE_SHIPPED", str(chosen))
+        restart()
+        for read in (answer, store_locally):
+            with pytest.raises(InvalidInput, match=message):
+                read()
+
+
+def test_a_winner_answers_within_one_doubling_and_where_it_is_legal(ship):
     ship(tuned(4), tuned(8, m=1024).model_copy(update={"config": {"implementation": "gone"}}))
     assert [answer(m=m)[0] for m in (8, 32, 33, 1024, 8192)] == ["nearest", "nearest", "default", "default", "default"]
     assert answer(dtype="float16") == ("default", None)
@@ -102,10 +133,10 @@ def test_a_winner_answers_within_one_doubling_and_where_it_is_legal():
     [b"plain text", gzip.compress(b"{}\n"), gzip.compress(b"{}\n" * 99)[:-9]],
     ids=["not gzip", "no result", "cut short"],  # Gzip's bytes hold the time, and xdist needs equal names.
 )
-def test_a_broken_file_of_results_is_named(content):
-    (shipped.FOLDER / "card.jsonl.gz").write_bytes(content)
+def test_a_broken_file_of_results_is_named(content, ship):
+    ship(tuned(4)).results.write_bytes(content)
     with pytest.raises(InvalidInput, match=r"card\.jsonl\.gz"):
-        shipped.shipped_results()
+        answer()
 
 
 def test_a_silent_service_costs_one_timeout(monkeypatch, caplog):

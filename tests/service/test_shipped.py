@@ -3,14 +3,13 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from support.server import SUPPORT
 
 from warptune import InvalidInput
+from warptune._shipped import JobFiles, shipped_jobs
 from warptune.db.shipped import read_job, write_job
-from warptune.kernels import shipped
 from warptune.kernels.problems import parse_problem
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import Catalog, keyed
@@ -61,7 +60,7 @@ def test_they_never_displace_a_tuned_result_and_a_later_release_displaces_them(f
     db = f"sqlite:///{tmp_path}/own.db"
     with standalone(db, kernels) as service:
         [own] = service.wait(service.tune("suited", [{"n": 8}], trials=2).id).results
-    job, results = read_job(folder / "suited-first.job.gz")
+    job, results = read_job(JobFiles.named(folder, "suited-first"))
     for result in results:
         result.provenance.measured_at = own.provenance.measured_at.replace(year=own.provenance.measured_at.year + 1)
     write_job(tmp_path, "suited-first", job.model_copy(update={"finished_at": own.provenance.measured_at}), results)
@@ -80,17 +79,19 @@ def test_an_import_does_not_make_them_the_users_own(kernels, tmp_path, monkeypat
 
 
 def test_a_damaged_file_and_a_missing_folder_are_named(tmp_path, monkeypatch):
-    (tmp_path / "broken.job.gz").write_text("?")
+    for file in JobFiles.named(tmp_path, "broken"):
+        file.write_text("?")
     for chosen, named in ((tmp_path, "broken"), (tmp_path / "absent", "WARPTUNE_SHIPPED")):
         monkeypatch.setenv("WARPTUNE_SHIPPED", str(chosen))
         with pytest.raises(InvalidInput, match=named):
             Operations(f"sqlite:///{tmp_path}/new.db")
 
 
-def test_recorded_keys_are_the_kernels_own(folder, kernels):
-    catalog = Catalog(kernels)
-    for file in (*Path(shipped.FOLDER).glob("*.job.gz"), *folder.glob("*.job.gz")):
-        for task in read_job(file)[0].tasks:
+def test_recorded_keys_are_the_kernels_own(kernels, monkeypatch):
+    catalog, written = Catalog(kernels), shipped_jobs()
+    monkeypatch.delenv("WARPTUNE_SHIPPED")
+    for files in (*shipped_jobs(), *written):
+        for task in read_job(files)[0].tasks:
             kernel = catalog.get(task.problem.kernel)
             today = keyed(kernel, parse_problem(kernel, task.problem.fields))
             assert (task.problem.digest, task.problem.family) == (today.digest, today.family)
