@@ -95,8 +95,10 @@ def sorted_entries(
     query = select(figures.c.id).where(*conditions).order_by(key, figures.c.id.desc())
     counted = select(figures.c.id).where(*conditions).limit(rows.start + MOST_COUNTED).subquery()
     with _filtering(database) as connection:
-        total = connection.execute(select(func.count()).select_from(counted)).scalar_one()
         ids = connection.scalars(query.slice(rows.start, rows.stop)).all()
+        total = rows.start + len(ids)
+        if total == rows.stop or (rows.start and not ids):  # Otherwise this is the last page, which tells the total.
+            total = connection.execute(select(func.count()).select_from(counted)).scalar_one()
         found = read_entries(connection, ids)
     return [found[result_id] for result_id in ids], total
 
@@ -144,8 +146,9 @@ def tallies(database: Database) -> list[Tally]:
 
 @contextmanager
 def _filtering(database: Database) -> Iterator[Connection]:
-    """PostgreSQL takes a filter on fields for costly, and would spend longer compiling it than running it."""
+    """PostgreSQL would spend longer compiling a filter on fields than running it, and sort a late page on disk."""
     with database.read() as connection:
         if not database.is_sqlite:
             connection.exec_driver_sql("SET LOCAL jit = off")
+            connection.exec_driver_sql("SET LOCAL work_mem = '32MB'")
         yield connection

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Literal
 
 from sqlalchemy import CTE, ColumnElement, Subquery, case, false, func, select, true
+from sqlalchemy.dialects.postgresql import distinct_on
 
 from warptune.db.browsing import Entry, read_entries
 from warptune.db.database import Database
@@ -103,9 +104,9 @@ def _newest(database: Database, side: Side, kernel: str | None) -> Subquery:
     # SQLite takes the other columns from the row that holds the maximum, which is quicker there than a window.
     if database.is_sqlite:
         return query.add_columns(func.max(columns.measured_at)).group_by(columns.problem_id).subquery()
-    place = func.row_number().over(partition_by=columns.problem_id, order_by=columns.measured_at.desc())
-    ranked = query.add_columns(place.label("place")).subquery()
-    return select(ranked).where(ranked.c.place == 1).subquery()
+    # PostgreSQL expects a window's first rows to be few, and would then look each one up on the other side.
+    newest_first = query.order_by(columns.problem_id.desc(), columns.measured_at.desc())
+    return newest_first.ext(distinct_on(columns.problem_id)).subquery()
 
 
 def _exp(logarithm: float | None) -> float | None:

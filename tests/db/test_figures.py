@@ -117,6 +117,12 @@ def test_results_are_sorted_averaged_and_bounded_by_their_figures(database, stor
     )
 
 
+def test_the_total_is_the_same_on_every_page_and_past_the_last(database, stored):
+    for start, size in [(0, 50), (100, 50), (140, 50), (150, 50), (900, 50), (0, 150), (0, 151)]:
+        entries, total = browsing.sorted_entries(database, EVERYTHING, "ratio", True, slice(start, start + size))
+        assert (len(entries), total) == (len(stored[start : start + size]), len(stored))
+
+
 def test_an_upgrade_gives_stored_results_their_figures(database, database_url, stored):
     everything = select(figures).order_by(figures.c.id)
     with database.write() as connection:

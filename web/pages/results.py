@@ -1,6 +1,7 @@
 """The list of results with its figures, and one result."""
 
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -52,7 +53,9 @@ def results(request: Request, service: Service, view: Annotated[_ResultsView, Qu
         wanted = service.result_filter(view.kernel or None, view.device or None, _fields(view.problem), view.winners)
     except InvalidInput as error:
         return page(request, "results.html", 422, error=str(error), **form)
-    entries, total = browsing.sorted_entries(service.database, wanted, view.sort, view.order == "desc", paging.rows)
+    with ThreadPoolExecutor(1) as beside:  # Both may read the whole table.
+        plots = beside.submit(_plots, service, labels, wanted, view)
+        entries, total = browsing.sorted_entries(service.database, wanted, view.sort, view.order == "desc", paging.rows)
     listing = {
         "labels": labels,
         "entries": entries,
@@ -60,9 +63,7 @@ def results(request: Request, service: Service, view: Annotated[_ResultsView, Qu
         "counted": total < paging.rows.start + browsing.MOST_COUNTED,
         "paging": paging,
     }
-    return page(
-        request, "results.html", 200, error=None, plots=_plots(service, labels, wanted, view), **listing, **form
-    )
+    return page(request, "results.html", 200, error=None, plots=plots.result(), **listing, **form)
 
 
 @router.get("/results/{result_id}")
