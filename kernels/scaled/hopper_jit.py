@@ -15,7 +15,7 @@ from warptune.kernels.parts.products import PRODUCER_REGISTERS, RingPlan
 from warptune.kernels.parts.staging import staging_buffers, write_rows
 from warptune.kernels.parts.tiles import steps_of_work
 from warptune.kernels.parts.writer import Writing
-from warptune.kernels.scaled.hopper_scales_jit import BLOCK, fill_scales, scale_buffers, scaled_by_rows, summed
+from warptune.kernels.scaled.hopper_scales_jit import BLOCK, Scales, fill_scales, scale_buffers, scaled_by_rows, summed
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,12 @@ def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr)
 
 
 @gluon.jit
-def _totals(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
+def _total(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
     if PLAN.scaling == "none":
         pending = products.first_step(stages, first, left, right, SLAB, PLAN)
         for position in range(first + 1, first + steps):
             pending = products.step(pending, stages, position, left, right, SLAB, False, PLAN)
-        return products.finished(pending, stages, first + steps - 1, PLAN)
+        return products.finished(pending, stages, first + steps - 1, PLAN)[0]
     else:
         return summed(stages, first, steps, left, right, buffers if PLAN.scaling == "block" else None, SLAB, PLAN)
 
@@ -95,17 +95,14 @@ def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge
         top, column, end, tile, split, expert = notes.read(places, ring.wait(stages, index * steps), 6)
         top, column = top + SLAB * PLAN.left.rows * (1 - SWAPPED), column + SLAB * PLAN.left.rows * SWAPPED
         if SLAB == 0 or SWAPPED or top < end:
-            totals = _totals(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
-            for piece in gl.static_range(PLAN.right.slabs):
-                down, across = top + piece * PLAN.right.rows * SWAPPED, column + piece * PLAN.right.rows * (1 - SWAPPED)
-                total = totals[piece]
-                if PLAN.scaling == "row":
-                    total = scaled_by_rows(total, scales, expert, down, across, end, n, SWAPPED)
-                place = down, across, end, n, (tile * PLAN.left.slabs + SLAB) * PLAN.right.slabs + piece, split
-                write_rows(
-                    (total,), place, out, edge, finishing, (staging, SLAB, PLAN.store_buffers),
-                    PLAN.writing, PLAN.edge_writing,
-                )  # fmt: skip
+            total = _total(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
+            if PLAN.scaling == "row":
+                total = scaled_by_rows(total, scales, expert, top, column, end, n, SWAPPED)
+            place = top, column, end, n, tile * PLAN.left.slabs + SLAB, split
+            write_rows(
+                (total,), place, out, edge, finishing, (staging, SLAB, PLAN.store_buffers),
+                PLAN.writing, PLAN.edge_writing,
+            )  # fmt: skip
         else:  # none of these rows is the expert's, so the others have the matrix units to themselves
             for position in range(index * steps, (index + 1) * steps):
                 ring.wait(stages, position)
@@ -124,8 +121,10 @@ def _play(ROLE: gl.constexpr, shared, left, right, scales, routing, out, edge, f
         _produce_scales(shared[0], shared[2], scales, routing, sizes, PLAN)
 
 
-@gluon.jit(do_not_specialize=["m", "n", "k", "group"])
-def hopper_scaled_matmul(a, b, out, edge, scales, routing, finishing, m, n, k, group, PLAN: gl.constexpr):
+@gluon.jit(do_not_specialize=["m", "n", "k", "group", "a_outer", "b_outer", "b_expert"])
+def hopper_scaled_matmul(
+    a, b, out, edge, scales, a_outer, b_outer, b_expert, routing, finishing, m, n, k, group, PLAN: gl.constexpr
+):
     SWAPPED: gl.constexpr = PLAN.writing.swapped
     CONSUMERS: gl.constexpr = PLAN.left.slabs
     BLOCKS: gl.constexpr = 1 if PLAN.scaling == "block" else 0
@@ -139,10 +138,11 @@ def hopper_scaled_matmul(a, b, out, edge, scales, routing, finishing, m, n, k, g
     shared = ring.make_ring(PLAN.stages, 1 + 32 * BLOCKS, CONSUMERS), notes.make_notes(PLAN.stages), buffers, staging
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     sizes = m, n, k, group
+    factors = () if scales is None else Scales(*scales, a_outer, b_outer, b_expert)
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
-            (_play, (role, shared, left, right, scales, routing, out, edge, finishing, sizes, PLAN))
+            (_play, (role, shared, left, right, factors, routing, out, edge, finishing, sizes, PLAN))
             for role in (0, 1, 2, 3, 4)[: CONSUMERS + 1 + BLOCKS]
         ],
         (4,) * (CONSUMERS - 1) + (1,) * (1 + BLOCKS),

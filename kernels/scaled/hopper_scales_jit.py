@@ -20,15 +20,18 @@ _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Scales(NamedTuple):
-    """Each matrix of scales, with its strides in elements."""
+    """Each matrix of scales, with its strides in elements. The inner ones are 1 in PyTorch's layouts.
+
+    A's inner axis is its rows. B's is k for block scales, and its rows for row scales, which have no outer axis.
+    """
 
     a: Any
-    a_row: Any
-    a_block: Any
     b: Any
+    a_inner: Any
+    b_inner: Any
+    a_outer: Any
+    b_outer: Any
     b_expert: Any
-    b_row: Any
-    b_block: Any
 
 
 @gluon.jit
@@ -50,15 +53,15 @@ def fill_scales(
     stage = ring.wait_empty(stages, position)
     for offset in gl.static_range(PLAN.k_tiles):
         k_tile, block = stage * PLAN.k_tiles + offset, first_block + offset
-        of_a = scales.a + block.to(gl.int64) * scales.a_block
-        of_b = scales.b + block.to(gl.int64) * scales.b_block + gl.cast(work.expert, gl.int64) * scales.b_expert
+        of_a = scales.a + block.to(gl.int64) * scales.a_outer
+        of_b = scales.b + block.to(gl.int64) * scales.b_inner + gl.cast(work.expert, gl.int64) * scales.b_expert
         for slab in gl.static_range(A.slabs):
             rows = work.top + slab * A.rows + gl.arange(0, A.rows, layout)
-            pointers = of_a + rows.to(gl.int64) * scales.a_row
+            pointers = of_a + rows.to(gl.int64) * scales.a_inner
             copy_async(buffers[0].index(k_tile * A.slabs + slab), pointers, (rows < work.end) & (block * BLOCK < k))
         for slab in gl.static_range(B.slabs):
             row = work.left + slab * B.rows + gl.arange(0, 1, layout)
-            pointer = of_b + (row // BLOCK).to(gl.int64) * scales.b_row
+            pointer = of_b + (row // BLOCK).to(gl.int64) * scales.b_outer
             copy_async(buffers[1].index(k_tile * B.slabs + slab), pointer, (row < n) & (block * BLOCK < k))
     async_copy.mbarrier_arrive(stages.full.index(stage), increment_count=False)
 
@@ -96,13 +99,19 @@ def _add_jobs(
     stage = position % PLAN.stages
     if PLAN.overlap and not LAST:
         following = _start(None, left, right, stage, SLAB, JOB + 1, PLAN)
-    if buffers is not None:
-        k_tile = stage * PLAN.k_tiles + JOB // PLAN.right.slabs
+    # Swapped, a thread has a factor for each of its columns. Too many to hold are read as they are used.
+    LATE: gl.constexpr = buffers is not None and PLAN.writing.swapped and PLAN.right.rows == BLOCK
+    k_tile = stage * PLAN.k_tiles + JOB // PLAN.right.slabs
+    if buffers is not None and not LATE:
         factors = _factors(buffers, k_tile, totals[0], SLAB, PIECE, PLAN)
     product = hopper.warpgroup_mma_wait(0 if LAST else PLAN.overlap, deps=[running])
-    if LAST:
+    if LATE:
+        factors = _factors(buffers, k_tile, totals[0], SLAB, PIECE, PLAN)
+    elif LAST:
         ring.release(stages, position)
     total = products.done_here(totals[PIECE] + (product if buffers is None else product * factors))
+    if LATE and LAST:
+        ring.release(stages, position)
     totals = [total if piece == PIECE else totals[piece] for piece in (0, 1)[: len(totals)]]
     if not LAST:
         if not PLAN.overlap:
@@ -113,17 +122,20 @@ def _add_jobs(
 
 @gluon.jit
 def summed(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
-    """A total for each piece. `buffers` is None where the scales do not change along K."""
+    """The consumer's whole accumulator. `buffers` is None where the scales do not change along K."""
     totals = [products.zero_total(left, PLAN) for _ in (0, 1)[: PLAN.right.slabs]]
     for position in range(first, first + steps):
         running = _start(None, left, right, ring.wait(stages, position), SLAB, 0, PLAN)
         totals = _add_jobs(totals, running, stages, position, left, right, buffers, SLAB, 0, PLAN)
-    return totals
+    if PLAN.right.slabs == 1:
+        return totals[0]
+    else:  # this moves nothing
+        return gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(PLAN.left.rows, 2 * PLAN.right.rows)
 
 
 @gluon.jit
 def scaled_by_rows(total, scales, expert, top, left, end, n, SWAPPED: gl.constexpr):
     down, across = gluon_axes(total)
     rows, columns = top + (across if SWAPPED else down), left + (down if SWAPPED else across)
-    of_b = scales.b + expert.to(gl.int64) * scales.b_expert + columns.to(gl.int64) * scales.b_row
-    return total * gl.load(scales.a + rows.to(gl.int64) * scales.a_row, rows < end) * gl.load(of_b, columns < n)
+    of_b = scales.b + expert.to(gl.int64) * scales.b_expert + columns.to(gl.int64) * scales.b_inner
+    return total * gl.load(scales.a + rows.to(gl.int64) * scales.a_inner, rows < end) * gl.load(of_b, columns < n)

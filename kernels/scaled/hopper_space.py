@@ -3,10 +3,10 @@
 from typing import Any
 
 from warptune.kernels.kernel import Choices
-from warptune.kernels.matmul.hopper_budget import exceeded_limit
+from warptune.kernels.matmul.hopper_budget import Shape, exceeded_limit
 from warptune.kernels.matmul.schedule import GROUPS, SPLITS, is_wasteful
 from warptune.kernels.parts.sizes import ceil_div, covering_block
-from warptune.kernels.scaled.hopper_budget import TILE_BYTES, accumulators, shape_of, shared_bytes
+from warptune.kernels.scaled.hopper_budget import TILE_BYTES, accumulators, pieces_of, shared_bytes
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import most_tiles
 from warptune.kernels.targets import target_of
@@ -30,7 +30,7 @@ def space(device: Device) -> Choices | None:
         "persistent": [False, True],
         "split_k": SPLITS,
         "store": ["direct", "tma"],
-        "store_chunks": [1, 2, 4],
+        "store_chunks": [1, 2, 4, 8],
     }
 
 
@@ -43,7 +43,7 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
         return f"Hopper's matrix units have no {problem.format}; the portable implementation converts it"
     if not problem.b_transposed and problem.spec.scale is not None:
         return "wgmma takes FP8 only with k contiguous"
-    shape, _ = shape_of(problem, config)
+    shape = Shape.of(config)
     if shape.rows not in (64, 128) or config["block_m" if config["swap"] else "block_n"] == 192:
         return "each consumer takes 64 or 128 rows of wgmma's left operand, and a power of two of its right"
     if reason := exceeded_limit(config, shape, accumulators(problem, config), shared_bytes(problem, config), device):
@@ -55,7 +55,7 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
 
 
 def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:
-    shape, pieces = shape_of(problem, config)
+    shape, pieces = Shape.of(config), pieces_of(problem, config)
     rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
     least_m, least_n = (16, 64) if config["swap"] else (64, 16)
     one_job = problem.spec.scale is not None and pieces * config["k_tiles"] == 1

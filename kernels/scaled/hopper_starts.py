@@ -1,11 +1,14 @@
 """The Hopper configs of the scaled and grouped matmul that a search tries first."""
 
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
+from warptune.kernels.matmul.hopper_budget import programs_per_sm
 from warptune.kernels.matmul.schedule import usual_group
 from warptune.kernels.parts.estimate import rough_cycles
 from warptune.kernels.parts.sizes import ceil_div, covering_block
+from warptune.kernels.scaled.hopper_budget import shared_bytes
 from warptune.kernels.scaled.hopper_space import rejects, skips, steps_of
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import most_tiles
@@ -26,16 +29,18 @@ _TILES = [
     (64, 32, 1, False),
     *((rows, 64 * consumers, consumers, True) for rows in (32, 16) for consumers in (1, 2)),
 ]
+_LEADING, _VARIED = 5, 3
+_MEMORY_BOUND_ROWS = 128  # of one expert
 
 
 def starts(problem: Product, device: Device) -> list[Config]:
-    """A sound config for each shape of tile, the most promising first."""
-    configs: list[dict[str, Any]] = [
-        c for tile, splits in product(_TILES, (1, 2, 4, 8)) if (c := _filled(problem, device, *tile, splits))
-    ]
+    """A sound config for each shape of tile, the most promising first. Other rings for the best follow the leaders."""
+    configs = [c for tile, splits in product(_TILES, (1, 2, 4, 8)) if (c := _filled(problem, device, *tile, splits))]
     # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
     covering = covering_block(_usual_height(problem))
-    return sorted(configs, key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
+    configs.sort(key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
+    variants = [variant for config in configs[:_VARIED] for variant in _variants(problem, config, device) if variant]
+    return [*configs[:_LEADING], *variants, *configs[_LEADING:]]
 
 
 def _usual_height(problem: Product) -> int:
@@ -45,7 +50,7 @@ def _usual_height(problem: Product) -> int:
 
 def _filled(
     problem: Product, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
-) -> Config | None:
+) -> dict[str, Any] | None:
     """With the deepest ring that fits, or None if this shape is illegal or wasteful."""
     rows = block_m + block_n
     config: dict[str, Any] = {
@@ -61,14 +66,41 @@ def _filled(
         "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
     }
     if steps_of(problem, config) >= 8:
-        config["k_tiles"] = 1 if rows > 160 else 2 if rows > 96 else 4
-    config["overlap"] = problem.spec.scale is None or config["k_tiles"] > 1
+        config["k_tiles"] = _fewest_k_tiles(problem, config) if rows > 160 else 2 if rows > 96 else 4
     config["persistent"] = most_tiles(problem, config) * splits > device.sm_count
-    for stages, chunks in product((8, 6, 5, 4, 3), (1, 2)):
-        filled = config | {"num_stages": stages, "store_chunks": chunks}
+    return next(_rings(problem, config, device), None)
+
+
+def _fewest_k_tiles(problem: Product, config: dict[str, Any]) -> int:
+    """A lone FP8 consumer has nobody to multiply while it scales, so it needs a second product in the stage."""
+    return 2 if config["consumers"] == 1 and problem.spec.scale is not None else 1
+
+
+def _rings(
+    problem: Product, config: dict[str, Any], device: Device, store_chunks: Sequence[int] = (1, 2)
+) -> Iterator[dict[str, Any]]:
+    """The config with each ring that fits and is worth a trial, the deepest first."""
+    overlap = problem.spec.scale is None or config["k_tiles"] > 1
+    for stages, chunks in product((8, 6, 5, 4, 3), store_chunks):
+        filled = config | {"num_stages": stages, "store_chunks": chunks, "overlap": overlap}
         if not rejects(problem, filled, device) and not skips(problem, filled, device):
-            return filled
-    return None
+            yield filled
+
+
+def _variants(problem: Product, config: dict[str, Any], device: Device) -> Iterator[dict[str, Any] | None]:
+    """The choices that only a measurement can settle."""
+    if _usual_height(problem) > _MEMORY_BOUND_ROWS:
+        # Staged whole, a tile leaves without a wait for its first half. That costs a stage, and pays where k is short.
+        if config["store_chunks"] > 1:
+            yield next(_rings(problem, config, device, (1,)), None)
+        return
+    fewer = max(_fewest_k_tiles(problem, config), config["k_tiles"] // 2)
+    other = 2 * fewer if fewer == config["k_tiles"] else fewer
+    yield next(_rings(problem, config | {"k_tiles": other}, device), None)
+    # Programs that share an SM fill each other's pauses, and the GPU hands them to whichever SM is free.
+    registers = 160 if config["consumers"] == 1 else 104
+    rings = _rings(problem, config | {"persistent": False, "k_tiles": fewer, "consumer_registers": registers}, device)
+    yield next((ring for ring in rings if programs_per_sm(ring, shared_bytes(problem, ring)) > 1), None)
 
 
 def _rough_cycles(problem: Product, config: dict[str, Any], device: Device) -> float:

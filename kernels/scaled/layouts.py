@@ -66,6 +66,14 @@ class Layout(NamedTuple):
         return (*stack, columns, rows) if self._k_first else self.plain_shape
 
     @property
+    def cublas_shape(self) -> tuple[int, ...]:
+        """`shape`, but for `fp8_block`'s weights: cuBLAS has their scales padded to a multiple of four along k."""
+        if self.block[0] == 1:
+            return self.shape
+        *stack, depth, columns = self.shape
+        return *stack, ceil_div(depth, 4) * 4, columns
+
+    @property
     def _k_first(self) -> bool:
         return self.weights and not self.spec.is_microscaled
 

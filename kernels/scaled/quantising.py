@@ -108,8 +108,10 @@ def _check_scale_shape(layout: Layout, scale: torch.Tensor) -> None:
     """Like PyTorch, it takes tiled scales in any shape. How many tiles routed ones need is known only on the device."""
     if layout.routed:
         fits = scale.numel() % (TILE_ROWS * layout.padded_shape[1]) == 0 and scale.numel() > 0
+    elif layout.tiled:
+        fits = scale.numel() == math.prod(layout.shape)
     else:
-        fits = scale.numel() == math.prod(layout.shape) if layout.tiled else scale.shape == layout.shape
+        fits = scale.shape in (layout.shape, layout.cublas_shape)
     if not fits:
         wanted, found = list(layout.shape), list(scale.shape)
         raise InvalidInput(f"{layout.spec.name}'s scale for this data has the shape {wanted}, not {found}", "scale")

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from warptune.kernels.baselines import accepted
-from warptune.kernels.parts.sizes import ceil_div
 from warptune.kernels.scaled.decoding import bits_of, decoded
 from warptune.kernels.scaled.layouts import Layout
 from warptune.kernels.scaled.problem import Product
@@ -34,8 +33,11 @@ def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Call]:
     if problem.grouped:
         call = partial(torch._scaled_grouped_mm, a, b, scale_a, scale_b, tensors.offsets, out_dtype=dtype)
         return {"torch._scaled_grouped_mm": call}
-    if problem.spec.block_k and ceil_div(problem.k, problem.spec.block_k) % 4:
-        return {}  # cuBLAS would take the weights' scales to be padded to four along k, and read past their end
+    if problem.spec.block_k and (padding := problem.layouts[1].cublas_shape[0] - len(scale_b)):
+        # `torch._scaled_mm` itself takes only scales without the padding, and cuBLAS then reads past their end.
+        padded, kinds = functional.pad(scale_b.T, (0, padding)).contiguous().T, functional.ScalingType
+        scales = scale_a, kinds.BlockWise1x128, padded, kinds.BlockWise128x128
+        return {"torch._scaled_mm": partial(functional.scaled_mm, a, b, *scales, bias=tensors.bias, output_dtype=dtype)}
     return {"torch._scaled_mm": partial(torch._scaled_mm, a, b, scale_a, scale_b, tensors.bias, out_dtype=dtype)}
 
 

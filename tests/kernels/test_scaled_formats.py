@@ -93,6 +93,22 @@ def test_float_scales_have_the_shapes_and_strides_that_torch_wants():
     assert scales(format="fp8_row", experts=5) == [((140,), (1,)), ((5, 136), (136, 1))]
 
 
+def test_block_scales_may_be_padded_as_for_cublas():
+    weights = quantise(torch.randn(266, 136), "fp8_block", weights=True)
+    padded = torch.cat([weights.scale, torch.full((1, 2), torch.nan)])
+    assert torch.equal(dequantise(weights._replace(scale=padded)), dequantise(weights))
+
+
+def test_the_vendor_is_asked_with_its_padding_where_k_needs_it(monkeypatch):
+    monkeypatch.setattr(torch, "_scaled_mm_v2", call := mock.Mock())  # it exists only for GPUs
+    kernel, problem = problem_of()
+    inputs = kernel.inputs(problem, CPU)
+    assert list(kernel.baselines(problem, *inputs)) == ["torch._scaled_mm"]
+    [scale_b] = call.call_args.args[5]
+    assert (scale_b.shape, scale_b.stride()) == ((4, 2), (1, 4))
+    assert torch.equal(scale_b[:3], inputs[3])
+
+
 @pytest.mark.parametrize("role", ["activations", "routed", "weights", "experts"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_round_trip_loses_only_the_formats_precision(name, role):

@@ -51,6 +51,25 @@ def test_the_first_start_overlaps_its_products_within_its_budget(name, fields, p
     assert ("st.global" in code) == (space.problem.grouped or config["store"] == "direct")
 
 
+def test_three_swapped_consumers_have_room_for_their_scales():
+    space = space_of(m=128, n=24576, k=1536)
+    config = next(config for config in space.starts if config.get("consumers") == 3 and config["block_m"] == 128)
+    assert not PINNED or resources_of([built(space, config)]).spills == 0
+
+
+def test_sizes_that_change_the_scales_strides_share_a_build():
+    config = first_start(space_of())
+    assert built(space_of(m=4095, k=1536), config).hash == built(space_of(), config).hash
+
+
+def test_a_tile_can_be_staged_whole_and_that_is_tried_early():
+    space = space_of(k=1536)
+    whole = first_start(space) | {"num_stages": 3, "store_chunks": 1}
+    assert whole in space.starts[:12]
+    beside_the_ring = hopper_budget.shared_bytes(space.problem, whole | {"num_stages": 0})
+    assert beside_the_ring > whole["block_m"] * whole["block_n"] * 2
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_random_config_fits_its_estimate(seed):
     space = space_of(experts=4, m=512, n=512) if seed else space_of(out_dtype="float32")
@@ -77,4 +96,5 @@ def test_what_it_cannot_run_is_refused_with_the_reason(name, fields, reason):
 def test_every_problem_of_a_suite_has_legal_starts(kernel, suite):
     for fields in registry().get(kernel).suites()[suite]:
         space = space_of("bfloat16" if "experts" in fields else "fp8_block", **fields)
-        assert space.rejects(first_start(space)) is None
+        assert [reason for config in space.starts if (reason := space.rejects(config))] == []
+        assert first_start(space) in space.starts[:2]

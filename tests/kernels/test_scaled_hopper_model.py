@@ -31,6 +31,11 @@ USUAL = {
 THREE = {"consumers": 3, "consumer_registers": 160}
 CASES = {
     "two pieces": (dense("fp8_block", m=70, bias=True), {"block_n": 256, "store_chunks": 4}),
+    "two pieces staged whole": (grouped("fp8_block", "64 3", m=67), {"block_m": 64, "consumers": 1, "block_n": 256}),
+    "two swapped pieces, split": (
+        dense("fp8_block", n=64, k=272),
+        {"swap": True, "block_m": 256, "block_n": 64, "consumers": 1, "split_k": 2, "store": "direct"},
+    ),
     "overlapped K tiles, NaN around the scales": (
         dense("fp8_block", m=60, k=400, twist="with_nan_around_scales"),
         {"block_m": 64, "consumers": 1, "k_tiles": 2, "overlap": True, "store": "direct", "persistent": False},
@@ -72,6 +77,12 @@ def check(case, changes, favourites, sm_count=2):
 @pytest.mark.parametrize("name", CASES)
 def test_the_result_is_right(name):
     check(*CASES[name], random.Random(name).sample(ACTORS, len(ACTORS)))
+
+
+@pytest.mark.parametrize("slowest", [0, "small copies"])
+def test_swapped_scales_are_read_before_their_stage_is_released(slowest):
+    favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
+    check(dense("fp8_block", m=70, n=64, k=400), {"swap": True, "block_n": 64, "consumers": 1}, favourites)
 
 
 @pytest.mark.parametrize("slowest", [0, 1, 2, 3, *Hopper.engines])

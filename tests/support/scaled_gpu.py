@@ -1,7 +1,7 @@
 """What the scaled matmul's GPU tests run in processes of their own."""
 
 import torch
-from support.scaled_cases import grouped, registry
+from support.scaled_cases import dense, grouped, registry
 from support.scaled_kernels import UNTOUCHED, routed_inputs
 
 from warptune.kernels.coverage import covering_configs
@@ -25,9 +25,22 @@ def build(device, case, config):
     Builder(registry(), device).build(case.kernel, case.fields, config)
 
 
+def vendors_errors():
+    """For problems that PyTorch takes on Hopper, each baseline's error as a share of the result."""
+    sizes, device, errors = {"m": 128, "n": 256, "k": 512}, gpu_device(0), {}
+    cases = [dense(name, **sizes) for name in ("fp8_block", "fp8_row")] + [dense("fp8_block", **sizes | {"k": 640})]
+    for case in cases + [dense(name, experts=4, **sizes) for name in ("bfloat16", "fp8_row")]:
+        space = case.space(device)
+        inputs = space.kernel.inputs(space.problem, torch.device("cuda"))
+        wanted = space.kernel.reference(space.problem, *inputs)
+        for name, call in space.kernel.baselines(space.problem, *inputs).items():
+            errors[name, str(case.fields)] = float((call() - wanted).norm() / wanted.norm())
+    return errors
+
+
 def replay_with_new_offsets():
-    """Returns how many replays were verified."""
-    device, place, replays = gpu_device(0), torch.device("cuda"), 0
+    """What was wrong with each replay, or None."""
+    device, place, mismatches = gpu_device(0), torch.device("cuda"), {}
     for case in REPLAYED:
         space = case.space(device)
         kernel, problem = space.kernel, space.problem
@@ -43,6 +56,5 @@ def replay_with_new_offsets():
                 out.fill_(UNTOUCHED)
                 graph.replay()
                 expected = Expectation("the output", out, kernel.reference(problem, *inputs), kernel.tolerance(problem))
-                assert (mismatch := expected.mismatch(out)) is None, (problem.format, config, rows, mismatch)
-                replays += 1
-    return replays
+                mismatches[f"{problem.format} {config} {rows}"] = expected.mismatch(out)
+    return mismatches

@@ -201,6 +201,7 @@ OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "where": lambda chosen, a, b: torch.where(value(chosen), a, b),
     "minimum": lambda a, b: torch.fmin(_operand(a), _operand(b)),
     "maximum": lambda a, b: torch.fmax(_operand(a), _operand(b)),
+    "join": lambda a, b: torch.stack((a, b), -1),
     "max": torch.amax,
     "sum": lambda values, axis: values.sum(axis, dtype=values.dtype),
     "associative_scan": _scan,
