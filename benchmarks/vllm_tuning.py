@@ -20,14 +20,13 @@ from pathlib import Path
 
 from tuning_time import empty_caches, warptune
 
-from warptune import Job, Result
+from warptune import Job, Result, Trial
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.space import Space, configs_of
 from warptune.kernels.vllm.adapter import DEFAULT, SHIPPED
 from warptune.kernels.vllm.moe import FusedMoe
 from warptune.kernels.vllm.tables import FOLDER_VARIABLE
 from warptune.service.operations import Operations
-from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task
 from warptune.tuner.worker import Worker
 
@@ -47,7 +46,7 @@ GRID_LAUNCHES = 251
 LONGEST_BUILD_S = 20.0
 
 
-def tune(model: str, db: str, extra: list[str]) -> Job:
+def tune(model: str, db: str, extra: list[str], trials_file: Path) -> Job:
     path, _, tp = model.rpartition(":")
     command = [*COMMAND, "tune", FusedMoe.name, f"--model={path}", f"--tp={tp}", "--engine=vllm", f"--db={db}", *extra]
     started = time.monotonic()
@@ -58,12 +57,14 @@ def tune(model: str, db: str, extra: list[str]) -> Job:
     [job] = map(Job.model_validate, json.loads(ended.stdout)["jobs"])
     with Operations(db) as stored:
         trials = list(stored.trials(job.id))
+    trials_file.write_text("".join(f"{trial.model_dump_json()}\n" for trial in trials))
     statuses = dict(Counter(trial.status for trial in trials))
     print(f"{job.state} on {job.device}: {len(job.results)} batch sizes in {seconds:.0f} s from cold; {statuses}")
+    print("Trials for each batch size:", *(progress.trials for progress in job.progress))
     for trial in [trial for trial in trials if trial.status not in ("ok", "out_of_resources")][:3]:
         print(f"  {trial.status}: {trial.detail}\n  {trial.command}")
-    if job.state != "succeeded":
-        sys.exit(job.error)
+    if job.error:
+        print(job.error)
     return job
 
 
@@ -92,10 +93,11 @@ def estimate_grid(job: Job, sample_size: int) -> None:
     building = running = 0.0
     with empty_caches(), closing(Worker()) as worker:
         for problem in job.problems:
+            # A search of just these. A bench would race the slow ones too, and stopping it costs a new CUDA context.
             task = Task(
-                kernel=kernel.name, problem=problem, mode="bench", configs=sample, trial_timeout_s=LONGEST_BUILD_S
+                kernel=kernel.name, problem=problem, configs=sample, trials=len(sample), trial_timeout_s=LONGEST_BUILD_S
             )
-            trials = list(verified(worker, task))
+            trials = [event for event in worker.run(task) if isinstance(event, Trial)]
             building += sum(trial.compile_s or 0 for trial in trials)
             running += sum(GRID_LAUNCHES * (trial.time_us or 0) / 1e6 for trial in trials)
             if late := [trial.config for trial in trials if trial.status == "timeout"]:
@@ -111,7 +113,7 @@ def estimate_grid(job: Job, sample_size: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True, help="for the exported files and the results")
+    parser.add_argument("--out", type=Path, required=True, help="for the exported files, the results and the trials")
     parser.add_argument("--model", action="append", metavar="CONFIG:TP", help="in place of the two")
     parser.add_argument("--grid-sample", type=int, default=12, help="configs for the estimate; 0 leaves it out")
     options, for_tune = parser.parse_known_args()
@@ -119,20 +121,26 @@ def main() -> None:
     os.environ.pop(FOLDER_VARIABLE, None)
     options.out.mkdir(parents=True, exist_ok=True)
 
+    jobs: dict[str, Job] = {}
     for model in options.model or MODELS:
         title = Path(model.rpartition(":")[0]).stem
         print(f"\n{title}, TP {model.rpartition(':')[2]}")
         with empty_caches() as scratch:
             db, problems = f"sqlite:///{scratch}/tuned.db", Path(scratch, "problems.json")
-            tuned = tune(model, db, for_tune)
+            tuned = jobs[title] = tune(model, db, for_tune, options.out / f"{title}.trials.jsonl")
             (options.out / f"{title}.tuned.json").write_text(tuned.model_dump_json())
-            problems.write_text(json.dumps(tuned.problems))
+            if not tuned.results:
+                continue
+            problems.write_text(json.dumps([result.problem for result in tuned.results]))
             benched = warptune("bench", FusedMoe.name, f"--problems={problems}", f"--db={db}")
             (options.out / f"{title}.benched.json").write_text(benched.model_dump_json())
             report(benched.results)
             subprocess.run([*COMMAND, "export", "--format=vllm", f"--dir={options.out / 'configs'}", f"--db={db}"])
-        if options.grid_sample:
-            estimate_grid(tuned, options.grid_sample)
+    if any(job.state != "succeeded" for job in jobs.values()):
+        sys.exit(1)
+    for title, job in jobs.items() if options.grid_sample else ():
+        print(f"\n{title}")
+        estimate_grid(job, options.grid_sample)
 
 
 if __name__ == "__main__":
