@@ -10,7 +10,7 @@ from warptune._format import format_fields
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.kernels.lookup import choose
 from warptune.kernels.problems import parse_problem
-from warptune.kernels.vllm.adapter import Adapter
+from warptune.kernels.vllm.adapter import FROM_FOLDER, Adapter
 from warptune.kernels.vllm.dense import BlockFp8Matmul
 from warptune.kernels.vllm.moe import FusedMoe
 from warptune.kernels.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE, Table, table_text
@@ -19,6 +19,8 @@ from warptune.records import INTERPRETER, Config, Result
 ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for adapter in (FusedMoe(), BlockFp8Matmul())}
 _LEAST_NOISE = 0.005
 _OURS, _NOT_FASTER, _UNTUNED = "ours", "vLLM's, which was not beaten", "vLLM's, not tuned"
+_EXPORTED = f"ours, already in {FOLDER_VARIABLE}"
+_NOT_RACED = "vLLM's, from a file that the tuning did not race; tune again"
 _STALE = "vLLM's, as ours is from another Triton or kernel"
 
 
@@ -85,15 +87,18 @@ def _entry(adapter: Adapter, like: Result, batch_size: int, results: list[Result
         return theirs, _UNTUNED
     if answer.match != "exact":
         return theirs, _STALE
-    wins = answer.config != theirs and _clearly_beats(answer.result, source)
-    return (answer.config, _OURS) if wins else (theirs, _NOT_FASTER)
+    origin = _verdict(answer.result, source)
+    if answer.config == theirs:
+        origin = _EXPORTED if source == FROM_FOLDER else _NOT_FASTER
+    return answer.config if origin == _OURS else theirs, origin
 
 
-def _clearly_beats(result: Result, baseline: str) -> bool:
-    if baseline not in result.baselines:
-        # Either it failed in the race, or it is a file that came later.
-        return any(note.startswith(baseline) for note in result.notes)
-    return result.time_us * (1 + max(_LEAST_NOISE, result.spread or 0)) < result.baselines[baseline]
+def _verdict(result: Result, baseline: str) -> str:
+    if baseline in result.baselines:
+        noise = max(_LEAST_NOISE, result.spread or 0)
+        return _OURS if result.time_us * (1 + noise) < result.baselines[baseline] else _NOT_FASTER
+    failed = any(note.startswith(baseline) for note in result.notes)
+    return _OURS if failed else _NOT_RACED
 
 
 def _check_one_layer(name: str, results: list[Result]) -> None:

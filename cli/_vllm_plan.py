@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from warptune.kernels.models import Entry, Experts, Layer, Linear, Model
 from warptune.kernels.vllm.dense import BlockFp8Matmul
 from warptune.kernels.vllm.moe import FusedMoe
+from warptune.kernels.vllm.moe_problem import MoeProblem
 from warptune.kernels.vllm.tables import BATCH_SIZES
 from warptune.records import Problem
 
@@ -32,4 +33,7 @@ def _entry(model: Model, layer: Layer, batch_sizes: Sequence[int]) -> Entry:
     # vLLM serves a float32 checkpoint in 16 bits.
     number_format = "fp8_block" if layer.quantisation else "float16" if model.dtype == "float16" else "bfloat16"
     shape = {"n": layer.intermediate, "k": layer.hidden, "experts": layer.experts, "top_k": layer.top_k}
-    return covered(FusedMoe.name, {**shape, "format": number_format})
+    fields: Problem = {**shape, "format": number_format}
+    if (block := MoeProblem.model_validate({"m": 1, **fields}).scale_block) and layer.intermediate % block:
+        return skipped(f"{layer.intermediate} columns are no whole number of FP8 blocks; try a smaller --tp")
+    return covered(FusedMoe.name, fields)

@@ -17,7 +17,7 @@ FROM_FOLDER, SHIPPED, DEFAULT = "vllm_folder", "vllm_shipped", "vllm_default"
 
 
 class Adapter(Kernel):
-    """Its problem has `m`, the batch size, and the properties `dtype` and `rows_per_matrix`."""
+    """Its problem is a `Layer` with `m`, the batch size."""
 
     # The kernel's file within vLLM, its name, and the names of its arguments.
     file: ClassVar[str]
@@ -53,20 +53,20 @@ class Adapter(Kernel):
         return load_kernel(self.file, self.function, self.arguments)
 
     def space(self, problem: Any, device: Device) -> dict[str, list[int]]:
-        return tiles.space(problem.dtype)
+        return tiles.space(problem)
 
     def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
         return tiles.rejects(config, problem.dtype, target_of(device))
 
     def skips(self, problem: Any, config: Config, device: Device) -> bool:
-        return tiles.skips(config, problem.dtype, target_of(device), problem.rows_per_matrix)
+        return tiles.skips(config, problem, target_of(device))
 
     def default(self, problem: Any, device: Device) -> Config:
         return self.starts(problem, device)[0]
 
     def starts(self, problem: Any, device: Device) -> list[Config]:
-        theirs = [tiles.within_space(config, problem.dtype) for config in self.vllm_configs(problem, device).values()]
-        return theirs + tiles.starts(problem.dtype, problem.rows_per_matrix)
+        theirs = [tiles.within_space(config, problem) for config in self.vllm_configs(problem, device).values()]
+        return theirs + tiles.starts(problem)
 
     def baselines(self, problem: Any, *inputs: Any) -> dict[str, Callable[[], object]]:
         """vLLM's configs as they are, also where they lie outside the space."""

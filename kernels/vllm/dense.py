@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from warptune.kernels import Cost, Tolerance
 from warptune.kernels.vllm.adapter import Adapter
 from warptune.kernels.vllm.operands import FP8, SCALE_BLOCK, Operand, product_tolerance, random_operand
-from warptune.kernels.vllm.tables import FP8_SUFFIX, device_label
+from warptune.kernels.vllm.tables import device_label, format_label
 from warptune.records import Config, Device, Scalar
 
 _OUT_DTYPE = torch.bfloat16
@@ -24,6 +24,10 @@ class DenseProblem(BaseModel, frozen=True, title="vllm_block_fp8_matmul"):
     @property
     def dtype(self) -> torch.dtype:
         return FP8
+
+    @property
+    def scale_block(self) -> int:
+        return SCALE_BLOCK
 
     @property
     def rows_per_matrix(self) -> float:
@@ -44,7 +48,7 @@ class BlockFp8Matmul(Adapter):
     """
 
     def file_name(self, problem: DenseProblem, device: Device) -> str:
-        return f"N={problem.n},K={problem.k},device_name={device_label(device.name)}{FP8_SUFFIX}.json"
+        return f"N={problem.n},K={problem.k},device_name={device_label(device.name)}{format_label(SCALE_BLOCK)}.json"
 
     def rule_of_thumb(self, problem: DenseProblem, device: Device) -> Config:
         """vLLM has it inside its launcher, where it cannot be asked for."""
@@ -56,14 +60,14 @@ class BlockFp8Matmul(Adapter):
         return nothing_to_group or super().skips(problem, config, device)
 
     def inputs(self, problem: DenseProblem, torch_device: torch.device) -> tuple[Any, ...]:
-        a = random_operand((problem.m, problem.k), FP8, torch_device, weights=False)
-        return *a, *random_operand((problem.n, problem.k), FP8, torch_device, weights=True)
+        a = random_operand((problem.m, problem.k), problem, torch_device, weights=False)
+        return *a, *random_operand((problem.n, problem.k), problem, torch_device, weights=True)
 
     def output(self, problem: DenseProblem, torch_device: torch.device) -> torch.Tensor:
         return torch.empty(problem.m, problem.n, dtype=_OUT_DTYPE, device=torch_device)
 
     def reference(self, problem: DenseProblem, *inputs: Any) -> torch.Tensor:
-        return Operand(*inputs[:2]).values() @ Operand(*inputs[2:]).values().T
+        return Operand(*inputs[:2]).values(SCALE_BLOCK) @ Operand(*inputs[2:]).values(SCALE_BLOCK).T
 
     def tolerance(self, problem: DenseProblem) -> Tolerance:
         return product_tolerance(FP8, _OUT_DTYPE, problem.k)

@@ -13,9 +13,9 @@ from warptune.kernels.vllm.adapter import FROM_FOLDER, Adapter
 from warptune.kernels.vllm.installed import load_function, unsupported
 from warptune.kernels.vllm.moe_launch import ARGUMENTS, launch_product
 from warptune.kernels.vllm.moe_problem import MoeProblem, products_of
-from warptune.kernels.vllm.operands import FP8, SCALE_BLOCK, product_tolerance, random_operand
+from warptune.kernels.vllm.operands import FP8, product_tolerance, random_operand
 from warptune.kernels.vllm.routing import Assignment, assign, random_routing
-from warptune.kernels.vllm.tables import FOLDER_VARIABLE, FP8_SUFFIX, device_label
+from warptune.kernels.vllm.tables import FOLDER_VARIABLE, device_label, format_label
 from warptune.records import Config, Device, Scalar
 
 DEFAULT_FUNCTION = "get_default_config"
@@ -34,7 +34,7 @@ class FusedMoe(Adapter):
         label = device_label(device.name)
         if "H200" in label.split("_"):  # vLLM has one file for the family
             label = "NVIDIA_H200"
-        return f"E={problem.experts},N={problem.n},device_name={label}{FP8_SUFFIX if problem.dtype == FP8 else ''}.json"
+        return f"E={problem.experts},N={problem.n},device_name={label}{format_label(problem.scale_block)}.json"
 
     def folders(self) -> dict[str, Path]:
         own = os.environ.get(FOLDER_VARIABLE)
@@ -42,18 +42,23 @@ class FusedMoe(Adapter):
 
     def rule_of_thumb(self, problem: MoeProblem, device: Device) -> Config:
         rule = _default_rule(on_amd=target_of(device).backend == "hip")
-        scaling = ("fp8_w8a8", [SCALE_BLOCK, SCALE_BLOCK]) if problem.dtype == FP8 else (None, None)
+        scaling = ("fp8_w8a8", [problem.scale_block] * 2) if problem.dtype == FP8 else (None, None)
         try:
             config = rule(problem.m, problem.experts, problem.n, problem.k, problem.top_k, *scaling)
         except Exception as error:
             raise unsupported(f"its {DEFAULT_FUNCTION} failed ({error})") from None
         return {name: value for name, value in config.items() if name != "SPLIT_K"}  # its launcher overrides that
 
+    def skips(self, problem: MoeProblem, config: Any, device: Device) -> bool:
+        """Grouping lets an expert's blocks share its weights, and with so few rows each expert has one block."""
+        nothing_to_group = 2 * problem.rows_per_matrix <= config["BLOCK_SIZE_M"] and config["GROUP_SIZE_M"] > 1
+        return nothing_to_group or super().skips(problem, config, device)
+
     def inputs(self, problem: MoeProblem, torch_device: torch.device) -> tuple[Any, ...]:
         """The second product has activations of its own: what lies between the two does not depend on the config."""
         m, n, k, experts, top_k = problem.m, problem.n, problem.k, problem.experts, problem.top_k
         shapes = (m, k), (experts, 2 * n, k), (m * top_k, n), (experts, k, n)
-        operands = [random_operand(shape, problem.dtype, torch_device, weights=len(shape) == 3) for shape in shapes]
+        operands = [random_operand(shape, problem, torch_device, weights=len(shape) == 3) for shape in shapes]
         return *random_routing(m, experts, top_k, torch_device), *(part for operand in operands for part in operand)
 
     def output(self, problem: MoeProblem, torch_device: torch.device) -> tuple[torch.Tensor, ...]:
@@ -65,10 +70,10 @@ class FusedMoe(Adapter):
         chosen, routing_weights, *operands = inputs
         slots_of = {expert: (chosen.view(-1) == expert).nonzero()[:, 0] for expert in chosen.unique().tolist()}
         outputs = []
-        for activations, weights, readers, factors in products_of(problem, operands, routing_weights):
+        for activations, weights, block, readers, factors in products_of(problem, operands, routing_weights):
             out = torch.empty(*chosen.shape, weights.data.shape[1], device=chosen.device)
             for expert, slots in slots_of.items():
-                out.flatten(0, 1)[slots] = activations.values(slots // readers) @ weights.values(expert).T
+                out.flatten(0, 1)[slots] = activations.values(block, slots // readers) @ weights.values(block, expert).T
             outputs.append(out if factors is None else out.mul_(factors[..., None]))
         return outputs
 
@@ -99,6 +104,7 @@ class FusedMoe(Adapter):
                 {"m": 20, "n": 40, "k": 72, "experts": 3, "top_k": 2, "format": "float16"},
                 {"m": 1, "n": 40, "k": 72, "experts": 8, "top_k": 2, "format": "float16"},
                 {"m": 20, "n": 128, "k": 256, "experts": 3, "top_k": 2, "format": "fp8_block"},
+                {"m": 3, "n": 64, "k": 128, "experts": 3, "top_k": 2, "format": "fp8_block"},
             ]
         }
 

@@ -11,7 +11,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warptune.kernels import device_of
 from warptune.kernels.vllm.moe_problem import Product
-from warptune.kernels.vllm.operands import SCALE_BLOCK
 from warptune.kernels.vllm.routing import Assignment
 
 ARGUMENTS = """
@@ -35,11 +34,11 @@ def launch_product(kernel: Any, config: Any, out: torch.Tensor, product: Product
     _, n, k = b.shape
     options = dict.fromkeys(_UNUSED_FEATURES.split(), False) | config | {"SPLIT_K": 1}
     block_m, block_n, may_use_tma = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], options.pop("USE_TMA", True)
-    scale_strides, scale_block, swapped, descriptor = [0] * 5, 0, False, None
+    scale_strides, scale_block, swapped, descriptor = [0] * 5, product.scale_block, False, None
     if a_scales is not None and b_scales is not None:
-        target, scale_block = device_of(a).target, SCALE_BLOCK
-        block_k = options["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], SCALE_BLOCK)
-        along_n = b_scales.stride(1) if n > SCALE_BLOCK else 0
+        target = device_of(a).target
+        block_k = options["BLOCK_SIZE_K"] = min(config["BLOCK_SIZE_K"], scale_block)
+        along_n = b_scales.stride(1) if n > scale_block else 0
         scale_strides = [*a_scales.stride(), b_scales.stride(0), b_scales.stride(2), along_n]
         swapped = target == "sm_90" and block_m < 64 <= block_n
         if may_use_tma and target.startswith(_TMA_TARGETS) and n % block_n == k % block_k == 0:

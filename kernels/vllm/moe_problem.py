@@ -1,5 +1,6 @@
 """One mixture-of-experts layer on one GPU, and its tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -7,7 +8,9 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from warptune.kernels import DType, Exact, torch_dtype
-from warptune.kernels.vllm.operands import FP8, Operand
+from warptune.kernels.vllm.operands import FP8, SCALE_BLOCK, Operand
+
+_FINEST_SCALE_BLOCK = 32
 
 
 class MoeProblem(BaseModel, frozen=True, title="vllm_fused_moe"):
@@ -35,6 +38,14 @@ class MoeProblem(BaseModel, frozen=True, title="vllm_fused_moe"):
         return torch.bfloat16 if self.dtype == FP8 else self.dtype
 
     @property
+    def scale_block(self) -> int:
+        """Where tensor parallelism cuts through the checkpoint's blocks, vLLM splits them into smaller ones."""
+        if self.dtype != FP8:
+            return 0
+        finer = math.gcd(SCALE_BLOCK, self.n, self.k)
+        return finer if self.n % SCALE_BLOCK and finer >= _FINEST_SCALE_BLOCK else SCALE_BLOCK
+
+    @property
     def rows_per_matrix(self) -> float:
         return self.m * self.top_k / self.experts
 
@@ -42,6 +53,7 @@ class MoeProblem(BaseModel, frozen=True, title="vllm_fused_moe"):
 class Product(NamedTuple):
     activations: Operand
     weights: Operand
+    scale_block: int
     # How many slots read each row of the activations.
     readers: int
     # What each slot's result is multiplied by.
@@ -51,4 +63,5 @@ class Product(NamedTuple):
 def products_of(problem: MoeProblem, operands: Sequence[Any], routing_weights: torch.Tensor) -> list[Product]:
     """Gate and up, then down. `operands` has each matrix followed by its scales."""
     tokens, gate_up, hidden, down = map(Operand, operands[::2], operands[1::2])
-    return [Product(tokens, gate_up, problem.top_k, None), Product(hidden, down, 1, routing_weights)]
+    block = problem.scale_block
+    return [Product(tokens, gate_up, block, problem.top_k, None), Product(hidden, down, block, 1, routing_weights)]

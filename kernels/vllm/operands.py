@@ -1,6 +1,6 @@
 """Random matrices as vLLM holds them: contiguous along k, in 16 bits or in FP8 with a float32 scale for each block."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -12,26 +12,42 @@ _CODE_DEVIATION = 32.0  # FP8's largest value is 14 deviations out
 _DRAWN_AT_ONCE = 2**26
 
 
+class Layer(Protocol):
+    """What the adapters' problems have in common."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def scale_block(self) -> int:
+        """The side of the square of weights that one scale covers; 0 without scales."""
+
+    @property
+    def rows_per_matrix(self) -> float:
+        """How many share one matrix of weights, on average."""
+
+
 class Operand(NamedTuple):
     data: torch.Tensor
     scales: torch.Tensor | None
 
-    def values(self, index: torch.Tensor | slice | int = slice(None)) -> torch.Tensor:
+    def values(self, block: int, index: torch.Tensor | slice | int = slice(None)) -> torch.Tensor:
         """In float32: some rows of a matrix, or one of a stack. Activations scale each row, and weights each block."""
         if self.scales is None:
             return self.data[index].float()
         values, scales = self.data.view(torch.uint8)[index].view(FP8).float(), self.scales[index]
         if len(scales) != len(values):
-            scales = scales.repeat_interleave(SCALE_BLOCK, 0)[: len(values)]
-        return values.mul_(scales.repeat_interleave(SCALE_BLOCK, 1)[:, : values.shape[1]])
+            scales = scales.repeat_interleave(block, 0)[: len(values)]
+        return values.mul_(scales.repeat_interleave(block, 1)[:, : values.shape[1]])
 
 
-def random_operand(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, weights: bool) -> Operand:
+def random_operand(shape: tuple[int, ...], layer: Layer, device: torch.device, *, weights: bool) -> Operand:
     """The product of activations and weights has about unit variance."""
     *stack, rows, k = shape
+    dtype, block = layer.dtype, layer.scale_block
     data, scales, deviation = torch.empty(shape, dtype=dtype, device=device), None, k**-0.25
     if dtype == FP8:
-        blocks = -(-rows // SCALE_BLOCK) if weights else rows, -(-k // SCALE_BLOCK)
+        blocks = -(-rows // block) if weights else rows, -(-k // block)
         scales = torch.empty(*stack, *blocks, device=device)
     if data.is_meta:  # arithmetic on meta tensors is slow
         return Operand(data, scales)

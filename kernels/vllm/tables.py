@@ -10,7 +10,7 @@ from warptune.records import Config
 # Those that vLLM's own scripts tune.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 FOLDER_VARIABLE = "VLLM_TUNED_CONFIG_FOLDER"
-FP8_SUFFIX = ",dtype=fp8_w8a8,block_shape=[128,128]"
+_TILE = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
 
 Table = dict[int, Config]
 
@@ -19,15 +19,26 @@ def device_label(name: str) -> str:
     return re.sub(r"[\s/]+", "_", name)
 
 
+def format_label(scale_block: int) -> str:
+    return f",dtype=fp8_w8a8,block_shape=[{scale_block},{scale_block}]" if scale_block else ""
+
+
 def read_table(path: Path) -> Table:
     """Empty if there is no such file."""
     try:
         entries = json.loads(path.read_bytes())
-        return {int(size): dict(config) for size, config in entries.items() if size != "triton_version"}
+        return {int(size): _checked(config) for size, config in entries.items() if size != "triton_version"}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InvalidInput(f"{path} is no config file that vLLM could read: {error}") from None
+
+
+def _checked(config: Config) -> Config:
+    for name in _TILE:
+        if type(size := config.get(name)) is not int or size < 1:
+            raise ValueError(f"each config needs a whole number above 0 for {name}, and one has {json.dumps(size)}")
+    return config
 
 
 def table_text(table: Table) -> str:

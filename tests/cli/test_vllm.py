@@ -58,11 +58,15 @@ def test_a_model_in_block_fp8_also_has_its_linear_layers_tuned(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "ep", "reason"),
-    [({}, 2, "expert parallelism"), ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, "int4")],
+    [
+        ({}, 2, "expert parallelism"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, "int4"),
+        ({"intermediate_size": 48, **FP8}, 1, "no whole number of FP8 blocks"),
+    ],
 )
 def test_experts_that_no_adapter_covers_are_skipped_with_the_reason(tmp_path, changes, ep, reason):
     plan = plan_of(model_file(tmp_path, "mixtral-8x7b", **changes), ep=ep)
-    assert not plan.problems
+    assert MOE.name not in plan.problems
     assert reason in next(entry.skipped for entry in plan.entries if entry.layer.endswith("experts"))
 
 
@@ -113,7 +117,6 @@ def test_export_needs_a_folder():
         ({"baselines": {"vllm_shipped": 10.04}}, THEIRS),
         ({"baselines": {"vllm_shipped": 9.0, "vllm_default": 20.0}}, THEIRS),
         ({"baselines": {"vllm_shipped": 20.0}, "triton": "3.0.0"}, THEIRS),
-        ({"baselines": {"vllm_default": 20.0}}, THEIRS),
         ({"notes": ["vllm_shipped left the race (out_of_resources): shared memory"]}, OURS),
     ],
 )
@@ -128,7 +131,18 @@ def test_exporting_into_the_folder_that_vllm_reads_changes_nothing_the_second_ti
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
     [file] = config_files(results := [won(mixtral(16))])
     (tmp_path / file.name).write_text(file.text)
-    assert config_files(results)[0].table == read_table(tmp_path / file.name) == file.table
+    [again] = config_files(results)
+    assert again.table == read_table(tmp_path / file.name) == file.table
+    assert f"1 ours, already in {FOLDER_VARIABLE}" in again.summary
+
+
+def test_a_config_that_was_never_raced_is_kept_but_not_called_unbeaten():
+    write_table(MOE.shipped_folder(), {16: THEIRS})
+    [file] = config_files([won(mixtral(16))])
+    assert (file.table, file.summary) == (
+        {16: THEIRS},
+        "1 vLLM's, from a file that the tuning did not race; tune again",
+    )
 
 
 def test_two_layers_that_share_a_name_are_not_mixed():

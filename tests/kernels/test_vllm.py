@@ -38,7 +38,7 @@ def selftest_tasks(**options):
 
 
 def test_both_kernels_verify_in_a_worker():
-    tasks = selftest_tasks(mode="bench", configs=[config(16, 128, 128, 1, 4, 2)])
+    tasks = selftest_tasks(mode="bench", configs=[config(16, 128, 64, 1, 4, 2)])
     with closing(Worker()) as worker:
         trials = [trial for task in tasks for trial in verified(worker, task)]
     assert [(trial.status, trial.detail) for trial in trials] == [("ok", None)] * len(tasks)
@@ -102,6 +102,20 @@ def test_every_batch_size_has_starts_that_the_search_would_not_pass_over(number_
         assert sum(not space.rejects(start) and not space.skips(start) for start in space.starts) >= 3
 
 
+@pytest.mark.parametrize(("n", "block"), [(768, 128), (192, 64), (96, 32)])
+def test_experts_cut_through_their_fp8_blocks_take_vllms_smaller_ones(n, block):
+    problem = mixtral(1, n=n, format="fp8_block")
+    assert MOE.file_name(problem, H100).endswith(f",block_shape=[{block},{block}].json")
+    assert MOE.default(problem, H100)["BLOCK_SIZE_K"] == max(MOE.space(problem, H100)["BLOCK_SIZE_K"]) == block
+    assert MOE.inputs(problem, torch.device("meta"))[-1].shape == (8, 4096 // block, n // block)
+
+
+def test_no_build_is_spent_on_grouping_where_each_expert_has_one_block():
+    plain, grouped = (config(16, 64, 128, group, 4, 4) for group in (1, 16))
+    assert [MOE.skips(mixtral(16), each, H100) for each in (plain, grouped)] == [False, True]
+    assert not MOE.skips(mixtral(64), grouped, H100)
+
+
 @pytest.mark.parametrize(
     ("number_format", "device", "tried", "reason"),
     [
@@ -146,8 +160,9 @@ def test_without_vllm_the_kernels_are_described_and_selftest_passes_them_over(mo
         space.default()
 
 
-def test_a_broken_config_file_is_named():
+@pytest.mark.parametrize("text", ['{"one": 1}', '{"1": {}}', '{"1": {"BLOCK_SIZE_M": "16"}}'])
+def test_a_broken_config_file_is_named(text):
     MOE.shipped_folder().mkdir()
-    (MOE.shipped_folder() / MOE.file_name(mixtral(1), H100)).write_text('{"one": 1}')
+    (MOE.shipped_folder() / MOE.file_name(mixtral(1), H100)).write_text(text)
     with pytest.raises(InvalidInput, match=r"E=8,N=7168.* is no config file"):
         MOE.default(mixtral(1), H100)
