@@ -37,10 +37,8 @@ def selftest(sources: Sequence[str]) -> Iterator[Check]:
 
 def verified(worker: Worker, task: Task) -> Iterator[Trial]:
     """The trial of each of a bench task's configs, without the race that would follow."""
-    with closing(worker.run(task)) as events:
-        for _, event in zip(task.configs, events, strict=False):
-            if isinstance(event, Trial):
-                yield event
+    with closing(worker.run(task.model_copy(update={"races": False}))) as events:
+        yield from (event for event in events if isinstance(event, Trial))
 
 
 def _tasks(sources: Sequence[str], device: Device) -> Iterator[Task]:

@@ -42,6 +42,8 @@ class Task(BaseModel):
     resumed: list[Trial] = []
     # The most relevant first.
     history: list[Precedent] = []
+    # If not, the task ends with its trials, and has no result.
+    races: bool = True
 
 
 class WorkerInfo(BaseModel):

@@ -34,6 +34,8 @@ def tune(task: Task, rig: Rig) -> Iterator[Trial | Result]:
         for trial in _trials(task, rig, space):
             trials.append(trial)
             yield trial
+        if not task.races:
+            return
         if not any(trial.status == "ok" for trial in trials):
             raise TaskFailed(_why_none_passed(trials))
         result = decide(task, rig, space, trials)

@@ -13,6 +13,7 @@ from support.hostile_kernel import STATUSES
 from support.server import still_alive, wait_until
 
 from warptune.tuner.pipeline import PATIENCE
+from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task, TaskFailed, WorkerLost
 from warptune.tuner.worker import Worker
 
@@ -115,6 +116,18 @@ def test_a_bench_times_the_stored_answer_and_cannot_become_the_winner(interprete
     assert (result.source, result.eligible, result.match) == ("bench", False, "nearest")
 
 
+def test_verifying_keeps_the_process_that_holds_the_device(interpreter):
+    def verify(*behaviours):
+        task = Task(kernel="hostile", problem=SMALL, mode="bench", configs=[{"behaviour": b} for b in behaviours])
+        return [trial.status for trial in verified(interpreter, task)]
+
+    assert verify("nan") == ["wrong"]
+    assert verify("good") == ["ok"]
+    before = psutil.Process(interpreter._process.pid).children()
+    assert [verify("good"), verify("good")] == [["ok"], ["ok"]]
+    assert psutil.Process(interpreter._process.pid).children() == before != []
+
+
 def test_cancel_stops_a_hung_candidate_and_a_late_cancel_is_harmless(interpreter):
     configs = [{"behaviour": "good"}, {"behaviour": "hang"}]
     events = interpreter.run(Task(kernel="hostile", problem=SMALL, configs=configs, trial_timeout_s=3600))
@@ -138,6 +151,7 @@ def test_a_worker_that_cannot_start_says_why():
 
 OWNER = """
 import sys
+from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task
 from warptune.tuner.worker import Worker
 configs = [{"behaviour": "good"}, {"behaviour": "hang"}]
