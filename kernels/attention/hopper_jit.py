@@ -1,7 +1,8 @@
 """Attention for Hopper, in Gluon: a producer warp fills rings of Q, K and V, and each consumer takes 64 queries.
 
 A consumer starts a block's scores together with the block before's product with V, and does the softmax while the
-latter runs. Q and K lie in strips of the head dimension, so that 192 is not rounded up to 256.
+latter runs. Where tiles are chained, it also starts a tile's first scores with the last product of the tile before,
+and writes that one's output while they run. Q and K lie in strips, so that a head of 192 is not rounded up to 256.
 """
 
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from warptune.kernels.parts.products import PRODUCER_REGISTERS
 from warptune.kernels.parts.staging import gluon_axes
 
 ROWS = gl.constexpr(64)
+_LN_2 = gl.constexpr(0.6931471805599453)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Plan(Constants):
     registers: int
     overlap: bool
     lazy: bool
+    chained: bool
+    hold_q: bool
+    rounding: str  # the instruction that rounds two weights
+    whole_blocks: bool  # none starts before a row's first key
 
 
 @gluon.jit
@@ -66,86 +72,131 @@ def _zeros(COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def _start_scores(q, q_slab, k, k_stage, PLAN: gl.constexpr):
+def _queries(q, turn, WHO: gl.constexpr, HELD: gl.constexpr, PLAN: gl.constexpr):
+    """This consumer's strips of Q. Products with those `HELD` in registers read only K from shared memory."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, _zeros(PLAN.schedule.block_n).type.layout, 2)
+    strips = ()
+    for strip in gl.static_range(PLAN.strips):
+        queries = matrix(q.buffers, (turn % PLAN.q_stages * PLAN.consumers + WHO) * PLAN.strips + strip)
+        strips += (queries.load(layout) if HELD else queries,)
+    return strips
+
+
+@gluon.jit
+def _start_scores(queries, k, position, PLAN: gl.constexpr):
     scores = hopper.warpgroup_mma_init(_zeros(PLAN.schedule.block_n))
     for strip in gl.static_range(PLAN.strips):
-        keys = matrix(k.buffers, k_stage * PLAN.strips + strip).permute((1, 0))
-        queries = matrix(q.buffers, q_slab * PLAN.strips + strip)
-        scores = hopper.warpgroup_mma(queries, keys, scores, use_acc=strip > 0, is_async=True)
+        keys = matrix(k.buffers, position % PLAN.stages * PLAN.strips + strip).permute((1, 0))
+        scores = hopper.warpgroup_mma(queries[strip], keys, scores, use_acc=strip > 0, is_async=True)
     return scores
 
 
 @gluon.jit
-def _seen(scores, step, tile, top, clear, window, PLAN: gl.constexpr):
+def _seen(scores, step, tile, top, window, DIAGONAL: gl.constexpr, PLAN: gl.constexpr):
+    """Each side of the mask costs a third of a softmax, so it is applied only where it cuts the block."""
     key = schedule.first_key(tile, step, PLAN.schedule)
-    if (key < clear[0]) | (key + PLAN.schedule.block_n > clear[1]):
-        rows, columns = gluon_axes(scores)
-        scores = schedule.masked(scores, top + rows, columns, key, tile, window, PLAN.schedule)
+    clear = schedule.clear_keys(tile, top, ROWS, window, PLAN.schedule)
+    rows, columns = gluon_axes(scores)
+    first, end = schedule.seen_keys(top + rows, tile.queries, tile.keys, window, PLAN.schedule)
+    # Only these bits of a column differ between threads. The rest is then a constant, and takes no register.
+    own, common = key + (columns & 6), columns & ~6
+    if DIAGONAL and (PLAN.schedule.causal or PLAN.schedule.windowed) and key + PLAN.schedule.block_n > clear[1]:
+        scores = gl.where(common < end - own, scores, float("-inf"))
+    if not PLAN.whole_blocks and key < clear[0]:
+        scores = gl.where(common >= first - own, scores, float("-inf"))
     return scores
 
 
 @gluon.jit
-def _as_operand(weights, v, total):
-    return gl.convert_layout(weights.to(v.source.dtype), gl.DotOperandLayout(0, total.type.layout, 2))
+def _as_operand(weights, v, total, PLAN: gl.constexpr):
+    """Rounded in pairs by hand. Triton rounds each on its own, and ptxas may then spend as much again on packing."""
+    rounded = gl.inline_asm_elementwise(PLAN.rounding, "=r,f,f", [weights], v.source.dtype, is_pure=True, pack=2)
+    return gl.convert_layout(rounded, gl.DotOperandLayout(0, total.type.layout, 2))
 
 
 @gluon.jit
-def _attend(q, k, v, turn, q_slab, first, tile, top, window, scale, PLAN: gl.constexpr):
-    """The weighted sum of V, each row's sum of weights, and its peak. `first` is the position of K's and V's rings."""
-    clear = schedule.clear_keys(tile, top, ROWS, window, PLAN.schedule)
-    scores = hopper.warpgroup_mma_wait(0, deps=[_start_scores(q, q_slab, k, ring.wait(k.stages, first), PLAN)])
-    ring.release(k.stages, first)
+def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.constexpr):
+    """From the first block's scores to the last block's weights. `position` is that of K's and V's rings."""
+    LONG_DIAGONAL: gl.constexpr = PLAN.schedule.block_m > PLAN.schedule.block_n
+    ring.release(k.stages, position)
     lowest = gl.full([ROWS], LOWEST_PEAK, gl.float32, gl.SliceLayout(1, scores.type.layout))
-    weights, peak, _ = weighed(_seen(scores, 0, tile, top, clear, window, PLAN), lowest, scale, False)
+    weights, peak, _ = weighed(_seen(scores, 0, tile, top, window, True, PLAN), lowest, scale, False)
     total = _zeros(v.buffers.shape[4])
-    sums, operand = lane_sums(weights), _as_operand(weights, v, total)
-    for step in range(1, tile.steps):
-        k_stage, v_stage = ring.wait(k.stages, first + step), ring.wait(v.stages, first + step - 1)
-        coming = _start_scores(q, q_slab, k, k_stage, PLAN)
-        growing = hopper.warpgroup_mma(operand, matrix(v.buffers, v_stage), total, is_async=True)
+    sums, operand = lane_sums(weights), _as_operand(weights, v, total, PLAN)
+    for later in range(position + 1, position + tile.steps):
+        gl.assume(later > 0)  # which makes a stage and its phase cheaper to find
+        ring.wait(k.stages, later)
+        values = matrix(v.buffers, ring.wait(v.stages, later - 1))
+        coming = _start_scores(queries, k, later, PLAN)
+        growing = hopper.warpgroup_mma(operand, values, total, is_async=True)
         new_scores = hopper.warpgroup_mma_wait(1, deps=[coming])
-        ring.release(k.stages, first + step)
-        new_weights, peak, fade = weighed(
-            _seen(new_scores, step, tile, top, clear, window, PLAN), peak, scale, PLAN.lazy
-        )
+        ring.release(k.stages, later)
+        new_scores = _seen(new_scores, later - position, tile, top, window, LONG_DIAGONAL, PLAN)
+        new_weights, peak, fade = weighed(new_scores, peak, scale, PLAN.lazy)
         sums = times_rows(sums, fade) + lane_sums(new_weights)
         if PLAN.overlap:
             sums = finished_first(sums)
         total, operand = hopper.warpgroup_mma_wait(0, deps=[growing, operand])
-        ring.release(v.stages, first + step - 1)
-        total, operand = faded(total, fade, PLAN.lazy), _as_operand(new_weights, v, total)
-    ring.release(q.stages, turn)
-    last = first + tile.steps - 1
-    growing = hopper.warpgroup_mma(operand, matrix(v.buffers, ring.wait(v.stages, last)), total, is_async=True)
-    row_sums = gl.convert_layout(gl.sum(sums, 1), peak.type.layout)
-    total, operand = hopper.warpgroup_mma_wait(0, deps=[growing, operand])
-    ring.release(v.stages, last)
-    return total, row_sums, peak
+        ring.release(v.stages, later - 1)
+        total, operand = faded(total, fade, PLAN.lazy), _as_operand(new_weights, v, total, PLAN)
+    return total, operand, sums, peak
+
+
+@gluon.jit
+def _write(total, sums, peak, tile, top, out, staging, lse, sizes, WHO: gl.constexpr, PADDED: gl.constexpr):
+    values = times_rows(total, gl.where(sums == 0, 0.0, 1 / sums))
+    if PADDED:
+        values = gl.where(top + gluon_axes(values)[0] < tile.queries, values, 0.0)
+    hopper.tma.store_wait(0)
+    matrix(staging, WHO).store(values.to(out.dtype))
+    hopper.fence_async_shared()
+    tma_store(out, [tile.batch, tile.head, top, 0], staging.index(WHO))
+    if lse is not None:
+        rows = top + gl.arange(0, ROWS, peak.type.layout)
+        logs = gl.where((sums == 0) | (rows >= tile.queries), float("-inf"), (peak + gl.log2(sums)) * _LN_2)
+        head = (tile.batch * sizes.heads + tile.head).to(gl.int64)
+        gl.store(lse + head * sizes.q_len + rows, logs, rows < sizes.q_len)
+
+
+@gluon.jit
+def _first_scores(q, k, turn, position, WHO: gl.constexpr, PLAN: gl.constexpr):
+    ring.wait(q.stages, turn)
+    ring.wait(k.stages, position)
+    return hopper.warpgroup_mma_wait(0, deps=[_start_scores(_queries(q, turn, WHO, False, PLAN), k, position, PLAN)])
 
 
 @gluon.jit
 def _consume(
     WHO: gl.constexpr, q, k, v, places, out, staging, lse, sizes, scale, PADDED: gl.constexpr, PLAN: gl.constexpr
 ):
-    position = 0
-    for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
-        q_stage = ring.wait(q.stages, turn)
-        batch, head, top, queries, keys, key_end, steps = notes.read(places, q_stage, 7)
-        tile, own_top = Tile(batch, head, top, queries, keys, key_end, steps), top + WHO * ROWS
-        q_slab = q_stage * PLAN.consumers + WHO
-        total, sums, peak = _attend(q, k, v, turn, q_slab, position, tile, own_top, sizes.window, scale, PLAN)
+    position, turns = 0, schedule.own_tiles(sizes, PLAN.schedule)
+    if PLAN.chained:
+        scores = _first_scores(q, k, position, position, WHO, PLAN)
+    for turn in range(turns):
+        gl.assume(position >= 0)
+        if not PLAN.chained:
+            scores = _first_scores(q, k, turn, position, WHO, PLAN)
+        batch, head, tile_top, q_length, kv_length, key_end, steps = notes.read(places, turn % PLAN.q_stages, 7)
+        tile, top = Tile(batch, head, tile_top, q_length, kv_length, key_end, steps), tile_top + WHO * ROWS
+        queries = _queries(q, turn, WHO, PLAN.hold_q, PLAN)
+        total, operand, sums, peak = _attend(scores, queries, k, v, position, tile, top, sizes.window, scale, PLAN)
+        ring.release(q.stages, turn)
         position += steps
-        values = times_rows(total, gl.where(sums == 0, 0.0, 1 / sums))
-        if PADDED:
-            values = gl.where(own_top + gluon_axes(values)[0] < queries, values, 0.0)
-        hopper.tma.store_wait(0)
-        matrix(staging, WHO).store(values.to(out.dtype))
-        hopper.fence_async_shared()
-        tma_store(out, [batch, head, own_top, 0], staging.index(WHO))
-        if lse is not None:
-            rows = own_top + gl.arange(0, ROWS, peak.type.layout)
-            logs = gl.where((sums == 0) | (rows >= queries), float("-inf"), (peak + gl.log2(sums)) * 0.6931471805599453)
-            gl.store(lse + (batch * sizes.heads + head).to(gl.int64) * sizes.q_len + rows, logs, rows < sizes.q_len)
+        gl.assume(position > 0)
+        values = matrix(v.buffers, ring.wait(v.stages, position - 1))
+        # After the last tile, what the stages last held is multiplied in vain: no branch may lie between products.
+        if PLAN.chained and turn + 1 < turns:
+            ring.wait(q.stages, turn + 1)
+            ring.wait(k.stages, position)
+        growing = hopper.warpgroup_mma(operand, values, total, is_async=True)
+        if PLAN.chained:
+            coming = _start_scores(_queries(q, turn + 1, WHO, False, PLAN), k, position, PLAN)
+        row_sums = gl.convert_layout(gl.sum(sums, 1), peak.type.layout)
+        total, operand = hopper.warpgroup_mma_wait(PLAN.strips if PLAN.chained else 0, deps=[growing, operand])
+        ring.release(v.stages, position - 1)
+        _write(total, row_sums, peak, tile, top, out, staging, lse, sizes, WHO, PADDED)
+        if PLAN.chained:
+            scores = hopper.warpgroup_mma_wait(0, deps=[coming])
     hopper.tma.store_wait(0)
 
 

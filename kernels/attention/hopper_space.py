@@ -1,16 +1,21 @@
 """The Hopper attention's configs: which exist, which are legal, which are worth a trial, and the default."""
 
+import math
 from typing import Any
 
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.kernel import Choices
 from warptune.kernels.parts.sizes import ceil_div, next_power_of_two
+from warptune.kernels.space import config_key
 from warptune.kernels.targets import shared_memory_shortage, target_of
 from warptune.records import Config, Device
 
 CONSUMER_ROWS = 64
+_WIDEST_STRIP = 256
 _WORKING_REGISTERS = 24
 _BOOKKEEPING_BYTES = 1024
+_BANDS = [1, 8, 32, 128]
+_EVEN_ROUNDS = 24
 
 
 def space(device: Device) -> Choices | None:
@@ -25,15 +30,23 @@ def space(device: Device) -> Choices | None:
         "swizzle": [64, 128],
         "overlap": [False, True],
         "lazy_rescale": [False, True],
+        "hold_q": [False, True],
         "persistent": [False, True],
+        "chain_tiles": [False, True],
         "order": ["paired", "longest_first"],
-        "band": [1, 8, 32, 128],
+        "band": _BANDS,
     }
 
 
 def strip_columns(problem: AttentionProblem, config: dict[str, Any]) -> int:
-    """One swizzled row of Q or K."""
-    return min(int(config["swizzle"]) // 2, next_power_of_two(problem.head_dim))
+    """Q and K are padded to whole swizzled rows, and cut into as few strips as their powers of two allow."""
+    row = min(int(config["swizzle"]) // 2, next_power_of_two(problem.head_dim))
+    return math.gcd(ceil_div(problem.head_dim, row) * row, _WIDEST_STRIP)
+
+
+def _depth(problem: AttentionProblem, config: dict[str, Any]) -> int:
+    strip = strip_columns(problem, config)
+    return ceil_div(problem.head_dim, strip) * strip
 
 
 def consumer_registers(config: dict[str, Any]) -> int:
@@ -45,8 +58,8 @@ def tile_count(problem: AttentionProblem, config: dict[str, Any]) -> int:
 
 
 def shared_bytes(problem: AttentionProblem, config: dict[str, Any]) -> int:
-    strip, rows = strip_columns(problem, config), CONSUMER_ROWS * config["consumers"]
-    depth, width = ceil_div(problem.head_dim, strip) * strip, next_power_of_two(problem.v_head_dim)
+    rows, depth = CONSUMER_ROWS * config["consumers"], _depth(problem, config)
+    width = next_power_of_two(problem.v_head_dim)
     elements = rows * (config["q_stages"] * depth + width) + config["num_stages"] * config["block_n"] * (depth + width)
     return int(2 * elements + _BOOKKEEPING_BYTES)
 
@@ -56,8 +69,9 @@ def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -
         return "a paged cache is read by the portable implementation"
     # The output, the scores, and the weights of the block before in 16 bits.
     held = next_power_of_two(problem.v_head_dim) // 2 + config["block_n"] * 3 // 4
+    held += _depth(problem, config) // 4 if config["hold_q"] else 0
     if held + _WORKING_REGISTERS > consumer_registers(config):
-        return f"the output and the scores take {held} registers of each thread, which leaves too few"
+        return f"a consumer's matrices take {held} registers of each thread, which leaves too few"
     if reason := shared_memory_shortage(shared_bytes(problem, config), device):
         return reason
     if tile_count(problem, config) >= 2**30:
@@ -73,36 +87,45 @@ def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> 
         or (config["persistent"] and tile_count(problem, config) <= device.sm_count)
         or (config["order"] == "paired" and (config["band"] > 1 or not problem.causal))
         or (config["q_stages"] > 1 and not config["persistent"])
+        or (config["chain_tiles"] and config["q_stages"] == 1)  # the output would wait for the next Q
     )
 
 
 def starts(problem: AttentionProblem, device: Device) -> list[Config]:
-    """The widest block that fits, for each way of arranging the consumers."""
-    usual = {"consumers": 2, "lazy_rescale": False, "overlap": True, "order": "longest_first", "band": 8}
-    if problem.causal and not problem.window:
-        usual |= {"order": "paired", "band": 1}
-    changes: list[dict[str, Any]] = [
-        {},
-        {"lazy_rescale": True},
-        {"consumers": 3},
-        {"consumers": 3, "lazy_rescale": True},
-        {"order": "longest_first", "band": 32, "lazy_rescale": True},
-        {"overlap": False},
-        {"consumers": 1},
-    ]
-    return [config for change in changes if (config := _filled(problem, device, usual | change))]
+    """Builds are slow, so a short search tries little else. Each of the first few undoes or adds one idea."""
+    paired = problem.causal and not problem.window
+    usual = {"consumers": 2, "overlap": True, "lazy_rescale": True, "hold_q": False, "chain_tiles": True}
+    usual |= {"order": "paired" if paired else "longest_first", "band": 1}
+    plain = {"lazy_rescale": False, "chain_tiles": False}
+    changes: list[dict[str, Any]] = [{}, plain | {"overlap": False}, {"hold_q": True}]
+    if problem.v_head_dim <= 64:  # the softmax then takes longer than the products, and a third consumer fills the gaps
+        changes += [{"consumers": 3} | change for change in ({}, {"chain_tiles": False}, plain | {"overlap": False})]
+    if paired and (band := _even_band(problem, device)):
+        changes.append({"order": "longest_first", "band": band})
+    changes += [{"chain_tiles": False}, {"overlap": False}, {"lazy_rescale": False}, plain]
+    changes += [{"consumers": 3}, {"consumers": 1}]
+    found = (_filled(problem, device, usual | change) for change in changes)
+    return list({config_key(config): config for config in found if config}.values())
+
+
+def _even_band(problem: AttentionProblem, device: Device) -> int | None:
+    """Programs take their tiles back and forth. That evens out a band's lengths only over many rounds."""
+    rows = ceil_div(problem.q_len, 2 * CONSUMER_ROWS)
+    return next((band for band in _BANDS if band * rows >= _EVEN_ROUNDS * device.sm_count), None)
 
 
 def _filled(problem: AttentionProblem, device: Device, chosen: dict[str, Any]) -> Config | None:
+    """With the widest block that fits."""
     persistent = tile_count(problem, chosen) > device.sm_count
     if not persistent:
-        chosen = chosen | {"order": "longest_first"}
+        chosen = chosen | {"order": "longest_first", "band": 1}
     # Strips of 32 columns waste no products on a head of 80 or 96.
     swizzle = 64 if problem.head_dim > 64 and 0 < problem.head_dim % 64 <= 32 else 128
     for block_n in (128, 64, 32):
         for stages, q_stages in ((3, 2), (2, 2), (2, 1)):
             sizes = {"block_n": block_n, "num_stages": stages, "q_stages": q_stages, "swizzle": swizzle}
             config = {"implementation": "hopper", **chosen, **sizes, "persistent": persistent}
+            config["chain_tiles"] = chosen["chain_tiles"] and q_stages > 1
             if not rejects(problem, config, device) and not skips(problem, config, device):
                 return config
     return None

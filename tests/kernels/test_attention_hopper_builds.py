@@ -25,7 +25,8 @@ def space_of():
 @pytest.mark.parametrize(
     ("fields", "changes"),
     [
-        ({"head_dim": 128, "causal": True, "kv_heads": 8}, {"lazy_rescale": True}),
+        ({"head_dim": 128, "causal": True, "kv_heads": 8}, {"hold_q": True}),
+        ({"head_dim": 64}, {"consumers": 3}),
         ({"head_dim": 192, "v_head_dim": 128, "lengths": True, "lse": True, "window": 99}, {"overlap": False}),
         ({"head_dim": 80, "layout": "bshd", "dtype": "float16"}, {"consumers": 1}),
     ],
@@ -38,12 +39,17 @@ def test_it_overlaps_its_products_within_its_budget(space_of, fields, changes):
     code, resources = binary.asm["ptx"], resources_of([binary])
     assert resources.shared_bytes <= hopper_space.shared_bytes(space.problem, config)
     assert not PINNED or (resources.spills == 0 and not serialises_products(binary))
-    assert set(re.findall(r"wgmma\.wait_group\S*\s+(\d+)", code)) == {"0", "1"}
+    assert set(re.findall(r"wgmma\.wait_group\S*\s+(\d+)", code)) >= {"0", "1"}
+    if "window" not in fields:  # in whole blocks only a causal tile's first needs a mask, and that on one side
+        assert not re.search(r"cvt\.rn\.b?f16\.f32", code)  # ptxas would not always join two of these into one
+        masked = len(re.findall(r"selp\.f32.*0fFF800000", code))
+        assert masked == config["consumers"] * config["block_n"] // 2 * fields.get("causal", False)
     assert "cp.async.bulk.tensor.4d" in code
-    # For each consumer, the scores come twice in the code, and take no more steps of 16 than the head has.
+    # The scores take no more steps of 16 than the head has. They come first, in the loop, and at a chained tile's end.
     from_shared = re.findall(r"wgmma\.mma_async\S+ \{[^}]*\}, %rd", code)
     strip = hopper_space.strip_columns(space.problem, config)
-    assert len(from_shared) == config["consumers"] * 2 * -(-fields["head_dim"] // strip) * strip // 16
+    places = 1 + (not config["hold_q"]) + config["chain_tiles"]
+    assert len(from_shared) == config["consumers"] * places * -(-fields["head_dim"] // strip) * strip // 16
 
 
 @pytest.mark.parametrize(

@@ -22,20 +22,29 @@ USUAL = {
     "swizzle": 128,
     "overlap": True,
     "lazy_rescale": False,
+    "hold_q": False,
     "persistent": True,
+    "chain_tiles": False,
     "order": "longest_first",
     "band": 1,
 }
+CHAINED = {"chain_tiles": True, "q_stages": 2}
 CASES = {
     "one query and one key": ({"q_len": 1, "kv_len": 1, "lse": False}, {"consumers": 1}),
     "head of 80, grouped": (
         {"heads": 4, "kv_heads": 2, "q_len": 50, "kv_len": 70, "head_dim": 80, "layout": "bshd"},
-        {"consumers": 1, "swizzle": 64, "q_stages": 2, "band": 8},
+        {"consumers": 1, "swizzle": 64, "band": 8, "hold_q": True} | CHAINED,
     ),
     "192 with 128": ({"head_dim": 192, "v_head_dim": 128, "causal": True}, {"order": "paired", "overlap": False}),
-    "window": ({"window": 40}, {"consumers": 3, "num_stages": 3, "persistent": False}),
-    "causal window": ({"window": 70, "causal": True, "kv_len": 300}, {"lazy_rescale": True}),
-    "NaN past the lengths": ({"batch": 4, "lengths": True, "q_len": 100}, {"q_stages": 2, "block_n": 128}),
+    "window": ({"window": 40}, {"consumers": 3, "num_stages": 3, "persistent": False} | CHAINED),
+    "causal window": ({"window": 70, "causal": True, "kv_len": 300}, {"lazy_rescale": True, "chain_tiles": True}),
+    "NaN past the lengths": ({"batch": 4, "lengths": True, "q_len": 100}, CHAINED | {"block_n": 128}),
+    "whole blocks": ({"q_len": 192, "kv_len": 256, "causal": True, "head_dim": 128}, CHAINED),
+    "whole blocks, but more queries": ({"q_len": 256, "kv_len": 128, "causal": True}, {"consumers": 1}),
+    "whole blocks, but of half a tile": (
+        {"q_len": 128, "kv_len": 256, "causal": True},
+        {"consumers": 1, "block_n": 128},
+    ),
 }
 
 
@@ -55,11 +64,12 @@ def test_the_result_is_right(name):
     check(*CASES[name], random.Random(name).sample(ACTORS, len(ACTORS)))
 
 
+@pytest.mark.parametrize("changes", [{}, CHAINED], ids=["apart", "chained"])
 @pytest.mark.parametrize("slowest", [0, 1, 2, "copies"])
-def test_the_barriers_hold_whoever_is_slowest(slowest):
+def test_the_barriers_hold_whoever_is_slowest(slowest, changes):
     """One program has a tile of three blocks, one that sees no key, and one in which only some rows do."""
     favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
-    check({"q_len": 330, "causal": True}, {"order": "paired"}, favourites, sm_count=1)
+    check({"q_len": 330, "causal": True}, {"order": "paired"} | changes, favourites, sm_count=1)
 
 
 @pytest.mark.parametrize("logit_gain", [0.1, 30.0])

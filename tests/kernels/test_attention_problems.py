@@ -7,7 +7,7 @@ import torch
 from support.attention_cases import CASES, case, decode, registry
 
 from warptune.errors import InvalidInput
-from warptune.kernels.attention import portable_space, portable_starts, reference
+from warptune.kernels.attention import hopper_space, portable_space, portable_starts, reference
 from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.attention.portable_grid import split_count
 from warptune.kernels.problems import parse_problem
@@ -124,3 +124,15 @@ def test_decode_starts_with_many_candidates_that_occupy_the_sms(kernel):
         for config in starts:
             assert not portable_space.skips(problem, config, HOPPER)
             assert problem.batch * problem.kv_heads * split_count(problem, config, HOPPER) >= 128
+
+
+def test_prefill_starts_with_orders_that_keep_all_sms_equally_busy(kernel):
+    for fields in kernel.suites()["prefill"][:3]:
+        problem = parse_problem(kernel, fields)
+        for config in hopper_space.starts(problem, HOPPER):
+            if config["order"] == "longest_first":
+                rows, steps = problem.q_len // (64 * config["consumers"]), [0] * HOPPER.sm_count
+                for tile in range(hopper_space.tile_count(problem, config)):
+                    turn, slot = divmod(tile, len(steps))
+                    steps[-1 - slot if turn % 2 else slot] += rows - tile // config["band"] % rows
+                assert max(steps) < 1.02 * sum(steps) / len(steps), (fields, config)

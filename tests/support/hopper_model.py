@@ -56,6 +56,9 @@ def _assembly(code, constraints, operands, dtype, is_pure, pack):
         assert pack * 4 * _LANES == values.numel()
         moved = (factors[0] != 1).reshape(-1, _WARP_ROWS).any(1).repeat_interleave(_WARP_ROWS)
         return torch.where(moved[:, None], values * factors[0], values)
+    elif code.startswith("cvt.rn"):
+        assert code == f"cvt.rn.{'bf16' if dtype == torch.bfloat16 else 'f16'}x2.f32 $0, $2, $1;"
+        return values.to(dtype)
     else:
         assert code == "", f"the model does not know {code!r}"
     return values + 0
