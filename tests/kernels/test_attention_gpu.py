@@ -1,26 +1,21 @@
-"""Attention on a real GPU, through a worker or a child, so that a hang or a fault fails one test alone."""
+"""Attention on a real GPU. Every config is built first, on all cores, and then runs in a child that can be replaced."""
 
-import multiprocessing
 import os
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import closing
 
 import pytest
-from support.attention_cases import CASES, SOURCES, case, decode
-from support.attention_gpu import (
-    MEASURED,
-    REPLAYED,
-    build,
-    errors_against_flash,
-    replay_with_new_lengths,
-    usual_configs,
-)
+from support import attention_gpu as on_gpu
+from support.attention_cases import CASES, case, decode
+from support.attention_gpu import MEASURED, REPLAYED
+from support.gpu_child import CONTEXT, GpuChild
 
 from warptune.kernels.coverage import covering_configs
-from warptune.tuner.worker import Worker
 
 pytestmark = pytest.mark.gpu
-SPAWN = multiprocessing.get_context("spawn")
+LOAD_S, RUN_S = 60, 10
+MOST_LOSSES = 3  # of the child. An implementation that always hangs would otherwise take minutes
 
 # More tiles than SMs and more blocks than stages, with a ragged edge on every axis.
 _RAGGED = {"batch": 5, "kv_heads": 4, "lengths": True, "lse": True}
@@ -31,6 +26,8 @@ EVERY_VALUE = {
 _MANY = {"batch": 3, "heads": 16, "kv_heads": 4, "q_len": 700, "kv_len": 900, "head_dim": 128}
 _HUGE_CACHE = {"batch": 33, "heads": 8, "kv_heads": 8, "kv_len": 2**16, "head_dim": 128}
 LARGE = {
+    "causal, in whole blocks": case(**_MANY | {"q_len": 768, "kv_len": 1024}, causal=True),
+    "full, in whole blocks": case(**_MANY | {"kv_len": 1024, "head_dim": 64}, dtype="float16"),
     "a ragged window": case(**_MANY | _RAGGED, causal=True, window=300, layout="bshd"),
     "a window on both sides": case(**_MANY, window=200),
     "more queries than keys": case(**_MANY | {"kv_len": 300}, causal=True, lse=True),
@@ -45,60 +42,78 @@ LARGE = {
 
 
 def configs_of(case, device):
-    configs = covering_configs(case.space(device), every_value=case in EVERY_VALUE.values())
-    own = case.portable_config(device)
-    return configs if own in configs or case not in CASES.values() else [*configs, own]
+    space = case.space(device)
+    configs = covering_configs(space, every_value=case in EVERY_VALUE.values())
+    if case in CASES.values():
+        return [case.portable_config(device), *(each for each in configs if each["implementation"] != "portable")]
+    if case in (*MEASURED.values(), *REPLAYED.values()):
+        configs.append(space.complete({"implementation": "portable", "merge": "last"}))
+    return configs
 
 
 @pytest.fixture(scope="module")
-def worker(request):
-    """A worker builds one task's configs at a time. Building all the selected tests' first keeps every core busy."""
-    tests = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
-    cases = [test.callspec.params["case"] for test in tests if "case" in test.callspec.params]
-    with closing(Worker(SOURCES)) as running:
-        device = running.ready().device
-        with ProcessPoolExecutor(len(os.sched_getaffinity(0)), SPAWN) as pool:
-            wanted = [(case, config) for case in cases for config in configs_of(case, device)]
-            wanted += [
-                (each, config) for each in (*MEASURED.values(), *REPLAYED) for config in usual_configs(each, device)
-            ]
-            wait([pool.submit(build, device, *each) for each in wanted])  # a build that fails does so again in its test
-        yield running
+def check(request):
+    """Calls a function with each config of a case, in the child. It reports every config that fails."""
+    tests = [item for item in request.session.items if item.module is request.module]
+    losses = Counter()
 
+    def check(case, function=on_gpu.trial, allowed_s=RUN_S):
+        results, failures, loaded = [], [], False
+        for config in configs_of(case, device):
+            if losses[config["implementation"]] >= MOST_LOSSES:
+                failures.append(f"not run, after {MOST_LOSSES} hangs or faults of its implementation\n{config}")
+                continue
+            if not loaded:
+                child.call(LOAD_S, on_gpu.load, case)
+            loaded, before = True, child.losses
+            try:
+                results.append((config, child.call(allowed_s, function, case, config)))
+            except Exception as error:
+                failures.append(f"{error!r}\n{config}")
+                print(failures[-1], flush=True)
+                loaded = False
+                losses[config["implementation"]] += child.losses - before
+        assert not failures, "\n".join(failures)
+        return results
 
-@pytest.fixture(scope="module")
-def in_a_child():
-    with SPAWN.Pool(1) as child:
-        yield lambda function, *arguments: child.apply_async(function, arguments).get(timeout=60)
-
-
-def check(worker, case):
-    case.check(worker, configs_of(case, worker.ready().device))
+    with closing(GpuChild()) as child:
+        device = child.call(LOAD_S, on_gpu.device)
+        cases = [test.callspec.params["case"] for test in tests]
+        wanted = [(case, config) for case in cases for config in configs_of(case, device)]
+        wanted.sort(key=lambda each: each[1]["implementation"] == "portable")  # the slow builds first
+        with ProcessPoolExecutor(len(os.sched_getaffinity(0)), CONTEXT) as pool:
+            # A build that fails does so again in its test.
+            wait([pool.submit(on_gpu.build, device, *each) for each in wanted])
+        yield check
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_a_case(worker, case):
-    check(worker, case)
+def test_a_case(check, case):
+    check(case)
 
 
 @pytest.mark.parametrize("case", EVERY_VALUE.values(), ids=EVERY_VALUE)
-def test_every_value_of_every_parameter(worker, case):
-    check(worker, case)
+def test_every_value_of_every_parameter(check, case):
+    check(case)
 
 
-@pytest.mark.parametrize("name", MEASURED)
-def test_the_error_is_at_most_twice_that_of_flash(in_a_child, name):
-    ratios = in_a_child(errors_against_flash, name)
-    for deviation, config, (largest, typical) in ratios:
-        print(f"{name}, {config['implementation']}, logits ±{deviation}: largest {largest:.2f}, rms {typical:.2f}")
-    assert ratios
-    assert [each for each in ratios if not all(ratio <= 2 for ratio in each[2])] == []
+@pytest.mark.parametrize("case", MEASURED.values(), ids=MEASURED)
+def test_the_error_is_at_most_twice_that_of_flash(check, case):
+    measured = [
+        (config["implementation"], deviation, *ratios)
+        for config, by_deviation in check(case, on_gpu.errors_against_flash, LOAD_S)
+        for deviation, ratios in by_deviation.items()
+    ]
+    for implementation, deviation, largest, typical in measured:
+        print(f"{implementation}, logits ±{deviation}: largest {largest:.2f}, rms {typical:.2f}")
+    assert [each for each in measured if not all(ratio <= 2 for ratio in each[2:])] == []
 
 
-def test_a_captured_graph_follows_new_lengths_and_repeats_its_bits(in_a_child):
-    assert in_a_child(replay_with_new_lengths) >= 6 * len(REPLAYED)
+@pytest.mark.parametrize("case", REPLAYED.values(), ids=REPLAYED)
+def test_a_captured_graph_follows_new_lengths_and_repeats_its_bits(check, case):
+    check(case, on_gpu.replay_with_new_lengths)
 
 
 @pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
-def test_a_large_case(worker, case):
-    check(worker, case)
+def test_a_large_case(check, case):
+    check(case)

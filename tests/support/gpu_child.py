@@ -1,0 +1,42 @@
+"""A process that holds the GPU from test to test. Only a hang or a fault pays for a new CUDA context."""
+
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+
+from warptune.tuner.children import Failure
+
+# Children fork from a process that has imported torch and Triton, but has not touched the GPU as pytest's may have.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["warptune.tuner.building", "warptune.tuner.runner"])
+
+
+class GpuChild:
+    def __init__(self):
+        self._pool = self._pid = None
+        self.losses = 0
+
+    def call(self, allowed_s, function, *arguments):
+        if self._pool is None:
+            self._pool = ProcessPoolExecutor(1, CONTEXT)
+            self._pid = self._pool.submit(os.getpid).result()
+        try:
+            return self._pool.submit(function, *arguments).result(allowed_s)
+        except Exception as error:
+            if not _leaves_the_gpu_usable(error):
+                self.losses += 1
+                self.close()
+            raise
+
+    def close(self):
+        if self._pool is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+            self._pool.shutdown()
+            self._pool = None
+
+
+def _leaves_the_gpu_usable(error):
+    return error.status != "crashed" if isinstance(error, Failure) else isinstance(error, AssertionError)
