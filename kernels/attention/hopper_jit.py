@@ -92,8 +92,15 @@ def _start_scores(queries, k, position, PLAN: gl.constexpr):
 
 
 @gluon.jit
+def _finish_scores(coming, k, position, LATER_PRODUCTS: gl.constexpr):
+    scores = hopper.warpgroup_mma_wait(LATER_PRODUCTS, deps=[coming])
+    ring.release(k.stages, position)
+    return scores
+
+
+@gluon.jit
 def _seen(scores, step, tile, top, window, DIAGONAL: gl.constexpr, PLAN: gl.constexpr):
-    """Each side of the mask costs a third of a softmax, so it is applied only where it cuts the block."""
+    """Each side of the mask takes two instructions a score, so it is applied only where it cuts the block."""
     key = schedule.first_key(tile, step, PLAN.schedule)
     clear = schedule.clear_keys(tile, top, ROWS, window, PLAN.schedule)
     rows, columns = gluon_axes(scores)
@@ -118,7 +125,6 @@ def _as_operand(weights, v, total, PLAN: gl.constexpr):
 def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.constexpr):
     """From the first block's scores to the last block's weights. `position` is that of K's and V's rings."""
     LONG_DIAGONAL: gl.constexpr = PLAN.schedule.block_m > PLAN.schedule.block_n
-    ring.release(k.stages, position)
     lowest = gl.full([ROWS], LOWEST_PEAK, gl.float32, gl.SliceLayout(1, scores.type.layout))
     weights, peak, _ = weighed(_seen(scores, 0, tile, top, window, True, PLAN), lowest, scale, False)
     total = _zeros(v.buffers.shape[4])
@@ -129,8 +135,7 @@ def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.
         values = matrix(v.buffers, ring.wait(v.stages, later - 1))
         coming = _start_scores(queries, k, later, PLAN)
         growing = hopper.warpgroup_mma(operand, values, total, is_async=True)
-        new_scores = hopper.warpgroup_mma_wait(1, deps=[coming])
-        ring.release(k.stages, later)
+        new_scores = _finish_scores(coming, k, later, 1)
         new_scores = _seen(new_scores, later - position, tile, top, window, LONG_DIAGONAL, PLAN)
         new_weights, peak, fade = weighed(new_scores, peak, scale, PLAN.lazy)
         sums = times_rows(sums, fade) + lane_sums(new_weights)
@@ -162,7 +167,7 @@ def _write(total, sums, peak, tile, top, out, staging, lse, sizes, WHO: gl.const
 def _first_scores(q, k, turn, position, WHO: gl.constexpr, PLAN: gl.constexpr):
     ring.wait(q.stages, turn)
     ring.wait(k.stages, position)
-    return hopper.warpgroup_mma_wait(0, deps=[_start_scores(_queries(q, turn, WHO, False, PLAN), k, position, PLAN)])
+    return _finish_scores(_start_scores(_queries(q, turn, WHO, False, PLAN), k, position, PLAN), k, position, 0)
 
 
 @gluon.jit
@@ -197,6 +202,8 @@ def _consume(
         _write(total, row_sums, peak, tile, top, out, staging, lse, sizes, WHO, PADDED)
         if PLAN.chained:
             scores = hopper.warpgroup_mma_wait(0, deps=[coming])
+            if turn + 1 < turns:
+                ring.release(k.stages, position)
     hopper.tma.store_wait(0)
 
 

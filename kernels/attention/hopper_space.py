@@ -95,7 +95,7 @@ def starts(problem: AttentionProblem, device: Device) -> list[Config]:
     """Builds are slow, so a short search tries little else. Each of the first few undoes or adds one idea."""
     paired = problem.causal and not problem.window
     usual = {"consumers": 2, "overlap": True, "lazy_rescale": True, "hold_q": False, "chain_tiles": True}
-    usual |= {"order": "paired" if paired else "longest_first", "band": 1}
+    order = {"order": "paired" if paired else "longest_first", "band": 1}
     plain = {"lazy_rescale": False, "chain_tiles": False}
     changes: list[dict[str, Any]] = [{}, plain | {"overlap": False}, {"hold_q": True}]
     if problem.v_head_dim <= 64:  # the softmax then takes longer than the products, and a third consumer fills the gaps
@@ -104,7 +104,7 @@ def starts(problem: AttentionProblem, device: Device) -> list[Config]:
         changes.append({"order": "longest_first", "band": band})
     changes += [{"chain_tiles": False}, {"overlap": False}, {"lazy_rescale": False}, plain]
     changes += [{"consumers": 3}, {"consumers": 1}]
-    found = (_filled(problem, device, usual | change) for change in changes)
+    found = (_filled(problem, device, usual | order | change) for change in changes)
     return list({config_key(config): config for config in found if config}.values())
 
 
