@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 from warptune._arguments import flat_object, unique_names
@@ -21,6 +21,8 @@ _ROWS_ABOVE_HEADER = 100
 _COMMENTARY = re.compile(r"(name|label|layer|note|comment|remark|description)s?", re.IGNORECASE)
 # A spreadsheet's #N/A or #DIV/0! is a bad value, and no comment.
 _COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$|#*$)|#$")
+# Under the header of a Markdown or a printed table.
+_RULE = re.compile(r"(?=.*---)[-:+]+")
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*")  # noqa: RUF001
 
 
@@ -90,30 +92,36 @@ def _from_json(text: str) -> Iterator[tuple[int, tuple[str | None, Problem] | Un
             yield line, ValueError(f"{error}. Write one object for each problem")
 
 
+def _header(path: Path, text: str, kernel: KernelInfo) -> tuple[int, str, list[str]]:
+    """The line, delimiter and names of the first row that names the most fields, with whichever delimiter."""
+    fields = kernel.problem_schema.get("properties", {})
+    # Spaces are the last resort, as they would find fields among the words of a title.
+    for delimiters in (",;\t|", " "):
+        rows = [
+            (line, delimiter, _field_names(cells, fields))
+            for delimiter in delimiters
+            for line, cells in itertools.islice(_rows(path, text, delimiter), _ROWS_ABOVE_HEADER)
+        ]
+        if named := [row for row in rows if fields.keys() & row[2]]:
+            return max(named, key=lambda row: (len(fields.keys() & row[2]), -row[0]))
+    if not rows:
+        raise InvalidInput(f"{path} holds no problems")
+    raise InvalidInput(f"{path} has no header row that names fields of {kernel.name}: {', '.join(fields)}")
+
+
 def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, Problem]]:
     schemas = kernel.problem_schema.get("properties", {})
-    names_of = partial(_field_names, fields=schemas)
-    # The header is the first row that names the most fields, with whichever delimiter.
-    candidates = [
-        (len(schemas.keys() & names_of(cells)), -line, delimiter, names_of(cells))
-        for delimiter in ",;\t|"
-        for line, cells in itertools.islice(_rows(path, text, delimiter), _ROWS_ABOVE_HEADER)
-    ]
-    if not candidates:
-        return
-    known, negated_line, delimiter, header = max(candidates, key=lambda candidate: candidate[:2])
-    if not known:
-        raise InvalidInput(f"{path} has no header row that names fields of {kernel.name}: {', '.join(schemas)}")
+    header_line, delimiter, header = _header(path, text, kernel)
     ignored = {name for name in header if _is_commentary(name, schemas)}
     for name in (name for name in header if name and name not in ignored):
         if name not in schemas:
-            raise InvalidInput(f"{place(path, -negated_line)}: {unknown_name('column', name, schemas)}")
+            raise InvalidInput(f"{place(path, header_line)}: {unknown_name('column', name, schemas)}")
         if header.count(name) > 1:
-            raise InvalidInput(f"{place(path, -negated_line)}: the column {name!r} is there twice")
+            raise InvalidInput(f"{place(path, header_line)}: the column {name!r} is there twice")
 
     integers = {name for name, schema in schemas.items() if schema.get("type") == "integer"}
-    for line, cells in _rows(path, text, delimiter):
-        if line > -negated_line and names_of(cells) != header:
+    for line, cells in _rows(path, text, delimiter, checked=True):
+        if line > header_line and _field_names(cells, schemas) != header:
             try:
                 problem = _problem(header, cells, integers, delimiter)
             except ValueError as error:
@@ -121,13 +129,17 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
             yield line, {name: value for name, value in problem.items() if name not in ignored}
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are neither empty nor comments."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _rows(path: Path, text: str, delimiter: str, checked: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are neither empty nor comments. `checked` is for when the delimiter is known to be right."""
+    # Only an open quote reads on into the two empty lines.
+    reader = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=delimiter, skipinitialspace=True)
+    first_line, last_line = 1, text.count("\n") + 2
     try:
         for row in reader:
-            cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
-            if any(cells) and not _COMMENT.match(cells[0]):
+            if checked and row and reader.line_num == last_line:
+                raise InvalidInput(f'{place(path, first_line)}: a " is never closed, and would hide the later rows')
+            cells, first_line = [cell.strip().strip("\ufeff\u200b") for cell in row], reader.line_num + 1
+            if any(cells) and not _COMMENT.match(cells[0]) and not _RULE.fullmatch("".join(cells)):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InvalidInput(f"{place(path, reader.line_num)}: {error}") from None
@@ -136,16 +148,18 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
 def _problem(header: list[str], cells: list[str], integers: set[str], delimiter: str) -> Problem:
     """An empty cell leaves its field at the default."""
     problem: Problem = {}
-    for name, cell in itertools.zip_longest(header, cells):
-        if cell and not name:
-            raise ValueError(f"{cell[:80]!r} stands in a column with no name")
-        if cell:
+    for column, (name, cell) in enumerate(itertools.zip_longest(header, cells)):
+        if cell and name:
             problem[name] = _ungrouped(name, cell, delimiter) if name in integers else cell
+        elif cell and column > 0:  # pandas and R number the rows in a first column with no name.
+            raise ValueError(f"{cell[:80]!r} stands in a column with no name")
     return problem
 
 
 def _ungrouped(name: str, cell: str, delimiter: str) -> str:
     """`4,096` and `4.096` can only be 4096 in a column of integers. `4.000` could also be 4."""
+    if delimiter == "," and re.fullmatch(r"0\d\d", cell):
+        raise ValueError(f"{name} is {cell}, like the end of a number that its comma has cut; write 4,096 as 4096")
     if not (grouped := _GROUPED_DIGITS.fullmatch(cell)):
         return cell
     mark = grouped[1]

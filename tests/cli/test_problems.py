@@ -77,7 +77,11 @@ RECORDS = [{"m": 4096, "head_dim": 64, "dtype": "bf16"}, {"m": 1, "head_dim": 12
         "\r\n\r\n".join(map(json.dumps, RECORDS)),
         '{"Layer": "q", "M": 4096, "Head Dim": 64, "dtype": "bf16"}\n// decode\n{"m": 1, "head-dim": 128},',
         "\n".join(json.dumps({"kernel": "toy", "problem": record, "time_us": 1}) for record in RECORDS),
-        gzip.compress(CLEAN.encode(), mtime=0),
+        ",m,head_dim,dtype\n0,4096,64,bf16\n1,1,128,\n",
+        "| m | head_dim | dtype |\n| --: | :-: | --- |\n| 4,096 | 64 | bf16 |\n| 1 | 128 | |\n",
+        "Shapes\n   m  head_dim  dtype\n----  --------  -----\n4096        64   bf16\n   1       128\n",
+        'm;head_dim;dtype;note\n4096;64;bf16;"two\nlines, "\n1;128;;"last"',
+        pytest.param(gzip.compress(CLEAN.encode()), id="gzip"),
     ],
 )
 def test_files_as_people_save_them_give_the_same_problems(read, content):
@@ -91,7 +95,9 @@ def test_files_as_people_save_them_give_the_same_problems(read, content):
         ("1,2\n3,4\n", "no header row"),
         ("m,dtyp\n1,a\n", "line 1: unknown column 'dtyp'. Did you mean 'dtype'?"),
         ("m,M\n1,2\n", "line 1: the column 'm' is there twice"),
-        ("m,head_dim\n\n4,096,64\n", "line 3: '64' stands in a column with no name"),
+        ("m,head_dim\n\n8,192,64\n", "line 3: '64' stands in a column with no name"),
+        ("m,head_dim,note\n4,096,64\n", "line 2: head_dim is 096, like the end of a number"),
+        ('m,note\n1,a\n2,"wide\n3,b\n', 'line 3: a " is never closed'),
         ("m;head_dim\n2,000;64\n", "line 2: m is 2,000, which could be 2 or 2000"),
         ('{"m": 1}\n{"m": \n', "line 2: not valid JSON"),
         ('[\n{"m": 1},\n{"m": [1, 2]}\n]', "line 3: 'm' must be one"),
