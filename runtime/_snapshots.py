@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton
 
+from warptune.errors import InvalidInput
 from warptune.kernels.launching import device_of, standing_in_for
 from warptune.kernels.tensors import as_tuple, without_data
 from warptune.records import Answer, Scalar, device_key
@@ -36,7 +37,7 @@ def warmup(problems: Mapping[str, Iterable[Mapping[str, Scalar]]] | None = None)
     device = device_of(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu"))
     pinned = [each for each in configs().snapshot or () if device_key(each.device) == device_key(device.name)]
     wanted: list[tuple[str, Mapping[str, Scalar]]] = [(answer.kernel, answer.problem) for answer in pinned]
-    wanted += [(name, fields) for name, listed in (problems or {}).items() for fields in listed]
+    wanted += _listed(problems or {})
     answers = []
     for name, fields in wanted:
         question, answer = configs().answer(kernel := registry().get(name), fields, device)
@@ -47,6 +48,14 @@ def warmup(problems: Mapping[str, Iterable[Mapping[str, Scalar]]] | None = None)
                 kernel.launch(question.problem, answer.config, out, *prepared)
         answers.append(answer.model_copy(deep=True))
     return answers
+
+
+def _listed(problems: Mapping[str, Iterable[Mapping[str, Scalar]]]) -> list[tuple[str, Mapping[str, Scalar]]]:
+    if isinstance(problems, Mapping):
+        pairs = [(name, fields) for name, listed in problems.items() for fields in listed]
+        if all(isinstance(fields, Mapping) for _, fields in pairs):
+            return pairs
+    raise InvalidInput('problems must have a list for each kernel, as in {"matmul": [{"m": 1, …}]}', "problems")
 
 
 def _build(run: Any, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:

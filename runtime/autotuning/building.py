@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import triton
@@ -55,5 +56,7 @@ def fits(call: Call, config: Any) -> bool:
 
 
 def _load(binary: Any) -> None:
-    if binary is not None:
-        binary.run  # noqa: B018  Reading it loads the binary, and checks its needs against the GPU.
+    """The first reading of `run` loads the binary, and raises if it is too large for the GPU."""
+    # Triton then leaves a function in the launcher's place, which raises the same when it is called.
+    if binary is not None and isinstance(launcher := binary.run, partial):
+        launcher()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from triton.runtime.autotuner import Autotuner
 
 from warptune.errors import InvalidInput, unknown_name
@@ -59,7 +60,8 @@ def autotune(
 
 def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Launches with the best config. `tuner` is any `Autotuner`: `warptune run` gives this method to them all."""
-    if torch.compiler.is_dynamo_compiling():  # After a graph break it traces whatever runs.
+    # After a graph break `torch.compile` traces whatever runs. Where it gives up on this function, it tries the next.
+    if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback():
         return torch.compiler.disable(run)(tuner, *args, **kwargs)  # type: ignore[no-untyped-call]
     if len(tuner.configs) > 1:
         # The key is Triton's own, because subclasses read and fill `cache`.

@@ -73,7 +73,7 @@ def _arrange(
 ) -> Call | None:
     q, k, v, q_lengths, kv_lengths, pages = tensors
     kv_len = k.shape[2] * (1 if pages is None else pages.shape[1])
-    if q.shape[:3].numel() == 0 or kv_len == 0:
+    if outputs[-1].numel() == 0 or kv_len == 0:
         for output, value in zip(outputs, (0.0, -math.inf), strict=False):
             output.fill_(value)
         return None

@@ -43,7 +43,7 @@ def _outputs(tensors: Sequence[Any], epilogue: str, out_dtype: torch.dtype | Non
     if a.dtype not in _DTYPES or b.dtype != a.dtype:
         raise InvalidInput(f"a and b must both be bfloat16, float16 or float32, not {a.dtype} and {b.dtype}")
     if (dtype := out_dtype or a.dtype) not in _DTYPES:
-        raise InvalidInput(f"out_dtype must be bfloat16, float16 or float32, not {dtype}", "out_dtype")
+        raise InvalidInput(f"out_dtype must be torch's bfloat16, float16 or float32, not {dtype!r}", "out_dtype")
     parts = _smallest(epilogue).parts
     if b.shape[1] % parts:
         raise InvalidInput(f"b needs an even number of columns for {epilogue}: the gate's, then its partner's", "b")

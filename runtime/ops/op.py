@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 from triton import knobs
 from triton.runtime import driver
 
@@ -78,6 +79,8 @@ class Op:
         self, tensors: Tensors, options: tuple[object, ...], config: Mapping[str, Scalar] | None
     ) -> list[torch.Tensor]:
         options = (*options, None if config is None else _as_text(config))
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):  # PyTorch would take it for zero.
+            raise NotImplementedError(f"warptune's {self._name} has no forward-mode gradient")
         if torch.compiler.is_compiling() or _needs_dispatcher(tensors):
             outputs: list[torch.Tensor] = self._registered(*tensors, *options)
             return outputs
@@ -149,6 +152,10 @@ def _needs_dispatcher(tensors: Tensors) -> bool:
         or state._are_functorch_transforms_active()
         or state._is_tracing()
     )
+
+
+def _has_tangent(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _common_device(tensors: list[torch.Tensor]) -> torch.device:

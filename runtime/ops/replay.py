@@ -38,6 +38,7 @@ class Replay:
             (compiled.run, grid, (compiled.function, compiled.packed_metadata, None, None, None), arguments, binders)
             for compiled, grid, arguments, binders in launches
         ]
+        self._binaries = [launch.compiled for launch in launches]  # A newer Triton unloads one that nobody holds.
         self._current_gpu, self._current_stream = driver.active.get_current_device, driver.active.get_current_stream
         self._gpu = self._current_gpu()
 

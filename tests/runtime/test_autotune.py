@@ -55,7 +55,7 @@ BUILD = """
 import os, threading, torch, triton
 from support.autotuned import PRODUCTS, autotune, product
 from warptune.kernels.targets import TARGETS
-from warptune.runtime.autotuning.building import build_all
+from warptune.runtime.autotuning.building import build_all, fits
 from warptune.runtime.autotuning.call import Call
 from warptune.tuner.building import _StandInDriver
 
@@ -76,10 +76,15 @@ try:
     call.build(PRODUCTS[3])
 except triton.compiler.errors.CompileTimeAssertionFailure:
     print("refused again")
+
+# Triton remembers that a binary is too large, and then raises only when it is launched.
+triton.runtime.driver.active.launcher_cls = lambda source, metadata: print
+triton.compiler.compiler.max_shared_mem = lambda device: -1
+assert [fits(call, small[0]) for _ in range(2)] == [False, False]
 """
 
 
 @pytest.mark.compiles
-def test_candidates_build_at_the_same_time_and_a_failure_stops_no_other(tmp_path):
+def test_candidates_build_at_the_same_time_and_a_failure_stops_no_other_nor_is_forgotten(tmp_path):
     program = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\n{BUILD}"
     assert python(tmp_path)("-c", program).stdout == "refused again\n"

@@ -19,7 +19,7 @@ from warptune.db.shipped import RecordedJob, write_job
 from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.problems import parse_problem, problem_fields
 from warptune.kernels.space import Space
-from warptune.runtime import _configs, _sources, attention, load_snapshot, matmul, save_snapshot, scaled_matmul
+from warptune.runtime import _configs, _sources, attention, load_snapshot, matmul, save_snapshot, scaled_matmul, warmup
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed
 
@@ -237,6 +237,10 @@ FP8 = A.to(torch.float8_e4m3fn)
         (lambda: matmul(A, A, bias=A), r"bias must have the shape \[4\]"),
         (lambda: matmul(A, A, epilogue="gleu"), "Did you mean 'gelu'"),
         (lambda: matmul(A, A[:, :3], epilogue="swiglu"), "even number of columns"),
+        (lambda: matmul(A, A, out_dtype="float32"), "torch's bfloat16, float16 or float32, not 'float32'"),
+        (lambda: warmup([SIZES]), "a list for each kernel"),
+        (lambda: warmup({"matmul": SIZES}), "a list for each kernel"),
+        (lambda: save_snapshot("."), "cannot write the snapshot"),
         (lambda: scaled_matmul(FP8, FP8), "scale_a must be torch.float32, not None"),
         (lambda: scaled_matmul(FP8, FP8, A, A), r"has the shape \[4, 1\], not \[4, 4\]"),
         (lambda: attention(HEADS, HEADS, HEADS, scale=0.0), "scale must be positive"),

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from warptune.kernels import quantise
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul, warmup
 from warptune.runtime._bounded import Bounded
-from warptune.runtime.ops.op import forget_signatures
+from warptune.runtime.ops.op import _signatures, forget_signatures
 
 pytestmark = pytest.mark.compiles
 SPLIT = {"implementation": "hopper", "split_k": 2}
@@ -197,6 +197,12 @@ def test_a_recording_keeps_no_memory_alive(gpu):
     del given
     gpu.watch(gc.collect)
     assert [storage() for storage in storages] == [None] * 5
+
+
+def test_a_recording_keeps_its_binaries_loaded(gpu):
+    warm(matmul, (new(1, 512), new(256, 512).T))
+    [known] = _signatures.values()
+    assert gpu.started[-1].binary in gc.get_referents(*vars(known.replay).values())
 
 
 def test_warmup_builds_what_the_first_call_runs(gpu, monkeypatch):

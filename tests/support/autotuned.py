@@ -283,7 +283,7 @@ def a_fingerprint_follows_code_and_not_comments():
     assert fingerprint("return x") == fingerprint("# Why.\n    return x") != fingerprint("return -x")
 
 
-def gpu_after_a_graph_break_tuning_is_not_traced():
+def after_a_graph_break_tuning_is_not_traced():
     graphs, kernel = [], tuned(pre_hook=lambda args, reset_only=False: None)  # torch.compile refuses hooks
 
     @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
@@ -292,9 +292,11 @@ def gpu_after_a_graph_break_tuning_is_not_traced():
         kernel[(4,)](x, out, N, 19)
         return out
 
-    assert compiled(torch.ones(N, device=PLACE)).eq(3).all()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.utils._triton.has_triton", lambda: True)  # So it sees an autotuner, as with a GPU.
+        assert compiled(torch.ones(N, device=PLACE)).eq(3).all()
     assert stored(19)
-    assert not [graph for graph in graphs if "clone" in graph.code or "equal" in graph.code]
+    assert not graphs[1:]
 
 
 def a_service_that_is_down_costs_one_warning():

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -105,6 +106,7 @@ def empty_tensors_give_what_pytorch_gives(device):
         close(found, sdpa(q, k, k))
         assert lse.shape == q.shape[:3]
         assert (lse == -math.inf).all()
+    assert attention(q, q, q[..., :0]).shape == (1, 2, 4, 0)
 
 
 def scaled_matmul_takes_quantised_operands_and_tensors(device):
@@ -164,6 +166,14 @@ def the_other_ops_refuse_a_gradient(device):
     for name, output in outputs.items():
         with pytest.raises(NotImplementedError, match=f"warptune's {name} has no gradient"):
             output.sum().backward()
+
+
+def a_forward_mode_gradient_is_refused(device):
+    a, b = random(device, 16, 32), random(device, 32, 16)
+    with forward_ad.dual_level():
+        close(matmul(a, b), a.double() @ b.double())
+        with pytest.raises(NotImplementedError, match="no forward-mode gradient"):
+            matmul(forward_ad.make_dual(a, a), b)
 
 
 def a_mode_sees_the_op(device):
@@ -237,6 +247,7 @@ CASES = [
     attention_takes_views_of_one_projection,
     attention_reads_a_paged_cache,
     the_other_ops_refuse_a_gradient,
+    a_forward_mode_gradient_is_refused,
     a_mode_sees_the_op,
     every_op_compiles_into_one_graph,
     the_gradient_compiles,
