@@ -38,6 +38,8 @@ def quantise(
     The activations of a grouped product need its `offsets`. No values are read on the host.
     """
     spec = _format(format)
+    if not isinstance(values, torch.Tensor):
+        raise InvalidInput(f"the values must be a tensor, not {type(values).__name__}", "values")
     if not values.is_floating_point() or values.itemsize < 2:
         raise InvalidInput(f"the values must be floats of 16 bits or more, not {values.dtype}", "values")
     layout = _layout(spec, values, 1, weights, offsets, swizzled)
@@ -57,6 +59,8 @@ def quantise(
 
 def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """The values that the kernels multiply, in the shape that `quantise` was given."""
+    if not isinstance(operand, Quantised):
+        raise InvalidInput(f"dequantise takes a Quantised, which has the scales too, not {type(operand).__name__}")
     spec, data, scale, tensor_scale = _format(operand.format), operand.data, operand.scale, operand.tensor_scale
     _check_dtype(spec, "data", data, spec.data)
     _check_dtype(spec, "scale", scale, spec.scale)
@@ -92,7 +96,8 @@ def _layout(
         experts = len(matrix) if matrix.dim() == 3 else 0
         return Layout(spec, matrix.shape[-1], matrix.shape[-2] * packing, True, experts, swizzled)
     if offsets is not None:
-        if offsets.dim() != 1 or offsets.dtype != torch.int32 or len(offsets) == 0:
+        is_vector = isinstance(offsets, torch.Tensor) and offsets.dim() == 1
+        if not is_vector or offsets.dtype != torch.int32 or len(offsets) == 0:
             raise InvalidInput("offsets must be an int32 vector of where each expert's rows end", "offsets")
         if offsets.device != matrix.device:
             raise InvalidInput(f"offsets are on {offsets.device}, and the values on {matrix.device}", "offsets")

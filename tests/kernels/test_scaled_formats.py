@@ -210,6 +210,9 @@ def test_what_a_format_cannot_express_is_refused(fields, reason):
     ("call", "reason"),
     [
         (lambda: quantise(ONES, "mxpf4"), "Did you mean 'mxfp4'"),
+        (lambda: quantise([[1.0]], "mxfp4"), "must be a tensor, not list"),
+        (lambda: quantise(ONES, "mxfp8", offsets=[4]), "int32 vector"),
+        (lambda: dequantise(ONES), "takes a Quantised"),
         (lambda: quantise(ONES.int(), "mxfp4"), "must be floats"),
         (lambda: quantise(ONES[:, :33], "nvfp4"), "k must be even"),
         (lambda: quantise(ONES[None], "fp8_row"), "weights=True"),
