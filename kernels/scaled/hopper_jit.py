@@ -138,7 +138,7 @@ def hopper_scaled_matmul(
     shared = ring.make_ring(PLAN.stages, 1 + 32 * BLOCKS, CONSUMERS), notes.make_notes(PLAN.stages), buffers, staging
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     sizes = m, n, k, group
-    factors = () if scales is None else Scales(*scales, a_outer, b_outer, b_expert)
+    factors = () if scales is None else Scales(scales[0], scales[1], scales[2], scales[3], a_outer, b_outer, b_expert)
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
