@@ -28,6 +28,9 @@ sys.path.append(str(EXAMPLES))
 from decoder_layer import DecoderLayer  # noqa: E402
 
 BACK_ENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+LEAST_MEAN, LEAST_RATIO = 1.05, 1.0
+# How many times `--seconds` each kernel's problems get. Attention's builds are the slower.
+SHARES = {"matmul": 1, "attention": 3}
 Step = Callable[[], torch.Tensor]
 
 
@@ -101,13 +104,22 @@ def report_matches() -> None:
         print(f"  {answer['match']}: {answer['kernel']} {answer['problem']}")
 
 
+def tune(options: argparse.Namespace) -> None:
+    """A problem with no result is no reason to measure nothing: it runs its default, and is named at the end."""
+    given = [f"--{name}={getattr(options, name)}" for name in ("model", "tokens", "context")]
+    for kernel, share in SHARES.items():
+        command = [sys.executable, "-m", "warptune.cli", "tune", kernel, *given, f"--seconds={options.seconds * share}"]
+        if (status := subprocess.run(command).returncode) not in (0, 1):
+            sys.exit(status)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--db", required=True)
     parser.add_argument("--model", type=Path, default=EXAMPLES / "llama-3-8b.json")
     parser.add_argument("--tokens", default="1,16,2048")
     parser.add_argument("--context", type=int, default=2048)
-    parser.add_argument("--seconds", type=float, default=6, help="of tuning, for each problem")
+    parser.add_argument("--seconds", type=float, default=3, help="of tuning for each matmul; attention gets more")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--compile", action="store_true", help="put both layers through torch.compile first")
     options = parser.parse_args()
@@ -115,8 +127,7 @@ def main() -> None:
     os.environ.pop("WARPTUNE_SERVER", None)
     os.environ["WARPTUNE_DB"] = options.db
     if options.seconds:
-        given = [f"--{name}={getattr(options, name)}" for name in ("model", "tokens", "context", "seconds")]
-        subprocess.run([sys.executable, "-m", "warptune.cli", "tune", *given], check=True)
+        tune(options)
 
     device, config = "cuda" if torch.cuda.is_available() else "cpu", json.loads(options.model.read_text())
     ours, theirs = DecoderLayer(config, device, options.context), TorchLayer(config, device, options.context)
@@ -126,8 +137,11 @@ def main() -> None:
     with torch.no_grad():
         counts = map(int, options.tokens.split(","))
         ratios = [compare(ours, theirs, tokens, options.rounds, options.compile) for tokens in counts]
-    print(f"geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+    mean, worst = statistics.geometric_mean(ratios), min(ratios)
+    print(f"geometric mean {mean:.3f}, worst {worst:.3f}")
     report_matches()
+    if device == "cuda" and (mean < LEAST_MEAN or worst < LEAST_RATIO):
+        sys.exit(f"the mean should be at least {LEAST_MEAN:g}, and the worst {LEAST_RATIO:g}")
 
 
 if __name__ == "__main__":
