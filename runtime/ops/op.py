@@ -155,7 +155,7 @@ def _needs_dispatcher(tensors: Tensors) -> bool:
 
 
 def _has_tangent(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _common_device(tensors: list[torch.Tensor]) -> torch.device:
