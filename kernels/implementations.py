@@ -1,6 +1,6 @@
 """A kernel that has a table of implementations, each with its own launcher and configs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
@@ -14,7 +14,7 @@ class Implementation(NamedTuple):
     launch: Callable[[Any, dict[str, Any], Any], None]
     # Has `space(device)`, which is empty where it cannot run, `rejects` and `skips`.
     configs: ModuleType
-    starts: Callable[[Any, Device], list[Config]]
+    starts: Callable[[Any, Device], Iterable[Config]]
     # The targets on whose hardware it has been verified. For any other it has only been compiled.
     ran_on: tuple[str, ...] = ()
 
@@ -37,13 +37,15 @@ class ImplementedKernel(Kernel):
         return bool(self.implementation(config).configs.skips(problem, config, device))
 
     def default(self, problem: Any, device: Device) -> Config:
-        return self.starts(problem, device)[0]
+        return next(config for each in self._usable(device) for config in each.starts(problem, device))
 
     def starts(self, problem: Any, device: Device) -> list[Config]:
         """Each implementation's best, then each one's second best, and so on."""
-        usable = [each for each in self.implementations.values() if each.configs.space(device)]
-        ranks = zip_longest(*(each.starts(problem, device) for each in usable))
+        ranks = zip_longest(*(each.starts(problem, device) for each in self._usable(device)))
         return [config for rank in ranks for config in rank if config is not None]
+
+    def _usable(self, device: Device) -> list[Implementation]:
+        return [each for each in self.implementations.values() if each.configs.space(device)]
 
     def code(self, problem: Any, config: Config) -> Sequence[object]:
         return (self.implementation(config).launch,)

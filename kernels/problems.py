@@ -192,7 +192,7 @@ def _explained(kernel: Kernel, error: ValidationError, field: str | None = None)
     faults = error.errors()
     names = [field or (str(fault["loc"][0]) if fault["loc"] else None) for fault in faults]
     if missing := [str(name) for name, fault in zip(names, faults, strict=True) if fault["type"] == "missing"]:
-        return InvalidInput(f"a {kernel.name} problem needs {', '.join(missing)}", missing[0])
+        return InvalidInput(f"a problem of {kernel.name} needs {', '.join(missing)}", missing[0])
     name, message = names[0], faults[0]["msg"].removeprefix("Value error, ")
     if name is None:
         return InvalidInput(message)

@@ -15,7 +15,9 @@ from warptune.kernels.matmul.tensors import tile_count
 from warptune.kernels.parts.repacking import LINE_BYTES
 from warptune.kernels.parts.sizes import covering_block
 from warptune.kernels.targets import target_of
-from warptune.records import Device
+from warptune.records import Device, Scalar
+
+BLOCKS: list[Scalar] = [16, 32, 64, 128, 192, 256]
 
 
 def space(device: Device) -> Choices | None:
@@ -23,8 +25,8 @@ def space(device: Device) -> Choices | None:
         return None
     return {
         "implementation": ["hopper"],
-        "block_m": [16, 32, 64, 128, 192, 256],
-        "block_n": [16, 32, 64, 128, 192, 256],
+        "block_m": BLOCKS,
+        "block_n": BLOCKS,
         "block_k": [32, 64, 128],
         "k_tiles": [1, 2, 4],
         "num_stages": [2, 3, 4, 5, 6, 7, 8, 9, 12],

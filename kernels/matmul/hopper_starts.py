@@ -1,30 +1,40 @@
 """The Hopper matmul's configs that a search tries first. The first of them is the default."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from warptune.kernels.matmul.hopper_budget import programs_per_sm, shared_bytes
-from warptune.kernels.matmul.hopper_space import on_cache_lines, rejects, skips
+from warptune.kernels.matmul.hopper_space import BLOCKS, on_cache_lines, rejects, skips
 from warptune.kernels.matmul.problem import MatmulProblem
-from warptune.kernels.matmul.schedule import usual_group
+from warptune.kernels.matmul.schedule import SPLITS, usual_group
 from warptune.kernels.matmul.tensors import tile_count
 from warptune.kernels.parts.estimate import rough_cycles
 from warptune.kernels.parts.sizes import covering_block
-from warptune.records import Config, Device
+from warptune.records import Config, Device, Scalar
 
 
-def starts(problem: MatmulProblem, device: Device) -> list[Config]:
-    """A sound config for each shape of tile, the most promising first."""
-    shapes = [
-        (block_m, block_n // problem.parts, consumers, swap, take_turns, splits)
+def starts(problem: MatmulProblem, device: Device) -> Iterator[Config]:
+    """A sound config for each shape of tile, the most promising first. Lazy, as an op may wait for the default."""
+    if problem.element_bytes != 2:
+        return
+    outlines = [
+        _outline(problem, device, block_m, block_n // problem.parts, consumers, swap, take_turns, splits)
         for block_m, block_n, consumers, swap, take_turns in _tiles(problem)
-        for splits in (1, 2, 3, 4, 8, 16)
+        if block_n // problem.parts in BLOCKS
+        for splits in SPLITS
     ]
-    configs = [config for shape in shapes if (config := _filled(problem, device, *shape)) is not None]
-    configs.sort(key=lambda config: _rough_cycles(problem, config, device))
-    if problem.m > 32:
-        return configs
-    shallower = (variant for config in configs[:3] for variant in _shallower(problem, config, device))
-    return [*configs[:1], *shallower, *configs[1:]]
+    outlines.sort(key=lambda config: _rough_cycles(problem, config, device))
+    configs = filter(None, (_with_deepest_ring(problem, outline, device) for outline in outlines))
+    if (first := next(configs, None)) is None:
+        return
+    yield first
+    if problem.m <= 32:
+        following = list(islice(configs, 2))
+        for config in (first, *following):
+            yield from _shallower(problem, config, device)
+        yield from following
+    yield from configs
 
 
 def _shallower(problem: MatmulProblem, config: dict[str, Any], device: Device) -> list[Config]:
@@ -62,7 +72,7 @@ def _tiles(problem: MatmulProblem) -> list[tuple[int, int, int, bool, bool]]:
     ]
 
 
-def _filled(
+def _outline(
     problem: MatmulProblem,
     device: Device,
     block_m: int,
@@ -70,9 +80,9 @@ def _filled(
     consumers: int,
     swap: bool,
     turns: bool,
-    splits: int,
-) -> Config | None:
-    """With the deepest ring that fits, or None if this shape is illegal or wasteful."""
+    splits: Scalar,
+) -> dict[str, Any]:
+    """A config without its ring."""
     rows = block_m + block_n * problem.parts
     config: dict[str, Any] = {
         "implementation": "hopper",
@@ -94,14 +104,17 @@ def _filled(
         "group_m": usual_group(problem.m, block_m),
         "persistent": False,
         "split_k": splits,
-        "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
+        "store": "direct" if splits != 1 or problem.tma_store_obstacle() else "tma",
         "store_chunks": 1,
     }
-    if block_n < 16 or block_n not in (16, 32, 64, 128, 192, 256):
-        return None
-    config["persistent"] = tile_count(problem, config) * splits > device.sm_count
+    return config | {"persistent": tile_count(problem, config) * config["split_k"] > device.sm_count}
+
+
+def _with_deepest_ring(problem: MatmulProblem, config: dict[str, Any], device: Device) -> Config | None:
+    """None if this shape is illegal or wasteful."""
     rings = [(stages, chunks) for stages in (8, 6, 5, 4, 3) for chunks in (1, 2, 4, 8)]
-    if config["persistent"] and not turns:  # the matrix units idle during the store, so it goes out in few pieces
+    # The matrix units idle during the store, so it goes out in few pieces.
+    if config["persistent"] and not config["take_turns"]:
         rings.sort(key=lambda ring: (ring[0] < 4, ring[1]))
     for stages, chunks in rings:
         filled = config | {"num_stages": stages, "store_chunks": chunks}

@@ -1,7 +1,7 @@
 """The Hopper configs of the scaled and grouped matmul that a search tries first."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import islice, product, tee
 from typing import Any
 
 from warptune.kernels.matmul.hopper_budget import programs_per_sm
@@ -33,14 +33,17 @@ _LEADING, _VARIED = 5, 3
 _MEMORY_BOUND_ROWS = 128  # of one expert
 
 
-def starts(problem: Product, device: Device) -> list[Config]:
+def starts(problem: Product, device: Device) -> Iterator[Config]:
     """A sound config for each shape of tile, the most promising first. Other rings for the best follow the leaders."""
-    configs = [c for tile, splits in product(_TILES, (1, 2, 4, 8)) if (c := _filled(problem, device, *tile, splits))]
+    outlines = [_outline(problem, device, *tile, splits) for tile, splits in product(_TILES, (1, 2, 4, 8))]
     # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
     covering = covering_block(_usual_height(problem))
-    configs.sort(key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
-    variants = [variant for config in configs[:_VARIED] for variant in _variants(problem, config, device) if variant]
-    return [*configs[:_LEADING], *variants, *configs[_LEADING:]]
+    outlines.sort(key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
+    configs, again = tee(filter(None, (next(_rings(problem, outline, device), None) for outline in outlines)))
+    yield from islice(configs, _LEADING)
+    for config in islice(again, _VARIED):
+        yield from filter(None, _variants(problem, config, device))
+    yield from configs
 
 
 def _usual_height(problem: Product) -> int:
@@ -48,10 +51,10 @@ def _usual_height(problem: Product) -> int:
     return min(problem.m, ceil_div(2 * problem.m, problem.groups))
 
 
-def _filled(
+def _outline(
     problem: Product, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
-) -> dict[str, Any] | None:
-    """With the deepest ring that fits, or None if this shape is illegal or wasteful."""
+) -> dict[str, Any]:
+    """A config without its ring."""
     rows = block_m + block_n
     config: dict[str, Any] = {
         "implementation": "hopper",
@@ -68,7 +71,7 @@ def _filled(
     if steps_of(problem, config) >= 8:
         config["k_tiles"] = _fewest_k_tiles(problem, config) if rows > 160 else 2 if rows > 96 else 4
     config["persistent"] = most_tiles(problem, config) * splits > device.sm_count
-    return next(_rings(problem, config, device), None)
+    return config
 
 
 def _fewest_k_tiles(problem: Product, config: dict[str, Any]) -> int:
