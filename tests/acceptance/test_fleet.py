@@ -10,7 +10,7 @@ import pytest
 import triton
 from support.command import Command
 from support.fleet import FAULTS, Fleet
-from support.server import SUPPORT
+from support.server import SUPPORT, wait_until
 from support.stored import CARD, result_for
 
 import warptune
@@ -133,7 +133,9 @@ def test_a_job_for_another_device_waits_and_says_why(fleet, tmp_path):
     theirs = client.tune("mine", [{"n": 8}], device=CARD.name)
     assert client.wait(client.tune("mine", [{"n": 8}], trials=1).id, 200).state == "succeeded"
     reason = "no worker for Test Card: attached are cpu-interpreter"
-    assert (client.job(theirs.id).state, client.job(theirs.id).waiting) == ("queued", reason)
+    # A node that has just died is named too, until Ray's health check drops it.
+    wait_until(lambda: client.job(theirs.id).waiting == reason, "the reason to name no lost node")
+    assert client.job(theirs.id).state == "queued"
     assert reason in Command(tmp_path, "--server", fleet.replica.url)("jobs", theirs.id).stdout
     client.cancel(theirs.id)
 
