@@ -55,6 +55,11 @@ class RecordingDriver:
         return call(), self.started
 
 
+def _compile(source, real=triton.compiler.compile, **options):
+    """A jit function keeps the `compile` that it met last, for all devices. So this one outlives its test."""
+    return (driver._active.compile if isinstance(driver._active, RecordingDriver) else real)(source, **options)
+
+
 _KEPT = []  # So that no later driver gets an earlier one's id.
 
 
@@ -70,7 +75,7 @@ def recording_driver():
 
     with pytest.MonkeyPatch.context() as patch, standing_in_for(nominal_device("sm_90")):
         patch.setattr(driver, "_active", recorder)
-        patch.setattr(triton.compiler, "compile", recorder.compile)
+        patch.setattr(triton.compiler, "compile", _compile)
         patch.setattr(torch, "empty_strided", noted)
         for module in (counters, replay):
             patch.setattr(module, "zeroed_counters", lambda count, device: recorder.counters[recorder.stream])
