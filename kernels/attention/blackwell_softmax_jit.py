@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 
 from warptune.kernels.attention import schedule_jit as schedule
+from warptune.kernels.attention.base_two import LN_2, NO_PEAK
 from warptune.kernels.attention.feeds_jit import matrix
 from warptune.kernels.parts import ring
 from warptune.kernels.parts.compat import narrower_view, tma_store
@@ -16,9 +17,7 @@ from warptune.kernels.parts.staging import gluon_axes
 from warptune.kernels.parts.tensor_memory import read_columns, write_columns, zeros_like_columns
 
 ROWS = gl.constexpr(128)  # the lanes of tensor memory
-_LOWEST_PEAK = gl.constexpr(-3e38)  # finite, so that a row with no key yet gives zeros and not NaN
 _SLACK = gl.constexpr(8.0)  # a lazy peak may lag by so many doublings, which float16 has room for
-_LN_2 = gl.constexpr(0.6931471805599453)
 
 
 @gluon.jit
@@ -89,7 +88,7 @@ def _write_output(SLAB: gl.constexpr, total, sums, peak, output, tile, sizes, PL
         tma_store(out, [tile.batch, tile.head, top, each * WIDTH], staging.index(SLAB))
     if lse is not None:
         first = lse + (tile.batch * sizes.heads + tile.head).to(gl.int64) * sizes.q_len
-        gl.store(first + rows, gl.where(empty, float("-inf"), (peak + gl.log2(sums)) * _LN_2), rows < sizes.q_len)
+        gl.store(first + rows, gl.where(empty, float("-inf"), (peak + gl.log2(sums)) * LN_2), rows < sizes.q_len)
 
 
 @gluon.jit
@@ -102,7 +101,7 @@ def attend(SLAB: gl.constexpr, slab, output, scale, sizes, q_lengths, kv_lengths
         tile = schedule.tile_at(turn, sizes, q_lengths, kv_lengths, PLAN.schedule)
         top = tile.top + SLAB * ROWS
         clear = schedule.clear_keys(tile, top, ROWS, sizes.window, PLAN.schedule)
-        sums, peak = zeros, zeros + _LOWEST_PEAK
+        sums, peak = zeros, zeros + NO_PEAK
         for step in range(tile.steps):
             key = schedule.first_key(tile, step, PLAN.schedule)
             held = slab.scores.index(ring.wait(slab.stages, position))

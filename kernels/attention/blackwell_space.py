@@ -10,6 +10,7 @@ from warptune.kernels.attention.blackwell_budget import (
     tile_count,
     total_columns,
 )
+from warptune.kernels.attention.prefill_space import BANDS, ORDERS, too_many_tiles, wastes_schedule
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.kernel import Choices
 from warptune.kernels.parts.sizes import next_power_of_two
@@ -17,7 +18,6 @@ from warptune.kernels.targets import TENSOR_MEMORY_COLUMNS, shared_memory_shorta
 from warptune.records import Config, Device
 
 _WIDEST_PRODUCT = 256
-_MOST_DECODED_QUERIES = 16
 
 
 def space(device: Device) -> Choices | None:
@@ -32,8 +32,8 @@ def space(device: Device) -> Choices | None:
         "score_stages": [1, 2],
         "chunk_columns": [16, 32, 64, 128],
         "lazy_rescale": [False, True],
-        "order": ["paired", "longest_first"],
-        "band": [1, 8, 32, 128],
+        "order": ORDERS,
+        "band": BANDS,
     }
 
 
@@ -46,21 +46,16 @@ def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -
         return "a chunk is wider than a block of scores"
     if (needed := tensor_memory_columns(problem, config)) > TENSOR_MEMORY_COLUMNS:
         return f"it needs {needed:,} columns of tensor memory, and {device.target} has {TENSOR_MEMORY_COLUMNS}"
-    if reason := shared_memory_shortage(shared_bytes(problem, config), device):
-        return reason
-    if tile_count(problem, config) >= 2**30:
-        return "the tiles are too many to count in 32 bits"
-    return None
+    return shared_memory_shortage(shared_bytes(problem, config), device) or too_many_tiles(tile_count(problem, config))
 
 
 def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
     return bool(
-        problem.q_len <= _MOST_DECODED_QUERIES  # decode needs a group's heads in one tile, and the keys split
+        wastes_schedule(problem, config)
         or config["block_m"] >= problem.q_len + SLAB_ROWS
         or config["block_n"] > max(64, next_power_of_two(problem.kv_len))
         # The matrix unit and the softmax would only take turns.
         or (config["block_m"] == SLAB_ROWS and config["score_stages"] == 1)
-        or (config["order"] == "paired" and (config["band"] > 1 or not problem.causal))
         or (config["q_stages"] > 1 and tile_count(problem, config) <= device.sm_count)
     )
 

@@ -12,9 +12,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from warptune.kernels.attention import schedule_jit as schedule
+from warptune.kernels.attention.base_two import LN_2, NO_PEAK
 from warptune.kernels.attention.feeds_jit import Feed, buffers_for, load, matrix
 from warptune.kernels.attention.hopper_softmax_jit import (
-    LOWEST_PEAK,
     faded,
     finished_first,
     lane_sums,
@@ -29,7 +29,6 @@ from warptune.kernels.parts.products import PRODUCER_REGISTERS
 from warptune.kernels.parts.staging import gluon_axes
 
 ROWS = gl.constexpr(64)
-_LN_2 = gl.constexpr(0.6931471805599453)
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ def _as_operand(weights, v, total, PLAN: gl.constexpr):
 def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.constexpr):
     """From the first block's scores to the last block's weights. `position` is that of K's and V's rings."""
     LONG_DIAGONAL: gl.constexpr = PLAN.schedule.block_m > PLAN.schedule.block_n
-    lowest = gl.full([ROWS], LOWEST_PEAK, gl.float32, gl.SliceLayout(1, scores.type.layout))
+    lowest = gl.full([ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, scores.type.layout))
     weights, peak, _ = weighed(_seen(scores, 0, tile, top, window, True, PLAN), lowest, scale, False)
     total = _zeros(v.buffers.shape[4])
     sums, operand = lane_sums(weights), _as_operand(weights, v, total, PLAN)
@@ -158,7 +157,7 @@ def _write(total, sums, peak, tile, top, out, staging, lse, sizes, WHO: gl.const
     tma_store(out, [tile.batch, tile.head, top, 0], staging.index(WHO))
     if lse is not None:
         rows = top + gl.arange(0, ROWS, peak.type.layout)
-        logs = gl.where((sums == 0) | (rows >= tile.queries), float("-inf"), (peak + gl.log2(sums)) * _LN_2)
+        logs = gl.where((sums == 0) | (rows >= tile.queries), float("-inf"), (peak + gl.log2(sums)) * LN_2)
         head = (tile.batch * sizes.heads + tile.head).to(gl.int64)
         gl.store(lse + head * sizes.q_len + rows, logs, rows < sizes.q_len)
 

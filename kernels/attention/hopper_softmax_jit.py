@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-LOWEST_PEAK = gl.constexpr(-3e38)  # finite, so that a row with no key yet gives zeros and not NaN
 _SLACK = gl.constexpr(3.0)  # a lazy peak may lag by so many doublings, which the weights' exponents have room for
 _WHILE_NEGATIVE = gl.constexpr(
     "{ .reg .pred p; again: setp.lt.f32 p, $0, 0.0; setp.lt.or.f32 p, $1, 0.0, p; vote.sync.any.pred p, p, -1; "

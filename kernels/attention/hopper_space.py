@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from warptune.kernels.attention.prefill_space import BANDS, ORDERS, too_many_tiles, wastes_schedule
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.kernel import Choices
 from warptune.kernels.parts.sizes import ceil_div, next_power_of_two
@@ -14,7 +15,6 @@ CONSUMER_ROWS = 64
 _WIDEST_STRIP = 256
 _WORKING_REGISTERS = 24
 _BOOKKEEPING_BYTES = 1024
-_BANDS = [1, 8, 32, 128]
 _EVEN_ROUNDS = 24
 
 
@@ -33,8 +33,8 @@ def space(device: Device) -> Choices | None:
         "hold_q": [False, True],
         "persistent": [False, True],
         "chain_tiles": [False, True],
-        "order": ["paired", "longest_first"],
-        "band": _BANDS,
+        "order": ORDERS,
+        "band": BANDS,
     }
 
 
@@ -72,20 +72,15 @@ def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -
     held += _depth(problem, config) // 4 if config["hold_q"] else 0
     if held + _WORKING_REGISTERS > consumer_registers(config):
         return f"a consumer's matrices take {held} registers of each thread, which leaves too few"
-    if reason := shared_memory_shortage(shared_bytes(problem, config), device):
-        return reason
-    if tile_count(problem, config) >= 2**30:
-        return "the tiles are too many to count in 32 bits"
-    return None
+    return shared_memory_shortage(shared_bytes(problem, config), device) or too_many_tiles(tile_count(problem, config))
 
 
 def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
     return bool(
         CONSUMER_ROWS * config["consumers"] >= problem.q_len + CONSUMER_ROWS
-        or problem.q_len <= 16  # decode needs a group's heads in one tile, and the keys split
+        or wastes_schedule(problem, config)
         or config["block_n"] > max(32, next_power_of_two(problem.kv_len))
         or (config["persistent"] and tile_count(problem, config) <= device.sm_count)
-        or (config["order"] == "paired" and (config["band"] > 1 or not problem.causal))
         or (config["q_stages"] > 1 and not config["persistent"])
         or (config["chain_tiles"] and config["q_stages"] == 1)  # the output would wait for the next Q
     )
@@ -111,7 +106,7 @@ def starts(problem: AttentionProblem, device: Device) -> list[Config]:
 def _even_band(problem: AttentionProblem, device: Device) -> int | None:
     """Programs take their tiles back and forth. That evens out a band's lengths only over many rounds."""
     rows = ceil_div(problem.q_len, 2 * CONSUMER_ROWS)
-    return next((band for band in _BANDS if band * rows >= _EVEN_ROUNDS * device.sm_count), None)
+    return next((band for band in BANDS if band * rows >= _EVEN_ROUNDS * device.sm_count), None)
 
 
 def _filled(problem: AttentionProblem, device: Device, chosen: dict[str, Any]) -> Config | None:

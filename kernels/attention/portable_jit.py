@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from warptune.kernels.attention.base_two import NO_PEAK
 from warptune.kernels.attention.portable_keys_jit import Reading, Sequence, first_key, load_strip, pages_of
 from warptune.kernels.attention.portable_rows_jit import (
-    NO_PEAK,
     Heads,
     Merging,
     first_slots,

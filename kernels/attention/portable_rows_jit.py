@@ -11,11 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
+from warptune.kernels.attention.base_two import LN_2, NO_PEAK
 from warptune.kernels.parts.constants import Constants
-
-# The peak of a row that has seen no key. It is finite, so that the difference of two is no NaN.
-NO_PEAK = tl.constexpr(-3e38)
-_LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ def write_out(results, unit, rows, left, sums, total, q_len, HEADS: tl.constexpr
 @triton.jit
 def write_lse(results, unit, rows, peak, total, q_len, HEADS: tl.constexpr):
     if results.lse is not None:
-        lse = tl.where(total == 0, float("-inf"), (peak + tl.log2(tl.where(total == 0, 1.0, total))) * _LN_2)
+        lse = tl.where(total == 0, float("-inf"), (peak + tl.log2(tl.where(total == 0, 1.0, total))) * LN_2)
         head = tl.cast(unit, tl.int64) * HEADS.group + rows % HEADS.group
         tl.store(results.lse + head * q_len + rows // HEADS.group, lse, rows < q_len * HEADS.group)
 

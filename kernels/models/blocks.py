@@ -7,6 +7,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.models.config import Fields
 from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Parallelism
 from warptune.kernels.models.schemes import Scheme
+from warptune.kernels.parts.sizes import ceil_div
 
 
 class Blocks:
@@ -74,7 +75,7 @@ class Blocks:
         return Linear(name=name, n=n, k=self._hidden)
 
     def head(self) -> Linear:
-        n = -(-self._config.size("vocab_size") // self._parallelism.tp)
+        n = ceil_div(self._config.size("vocab_size"), self._parallelism.tp)
         return Linear(name="lm_head", n=n, k=self._hidden, quantisation=self._scheme.of("lm_head"), rows="last")
 
     def _fused(self, at: str, whole: Linear, parts: Mapping[str, int]) -> list[Linear]:

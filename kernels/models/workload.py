@@ -9,6 +9,7 @@ from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Model
 from warptune.kernels.models.quantisation import Quantisation
+from warptune.kernels.parts.sizes import ceil_div
 from warptune.kernels.problems import essential_fields
 from warptune.kernels.scaled.problem import GroupedProblem, ScaledProblem
 from warptune.records import Problem
@@ -42,7 +43,7 @@ class Workload:
     def routed_rows(self, model: Model, layer: Experts) -> list[int]:
         """For each step, the rows that even routing sends to this GPU's experts."""
         split = model.parallelism
-        return [-(-tokens * split.copies * layer.top_k // split.ep) for tokens in self.tokens]
+        return [ceil_div(tokens * split.copies * layer.top_k, split.ep) for tokens in self.tokens]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from functools import cache
 
 import torch
 
+from warptune.kernels.parts.sizes import ceil_div
+
 _SHARED_COUNTERS = 4096
 _RESERVED_COUNTERS = 1 << 18
 _LINE = 32  # counters in a cache line
@@ -33,7 +35,7 @@ def zeroed_counters(count: int, device: torch.device) -> torch.Tensor:
 
 def _counters_of_graph(count: int, device: torch.device) -> torch.Tensor:
     """Its own, as it may be replayed on any stream. Zeroing them here would add a kernel to every replay."""
-    taken = -(-count // _LINE) * _LINE
+    taken = ceil_div(count, _LINE) * _LINE
     with _reserving:
         if device not in _reserves or len(_reserves[device]) < taken:
             return torch.zeros(count, dtype=torch.int32, device=device)

@@ -4,6 +4,7 @@ from typing import Any
 
 from warptune.kernels.kernel import Choices
 from warptune.kernels.matmul.hopper_budget import Shape, exceeded_limit
+from warptune.kernels.matmul.hopper_space import BLOCKS
 from warptune.kernels.matmul.schedule import GROUPS, SPLITS, is_wasteful
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.scaled.hopper_budget import TILE_BYTES, accumulators, pieces_of, shared_bytes
@@ -18,8 +19,8 @@ def space(device: Device) -> Choices | None:
         return None
     return {
         "implementation": ["hopper"],
-        "block_m": [16, 32, 64, 128, 192, 256],
-        "block_n": [16, 32, 64, 128, 192, 256],
+        "block_m": BLOCKS,
+        "block_n": BLOCKS,
         "k_tiles": [1, 2, 4],
         "num_stages": [2, 3, 4, 5, 6, 8, 12],
         "swap": [False, True],

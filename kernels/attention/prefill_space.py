@@ -1,0 +1,20 @@
+"""What the Hopper and Blackwell configs share: the tile scheduler's parameters and limits."""
+
+from typing import Any
+
+from warptune.kernels.attention.problem import AttentionProblem
+
+ORDERS = ["paired", "longest_first"]
+BANDS = [1, 8, 32, 128]
+_MOST_DECODED_QUERIES = 16
+
+
+def too_many_tiles(tiles: int) -> str | None:
+    return "the tiles are too many to count in 32 bits" if tiles >= 2**30 else None
+
+
+def wastes_schedule(problem: AttentionProblem, config: dict[str, Any]) -> bool:
+    return bool(
+        problem.q_len <= _MOST_DECODED_QUERIES  # decode needs a group's heads in one tile, and the keys split
+        or (config["order"] == "paired" and (config["band"] > 1 or not problem.causal))
+    )
