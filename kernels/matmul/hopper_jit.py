@@ -12,11 +12,12 @@ from warptune.kernels.parts.staging import gluon_axes, put_staged, staging_buffe
 from warptune.kernels.parts.tiles import (
     computed_here,
     corner_of_work,
+    on_tile_edge,
     steps_of_work,
     tile_and_split,
     work_count,
 )
-from warptune.kernels.parts.writer import Writing, write_tile
+from warptune.kernels.parts.writer import Writing, biases_of, write_tile
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def _place(work, sizes, SLAB: gl.constexpr, PLAN: gl.constexpr):
         column += SLAB * PLAN.left.rows
     else:
         row += SLAB * PLAN.left.rows
-    return computed_here(row), computed_here(column), m, n, tile * PLAN.left.slabs + SLAB, split
+    return computed_here(row), on_tile_edge(computed_here(column)), m, n, tile * PLAN.left.slabs + SLAB, split
 
 
 @gluon.jit
@@ -74,14 +75,16 @@ def _consume(WHO: gl.constexpr, stages, turns, left, right, out, finishing, buff
         pending = products.first_step(stages, index * steps, left, right, SLAB, PLAN)
         # Its divisions take hundreds of cycles. Here the first products hide them.
         place = _place(gl.program_id(0) + index * gl.num_programs(0), sizes, SLAB, PLAN)
+        biases = biases_of(products.zero_total(left, PLAN), place[1], n, finishing, gluon_axes, PLAN.writing)
         for position in range(index * steps + 1, (index + 1) * steps):
             pending = products.step(pending, stages, position, left, right, SLAB, False, PLAN)
         if PLAN.take_turns:
             hopper.mbarrier.arrive(turns.index((WHO + 1) % TEAMS))
         totals = products.finished(pending, stages, (index + 1) * steps - 1, PLAN)
         write_tile(
-            totals, place, out, finishing, (buffers, WHO, PLAN.store_buffers), gluon_axes, put_staged, PLAN.writing
-        )
+            totals, place, out, finishing, (buffers, WHO, PLAN.store_buffers),
+            gluon_axes, put_staged, PLAN.writing, biases,
+        )  # fmt: skip
     if PLAN.store_buffers > 0:
         hopper.tma.store_wait(0)
 

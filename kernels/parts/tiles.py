@@ -59,3 +59,9 @@ def corner_of_work(work, m, n, k, group, TILING: tl.constexpr):
 def computed_here(value):
     """The same 32-bit integer. The compiler would otherwise put its arithmetic off until it is used. NVIDIA only."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def on_tile_edge(column):
+    """The same column. Where the compiler has lost sight of what divides it, it would access one element at a time."""
+    return column // 16 * 16

@@ -46,15 +46,18 @@ def plain_axes(tile):
 
 
 @triton.jit
-def write_tile(totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr):
+def write_tile(
+    totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr, biases=None
+):
     """`totals` holds one accumulator, or a gate's and its partner's. `place` is (top, left, m, n, slot, split).
+    `biases` is for a caller that asked `biases_of` earlier, so as not to wait for them now.
 
     With split-K each split leaves its sums in the slot. The last to arrive adds them all in a fixed order, so the
     result is the same in every run, and no program ever waits for another.
     """
     top, left, m, n, slot, split = place
     if WRITING.splits == 1:
-        _write_whole(totals, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
+        _write_whole(totals, biases, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
     else:
         SIZE: tl.constexpr = totals[0].shape[0] * totals[0].shape[1]
         STRIDE: tl.constexpr = SIZE * len(totals)
@@ -69,7 +72,7 @@ def write_tile(totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: 
             summed = (_sum_of_splits(sums, STRIDE, WRITING.splits),)
             if len(totals) == 2:
                 summed = (summed[0], _sum_of_splits(sums + SIZE, STRIDE, WRITING.splits))
-            _write_whole(summed, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
+            _write_whole(summed, biases, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
             tl.store(finishing.arrivals + slot, 0)
 
 
@@ -83,12 +86,12 @@ def _sum_of_splits(sums, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
 
 @triton.jit
 def _write_whole(
-    totals, top, left, m, n, out, finishing, staging, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr
-):
+    totals, biases, top, left, m, n, out, finishing, staging,
+    AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr,
+):  # fmt: skip
     # The bias is added before the tile is cut up, so that its loads are waited for once and not for each chunk.
-    biased = [
-        _scaled_and_biased(totals[part], part, left, n, finishing, AXES, WRITING) for part in (0, 1)[: len(totals)]
-    ]
+    loaded = biases_of(totals[0], left, n, finishing, AXES, WRITING) if biases is None else biases
+    biased = [_scaled_and_biased(totals[part], loaded, part, finishing) for part in (0, 1)[: len(totals)]]
     _write_chunks(biased, top, left, m, n, out, finishing, staging, 0, WRITING.chunks, AXES, PUT, WRITING)
 
 
@@ -143,12 +146,22 @@ def _finished(totals, rows, columns, m, n, out, finishing, WRITING: tl.constexpr
 
 
 @triton.jit
-def _scaled_and_biased(total, PART: tl.constexpr, left, n, finishing, AXES: tl.constexpr, WRITING: tl.constexpr):
+def biases_of(tile, left, n, finishing, AXES: tl.constexpr, WRITING: tl.constexpr):
+    """One for each accumulator that is laid out like `tile`, or none."""
+    biases = ()
+    if finishing.bias is not None:
+        rows, columns = AXES(tile)
+        along = left + (rows if WRITING.swapped else columns)
+        for part in tl.static_range(len(finishing.bias)):
+            pointers, _, inside = addressed(finishing.bias[part], tl.cast(0, tl.int32), along, 1, n, WRITING.bias)
+            biases += (tl.load(pointers, inside),)
+    return biases
+
+
+@triton.jit
+def _scaled_and_biased(total, biases, PART: tl.constexpr, finishing):
     if finishing.scale is not None:
         total *= tl.load(finishing.scale).to(tl.float32)
     if finishing.bias is not None:
-        rows, columns = AXES(total)
-        along = left + (rows if WRITING.swapped else columns)
-        pointers, _, inside = addressed(finishing.bias[PART], tl.cast(0, tl.int32), along, 1, n, WRITING.bias)
-        total += tl.load(pointers, inside).to(tl.float32)
+        total += biases[PART].to(tl.float32)
     return total

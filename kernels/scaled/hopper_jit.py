@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from warptune.kernels.parts import experts, notes, products, ring
 from warptune.kernels.parts.products import PRODUCER_REGISTERS, RingPlan
 from warptune.kernels.parts.staging import staging_buffers, write_rows
-from warptune.kernels.parts.tiles import steps_of_work
+from warptune.kernels.parts.tiles import on_tile_edge, steps_of_work
 from warptune.kernels.parts.writer import Writing
 from warptune.kernels.scaled.hopper_scales_jit import BLOCK, Scales, fill_scales, scale_buffers, scaled_by_rows, summed
 
@@ -98,7 +98,7 @@ def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge
             total = _total(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
             if PLAN.scaling == "row":
                 total = scaled_by_rows(total, scales, expert, top, column, end, n, SWAPPED)
-            place = top, column, end, n, tile * PLAN.left.slabs + SLAB, split
+            place = top, on_tile_edge(column), end, n, tile * PLAN.left.slabs + SLAB, split
             write_rows(
                 (total,), place, out, edge, finishing, (staging, SLAB, PLAN.store_buffers),
                 PLAN.writing, PLAN.edge_writing,

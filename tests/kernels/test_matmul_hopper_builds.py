@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import groupby
 
 import pytest
 from support.matmul_builds import PINNED, built, drawn, matmul, serialises_products, space_of
@@ -82,6 +83,16 @@ def test_a_direct_store_skips_shared_memory():
     code = ptx()
     assert count(r"st\.global", code) > 0
     assert count(f"stmatrix|{TMA_STORE}", code) == 0
+
+
+def test_neighbouring_columns_are_read_and_written_in_pairs():
+    code = ptx({"bias": True, "residual": True})
+    assert set(re.findall(r"(?:ld|st)\.global\S*", code)) == {"ld.global.b32", "st.global.b32"}
+
+
+def test_the_bias_is_loaded_while_the_first_products_run():
+    found = re.findall(r"wgmma\.mma_async|ld\.global", ptx({"bias": True}))
+    assert [name for name, _ in groupby(found)] == ["wgmma.mma_async", "ld.global", "wgmma.mma_async"]
 
 
 @pytest.mark.parametrize("swap", [False, True])

@@ -51,6 +51,12 @@ def test_the_first_start_overlaps_its_products_within_its_budget(name, fields, p
     assert ("st.global" in code) == (space.problem.grouped or config["store"] == "direct")
 
 
+def test_a_tile_that_overhangs_its_expert_is_stored_in_pairs():
+    space = space_of("bfloat16", experts=8)
+    code = built(space, {"implementation": "hopper", "swap": False, "store": "tma"}).asm["ptx"]
+    assert set(re.findall(r"st\.global\S*", code)) == {"st.global.b32"}
+
+
 def test_three_swapped_consumers_have_room_for_their_scales():
     space = space_of(m=128, n=24576, k=1536)
     config = next(config for config in space.starts if config.get("consumers") == 3 and config["block_m"] == 128)

@@ -104,7 +104,7 @@ class Machine:
         if isinstance(thing, tl.constexpr):
             return thing.value
         if isinstance(thing, JITFunction) and thing.fn.__module__.startswith("warptune"):
-            return FunctionType(thing.fn.__code__, self._scope(thing.fn.__globals__))
+            return FunctionType(thing.fn.__code__, self._scope(thing.fn.__globals__), argdefs=thing.fn.__defaults__)
         if isinstance(thing, ModuleType):
             return SimpleNamespace(**self._scope(vars(thing))) if thing.__name__.startswith("warptune") else thing
         return thing
