@@ -29,8 +29,6 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         consumers=consumers,
         registers=consumer_registers(config),
         overlap=config["overlap"],
-        lazy=config["lazy_rescale"],
-        chained=config["chain_tiles"],
         hold_q=config["hold_q"],
         rounding=_ROUNDING[problem.dtype],
         whole_blocks=fixed_lengths and _in_whole_blocks(problem, block_m, block_n),

@@ -1,8 +1,7 @@
 """Attention for Hopper, in Gluon: a producer warp fills rings of Q, K and V, and each consumer takes 64 queries.
 
 A consumer starts a block's scores together with the block before's product with V, and does the softmax while the
-latter runs. Where tiles are chained, it also starts a tile's first scores with the last product of the tile before,
-and writes that one's output while they run. Q and K lie in strips, so that a head of 192 is not rounded up to 256.
+latter runs. Q and K lie in strips, so that a head of 192 is not rounded up to 256.
 """
 
 from dataclasses import dataclass
@@ -14,13 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from warptune.kernels.attention import schedule_jit as schedule
 from warptune.kernels.attention.base_two import LN_2, NO_PEAK
 from warptune.kernels.attention.feeds_jit import Feed, buffers_for, load, matrix
-from warptune.kernels.attention.hopper_softmax_jit import (
-    faded,
-    finished_first,
-    lane_sums,
-    times_rows,
-    weighed,
-)
+from warptune.kernels.attention.hopper_softmax_jit import finished_first, lane_sums, times_rows, weighed
 from warptune.kernels.attention.schedule_jit import Schedule, Sizes, Tile
 from warptune.kernels.parts import notes, ring
 from warptune.kernels.parts.compat import tma_store
@@ -40,8 +33,6 @@ class Plan(Constants):
     consumers: int
     registers: int
     overlap: bool
-    lazy: bool
-    chained: bool
     hold_q: bool
     rounding: str  # the instruction that rounds two weights
     whole_blocks: bool  # none starts before a row's first key
@@ -125,7 +116,7 @@ def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.
     """From the first block's scores to the last block's weights. `position` is that of K's and V's rings."""
     LONG_DIAGONAL: gl.constexpr = PLAN.schedule.block_m > PLAN.schedule.block_n
     lowest = gl.full([ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, scores.type.layout))
-    weights, peak, _ = weighed(_seen(scores, 0, tile, top, window, True, PLAN), lowest, scale, False)
+    weights, peak, _ = weighed(_seen(scores, 0, tile, top, window, True, PLAN), lowest, scale)
     total = _zeros(v.buffers.shape[4])
     sums, operand = lane_sums(weights), _as_operand(weights, v, total, PLAN)
     for later in range(position + 1, position + tile.steps):
@@ -136,13 +127,13 @@ def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.
         growing = hopper.warpgroup_mma(operand, values, total, is_async=True)
         new_scores = _finish_scores(coming, k, later, 1)
         new_scores = _seen(new_scores, later - position, tile, top, window, LONG_DIAGONAL, PLAN)
-        new_weights, peak, fade = weighed(new_scores, peak, scale, PLAN.lazy)
+        new_weights, peak, fade = weighed(new_scores, peak, scale)
         sums = times_rows(sums, fade) + lane_sums(new_weights)
         if PLAN.overlap:
             sums = finished_first(sums)
         total, operand = hopper.warpgroup_mma_wait(0, deps=[growing, operand])
         ring.release(v.stages, later - 1)
-        total, operand = faded(total, fade, PLAN.lazy), _as_operand(new_weights, v, total, PLAN)
+        total, operand = times_rows(total, fade), _as_operand(new_weights, v, total, PLAN)
     return total, operand, sums, peak
 
 
@@ -163,23 +154,15 @@ def _write(total, sums, peak, tile, top, out, staging, lse, sizes, WHO: gl.const
 
 
 @gluon.jit
-def _first_scores(q, k, turn, position, WHO: gl.constexpr, PLAN: gl.constexpr):
-    ring.wait(q.stages, turn)
-    ring.wait(k.stages, position)
-    return _finish_scores(_start_scores(_queries(q, turn, WHO, False, PLAN), k, position, PLAN), k, position, 0)
-
-
-@gluon.jit
 def _consume(
     WHO: gl.constexpr, q, k, v, places, out, staging, lse, sizes, scale, PADDED: gl.constexpr, PLAN: gl.constexpr
 ):
-    position, turns = 0, schedule.own_tiles(sizes, PLAN.schedule)
-    if PLAN.chained:
-        scores = _first_scores(q, k, position, position, WHO, PLAN)
-    for turn in range(turns):
+    position = 0
+    for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
         gl.assume(position >= 0)
-        if not PLAN.chained:
-            scores = _first_scores(q, k, turn, position, WHO, PLAN)
+        ring.wait(q.stages, turn)
+        ring.wait(k.stages, position)
+        scores = _finish_scores(_start_scores(_queries(q, turn, WHO, False, PLAN), k, position, PLAN), k, position, 0)
         batch, head, tile_top, q_length, kv_length, key_end, steps = notes.read(places, turn % PLAN.q_stages, 7)
         tile, top = Tile(batch, head, tile_top, q_length, kv_length, key_end, steps), tile_top + WHO * ROWS
         queries = _queries(q, turn, WHO, PLAN.hold_q, PLAN)
@@ -188,21 +171,11 @@ def _consume(
         position += steps
         gl.assume(position > 0)
         values = matrix(v.buffers, ring.wait(v.stages, position - 1))
-        # After the last tile, what the stages last held is multiplied in vain: no branch may lie between products.
-        if PLAN.chained and turn + 1 < turns:
-            ring.wait(q.stages, turn + 1)
-            ring.wait(k.stages, position)
         growing = hopper.warpgroup_mma(operand, values, total, is_async=True)
-        if PLAN.chained:
-            coming = _start_scores(_queries(q, turn + 1, WHO, False, PLAN), k, position, PLAN)
         row_sums = gl.convert_layout(gl.sum(sums, 1), peak.type.layout)
-        total, operand = hopper.warpgroup_mma_wait(PLAN.strips if PLAN.chained else 0, deps=[growing, operand])
+        total, operand = hopper.warpgroup_mma_wait(0, deps=[growing, operand])
         ring.release(v.stages, position - 1)
         _write(total, row_sums, peak, tile, top, out, staging, lse, sizes, WHO, PADDED)
-        if PLAN.chained:
-            scores = hopper.warpgroup_mma_wait(0, deps=[coming])
-            if turn + 1 < turns:
-                ring.release(k.stages, position)
     hopper.tma.store_wait(0)
 
 

@@ -16,6 +16,7 @@ _WIDEST_STRIP = 256
 _WORKING_REGISTERS = 24
 _BOOKKEEPING_BYTES = 1024
 _EVEN_ROUNDS = 24
+_LONG_KEYS = 2048
 
 
 def space(device: Device) -> Choices | None:
@@ -29,10 +30,8 @@ def space(device: Device) -> Choices | None:
         "q_stages": [1, 2],
         "swizzle": [64, 128],
         "overlap": [False, True],
-        "lazy_rescale": [False, True],
         "hold_q": [False, True],
         "persistent": [False, True],
-        "chain_tiles": [False, True],
         "order": ORDERS,
         "band": BANDS,
     }
@@ -79,26 +78,28 @@ def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> 
     return bool(
         CONSUMER_ROWS * config["consumers"] >= problem.q_len + CONSUMER_ROWS
         or wastes_schedule(problem, config)
+        or _needs_split_keys(problem, device)
         or config["block_n"] > max(32, next_power_of_two(problem.kv_len))
         or (config["persistent"] and tile_count(problem, config) <= device.sm_count)
         or (config["q_stages"] > 1 and not config["persistent"])
-        or (config["chain_tiles"] and config["q_stages"] == 1)  # the output would wait for the next Q
     )
 
 
+def _needs_split_keys(problem: AttentionProblem, device: Device) -> bool:
+    """Even the smallest tiles leave half of the SMs idle, for many blocks. `portable` then splits the keys."""
+    return 2 * tile_count(problem, {"consumers": 1}) <= device.sm_count and problem.kv_len >= _LONG_KEYS
+
+
 def starts(problem: AttentionProblem, device: Device) -> list[Config]:
-    """Builds are slow, so a short search tries little else. Each of the first few undoes or adds one idea."""
+    """Builds are slow, so a short search tries little else. Each after the first changes one idea."""
     paired = problem.causal and not problem.window
-    usual = {"consumers": 2, "overlap": True, "lazy_rescale": True, "hold_q": False, "chain_tiles": True}
+    # With a narrow head the softmax takes longer than the products, and a third consumer fills the gaps.
+    usual = {"consumers": 3 if problem.v_head_dim <= 64 else 2, "overlap": False, "hold_q": False}
     order = {"order": "paired" if paired else "longest_first", "band": 1}
-    plain = {"lazy_rescale": False, "chain_tiles": False}
-    changes: list[dict[str, Any]] = [{}, plain | {"overlap": False}, {"hold_q": True}]
-    if problem.v_head_dim <= 64:  # the softmax then takes longer than the products, and a third consumer fills the gaps
-        changes += [{"consumers": 3} | change for change in ({}, {"chain_tiles": False}, plain | {"overlap": False})]
+    changes: list[dict[str, Any]] = [{}, {"hold_q": True}, {"overlap": True}]
     if paired and (band := _even_band(problem, device)):
         changes.append({"order": "longest_first", "band": band})
-    changes += [{"chain_tiles": False}, {"overlap": False}, {"lazy_rescale": False}, plain]
-    changes += [{"consumers": 3}, {"consumers": 1}]
+    changes += [{"consumers": 2}, {"consumers": 3}, {"consumers": 1, "overlap": True}]
     found = (_filled(problem, device, usual | order | change) for change in changes)
     return list({config_key(config): config for config in found if config}.values())
 
@@ -120,7 +121,6 @@ def _filled(problem: AttentionProblem, device: Device, chosen: dict[str, Any]) -
         for stages, q_stages in ((3, 2), (2, 2), (2, 1)):
             sizes = {"block_n": block_n, "num_stages": stages, "q_stages": q_stages, "swizzle": swizzle}
             config = {"implementation": "hopper", **chosen, **sizes, "persistent": persistent}
-            config["chain_tiles"] = chosen["chain_tiles"] and q_stages > 1
             if not rejects(problem, config, device) and not skips(problem, config, device):
                 return config
     return None

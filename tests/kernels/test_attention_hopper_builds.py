@@ -27,8 +27,8 @@ def space_of():
     [
         ({"head_dim": 128, "causal": True, "kv_heads": 8}, {"hold_q": True}),
         ({"head_dim": 64}, {"consumers": 3}),
-        ({"head_dim": 192, "v_head_dim": 128, "lengths": True, "lse": True, "window": 99}, {"overlap": False}),
-        ({"head_dim": 80, "layout": "bshd", "dtype": "float16"}, {"consumers": 1}),
+        ({"head_dim": 192, "v_head_dim": 128, "lengths": True, "lse": True, "window": 99}, {"overlap": True}),
+        ({"head_dim": 80, "layout": "bshd", "dtype": "float16"}, {"consumers": 1, "overlap": True}),
     ],
     ids=str,
 )
@@ -45,10 +45,10 @@ def test_it_overlaps_its_products_within_its_budget(space_of, fields, changes):
         masked = len(re.findall(r"selp\.f32.*0fFF800000", code))
         assert masked == config["consumers"] * config["block_n"] // 2 * fields.get("causal", False)
     assert "cp.async.bulk.tensor.4d" in code
-    # The scores take no more steps of 16 than the head has. They come first, in the loop, and at a chained tile's end.
+    # The scores take no more steps of 16 than the head has. They come first, and in the loop.
     from_shared = re.findall(r"wgmma\.mma_async\S+ \{[^}]*\}, %rd", code)
     strip = hopper_space.strip_columns(space.problem, config)
-    places = 1 + (not config["hold_q"]) + config["chain_tiles"]
+    places = 1 + (not config["hold_q"])
     assert len(from_shared) == config["consumers"] * places * -(-fields["head_dim"] // strip) * strip // 16
 
 
@@ -58,3 +58,17 @@ def test_it_overlaps_its_products_within_its_budget(space_of, fields, changes):
 def test_what_it_cannot_run_is_refused_with_the_reason(space_of, fields, reason):
     config = hopper_space.starts(space_of(head_dim=128).problem, DEVICE)[0]
     assert reason in space_of(**{"head_dim": 128} | fields).rejects(config)
+
+
+@pytest.mark.parametrize(
+    ("fields", "default"),
+    [
+        ({}, "hopper"),
+        ({"q_len": 1}, "portable"),
+        ({"page_size": 64}, "portable"),
+        ({"batch": 1, "q_len": 64}, "portable"),
+    ],
+    ids=["prefill", "decode", "paged", "a short chunk of a long sequence"],
+)
+def test_it_is_the_default_only_where_it_suits(space_of, fields, default):
+    assert space_of(head_dim=128, **fields).default()["implementation"] == default

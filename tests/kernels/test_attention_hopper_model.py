@@ -21,25 +21,23 @@ USUAL = {
     "q_stages": 1,
     "swizzle": 128,
     "overlap": True,
-    "lazy_rescale": False,
     "hold_q": False,
     "persistent": True,
-    "chain_tiles": False,
     "order": "longest_first",
     "band": 1,
 }
-CHAINED = {"chain_tiles": True, "q_stages": 2}
+NEXT_Q = {"q_stages": 2}
 CASES = {
     "one query and one key": ({"q_len": 1, "kv_len": 1, "lse": False}, {"consumers": 1}),
     "head of 80, grouped": (
         {"heads": 4, "kv_heads": 2, "q_len": 50, "kv_len": 70, "head_dim": 80, "layout": "bshd"},
-        {"consumers": 1, "swizzle": 64, "band": 8, "hold_q": True} | CHAINED,
+        {"consumers": 1, "swizzle": 64, "band": 8, "hold_q": True} | NEXT_Q,
     ),
     "192 with 128": ({"head_dim": 192, "v_head_dim": 128, "causal": True}, {"order": "paired", "overlap": False}),
-    "window": ({"window": 40}, {"consumers": 3, "num_stages": 3, "persistent": False} | CHAINED),
-    "causal window": ({"window": 70, "causal": True, "kv_len": 300}, {"lazy_rescale": True, "chain_tiles": True}),
-    "NaN past the lengths": ({"batch": 4, "lengths": True, "q_len": 100}, CHAINED | {"block_n": 128}),
-    "whole blocks": ({"q_len": 192, "kv_len": 256, "causal": True, "head_dim": 128}, CHAINED),
+    "window": ({"window": 40}, {"consumers": 3, "num_stages": 3, "persistent": False} | NEXT_Q),
+    "causal window": ({"window": 70, "causal": True, "kv_len": 300}, {}),
+    "NaN past the lengths": ({"batch": 4, "lengths": True, "q_len": 100}, NEXT_Q | {"block_n": 128}),
+    "whole blocks": ({"q_len": 192, "kv_len": 256, "causal": True, "head_dim": 128}, NEXT_Q),
     "whole blocks, but more queries": ({"q_len": 256, "kv_len": 128, "causal": True}, {"consumers": 1}),
     "whole blocks, but of half a tile": (
         {"q_len": 128, "kv_len": 256, "causal": True},
@@ -64,15 +62,15 @@ def test_the_result_is_right(name):
     check(*CASES[name], random.Random(name).sample(ACTORS, len(ACTORS)))
 
 
-@pytest.mark.parametrize("changes", [{}, CHAINED], ids=["apart", "chained"])
+@pytest.mark.parametrize("q_stages", [1, 2])
 @pytest.mark.parametrize("slowest", [0, 1, 2, "copies"])
-def test_the_barriers_hold_whoever_is_slowest(slowest, changes):
+def test_the_barriers_hold_whoever_is_slowest(slowest, q_stages):
     """One program has a tile of three blocks, one that sees no key, and one in which only some rows do."""
     favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
-    check({"q_len": 330, "causal": True}, {"order": "paired"} | changes, favourites, sm_count=1)
+    check({"q_len": 330, "causal": True}, {"order": "paired", "q_stages": q_stages}, favourites, sm_count=1)
 
 
 @pytest.mark.parametrize("logit_gain", [0.1, 30.0])
-def test_a_lazy_peak_keeps_float16_weights_in_range(logit_gain):
+def test_float16_weights_stay_in_range(logit_gain):
     fields = {"dtype": "float16", "q_len": 64, "kv_len": 400}
-    check(fields, {"consumers": 1, "lazy_rescale": True}, logit_gain=logit_gain)
+    check(fields, {"consumers": 1}, logit_gain=logit_gain)

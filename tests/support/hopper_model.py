@@ -8,7 +8,6 @@ from support.sm_model import ASYNC_PROXY, Machine
 from support.sm_values import Memory, spoil, value
 
 _LANES = 32
-_WARP_ROWS = 16
 
 
 class Product:
@@ -48,14 +47,9 @@ def _wait_for_products(pending, deps):
 
 
 def _assembly(code, constraints, operands, dtype, is_pure, pack):
-    values, *factors = operands
+    [values] = operands
     if "nanosleep" in code:
         assert not (values < 0).any(), "the loop would never end"
-    elif "mul.f32" in code:
-        # A pack must be all that a thread holds of two rows, as its vote looks at one factor of each.
-        assert pack * 4 * _LANES == values.numel()
-        moved = (factors[0] != 1).reshape(-1, _WARP_ROWS).any(1).repeat_interleave(_WARP_ROWS)
-        return torch.where(moved[:, None], values * factors[0], values)
     elif code.startswith("cvt.rn"):
         assert code == f"cvt.rn.{'bf16' if dtype == torch.bfloat16 else 'f16'}x2.f32 $0, $2, $1;"
         return values.to(dtype)
