@@ -27,9 +27,9 @@ from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
-    "portable": Implementation(portable.launch, portable_space, portable_starts.starts),
-    # Never the default, as they have only been compiled.
-    "hopper": Implementation(hopper.launch, hopper_space, hopper_space.starts),
+    "hopper": Implementation(hopper.launch, hopper_space, hopper_space.starts, ran_on=("sm_90",)),
+    "portable": Implementation(portable.launch, portable_space, portable_starts.starts, ran_on=("sm_90",)),
+    # Never the default, as it has only been compiled.
     "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),
 }
 

@@ -27,16 +27,16 @@ _MOST_DECODE_ROWS = 32
 # Each keeps 64 to 200 KiB in flight on an SM, in another way: from one long program to many short ones.
 _DECODE = [
     _Start(32, 64, 4, 3, hold_q=False, programs_per_sm=2),
-    _Start(32, 64, 4, 3, hold_q=False, loads="tma", programs_per_sm=2, merge="last", swap=True),
     _Start(32, 128, 4, 3, hold_q=False, loads="tma"),
-    _Start(32, 64, 4, 2, hold_q=False, programs_per_sm=16),
+    _Start(32, 64, 4, 3, loads="tma", merge="last"),
+    _Start(32, 64, 4, 3, hold_q=False, loads="tma", programs_per_sm=2, merge="last", swap=True),
     _Start(32, 32, 2, 3, hold_q=False, programs_per_sm=4),
     _Start(32, 64, 4, 4, hold_q=False, loads="tma", merge="last"),
-    _Start(32, 64, 4, 2, hold_q=False, loads="tma", programs_per_sm=4),
+    _Start(32, 64, 4, 2, hold_q=False, loads="tma", programs_per_sm=2),
     _Start(32, 128, 8, 3, hold_q=False, merge="last"),
-    _Start(32, 64, 4, 3, loads="tma", programs_per_sm=8, merge="last"),
+    _Start(32, 64, 4, 2, hold_q=False, programs_per_sm=16),
     _Start(32, 32, 4, 4, loads="tma", programs_per_sm=2),
-    _Start(32, 16, 1, 3, loads="tma", programs_per_sm=8),
+    _Start(32, 16, 1, 3, loads="tma", programs_per_sm=4),
     _Start(32, 128, 4, 2, hold_q=False, programs_per_sm=2, swap=True),
 ]
 _PREFILL = [
