@@ -1,15 +1,13 @@
 """Attention on a real GPU. Every config is built first, on all cores, and then runs in a child that can be replaced."""
 
-import os
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import closing
 
 import pytest
 from support import attention_gpu as on_gpu
 from support.attention_cases import CASES, case, decode
 from support.attention_gpu import MEASURED, REPLAYED
-from support.gpu_child import CONTEXT, GpuChild
+from support.gpu_child import GpuChild, build_all
 
 from warptune.kernels.coverage import covering_configs
 
@@ -79,11 +77,7 @@ def check(request):
     with closing(GpuChild()) as child:
         device = child.call(LOAD_S, on_gpu.device)
         cases = [test.callspec.params["case"] for test in tests]
-        wanted = [(case, config) for case in cases for config in configs_of(case, device)]
-        wanted.sort(key=lambda each: each[1]["implementation"] == "portable")  # the slow builds first
-        with ProcessPoolExecutor(len(os.sched_getaffinity(0)), CONTEXT) as pool:
-            # A build that fails does so again in its test.
-            wait([pool.submit(on_gpu.build, device, *each) for each in wanted])
+        build_all(device, [(case, config) for case in cases for config in configs_of(case, device)])
         yield check
 
 

@@ -1,19 +1,16 @@
 """The scaled and grouped matmul on a real GPU, through a worker, so that a hang or a fault fails one test alone."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 
 import pytest
+from support.gpu_child import GpuChild, build_all
 from support.scaled_cases import CASES, SOURCES, dense, grouped
-from support.scaled_gpu import REPLAYED, build, replay_with_new_offsets, replayed_configs, vendors_errors
+from support.scaled_gpu import REPLAYED, replay_with_new_offsets, replayed_configs, vendors_errors
 
 from warptune.kernels.coverage import covering_configs
 from warptune.tuner.worker import Worker
 
 pytestmark = pytest.mark.gpu
-SPAWN = multiprocessing.get_context("spawn")
 
 # More tiles than SMs and more steps than stages, with a ragged edge on every axis.
 EVERY_VALUE = {
@@ -53,16 +50,10 @@ def check(request, worker):
     """A worker builds one task's configs at a time. Building all the selected tests' first keeps every core busy."""
     tests = [item for item in request.session.items if item.module is request.module]
     names = [test.callspec.params["name"] for test in tests if hasattr(test, "callspec")]
-    device, configs = worker.ready().device, {}
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), SPAWN) as pool:
-        # A build that fails does so again in its test.
-        for case in REPLAYED:
-            for config in replayed_configs(case, device):
-                pool.submit(build, device, case, config)
-        for name in names:
-            configs[name] = configs_of(name, device)
-            for config in configs[name]:
-                pool.submit(build, device, TABLES[name], config)
+    device = worker.ready().device
+    configs = {name: configs_of(name, device) for name in names}
+    replayed = [(case, config) for case in REPLAYED for config in replayed_configs(case, device)]
+    build_all(device, replayed + [(TABLES[name], config) for name in names for config in configs[name]])
     return lambda name: TABLES[name].check(worker, configs[name])
 
 
@@ -77,15 +68,15 @@ def test_every_value_of_every_parameter(check, name):
 
 
 def test_a_captured_graph_follows_new_offsets():
-    with SPAWN.Pool(1) as child:
-        mismatches = child.apply_async(replay_with_new_offsets).get(timeout=60)
+    with closing(GpuChild()) as child:
+        mismatches = child.call(60, replay_with_new_offsets)
     assert len(mismatches) >= 8 * len(REPLAYED)
     assert {replay: mismatch for replay, mismatch in mismatches.items() if mismatch} == {}
 
 
 def test_the_vendors_calls_compute_the_same_product(worker):
-    with SPAWN.Pool(1) as child:
-        errors = child.apply_async(vendors_errors).get(timeout=60)
+    with closing(GpuChild()) as child:
+        errors = child.call(60, vendors_errors)
     assert max(errors.values()) < 2**-7, errors
     assert worker.ready().device.target != "sm_90" or all(name.startswith("torch.") for name, _ in errors), errors
 

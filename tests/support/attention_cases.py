@@ -5,9 +5,7 @@ from pathlib import Path
 
 from support import scaled_cases
 
-from warptune.kernels.problems import parse_problem
 from warptune.kernels.registry import Registry
-from warptune.kernels.space import Space
 
 SOURCES = [str(Path(__file__).with_name("attention_kernels.py"))]
 _SMALL_TILE = {
@@ -36,9 +34,8 @@ class Case(scaled_cases.Case):
     def kernel(self):
         return "twisted_attention" if "twist" in self.fields else "attention"
 
-    def space(self, device):
-        kernel = registry().get(self.kernel)
-        return Space(kernel, parse_problem(kernel, self.fields), device)
+    def registry(self):
+        return registry()
 
     def portable_config(self, device):
         space = self.space(device)

@@ -9,7 +9,6 @@ from warptune.kernels.attention import reference, vendor
 from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.launching import gpu_device
 from warptune.kernels.parts import counters
-from warptune.tuner.building import Builder
 from warptune.tuner.expectation import Expectation
 from warptune.tuner.runner import Runner
 
@@ -24,10 +23,6 @@ REPLAYED = {
     "decode": decode(batch=4, heads=8, kv_heads=2, kv_len=2000, head_dim=128, lengths=True),
     "prefill": case(batch=4, heads=2, q_len=200, kv_len=700, causal=True, lengths=True),
 }
-
-
-def build(target_device, each, config):
-    Builder(registry(), target_device).build(each.kernel, each.fields, config)
 
 
 def device():

@@ -1,16 +1,28 @@
-"""A process that holds the GPU from test to test. Only a hang or a fault pays for a new CUDA context."""
+"""The processes of GPU tests: some that build ahead, and one that holds the GPU until a hang or a fault."""
 
 import multiprocessing
 import os
 import signal
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 
+from warptune.tuner.building import Builder
 from warptune.tuner.children import Failure
 
 # Children fork from a process that has imported torch and Triton, but has not touched the GPU as pytest's may have.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["warptune.tuner.building", "warptune.tuner.runner"])
+
+
+def build_all(device, cases_and_configs):
+    """On every core, the slow builds first. One that fails does so again in its test."""
+    wanted = sorted(cases_and_configs, key=lambda each: each[1]["implementation"] != "portable")
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), CONTEXT) as pool:
+        wait([pool.submit(_build, device, *each) for each in wanted])
+
+
+def _build(device, case, config):
+    Builder(case.registry(), device).build(case.kernel, case.fields, config)
 
 
 class GpuChild:

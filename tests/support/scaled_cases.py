@@ -32,8 +32,11 @@ class Case(NamedTuple):
         name = "grouped" if "experts" in self.fields else "scaled"
         return f"twisted_{name}" if self.fields.keys() & {"twist", "rows"} else f"{name}_matmul"
 
+    def registry(self):
+        return registry()
+
     def space(self, device):
-        kernel = registry().get(self.kernel)
+        kernel = self.registry().get(self.kernel)
         return Space(kernel, parse_problem(kernel, self.fields), device)
 
     def portable_config(self, device):

@@ -1,13 +1,12 @@
 """What the scaled matmul's GPU tests run in processes of their own."""
 
 import torch
-from support.scaled_cases import dense, grouped, registry
+from support.scaled_cases import dense, grouped
 from support.scaled_kernels import UNTOUCHED, routed_inputs
 
 from warptune.kernels.coverage import covering_configs
 from warptune.kernels.launching import gpu_device
 from warptune.kernels.scaled.decoding import bits_of
-from warptune.tuner.building import Builder
 from warptune.tuner.expectation import Expectation
 
 REPLAYED = [grouped(name, k=512) for name in ("bfloat16", "fp8_block", "mxfp4")]
@@ -19,10 +18,6 @@ def replayed_configs(case, device):
     whole = covering_configs(space, every_value=False)
     splitting = [config["implementation"] for config in whole if "split_k" in config]
     return whole + [space.complete({"implementation": name, "split_k": 2}) for name in splitting]
-
-
-def build(device, case, config):
-    Builder(registry(), device).build(case.kernel, case.fields, config)
 
 
 def vendors_errors():
