@@ -67,6 +67,8 @@ def _consume(WHO: gl.constexpr, stages, turns, left, right, out, finishing, buff
     m, n, k, _ = sizes
     SLAB: gl.constexpr = 0 if PLAN.take_turns else WHO
     TEAMS: gl.constexpr = PLAN.consumers if PLAN.take_turns else 1
+    # A bias that is not loaded in pairs takes twice the registers, too many to hold through the loop.
+    EARLY_BIAS: gl.constexpr = PLAN.writing.bias is not None and PLAN.writing.bias.vector > 1
     steps = steps_of_work(k, PLAN.tiling)
     own_works = gl.cdiv(work_count(m, n, PLAN.tiling) - gl.program_id(0), gl.num_programs(0))
     for index in range(WHO % TEAMS, own_works, TEAMS):
@@ -75,7 +77,9 @@ def _consume(WHO: gl.constexpr, stages, turns, left, right, out, finishing, buff
         pending = products.first_step(stages, index * steps, left, right, SLAB, PLAN)
         # Its divisions take hundreds of cycles. Here the first products hide them.
         place = _place(gl.program_id(0) + index * gl.num_programs(0), sizes, SLAB, PLAN)
-        biases = biases_of(products.zero_total(left, PLAN), place[1], n, finishing, gluon_axes, PLAN.writing)
+        biases = biases_of(
+            products.zero_total(left, PLAN), place[1], n, finishing, gluon_axes, PLAN.writing
+        ) if EARLY_BIAS else None  # fmt: skip
         for position in range(index * steps + 1, (index + 1) * steps):
             pending = products.step(pending, stages, position, left, right, SLAB, False, PLAN)
         if PLAN.take_turns:

@@ -90,9 +90,10 @@ def test_neighbouring_columns_are_read_and_written_in_pairs():
     assert set(re.findall(r"(?:ld|st)\.global\S*", code)) == {"ld.global.b32", "st.global.b32"}
 
 
-def test_the_bias_is_loaded_while_the_first_products_run():
-    found = re.findall(r"wgmma\.mma_async|ld\.global", ptx({"bias": True}))
-    assert [name for name, _ in groupby(found)] == ["wgmma.mma_async", "ld.global", "wgmma.mma_async"]
+@pytest.mark.parametrize(("n", "early"), [(4096, True), (4097, False)])
+def test_a_bias_in_pairs_is_loaded_while_the_first_products_run(n, early):
+    found = re.findall(r"wgmma\.mma_async|ld\.global", ptx({"bias": True, "n": n}))
+    assert ([name for name, _ in groupby(found)] == ["wgmma.mma_async", "ld.global", "wgmma.mma_async"]) == early
 
 
 @pytest.mark.parametrize("swap", [False, True])
