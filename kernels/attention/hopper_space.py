@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from warptune.kernels.attention.cost import keys_seen
 from warptune.kernels.attention.prefill_space import BANDS, ORDERS, too_many_tiles, wastes_schedule
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.kernel import Choices
@@ -78,16 +79,18 @@ def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> 
     return bool(
         CONSUMER_ROWS * config["consumers"] >= problem.q_len + CONSUMER_ROWS
         or wastes_schedule(problem, config)
-        or _needs_split_keys(problem, device)
+        or _suits_portable(problem, config, device)
         or config["block_n"] > max(32, next_power_of_two(problem.kv_len))
         or (config["persistent"] and tile_count(problem, config) <= device.sm_count)
         or (config["q_stages"] > 1 and not config["persistent"])
     )
 
 
-def _needs_split_keys(problem: AttentionProblem, device: Device) -> bool:
-    """Even the smallest tiles leave half of the SMs idle, for many blocks. `portable` then splits the keys."""
-    return 2 * tile_count(problem, {"consumers": 1}) <= device.sm_count and problem.kv_len >= _LONG_KEYS
+def _suits_portable(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
+    """That one fills a tile with a group's heads, and splits long keys over SMs that would be idle."""
+    half_empty = problem.group > 1 and 2 * problem.q_len <= CONSUMER_ROWS
+    long_keys = keys_seen(problem, problem.q_len, problem.kv_len) >= _LONG_KEYS
+    return half_empty or (long_keys and 2 * tile_count(problem, config) <= device.sm_count)
 
 
 def starts(problem: AttentionProblem, device: Device) -> list[Config]:

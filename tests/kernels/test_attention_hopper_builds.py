@@ -66,9 +66,16 @@ def test_what_it_cannot_run_is_refused_with_the_reason(space_of, fields, reason)
         ({}, "hopper"),
         ({"q_len": 1}, "portable"),
         ({"page_size": 64}, "portable"),
+        ({"q_len": 24, "kv_heads": 8}, "portable"),
         ({"batch": 1, "q_len": 64}, "portable"),
+        ({"batch": 1, "q_len": 64, "window": 128}, "hopper"),
     ],
-    ids=["prefill", "decode", "paged", "a short chunk of a long sequence"],
+    ids=str,
 )
 def test_it_is_the_default_only_where_it_suits(space_of, fields, default):
     assert space_of(head_dim=128, **fields).default()["implementation"] == default
+
+
+def test_a_default_with_long_keys_fills_most_sms(space_of):
+    space = space_of(batch=1, heads=8, q_len=576, kv_len=131072, head_dim=64)
+    assert hopper_space.tile_count(space.problem, space.default()) > DEVICE.sm_count / 2
