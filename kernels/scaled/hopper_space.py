@@ -39,11 +39,18 @@ def steps_of(problem: Product, config: dict[str, Any]) -> int:
     return ceil_div(problem.spec.row_bytes(problem.k), TILE_BYTES * config["k_tiles"])
 
 
-def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | None:
+def obstacle(problem: Product) -> str | None:
+    """Why no config can run the problem."""
     if problem.spec.is_microscaled:
         return f"Hopper's matrix units have no {problem.format}; the portable implementation converts it"
     if not problem.b_transposed and problem.spec.scale is not None:
         return "wgmma takes FP8 only with k contiguous"
+    return problem.tma_obstacle()
+
+
+def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | None:
+    if reason := obstacle(problem):
+        return reason
     shape = Shape.of(config)
     if shape.rows not in (64, 128) or config["block_m" if config["swap"] else "block_n"] == 192:
         return "each consumer takes 64 or 128 rows of wgmma's left operand, and a power of two of its right"
@@ -52,7 +59,7 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
     whole_steps = problem.spec.row_bytes(problem.k) % (TILE_BYTES * config["k_tiles"] * config["split_k"]) == 0
     if not problem.b_transposed and not whole_steps:
         return "with layout nn, a step past the end of k would read the next expert's weights"
-    return problem.tma_obstacle() or (problem.tma_store_obstacle() if config["store"] == "tma" else None)
+    return problem.tma_store_obstacle() if config["store"] == "tma" else None
 
 
 def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:

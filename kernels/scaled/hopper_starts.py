@@ -9,7 +9,7 @@ from warptune.kernels.matmul.schedule import usual_group
 from warptune.kernels.parts.estimate import rough_cycles
 from warptune.kernels.parts.sizes import ceil_div, covering_block
 from warptune.kernels.scaled.hopper_budget import shared_bytes
-from warptune.kernels.scaled.hopper_space import rejects, skips, steps_of
+from warptune.kernels.scaled.hopper_space import obstacle, rejects, skips, steps_of
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import most_tiles
 from warptune.records import Config, Device
@@ -35,6 +35,8 @@ _MEMORY_BOUND_ROWS = 128  # of one expert
 
 def starts(problem: Product, device: Device) -> Iterator[Config]:
     """A sound config for each shape of tile, the most promising first. Other rings for the best follow the leaders."""
+    if obstacle(problem):
+        return
     outlines = [_outline(problem, device, *tile, splits) for tile, splits in product(_TILES, (1, 2, 4, 8))]
     # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
     covering = covering_block(_usual_height(problem))
