@@ -94,19 +94,14 @@ def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge
     for index in range(gl.cdiv(works - gl.program_id(0), gl.num_programs(0))):
         top, column, end, tile, split, expert = notes.read(places, ring.wait(stages, index * steps), 6)
         top, column = top + SLAB * PLAN.left.rows * (1 - SWAPPED), column + SLAB * PLAN.left.rows * SWAPPED
-        if SLAB == 0 or SWAPPED or top < end:
-            total = _total(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
-            if PLAN.scaling == "row":
-                total = scaled_by_rows(total, scales, expert, top, column, end, n, SWAPPED)
-            place = top, on_tile_edge(column), end, n, tile * PLAN.left.slabs + SLAB, split
-            write_rows(
-                (total,), place, out, edge, finishing, (staging, SLAB, PLAN.store_buffers),
-                PLAN.writing, PLAN.edge_writing,
-            )  # fmt: skip
-        else:  # none of these rows is the expert's, so the others have the matrix units to themselves
-            for position in range(index * steps, (index + 1) * steps):
-                ring.wait(stages, position)
-                ring.release(stages, position)
+        # Also where none of these rows is the expert's: skipping those gained nothing clear on an H100.
+        total = _total(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
+        if PLAN.scaling == "row":
+            total = scaled_by_rows(total, scales, expert, top, column, end, n, SWAPPED)
+        place = top, on_tile_edge(column), end, n, tile * PLAN.left.slabs + SLAB, split
+        write_rows(
+            (total,), place, out, edge, finishing, (staging, SLAB, PLAN.store_buffers), PLAN.writing, PLAN.edge_writing
+        )
     if PLAN.store_buffers > 0:
         hopper.tma.store_wait(0)
 
