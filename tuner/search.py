@@ -35,7 +35,8 @@ class Search:
             self._lattice, cache(self._legal), cache(self._skipped), self._guide or task.sampler, chance
         )
         self._study = optuna.create_study(sampler=self._sampler)
-        self._patience = Patience() if guided and not (task.trials or task.seconds) else None
+        informed = any(any(donor.times.values()) for donor in donors)
+        self._patience = Patience(informed) if guided and not (task.trials or task.seconds) else None
         self._running: dict[str, optuna.Trial] = {}
         self._seen = {config_key(trial.config) for trial in task.resumed}
         self._awaited: set[str] = set()

@@ -16,12 +16,16 @@ def unbudgeted_trials(sampler: Sampler) -> int:
 
 
 class Patience:
-    def __init__(self) -> None:
+    """A search that is `informed` by history and found its best early has little left to find, so it waits less."""
+
+    def __init__(self, informed: bool) -> None:
+        self._informed = informed
         self._best_us: float | None = None
-        self._fruitless = 0
+        self._trials = self._fruitless = 0
         self._expected: deque[float] = deque([1.0], maxlen=_RECENT)
 
     def observe(self, time_us: float | None) -> None:
+        self._trials += 1
         self._fruitless += 1
         if time_us and (self._best_us is None or time_us * (1 + _REAL_GAIN) < self._best_us):
             self._best_us, self._fruitless = time_us, 0
@@ -33,5 +37,10 @@ class Patience:
 
     @property
     def is_spent(self) -> bool:
-        hopeless = max(self._expected) < _WORTHWHILE_GAIN
-        return self._best_us is not None and self._fruitless >= (_PATIENCE if hopeless else _LONGEST_PATIENCE)
+        return self._best_us is not None and self._fruitless >= self._allowed()
+
+    def _allowed(self) -> int:
+        if max(self._expected) < _WORTHWHILE_GAIN:
+            return _PATIENCE
+        earned = _PATIENCE + 2 * (self._trials - self._fruitless)
+        return min(earned, _LONGEST_PATIENCE) if self._informed else _LONGEST_PATIENCE
