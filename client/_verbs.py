@@ -57,7 +57,7 @@ class JobVerbs(ABC):
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"job {job_id} is still {job.state} after {timeout:g} s")
             time.sleep(pause)
-            pause = min(pause * 1.1, _LONGEST_POLL_S)
+            pause = min(pause * 1.03, _LONGEST_POLL_S)
         return job
 
 
