@@ -14,6 +14,7 @@ _E2M1_DEVIATION = 2.93  # of its sixteen values
 _NVFP4_BLOCK_SCALE = 16.0
 _FACTOR_RMS = 1.163  # of 2**x, for x uniform from -1 to 1
 _DRAWN_AT_ONCE = 2**26
+_ROWS_THAT_REACH_ALL = 128  # for each expert, on average
 
 
 class _Operand(NamedTuple):
@@ -40,6 +41,13 @@ def uneven_offsets(experts: int, rows: int, device: torch.device) -> torch.Tenso
     chance = torch.Generator().manual_seed(0)
     chosen = torch.multinomial(torch.rand(experts, generator=chance) + 0.2, rows, replacement=True, generator=chance)
     return torch.bincount(chosen, minlength=experts).cumsum(0).to(device, torch.int32)
+
+
+def busy_experts(experts: int, rows: int) -> int:
+    """How many get a row in `uneven_offsets`."""
+    if rows >= _ROWS_THAT_REACH_ALL * experts:
+        return experts
+    return int(uneven_offsets(experts, rows, torch.device("cpu")).diff(prepend=torch.zeros(1)).count_nonzero())
 
 
 def _operand(layout: Layout, k_contiguous: bool, offsets: torch.Tensor | None, device: torch.device) -> _Operand:

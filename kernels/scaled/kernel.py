@@ -19,7 +19,7 @@ from warptune.kernels.scaled import (
     reference,
     vendor,
 )
-from warptune.kernels.scaled.inputs import random_inputs, uneven_offsets
+from warptune.kernels.scaled.inputs import busy_experts, random_inputs, uneven_offsets
 from warptune.kernels.scaled.problem import GroupedProblem, Product, ScaledProblem
 from warptune.kernels.scaled.suites import GROUPED_SUITES, SCALED_SUITES
 from warptune.kernels.scaled.tensors import Tensors
@@ -65,7 +65,7 @@ class _ProductKernel(ImplementedKernel):
 
     def cost(self, problem: Product) -> Cost:
         m, n, k, spec = problem.m, problem.n, problem.k, problem.spec
-        busy = min(problem.groups, m)  # an expert with no rows is never read
+        busy = busy_experts(problem.groups, m)  # an expert with no rows is never read
         a_scales, b_scales = (math.prod(layout.plain_shape[-2:]) for layout in problem.layouts)
         scales = 0 if spec.scale is None else (a_scales + busy * b_scales) * spec.scale.itemsize
         return Cost(2 * m * n * k, (m + busy * n) * spec.row_bytes(k) + scales + m * n * problem.output_dtype.itemsize)

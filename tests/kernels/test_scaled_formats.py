@@ -229,3 +229,11 @@ def test_what_a_format_cannot_express_is_refused(fields, reason):
 def test_quantise_and_dequantise_say_what_is_wrong(call, reason):
     with pytest.raises(InvalidInput, match=reason):
         call()
+
+
+@pytest.mark.parametrize(("experts", "m"), [(128, 256), (8, 1), (8, 4096)])
+def test_the_cost_counts_the_weights_of_experts_that_get_a_row(experts, m):
+    kernel = registry().get("grouped_matmul")
+    problem = parse_problem(kernel, {"experts": experts, "m": m, "n": 8, "k": 8})
+    busy = len({0, *kernel.inputs(problem, CPU)[-1].tolist()}) - 1
+    assert kernel.cost(problem).bytes_moved == 2 * (8 * m + 64 * busy + 8 * m)
