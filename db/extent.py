@@ -18,7 +18,7 @@ class Extent:
     last_id: int = 0
     measured: set[tuple[str, str]] = field(default_factory=set)  # Kernel and device.
     tritons: set[str] = field(default_factory=set)
-    tflops: dict[str, float] = field(default_factory=dict)
+    tflops: dict[tuple[str, str], float] = field(default_factory=dict)  # For each kernel too: FP8 has a higher roof.
     gigabytes_per_s: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -45,6 +45,6 @@ def extent(database: Database) -> Extent:
             known.last_id = max(known.last_id, last_id)
             known.measured.add((kernel, device))
             known.tritons.add(triton)
-            for highest, speed in ((known.tflops, tflops), (known.gigabytes_per_s, gigabytes_per_s)):
-                highest[device] = max(highest.get(device, 0.0), speed or 0.0)
+            known.tflops[kernel, device] = max(known.tflops.get((kernel, device), 0.0), tflops or 0.0)
+            known.gigabytes_per_s[device] = max(known.gigabytes_per_s.get(device, 0.0), gigabytes_per_s or 0.0)
     return known

@@ -112,9 +112,9 @@ def test_results_are_sorted_averaged_and_bounded_by_their_figures(database, stor
 
     times = [(r, t) for r in stored if r.device == CARD.name for t in (r.time_us, *r.baselines.values())]
     highest = max(r.flops / t / 1e6 for r, t in times), max(r.bytes_moved / t / 1e3 for r, t in times)
-    assert (extent(database).tflops["test card"], extent(database).gigabytes_per_s["test card"]) == pytest.approx(
-        highest
-    )
+    known = extent(database)
+    tflops = max(speed for (_, device), speed in known.tflops.items() if device == "test card")
+    assert (tflops, known.gigabytes_per_s["test card"]) == pytest.approx(highest)
 
 
 def test_the_total_is_the_same_on_every_page_and_past_the_last(database, stored):

@@ -199,6 +199,7 @@ def test_an_open_service_has_no_sign_out(stocked):
 def test_the_roof_is_at_least_the_ceilings_that_were_measured(site):
     result = foreign_result(flops=1e6, bytes_moved=1e4)
     result.provenance.ceilings = Ceilings(gigabytes_per_s=4000, tflops=800)
+    site.operations.publish(result.model_copy(update={"kernel": "triton:in.fp8", "flops": 1e12}))
     site.operations.publish(result)
     roof, _ = traces(read(site, "/results"), "roofline")
     assert roof["name"] == "highest measured: 4,000 GB/s, 800 TFLOP/s"

@@ -94,7 +94,7 @@ def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _Result
     sizes, metrics = speed.sizes_of(points), speed.metrics_of(points)
     size, metric = view.x if view.x in sizes else next(iter(sizes), ""), view.y if view.y in metrics else metrics[0]
     known = extent(service.database)
-    tflops, gigabytes_per_s = known.tflops[subject.device], known.gigabytes_per_s[subject.device]
+    tflops, gigabytes_per_s = known.tflops[subject.kernel, subject.device], known.gigabytes_per_s[subject.device]
     return {
         "example": browsing.entry(service.database, points[0].id).result,
         "problems": len(points),
