@@ -95,3 +95,16 @@ def test_recorded_keys_are_the_kernels_own(kernels, monkeypatch):
             kernel = catalog.get(task.problem.kernel)
             today = keyed(kernel, parse_problem(kernel, task.problem.fields))
             assert (task.problem.digest, task.problem.family) == (today.digest, today.family)
+
+
+@pytest.mark.parametrize("kernel", ["matmul", "scaled_matmul", "grouped_matmul", "attention"])
+def test_the_packages_own_answer_for_every_suite(kernel, tmp_path, monkeypatch):
+    """A kernel's edit makes them stale, which only a GPU can mend. They must stay legal."""
+    monkeypatch.delenv("WARPTUNE_SHIPPED")
+    device = read_job(shipped_jobs()[0])[1][0].device
+    with Operations(f"sqlite:///{tmp_path}/new.db") as service:
+        suites = service.kernel(kernel).suites
+        for problem in (problem for name in suites.keys() - {"selftest"} for problem in suites[name]):
+            result = service.best(kernel, problem, device=device).result
+            assert result.source == "shipped"
+            assert problem.items() <= result.problem.items()
