@@ -35,6 +35,10 @@ class Guide:
         # Of the point last given, as a share of the best speed so far. It is None if that was not estimated.
         self.expected_gain: float | None = None
 
+    @property
+    def has_history(self) -> bool:
+        return bool(self._donors)
+
     @cached_property
     def _lessons(self) -> Lessons | None:
         """Learned late, so that the first builds do not wait for it."""

@@ -35,8 +35,8 @@ class Search:
             self._lattice, cache(self._legal), cache(self._skipped), self._guide or task.sampler, chance
         )
         self._study = optuna.create_study(sampler=self._sampler)
-        informed = any(any(donor.times.values()) for donor in donors)
-        self._patience = Patience(informed) if guided and not (task.trials or task.seconds) else None
+        budgeted = task.trials or task.seconds
+        self._patience = Patience(self._guide.has_history) if self._guide and not budgeted else None
         self._running: dict[str, optuna.Trial] = {}
         self._seen = {config_key(trial.config) for trial in task.resumed}
         self._awaited: set[str] = set()
