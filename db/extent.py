@@ -16,10 +16,14 @@ class Extent:
     """Devices are given by their keys. The speeds are the highest of any result or baseline, or 0."""
 
     last_id: int = 0
-    measured: set[tuple[str, str]] = field(default_factory=set)  # Kernel and device.
     tritons: set[str] = field(default_factory=set)
     tflops: dict[tuple[str, str], float] = field(default_factory=dict)  # For each kernel too: FP8 has a higher roof.
     gigabytes_per_s: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def measured(self) -> set[tuple[str, str]]:
+        """Kernel and device."""
+        return set(self.tflops)
 
     @property
     def kernels(self) -> list[str]:
@@ -43,7 +47,6 @@ def extent(database: Database) -> Extent:
             known = _known[database] = deepcopy(known)
         for kernel, device, triton, last_id, tflops, gigabytes_per_s in rows:
             known.last_id = max(known.last_id, last_id)
-            known.measured.add((kernel, device))
             known.tritons.add(triton)
             known.tflops[kernel, device] = max(known.tflops.get((kernel, device), 0.0), tflops or 0.0)
             known.gigabytes_per_s[device] = max(known.gigabytes_per_s.get(device, 0.0), gigabytes_per_s or 0.0)
