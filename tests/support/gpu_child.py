@@ -15,10 +15,9 @@ CONTEXT.set_forkserver_preload(["warptune.tuner.building", "warptune.tuner.runne
 
 
 def build_all(device, cases_and_configs):
-    """On every core, the slow builds first. One that fails does so again in its test."""
-    wanted = sorted(cases_and_configs, key=lambda each: each[1]["implementation"] != "portable")
+    """On every core. One that fails does so again in its test."""
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), CONTEXT) as pool:
-        wait([pool.submit(_build, device, *each) for each in wanted])
+        wait([pool.submit(_build, device, *each) for each in cases_and_configs])
 
 
 def _build(device, case, config):
