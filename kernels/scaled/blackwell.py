@@ -17,7 +17,14 @@ from warptune.kernels.scaled.blackwell_epilogue import Factors
 from warptune.kernels.scaled.blackwell_jit import Plan, blackwell_matmul
 from warptune.kernels.scaled.layouts import TILE_COLUMNS, TILE_ROWS
 from warptune.kernels.scaled.problem import Product
-from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_arguments, routing_of, stacked_weights
+from warptune.kernels.scaled.tensors import (
+    Tensors,
+    most_tiles,
+    output_arguments,
+    routing_of,
+    stacked_weights,
+    tensor_scales_of,
+)
 
 Spread = list[list[int]]
 
@@ -106,15 +113,11 @@ def _tiles(
 
 
 def _factors(problem: Product, tensors: Tensors) -> tuple[Factors, Factors] | None:
-    if problem.spec.has_tensor_scale:
-        return _for_each_expert(tensors.tensor_scale_a), _for_each_expert(tensors.tensor_scale_b)
+    if whole := tensor_scales_of(tensors):
+        return Factors(*whole[:2], 0, 0), Factors(*whole[2:], 0, 0)
     a, b = tensors.scale_a, tensors.scale_b
     if a is None or b is None or problem.spec.is_microscaled:
         return None
     of_a, of_b = problem.layouts
     by_expert = b.stride(0) if problem.grouped else 0
     return Factors(a, 0, *of_a.strided(a).stride()), Factors(b, by_expert, *of_b.strided(b).stride()[-2:])
-
-
-def _for_each_expert(scale: Any) -> Factors:
-    return Factors(scale, scale.stride(0) if scale.numel() > 1 else 0, 0, 0)

@@ -12,7 +12,14 @@ from warptune.kernels.parts.tiles import Tiling
 from warptune.kernels.scaled.hopper_budget import TILE_BYTES, pieces_of, shared_bytes
 from warptune.kernels.scaled.hopper_jit import Plan, hopper_scaled_matmul
 from warptune.kernels.scaled.problem import Product
-from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_arguments, routing_of, stacked_weights
+from warptune.kernels.scaled.tensors import (
+    Tensors,
+    most_tiles,
+    output_arguments,
+    routing_of,
+    stacked_weights,
+    tensor_scales_of,
+)
 
 _describe = partial(swizzled_descriptor, TILE_BYTES)
 
@@ -45,7 +52,7 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
         overlap=int(config["overlap"]),
         writing=writing,
         edge_writing=writing.through(edge_access) if edge_access else None,
-        scaling="none" if problem.spec.scale is None else "block" if problem.spec.block_k else "row",
+        scaling=_scaling(problem, tensors),
         lanes=lanes,
         registers=config["consumer_registers"],
         store_buffers=shape.store_buffers,
@@ -60,10 +67,16 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     )  # fmt: skip
 
 
+def _scaling(problem: Product, tensors: Tensors) -> str:
+    if problem.spec.scale is None:
+        return "none" if tensors.tensor_scale_a is None else "tensor"
+    return "block" if problem.spec.block_k else "row"
+
+
 def _scales(problem: Product, tensors: Tensors) -> tuple[object, int, int, int]:
     """`Scales`, with the strides that follow the sizes set apart: Triton specialises on every integer in a tuple."""
     if (a := tensors.scale_a) is None or (b := tensors.scale_b) is None:
-        return None, 0, 0, 0
+        return tensor_scales_of(tensors), 0, 0, 0
     of_expert = b.stride(0) if problem.grouped else 0
     if problem.spec.block_k:
         return (a, b, a.stride(0), b.stride(-2)), a.stride(1), b.stride(-1), of_expert

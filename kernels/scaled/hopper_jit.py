@@ -15,6 +15,7 @@ from warptune.kernels.parts.products import PRODUCER_REGISTERS, RingPlan
 from warptune.kernels.parts.staging import staging_buffers, write_rows
 from warptune.kernels.parts.tiles import on_tile_edge, steps_of_work
 from warptune.kernels.parts.writer import Writing
+from warptune.kernels.scaled.decoding_jit import tensor_factor
 from warptune.kernels.scaled.hopper_scales_jit import BLOCK, Scales, fill_scales, scale_buffers, scaled_by_rows, summed
 
 
@@ -22,7 +23,7 @@ from warptune.kernels.scaled.hopper_scales_jit import BLOCK, Scales, fill_scales
 class Plan(RingPlan):
     writing: Writing
     edge_writing: Writing | None  # for a tile that overhangs its expert's rows, if `writing` would not stop there
-    scaling: str  # "none", "row" or "block"
+    scaling: str  # in 16 bits "none" or "tensor", in FP8 "row" or "block"
     lanes: int
     registers: int
     store_buffers: int
@@ -74,7 +75,7 @@ def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr)
 
 @gluon.jit
 def _total(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
-    if PLAN.scaling == "none":
+    if PLAN.scaling == "none" or PLAN.scaling == "tensor":
         pending = products.first_step(stages, first, left, right, SLAB, PLAN)
         for position in range(first + 1, first + steps):
             pending = products.step(pending, stages, position, left, right, SLAB, False, PLAN)
@@ -98,6 +99,8 @@ def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge
         total = _total(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
         if PLAN.scaling == "row":
             total = scaled_by_rows(total, scales, expert, top, column, end, n, SWAPPED)
+        elif PLAN.scaling == "tensor":
+            total *= tensor_factor(scales, expert)
         place = top, on_tile_edge(column), end, n, tile * PLAN.left.slabs + SLAB, split
         write_rows(
             (total,), place, out, edge, finishing, (staging, SLAB, PLAN.store_buffers), PLAN.writing, PLAN.edge_writing
@@ -133,7 +136,9 @@ def hopper_scaled_matmul(
     shared = ring.make_ring(PLAN.stages, 1 + 32 * BLOCKS, CONSUMERS), notes.make_notes(PLAN.stages), buffers, staging
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     sizes = m, n, k, group
-    factors = () if scales is None else Scales(scales[0], scales[1], scales[2], scales[3], a_outer, b_outer, b_expert)
+    factors = () if scales is None else scales
+    if PLAN.scaling == "row" or PLAN.scaling == "block":
+        factors = Scales(scales[0], scales[1], scales[2], scales[3], a_outer, b_outer, b_expert)
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [

@@ -42,7 +42,7 @@ def steps_of(problem: Product, config: dict[str, Any]) -> int:
 def obstacle(problem: Product) -> str | None:
     """Why no config can run the problem."""
     if problem.spec.is_microscaled:
-        return f"Hopper's matrix units have no {problem.format}; the portable implementation converts it"
+        return f"Hopper's matrix units have no {problem.format}; the portable and widened implementations convert it"
     if not problem.b_transposed and problem.spec.scale is not None:
         return "wgmma takes FP8 only with k contiguous"
     return problem.tma_obstacle()

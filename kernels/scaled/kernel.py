@@ -18,6 +18,8 @@ from warptune.kernels.scaled import (
     portable_space,
     reference,
     vendor,
+    widened,
+    widened_space,
 )
 from warptune.kernels.scaled.inputs import busy_experts, random_inputs, uneven_offsets
 from warptune.kernels.scaled.problem import GroupedProblem, Product, ScaledProblem
@@ -28,6 +30,7 @@ from warptune.records import Config, Scalar
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     "hopper": Implementation(hopper.launch, hopper_space, hopper_starts.starts, ran_on=("sm_90",)),
+    "widened": Implementation(widened.launch, widened_space, widened_space.starts, ran_on=("sm_90",)),
     "portable": Implementation(portable.launch, portable_space, portable_space.starts, ran_on=("sm_90",)),
     # Never the default, as it has only been compiled.
     "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),

@@ -32,10 +32,14 @@ class Tensors(NamedTuple):
     offsets: torch.Tensor | None = None
 
 
-def most_tiles(problem: Product, config: dict[str, Any]) -> int:
+def most_tile_rows(problem: Product, block_m: int) -> int:
     """Whatever the routing. Each expert that has rows may end in a tile that holds just one."""
     busy = min(problem.groups, problem.m)
-    return (busy + (problem.m - busy) // int(config["block_m"])) * ceil_div(problem.n, config["block_n"])
+    return busy + (problem.m - busy) // block_m
+
+
+def most_tiles(problem: Product, config: dict[str, Any]) -> int:
+    return most_tile_rows(problem, config["block_m"]) * ceil_div(problem.n, config["block_n"])
 
 
 def routing_of(problem: Product, tensors: Tensors) -> tuple[Routing | None, int]:
@@ -43,6 +47,14 @@ def routing_of(problem: Product, tensors: Tensors) -> tuple[Routing | None, int]
     if tensors.offsets is None:
         return None, 0
     return Routing(tensors.offsets, problem.groups), max(32, next_power_of_two(problem.groups))
+
+
+def tensor_scales_of(tensors: Tensors) -> tuple[torch.Tensor, int, torch.Tensor, int] | None:
+    """Each with its stride from one expert to the next."""
+    a, b = tensors.tensor_scale_a, tensors.tensor_scale_b
+    if a is None or b is None:
+        return None
+    return a, a.stride(0) if a.numel() > 1 else 0, b, b.stride(0) if b.numel() > 1 else 0
 
 
 def stacked_weights(problem: Product, b: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ EVERY_VALUE = {
     "short experts in nvfp4": grouped("nvfp4", "7 0 1 129 19", m=156, n=520, k=1120),
 }
 LARGE = {
+    "dense output of nvfp4": dense("nvfp4", m=2**16 + 8, n=2**15),
     "dense output": dense("fp8_block", m=2**16 + 8, n=2**15),
     # Not a twisted kernel, whose starting values would take as much memory again.
     "grouped output": dense("bfloat16", experts=4, m=2**16 + 8, n=2**15),
@@ -30,11 +31,11 @@ TABLES = CASES | EVERY_VALUE | LARGE
 
 
 def configs_of(name, device):
-    """Portable builds are slow, so its values are gone through only where no other implementation runs."""
+    """Portable builds are slow, so its values are gone through only where no other implementation is its match."""
     space, own = TABLES[name].space(device), TABLES[name].portable_config(device)
     configs = covering_configs(space, every_value=name in EVERY_VALUE)
     specialised = [config for config in configs if config["implementation"] != "portable"]
-    if specialised:
+    if {config["implementation"] for config in specialised} - {"widened"}:
         configs = [*specialised, space.complete({"implementation": "portable"})]
     return configs if own in configs else [*configs, own]
 

@@ -68,6 +68,7 @@ CASES = {
     ),
     "fp8": (scaled_matmul, lambda: scaled_operands("fp8_block")),
     "nvfp4": (scaled_matmul, lambda: scaled_operands("nvfp4")),
+    "widened": (partial(scaled_matmul, config={"implementation": "widened"}), lambda: scaled_operands("nvfp4")),
     "grouped": (grouped_matmul, lambda: (new(64, 256), new(4, 128, 256).mT, new(4, dtype=torch.int32))),
     "prefill": (lambda *given: attention(*given, causal=True, lse=True), heads),
     "decode": (attention, lambda: (new(1, 8, 1, 128), new(1, 2, 2048, 128), new(1, 2, 2048, 128))),

@@ -17,6 +17,14 @@ def _from_bfloat16_bits(bits, REAL: tl.constexpr):
 
 
 @triton.jit
+def as_bfloat16(values):
+    """By the bits, as the interpreter's own conversion gets subnormals wrong."""
+    if values.dtype == tl.float32:
+        values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values
+
+
+@triton.jit
 def _rebiased(bits, BIAS: tl.constexpr, REAL: tl.constexpr):
     return _from_bfloat16_bits(bits, REAL) * _from_bfloat16_bits(tl.full((1, 1), (254 - BIAS) << 7, tl.uint16), REAL)
 
@@ -53,3 +61,10 @@ def times_scales(values, scales):
     ROWS: tl.constexpr = values.shape[0]
     blocks = values.reshape(ROWS, scales.shape[1], values.shape[1] // scales.shape[1])
     return (blocks * scales[:, :, None]).reshape(ROWS, values.shape[1])
+
+
+@triton.jit
+def tensor_factor(tensor_scales, expert):
+    """Left for the sum, as it would cost the values their exactness."""
+    a_scale, a_stride, b_scale, b_stride = tensor_scales
+    return tl.load(a_scale + expert * a_stride) * tl.load(b_scale + expert * b_stride)
