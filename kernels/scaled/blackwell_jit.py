@@ -127,10 +127,14 @@ def _multiply(operands, streams, held_scales, accumulators, sums, routing, sizes
                 if PLAN.promotes:
                     part = ring.wait_empty(accumulators, position * PLAN.k_tiles + offset)
                     _start_product(streams, slot, held_scales, sums.index(part), False, PLAN)
-                    tensor_memory.publish_when_written(accumulators, part)
+                    if offset < PLAN.k_tiles - 1:
+                        tensor_memory.publish_when_written(accumulators, part)
                 else:
                     _start_product(streams, slot, held_scales, sums.index(whole), step + offset > 0, PLAN)
             tensor_memory.release_when_read(operands, stage, [streams[0].buffers.index(0), streams[1].buffers.index(0)])
+            if PLAN.promotes:
+                # Last, as the epilogue waits for this commit and the program must not end with one in flight.
+                tensor_memory.publish_when_written(accumulators, part)
         if not PLAN.promotes:
             tensor_memory.publish_when_written(accumulators, whole)
 
