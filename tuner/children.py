@@ -7,6 +7,7 @@ import contextlib
 import math
 import multiprocessing.connection as connections
 import os
+import re
 import resource
 import signal
 import sys
@@ -21,7 +22,9 @@ from warptune.records import Status
 from warptune.tuner.lifeline import describe_exit, hang_on
 from warptune.tuner.task import TaskFailed
 
-_OUTPUT_TAIL_BYTES = 2000
+_OUTPUT_READ, _OUTPUT_KEPT = 4 << 20, 2000
+# After an error MLIR prints the whole module, which would push the error itself out of what is kept.
+_MLIR_DUMP = re.compile(r"^module (attributes )?\{.*?(^#-\}$\n?|\Z)", re.DOTALL | re.MULTILINE)
 # The parent's ends of its pipes. A child closes them, or it would keep its siblings' lifelines open.
 parent_only: set[int] = set()
 
@@ -111,8 +114,8 @@ class Child:
 
     def _printed(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
-        tail = os.pread(self._output.fileno(), _OUTPUT_TAIL_BYTES, max(0, size - _OUTPUT_TAIL_BYTES))
-        return tail.replace(b"\0", b"").decode(errors="replace").strip()
+        tail = os.pread(self._output.fileno(), _OUTPUT_READ, max(0, size - _OUTPUT_READ))
+        return _MLIR_DUMP.sub("", tail.replace(b"\0", b"").decode(errors="replace"))[-_OUTPUT_KEPT:].strip()
 
     def _start(self) -> None:
         self.connection, theirs = connections.Pipe()
