@@ -23,15 +23,18 @@ def follow(jobs: Sequence[Job], fetch: Callable[[int], Job]) -> list[Job]:
     console = Console(stderr=True, quiet=not sys.stderr.isatty())
     spinner, pause = Spinner("dots"), 0.02
     told: set[str] = set()
+    before: set[str] = set()
     with Live(console=console, transient=True, redirect_stdout=False, refresh_per_second=8) as live:
         while not all(job.finished for job in jobs):
             if console.is_interactive and not console.quiet:
                 spinner.update(text=Group(*(part for job in jobs for part in _progress(job))))
                 live.update(spinner)
             elif pause == _LONGEST_POLL_S:
-                for reason in {f"Job {job.id} waits: {job.waiting}" for job in jobs if job.waiting} - told:
+                now = {f"Job {job.id} waits: {job.waiting}" for job in jobs if job.waiting}
+                for reason in (now & before) - told:  # a job also waits for a moment between two of its problems
                     told.add(reason)
                     tell(reason)
+                before = now
             time.sleep(pause)
             pause = min(pause * 1.2, _LONGEST_POLL_S)
             jobs = [job if job.finished else fetch(job.id) for job in jobs]
