@@ -109,7 +109,17 @@ def starts(problem: Product, device: Device) -> list[Config]:
         busy = most_tiles(problem, config) >= 0.7 * device.sm_count or width == 32
         if (target.backend == "cpu" or (busy and block_n <= 4 * block_m)) and rejects(problem, config, device) is None:
             break
-    return [config]
+    return [*_split_starts(problem, device), config]
+
+
+def _split_starts(problem: Product, device: Device) -> list[Config]:
+    """Decoding waits on its own loads, so with few rows it takes several programs on each SM to keep memory busy."""
+    target, config = target_of(device), _filled(problem, device, covering_block(_usual_rows(problem)), 64)
+    if target.backend == "cpu" or config["block_m"] > 64 or not _decodes(problem, config, target):
+        return []
+    room = 4 * device.sm_count // most_tiles(problem, config)
+    split = [config | {"block_k": 128, "split_k": splits} for splits in (8, 4, 2) if splits <= room]
+    return [each for each in split if not rejects(problem, each, device) and not skips(problem, each, device)][:1]
 
 
 def _filled(problem: Product, device: Device, block_m: int, block_n: int) -> dict[str, Any]:

@@ -69,11 +69,8 @@ def strip_of(matrix, height, rows, inside, scales, expert, scale_rows, PLAN: tl.
 
 
 @triton.jit
-def values_of(strip, depth, k, ACCESS: tl.constexpr, PLAN: tl.constexpr, RUN: tl.constexpr = 0):
-    """With `RUN`, a thread gets at most so many values in a row."""
+def values_of(strip, depth, k, ACCESS: tl.constexpr, PLAN: tl.constexpr):
     columns = depth // PLAN.packing + tl.arange(0, PLAN.load_k // PLAN.packing)[None, :]
-    if RUN > 0:
-        columns = tl.max_contiguous(columns, (1, RUN // PLAN.packing))
     pointers, in_height, in_k = addressed(strip.matrix, strip.rows, columns, strip.height, k // PLAN.packing, ACCESS)
     # Transposed rows load as vectors only under a mask that is known to change at whole vectors.
     inside = in_height if ACCESS.transposed else strip.inside

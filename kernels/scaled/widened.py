@@ -14,7 +14,6 @@ from warptune.kernels.scaled.tensors import Tensors, most_tile_rows, routing_of
 from warptune.kernels.scaled.widened_jit import LINE, Plan, widen
 
 _ROWS, _COLUMNS = 32, 256
-_STORED_AT_ONCE = 8  # by a thread. If it loaded more, they would pass through shared memory to other threads
 
 
 def in_bfloat16(problem: Product) -> Product:
@@ -33,10 +32,10 @@ def converted(problem: Product, tensors: Tensors) -> Tensors:
     wide_a = torch.empty(problem.m, k, dtype=torch.bfloat16, device=tensors.a.device)
     wide_b = wide_a.new_empty(*stack, problem.n, k)
     a, b = operands_of(problem, tensors)
-    loading = loading_of(problem, tensors) | {"load_k": _COLUMNS, "ragged_k": problem.k % _COLUMNS != 0}
+    loading, tiling, ragged = loading_of(problem, tensors), Tiling(_ROWS, _COLUMNS, 1, 1), problem.k % _COLUMNS != 0
 
     def convert(operand: Operand, routing: Routing | None, wide: torch.Tensor, tile_rows: int, matrices: int) -> None:
-        plan = Plan(**loading, tiling=Tiling(_ROWS, _COLUMNS, 1, 1), access=operand.access, run=_STORED_AT_ONCE)
+        plan = Plan(**loading, load_k=_COLUMNS, ragged_k=ragged, tiling=tiling, access=operand.access)
         widen[tile_rows * ceil_div(k, _COLUMNS), matrices](
             operand.matrix, operand.expert_stride, operand.scales, routing, wide, wide.shape[-2], problem.k, plan
         )

@@ -18,7 +18,6 @@ LINE = tl.constexpr(64)  # bfloat16 values in a cache line
 class Plan(Loading):
     tiling: Tiling  # of the operand, with k along its columns
     access: Access
-    run: int
 
 
 @triton.jit(do_not_specialize=["height", "k"])
@@ -36,7 +35,7 @@ def widen(matrix, expert_stride, scales, routing, wide, height, k, PLAN: tl.cons
     strip = strip_of(own, height, rows, rows < work.end, scales, stacked, scale_rows, PLAN)
 
     codes, scale_codes = (
-        values_of(strip, work.left, k, PLAN.access, PLAN, PLAN.run),
+        values_of(strip, work.left, k, PLAN.access, PLAN),
         byte_scales_of(strip, work.left, k, PLAN),
     )
     factors = e8m0(scale_codes, REAL) if PLAN.e8m0 else e4m3(scale_codes, REAL)

@@ -53,6 +53,11 @@ def test_it_uses_the_intended_instructions_within_its_shared_memory(target, name
     assert binary.metadata.shared <= portable_space.shared_bytes(space.problem, config, TARGETS[target])
 
 
+@pytest.mark.parametrize(("m", "n", "splits"), [(16, 4096, 8), (16, 16384, 2), (16, 65536, 1), (128, 4096, 1)])
+def test_the_default_splits_k_where_few_programs_would_decode(m, n, splits):
+    assert space_of("sm_90", "mxfp4", m=m, n=n).complete({})["split_k"] == splits
+
+
 def test_the_address_of_an_output_past_two_to_the_31_elements_has_64_bits():
     space = space_of("sm_90", "bfloat16", experts=2, m=2**16 + 8, n=2**15, k=64)
     code = built(space, {"implementation": "portable"} | SMALL).asm["ttir"]
