@@ -50,8 +50,8 @@ def _choose(call: Call, key: tuple[Any, ...]) -> Any:
             _report(call, key, f"found {config}")
         elif capturing:
             return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
-        else:
-            config = _tune(call, key, configs, place, on_gpu)
+        elif (config := _tune(call, key, configs, place, on_gpu)) is None:
+            return _first_that_fits(call, configs)
     call.tuner.cache[key] = config
     # Triton does this after tuning. A first call must do the same whoever tuned, but a graph must not replay it.
     if not capturing:
@@ -81,6 +81,8 @@ def _tune(call: Call, key: tuple[Any, ...], configs: Sequence[Any], place: Place
         if call.reference:
             raise
         return _untuned(call, configs, "the GPU has no room for copies of its arguments")
+    if outcome is None:
+        return None
     passed, wrong, doubt = outcome.verdict
     config = outcome.ranked[0].config
     if wrong:
@@ -88,7 +90,7 @@ def _tune(call: Call, key: tuple[Any, ...], configs: Sequence[Any], place: Place
             "%s: dropped %d of %d configs for their outputs. With %s: %s", name, len(wrong), len(configs), *wrong[0]
         )
     if doubt:
-        log.warning("%s: its configs disagree with no majority (%s). The fastest is used, and not stored", name, doubt)
+        log.warning("%s: %s. The fastest is used, and not stored", name, doubt)
     elif place:
         place.publish(outcome)
         if (shared := place.winner()) is not None and shared in passed:
@@ -101,6 +103,10 @@ def _tune(call: Call, key: tuple[Any, ...], configs: Sequence[Any], place: Place
 
 def _untuned(call: Call, configs: Sequence[Any], why: str) -> Any:
     _warn_once(f"{kernel_name(call)} runs untuned, with its first config that fits: {why}")
+    return _first_that_fits(call, configs)
+
+
+def _first_that_fits(call: Call, configs: Sequence[Any]) -> Any:
     return next((config for config in configs if fits(call, config)), configs[0])
 
 

@@ -26,27 +26,34 @@ class Outcome(NamedTuple):
     unfit: list[tuple[Any, str]]
 
 
-def hold_contest(call: Call, configs: Sequence[Any], on_gpu: bool) -> Outcome:
+def hold_contest(call: Call, configs: Sequence[Any], on_gpu: bool) -> Outcome | None:
+    """None for an empty batch, which tells nothing about any config."""
     if on_gpu:
         torch.cuda.synchronize()  # Restoring must not undo what another stream had yet to write.
     with torch.no_grad(), _stack_given_back() if on_gpu and not torch.version.hip else nullcontext():
         snapshot = Snapshot(call.tensors)
         try:
-            verdict, unfit = _try_all(call, configs, snapshot)
+            verdict, unfit, wrote = _try_all(call, configs, snapshot)
+            if not wrote and any(tensor.numel() == 0 for tensor in call.tensors.values()):
+                return None
+            if not wrote:
+                verdict = verdict._replace(doubt="no config changed its tensors, so none could be checked")
             return Outcome(*rank(call, verdict.passed, snapshot, on_gpu), verdict, unfit)
         finally:
             snapshot.restore()
 
 
-def _try_all(call: Call, configs: Sequence[Any], snapshot: Snapshot) -> tuple[Verdict, list[tuple[Any, str]]]:
-    judge = ByReference(call, snapshot) if call.reference else ByConsensus(call)
+def _try_all(call: Call, configs: Sequence[Any], snapshot: Snapshot) -> tuple[Verdict, list[tuple[Any, str]], bool]:
+    judge = ByReference(call, configs[0], snapshot) if call.reference else ByConsensus(call)
     build_all(call, configs)
     snapshot.restore()
+    unfit, wrote = [], False
 
     def inspect(config: Any) -> None:
-        judge.inspect(config, snapshot.changed())
+        nonlocal wrote
+        judge.inspect(config, changed := snapshot.changed())
+        wrote |= bool(changed)
 
-    unfit = []
     for config in configs:
         try:
             call.launch(config, partial(inspect, config))
@@ -60,7 +67,7 @@ def _try_all(call: Call, configs: Sequence[Any], snapshot: Snapshot) -> tuple[Ve
         config, mismatch = verdict.wrong[0]
         name = call.tuner.base_fn.__name__
         raise WarptuneError(f"no config of {name} agrees with its reference. With {config}: {mismatch}")
-    return verdict, unfit
+    return verdict, unfit, wrote
 
 
 @contextmanager

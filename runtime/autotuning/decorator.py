@@ -9,6 +9,7 @@ from triton.runtime.autotuner import Autotuner
 
 from warptune.errors import InvalidInput, unknown_name
 from warptune.kernels.kernel import Tolerance
+from warptune.runtime._sources import log
 from warptune.runtime.autotuning.call import Call
 from warptune.runtime.autotuning.choosing import choose
 
@@ -44,7 +45,9 @@ def autotune(
         if not hasattr(function, "arg_names"):
             raise InvalidInput("@autotune goes above @triton.jit")
         names = function.arg_names
-        for option, given in {"key": key, "reset_to_zero": reset_to_zero, "restore_value": restore_value}.items():
+        if ignored := [name for name in key if name not in names]:  # Triton passes over these in silence.
+            log.warning("%s: key: %s", function, unknown_name("argument", ignored[0], names))
+        for option, given in {"reset_to_zero": reset_to_zero, "restore_value": restore_value}.items():
             if unknown := [name for name in given or () if name not in names]:
                 raise InvalidInput(f"{option}: {unknown_name('argument', unknown[0], names)}", option)
         hooks = {"pre_hook": pre_hook, "post_hook": post_hook, "prune_configs_by": prune_configs_by}

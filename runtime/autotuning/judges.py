@@ -21,12 +21,10 @@ class Verdict(NamedTuple):
 
 
 class ByReference:
-    def __init__(self, call: Call, snapshot: Snapshot) -> None:
+    def __init__(self, call: Call, any_config: Any, snapshot: Snapshot) -> None:
         self._call, self._agreement = call, Agreement(call)
         self._verdict = Verdict([], [])
-        for name in call.tuner.reset_to_zero:
-            if name in call.tensors:
-                call.tensors[name].zero_()
+        call.tuner.pre_hook(call.for_hooks(any_config), reset_only=True)  # as before the real launch
         self._expected = _checked(call, call.reference and call.reference(dict(call.arguments)))
         snapshot.restore()
 
@@ -92,7 +90,9 @@ class ByConsensus:
             if place not in largest
             for config in camp.configs
         ]
-        return Verdict(passed, wrong, self._difference(*largest[:2]) if len(largest) > 1 else None)
+        if len(largest) > 1:
+            return Verdict(passed, wrong, f"its configs disagree with no majority ({self._difference(*largest[:2])})")
+        return Verdict(passed, wrong)
 
     def _difference(self, one: int, other: int) -> str:
         return self._camps[max(one, other)].differences.get(min(one, other), "the outputs differ")

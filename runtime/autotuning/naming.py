@@ -7,6 +7,7 @@ import math
 import numbers
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,23 @@ def record_of(config: Any) -> Config:
 def fingerprint_of(call: Call, candidates: Sequence[Config]) -> str:
     """A winner stands for one kernel's code, one field of candidates and one way to check them."""
     code = code_digest(None, (call.tuner.fn, call.tuner.base_fn))
-    reference = call.reference and code_digest(None, (call.reference,))
+    reference = call.reference and _described(call.reference)
     field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
     text = json.dumps([code, field, reference, call.tolerance])
     return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _described(value: Any) -> object:
+    """A reference, or an argument that `partial` binds to it."""
+    if isinstance(value, partial):
+        keywords = {name: _described(each) for name, each in sorted(value.keywords.items())}
+        return [_described(each) for each in (value.func, *value.args)], keywords
+    if callable(value):
+        return code_digest(None, (value,))
+    try:
+        return _scalar("", value)
+    except Nameless:
+        return type(value).__name__
 
 
 def _scalar(name: str, value: Any) -> Scalar:

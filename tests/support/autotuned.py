@@ -9,6 +9,7 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -172,6 +173,46 @@ def a_reference_outvotes_the_majority_and_its_stored_winner():
     assert stored(10)[0].provenance.verified == "reference"
 
 
+def a_reference_sees_what_the_hook_did():
+    options = {"pre_hook": lambda args, reset_only=False: args["out"].fill_(3)}
+    assert launch(tuned(reference=lambda args: {"out": args["out"] + args["x"]}, **options), 24).eq(4).all()
+
+
+def an_empty_batch_chooses_nothing():
+    configs = blocks(256, slip=1) + blocks(64, 128)
+    kernel, empty = autotune(configs, key=["case"])(add_to), torch.ones(0, device=PLACE)
+    favouring(kernel, SLIP=1)
+    launch(kernel, 25, empty, empty, n=0)
+    assert not stored(25)
+    assert launch(kernel, 25).eq(2).all()
+    assert stored(25)[0].config["SLIP"] == 0
+
+
+def a_call_that_changes_nothing_stores_nothing():
+    with warnings() as said:
+        launch(tuned(), 26, torch.zeros(N, device=PLACE))
+    assert "none could be checked" in said[0]
+    assert not stored(26)
+
+
+def a_key_that_is_no_argument_is_passed_over_with_a_warning():
+    with warnings() as said:
+        assert launch(autotune(blocks(64, 128), key=["case", "BT"])(add_to), 27).eq(2).all()
+    assert "unknown argument 'BT'" in said[0]
+
+
+def a_fingerprint_follows_a_partial_reference():
+    def times(args, factor):
+        return {"out": args["x"] * factor}
+
+    def plus(args, factor):
+        return {"out": args["x"] + factor}
+
+    references = [partial(times, factor=1), partial(times, factor=1), partial(times, factor=9), partial(plus, factor=1)]
+    first, *others = (fingerprint_of(Call(tuned(), (), {}, reference), []) for reference in references)
+    assert [first == other for other in others] == [True, False, False]
+
+
 def errors_name_their_cause_and_leave_the_tensors_alone():
     out = torch.ones(N, device=PLACE)
     for reference, message in [
@@ -185,7 +226,7 @@ def errors_name_their_cause_and_leave_the_tensors_alone():
     with pytest.raises(ValueError, match="Conflicting meta-parameters: BLOCK"):
         tuned()[(1,)](out, out, N, 11, BLOCK=64)
     with pytest.raises(InvalidInput, match="unknown argument 'm'"):
-        autotune(blocks(64), key=["m"])(add_to)
+        autotune(blocks(64), key=[], restore_value=["m"])(add_to)
     with pytest.raises(InvalidInput, match=r"above @triton\.jit"):
         autotune(blocks(64), key=[])(add_to.fn)
     assert out.eq(1).all()
