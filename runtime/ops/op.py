@@ -142,7 +142,10 @@ def _needs_dispatcher(tensors: Tensors) -> bool:
     wants_gradient = torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or tensor.is_meta or (wants_gradient and tensor.requires_grad)
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_meta
+            or tensor.is_neg()
+            or (wants_gradient and tensor.requires_grad)
         ):
             return True
     state = torch._C

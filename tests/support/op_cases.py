@@ -58,6 +58,8 @@ def matmul_takes_odd_strides(device):
         bias, residual = pool[: b.shape[1], 9], pool[:1, : b.shape[1]].expand(len(a), -1)
         found = thrice(lambda a=a, b=b, bias=bias, residual=residual: matmul(a, b, bias=bias, residual=residual))
         close(found, a.double() @ b.double() + bias + residual)
+    negated = torch.full((1, 1), 1 + 2j, device=device).conj().imag  # Its memory holds 2.
+    assert thrice(lambda: matmul(negated, torch.ones(1, 1, device=device))).item() == -2
 
 
 def matmul_has_a_gradient(device):
