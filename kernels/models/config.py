@@ -55,6 +55,8 @@ def read_config(path: Path) -> Fields:
     """The language model's fields, with its dtype and its quantisation wherever the checkpoint keeps them."""
     path = path.expanduser()
     outer = _read(path / "config.json" if path.is_dir() else path)
+    if "compression_config" in outer:  # compressed-tensors' earlier name
+        outer.values.setdefault("quantization_config", outer.values["compression_config"])
     config = outer
     if "text_config" in outer:
         inherited = ("model_type", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")

@@ -28,7 +28,7 @@ class Scheme:
         method = fields.get("quant_method", "").lower().replace("compressed_tensors", "compressed-tensors")
         if "quantization" in fields:
             fields = fields.section("quantization")
-        if "quant_algo" in fields:
+        if "quant_algo" in fields or "kv_cache_quant_algo" in fields:
             method = "modelopt"
         if fields.values and not method:
             raise config.error("quantization_config has no quant_method")
@@ -89,9 +89,10 @@ def _uniform(method: str, fields: Fields) -> Quantisation:
     return Quantisation(method, "packed")
 
 
-def _modelopt(fields: Fields) -> Quantisation:
+def _modelopt(fields: Fields) -> Quantisation | None:
+    """There is no algorithm where only the KV cache is quantised."""
     algorithm = fields.get("quant_algo", "").upper()
-    return Quantisation("modelopt", *_MODELOPT.get(algorithm, (algorithm, None, None)))
+    return Quantisation("modelopt", *_MODELOPT.get(algorithm, (algorithm, None, None))) if algorithm else None
 
 
 def _compressed(group: Fields) -> Quantisation | None:
@@ -117,4 +118,6 @@ def _block(fields: Fields, name: str) -> tuple[int, int] | None:
             return None
         case [int(rows), int(columns)]:
             return rows, columns
+        case str(text) if sizes := re.fullmatch(r"(\d+)x(\d+)", text):
+            return int(sizes[1]), int(sizes[2])
     raise fields.error(f"{name} must be two whole numbers")

@@ -184,6 +184,7 @@ def test_sliding_windows(model, fields, windows):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}, "nvfp4"),
         (compressed(floats(8, strategy="channel"), floats(8, strategy="token")), "fp8_row"),
         (compressed(floats(8, block_structure=[128, 128]), floats(8, group_size=128)), "fp8_block"),
+        (compressed(floats(8, block_structure="128x128"), floats(8, group_size=128)), "fp8_block"),
         (compressed(floats(4, group_size=16), floats(4, group_size=16)), "nvfp4"),
         (compressed(floats(8, group_size=32), floats(8, group_size=32)), "mxfp8"),
     ],
@@ -194,6 +195,16 @@ def test_each_scheme_has_its_format(entries, quantisation, format):
     assert (linear.kernel, linear.problems[0].get("format", "fp8_block")) == ("scaled_matmul", format)
     assert experts.problems[0]["format"] == format
     assert found["lm_head"].kernel == "matmul"
+
+
+def test_a_compression_config_counts_as_a_quantization_config(entries):
+    scheme = compressed(floats(8), floats(8))
+    assert entries(MIXTRAL | {"compression_config": scheme}) == entries(MIXTRAL | {"quantization_config": scheme})
+
+
+def test_a_quantised_kv_cache_leaves_the_layers_as_they_are(entries):
+    scheme = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    assert entries(MIXTRAL | {"quantization_config": scheme}) == entries(MIXTRAL)
 
 
 @pytest.mark.parametrize(
