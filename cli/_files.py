@@ -18,7 +18,9 @@ def place(path: Path, line: int) -> str:
 
 
 def is_json(text: str) -> bool:
-    return text.startswith(("{", "["), _skip(text, 0))
+    """A title may start with a word in brackets."""
+    at = _skip(text, 0)
+    return text.startswith("{", at) or (text.startswith("[", at) and not text[at + 1 : at + 2].isalpha())
 
 
 def json_records(text: str) -> Iterator[tuple[int, Any]]:

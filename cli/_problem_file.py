@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from warptune.records import KernelInfo, Problem
 _MOST_MIB = 16
 _ROWS_ABOVE_HEADER = 100
 # Columns for the reader. Any other unknown column is refused: it may be a field under a wrong name.
-_COMMENTARY = re.compile(r"(name|label|layer|note|comment|remark|description)s?", re.IGNORECASE)
+_COMMENTARY = re.compile(r"(name|label|layer|(?P<prose>note|comment|remark|description))s?", re.IGNORECASE)
 # A spreadsheet's #N/A or #DIV/0! is a bad value, and no comment.
 _COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$|#*$)|#$")
 # Under the header of a Markdown or a printed table.
@@ -98,15 +98,29 @@ def _header(path: Path, text: str, kernel: KernelInfo) -> tuple[int, str, list[s
     # Spaces are the last resort, as they would find fields among the words of a title.
     for delimiters in (",;\t|", " "):
         rows = [
-            (line, delimiter, _field_names(cells, fields))
+            (line, delimiter, _header_names(cells, fields))
             for delimiter in delimiters
-            for line, cells in itertools.islice(_rows(path, text, delimiter), _ROWS_ABOVE_HEADER)
+            for line, cells in itertools.islice(
+                _rows(path, text, delimiter, _numbers_its_rows if delimiter != " " else None), _ROWS_ABOVE_HEADER
+            )
         ]
         if named := [row for row in rows if fields.keys() & row[2]]:
-            return max(named, key=lambda row: (len(fields.keys() & row[2]), -row[0]))
+            return max(named, key=lambda row: (len(fields.keys() & row[2]), -_unknown(row[2], fields), -row[0]))
     if not rows:
         raise InvalidInput(f"{path} holds no problems")
     raise InvalidInput(f"{path} has no header row that names fields of {kernel.name}: {', '.join(fields)}")
+
+
+def _numbers_its_rows(cells: list[str]) -> bool:
+    return cells[0] == "#"
+
+
+def _header_names(cells: list[str], fields: Collection[str]) -> list[str]:
+    return _field_names(["", *cells[1:]] if _numbers_its_rows(cells) else cells, fields)
+
+
+def _unknown(names: list[str], fields: Collection[str]) -> int:
+    return sum(bool(name) and name not in fields and not _is_commentary(name, fields) for name in names)
 
 
 def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, Problem]]:
@@ -120,16 +134,29 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
             raise InvalidInput(f"{place(path, header_line)}: the column {name!r} is there twice")
 
     integers = {name for name, schema in schemas.items() if schema.get("type") == "integer"}
-    for line, cells in _rows(path, text, delimiter, checked=True):
+    prose = {name for name in ignored if (match := _COMMENTARY.fullmatch(name)) and match["prose"]}
+
+    def is_numbered_name(cells: list[str]) -> bool:
+        return header[0] in ignored and bool(re.match(r"#\d", cells[0]))
+
+    for line, cells in _rows(path, text, delimiter, is_numbered_name, checked=True):
+        if line < header_line and sum(cell.isdigit() for cell in cells) > max(1, len(cells) // 2):
+            raise InvalidInput(
+                f"{place(path, line)}: these numbers stand above the header on line {header_line}; make it one table"
+            )
         if line > header_line and _field_names(cells, schemas) != header:
             try:
                 problem = _problem(header, cells, integers, delimiter)
+                if delimiter == ",":
+                    _refuse_shifted(problem, integers, prose)
             except ValueError as error:
                 raise InvalidInput(f"{place(path, line)}: {error}") from None
             yield line, {name: value for name, value in problem.items() if name not in ignored}
 
 
-def _rows(path: Path, text: str, delimiter: str, checked: bool = False) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    path: Path, text: str, delimiter: str, is_no_comment: Callable[[list[str]], bool] | None, checked: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """The rows that are neither empty nor comments. `checked` is for when the delimiter is known to be right."""
     # Only an open quote reads on into the two empty lines.
     reader = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=delimiter, skipinitialspace=True)
@@ -139,7 +166,9 @@ def _rows(path: Path, text: str, delimiter: str, checked: bool = False) -> Itera
             if checked and row and reader.line_num == last_line:
                 raise InvalidInput(f'{place(path, first_line)}: a " is never closed, and would hide the later rows')
             cells, first_line = [cell.strip().strip("\ufeff\u200b") for cell in row], reader.line_num + 1
-            if any(cells) and not _COMMENT.match(cells[0]) and not _RULE.fullmatch("".join(cells)):
+            if not any(cells) or _RULE.fullmatch("".join(cells)):
+                continue
+            if not _COMMENT.match(cells[0]) or (is_no_comment and is_no_comment(cells)):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InvalidInput(f"{place(path, reader.line_num)}: {error}") from None
@@ -154,6 +183,14 @@ def _problem(header: list[str], cells: list[str], integers: set[str], delimiter:
         elif cell and column > 0:  # pandas and R number the rows in a first column with no name.
             raise ValueError(f"{cell[:80]!r} stands in a column with no name")
     return problem
+
+
+def _refuse_shifted(problem: Problem, integers: set[str], prose: set[str]) -> None:
+    """A comma inside a number pushes the last size into the notes."""
+    sizes = ",".join(str(cell) for name, cell in problem.items() if name in integers or name in prose)
+    for name in prose:
+        if str(problem.get(name, "")).isdigit() and (cut := re.search(r"\b\d{1,3},\d{3}\b", sizes)):
+            raise ValueError(f"{name} is {problem[name]}, as if {cut[0]} were one number that its comma has cut")
 
 
 def _ungrouped(name: str, cell: str, delimiter: str) -> str:
