@@ -11,9 +11,13 @@ from pathlib import Path
 from warptune._format import format_fields, format_value
 from warptune.records import Problem, Result, Scalar, Trial
 
+# On each line of JSON Lines, so that files can be cut and joined.
+FORMAT_KEY, FORMAT_VERSION = "warptune_export", 1
+
 
 def results_as_jsonl(results: Iterable[Result]) -> str:
-    return "".join(f"{result.model_dump_json()}\n" for result in results)
+    start = f'{{"{FORMAT_KEY}":{FORMAT_VERSION},'
+    return "".join(f"{start}{result.model_dump_json()[1:]}\n" for result in results)
 
 
 def results_as_csv(results: Sequence[Result]) -> str:

@@ -12,6 +12,7 @@ from warptune._format import count
 from warptune._text import read_text
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
+from warptune.cli._export_formats import FORMAT_KEY, FORMAT_VERSION
 from warptune.cli._files import is_json, json_records, place
 from warptune.cli._output import Output, tell
 from warptune.errors import InvalidInput
@@ -74,6 +75,8 @@ def _published(backend: Backend, results: list[Result]) -> list[Published | Refu
 def _result(record: object) -> Result | Refused:
     if isinstance(record, ValueError):
         return Refused(detail=str(record))
+    if isinstance(record, dict) and (version := record.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        return Refused(detail=f"its format is {version!r:.20}, and this warptune reads {FORMAT_VERSION}; upgrade it")
     try:
         return Result.model_validate(record)
     except ValidationError as error:
