@@ -1,7 +1,7 @@
 """A space as arrays of indices, which can be sampled and scored in bulk without ever listing the space."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +84,20 @@ class Lattice:
     def _place(self, part: int, name: str, value: Scalar) -> int | None:
         place = self._places[part][name].get((type(value), value))
         return index_of(value, self.parts[part][name]) if place is None else place
+
+
+class ListedLattice(Lattice):
+    """For a space whose few legal configs are known. Draws from all combinations would miss them."""
+
+    def __init__(self, parts: Sequence[Part], legal: Iterable[Config]) -> None:
+        super().__init__(parts)
+        self._legal = self.stacked(sorted(filter(None, map(self.point, legal))))
+
+    def random(self, count: int, chance: np.random.Generator) -> Points:
+        return self._legal[chance.integers(len(self._legal), size=count)]
+
+    def every_point(self) -> Iterator[Point]:
+        return map(tuple, self._legal.tolist())
 
 
 def _feature_table(values_by_part: Sequence[list[Scalar] | None]) -> Floats:

@@ -3,8 +3,8 @@
 import csv
 import io
 import json
-import math
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -37,6 +37,8 @@ def read_recorded(path: Path) -> Recorded:
     header = [name.lower() if name.lower() in _MEASUREMENTS else name for name in rows[0][1]] if rows else []
     if "status" not in header or "time_us" not in header or set(header) <= set(_MEASUREMENTS):
         raise InvalidInput(f"{path} needs a header with the parameters, status and time_us")
+    if twice := [name for name in header if header.count(name) > 1]:
+        raise InvalidInput(f"{path}: the column {twice[0]!r} is there twice")
     observations = []
     for line, cells in rows[1:]:
         try:
@@ -73,4 +75,4 @@ def _value(cell: str) -> Scalar:
         value = json.loads(cell.lower())
     except (ValueError, RecursionError):
         return cell
-    return value if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)) else cell
+    return value if value is None or (isinstance(value, int | float) and abs(value) <= sys.float_info.max) else cell

@@ -7,13 +7,16 @@ from pydantic import BaseModel
 
 from warptune.kernels.kernel import Kernel
 from warptune.kernels.problems import distance
-from warptune.kernels.space import Part, Space, config_key
+from warptune.kernels.space import Part, Space, combinations, config_key
 from warptune.kernels.targets import INTERPRETER_DEVICE
 from warptune.records import Config, Device, Sampler, Trial
+from warptune.tuner.lattice import ListedLattice
 from warptune.tuner.recorded import Recorded
 from warptune.tuner.search import Search
 from warptune.tuner.stopping import unbudgeted_trials
 from warptune.tuner.task import Observation, Precedent, Task
+
+_SPARSE = 256  # combinations for each row, as in the export of a search
 
 
 class Run(NamedTuple):
@@ -32,15 +35,18 @@ class Run(NamedTuple):
 class Replay:
     def __init__(self, recorded: Recorded, history: Sequence[Recorded] = ()) -> None:
         self._outcomes = {config_key(seen.config): seen for seen in recorded.observations}
-        self._best_us = _least_time(recorded.observations)
+        self._best_us = _least_time(list(self._outcomes.values()))
         self._space = Space(_RecordedKernel(self._outcomes), _NoProblem(), INTERPRETER_DEVICE)
+        self._lattice = None
+        if sum(map(combinations, self._space.parts)) > _SPARSE * len(self._outcomes):
+            self._lattice = ListedLattice(self._space.parts, (seen.config for seen in recorded.observations))
         nearest_first = sorted(history, key=lambda earlier: distance(recorded.sizes, earlier.sizes))
         self._history = [_precedent(earlier) for earlier in nearest_first]
 
     def run(self, trials: int | None, seed: int, sampler: Sampler = "auto") -> Run:
         """With no `trials`, the search stops as that of a job with no budget does."""
         task = Task(kernel="recorded", problem={}, trials=trials, seed=seed, sampler=sampler, history=self._history)
-        search, most = Search(self._space, task), trials or unbudgeted_trials(sampler)
+        search, most = Search(self._space, task, self._lattice), trials or unbudgeted_trials(sampler)
         tried: list[Observation] = []
         while len(tried) < most and (config := search.ask()) is not None:
             tried.append(seen := self._outcomes[config_key(config)])
@@ -81,6 +87,11 @@ class _RecordedKernel(Kernel):
             for name, value in config.items():
                 part.setdefault(name, set()).add(value)
         return [{name: sorted(values, key=_order) for name, values in parts[key].items()} for key in sorted(parts)]
+
+    def default(self, problem: Any, device: Device) -> Config:
+        """The first row in the space's order."""
+        listed = ListedLattice(self.space(problem, device), self._configs)
+        return listed.config(next(listed.every_point()))
 
     def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
         return None if config_key(config) in self._legal else "it has no row"

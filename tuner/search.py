@@ -22,9 +22,9 @@ _STARTS = 12
 
 
 class Search:
-    def __init__(self, space: Space, task: Task) -> None:
+    def __init__(self, space: Space, task: Task, lattice: Lattice | None = None) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._space, self._lattice = space, Lattice(space.parts)
+        self._space, self._lattice = space, lattice or Lattice(space.parts)
         chance = np.random.default_rng([task.seed, len(task.resumed)])
         guided = task.sampler == "auto"
         donors = self._donors(task) if guided else []

@@ -84,6 +84,25 @@ def test_a_small_space_is_tried_once_and_whole():
     assert sorted(seen.config["a"] for seen in run.tried) == [1, 2, 3]
 
 
+@pytest.mark.parametrize("sampler", ["auto", "tpe", "random", "grid"])
+def test_a_few_rows_of_a_vast_space_are_all_found(sampler):
+    chance = random.Random(0)
+    configs = [{name: chance.randrange(1, 100) for name in "abcdefgh"} for _ in range(14)]
+    rows = [Observation(config=config, status="ok", time_us=config["a"]) for config in configs]
+    run = Replay(Recorded({}, rows)).run(20, 0, sampler)
+    assert (len(run.tried), run.fraction_of_best) == (len(rows), 1)
+
+
+def test_of_two_rows_for_one_config_the_later_counts():
+    rows = [Observation(config={"a": a}, status="ok", time_us=time_us) for a, time_us in [(1, 1), (1, 5), (2, 3)]]
+    assert Replay(Recorded({}, rows)).run(5, 0).fraction_of_best == 1
+
+
+def test_a_value_past_any_float_is_text(tmp_path):
+    (path := tmp_path / "space.csv").write_text(f"a,status,time_us\n1,ok,3\n2,ok,2\n{'9' * 400},ok,1\n")
+    assert Replay(read_recorded(path)).run(3, 0).fraction_of_best == 1
+
+
 CLEAN = "implementation,block,tma,status,compile_s,time_us\nx,16,true,ok,0.1,2.5\ny,32,,timeout,,\n"
 
 
@@ -115,6 +134,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     [
         (b"", "needs a header"),
         (b"a,status,time_us\n1,ok,fast\n", "line 2: time_us must be a positive number"),
+        (b"a,a,status,time_us\n1,2,ok,3\n", "the column 'a' is there twice"),
         (b"a,status,time_us\n1,ok\n", "line 2: it has 2 cells"),
         (b"a,status,time_us\n1,okay,3\n", "Did you mean 'ok'"),
         (b"a,status,time_us\n1,wrong,\n", "no config with the status ok"),
