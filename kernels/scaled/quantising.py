@@ -61,6 +61,8 @@ def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.
     """The values that the kernels multiply, in the shape that `quantise` was given."""
     if not isinstance(operand, Quantised):
         raise InvalidInput(f"dequantise takes a Quantised, which has the scales too, not {type(operand).__name__}")
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidInput(f"dtype must be a torch.dtype, such as torch.bfloat16, not {dtype!r}", "dtype")
     spec, data, scale, tensor_scale = _format(operand.format), operand.data, operand.scale, operand.tensor_scale
     _check_dtype(spec, "data", data, spec.data)
     _check_dtype(spec, "scale", scale, spec.scale)
@@ -105,6 +107,8 @@ def _layout(
 
 
 def _check_dtype(spec: Format, field: str, tensor: torch.Tensor | None, wanted: torch.dtype | None) -> None:
+    if not isinstance(tensor, torch.Tensor | None):
+        raise InvalidInput(f"{spec.name}'s {field} must be a tensor, not {type(tensor).__name__}", field)
     if (found := None if tensor is None else tensor.dtype) != wanted:
         raise InvalidInput(f"{spec.name}'s {field} must be {wanted}, not {found}", field)
 

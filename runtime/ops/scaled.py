@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from warptune.errors import InvalidInput
+from warptune.kernels.scaled.formats import FORMATS
 from warptune.kernels.scaled.layouts import Layout
 from warptune.kernels.scaled.quantising import Quantised, _check_dtype, _check_scale_shape, _format
 from warptune.records import Scalar
@@ -15,6 +16,7 @@ from warptune.runtime.ops.operands import check, copied, dense, dtype_name, has_
 Operand = torch.Tensor | Quantised
 
 _PLAIN_FORMATS = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_TILED = tuple(name for name, spec in FORMATS.items() if spec.is_microscaled)
 
 
 def scaled_matmul(
@@ -58,6 +60,8 @@ def grouped_matmul(
     `offsets` says where each expert's rows end. Scaled operands are given as for `scaled_matmul`.
     """
     tensors, format, swizzled = _unpacked(a, b, (scale_a, scale_b, tensor_scale_a, tensor_scale_b), format, swizzled)
+    if isinstance(a, Quantised) and a.offsets is None and a.swizzled and a.format in _TILED and offsets.numel() > 1:
+        raise InvalidInput("each expert's scales must start a new tile, so give `quantise` the offsets too", "a")
     format = format or _PLAIN_FORMATS.get(tensors[0].dtype, "fp8_block")
     return _GROUPED((*tensors, offsets), (format, swizzled, out_dtype), config)[0]
 

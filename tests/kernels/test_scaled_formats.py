@@ -237,3 +237,11 @@ def test_the_cost_counts_the_weights_of_experts_that_get_a_row(experts, m):
     problem = parse_problem(kernel, {"experts": experts, "m": m, "n": 8, "k": 8})
     busy = len({0, *kernel.inputs(problem, CPU)[-1].tolist()}) - 1
     assert kernel.cost(problem).bytes_moved == 2 * (8 * m + 64 * busy + 8 * m)
+
+
+def test_dequantise_names_an_argument_of_the_wrong_type():
+    operand = quantise(torch.ones(4, 32), "nvfp4")
+    with pytest.raises(InvalidInput, match="tensor_scale must be a tensor, not float"):
+        dequantise(operand._replace(tensor_scale=1.0))
+    with pytest.raises(InvalidInput, match=r"dtype must be a torch\.dtype"):
+        dequantise(operand, "bf16")

@@ -135,6 +135,8 @@ def grouped_matmul_follows_its_offsets(device):
     a, b = quantise(x, "mxfp8", offsets=offsets), quantise(weights, "mxfp8", weights=True)
     found = thrice(lambda: grouped_matmul(a, b, offsets, out_dtype=HALF))
     close(found, by_expert(dequantise(a), dequantise(b), ends), within=2**-7)
+    with pytest.raises(InvalidInput, match="give `quantise` the offsets"):
+        grouped_matmul(quantise(x, "mxfp8"), b, offsets)
 
 
 def attention_takes_views_of_one_projection(device):
