@@ -8,6 +8,7 @@ service's checks; a test holds that they are what the service would have stored.
 
 import argparse
 import itertools
+import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -31,6 +32,9 @@ from warptune.kernels.matmul import Matmul
 from warptune.kernels.problems import essential_fields, family_key, parse_problem, problem_fields
 from warptune.kernels.space import Space, config_key
 from warptune.records import Config, JobRequest, Problem, device_key
+
+# For each benchmark that imports this, and its servers: a database with the shipped results is not empty.
+os.environ["WARPTUNE_SHIPPED"] = "none"
 
 KERNEL = Matmul()
 DEVICES = [
