@@ -47,7 +47,10 @@ def recorded(service: Operations, job: Job, whole: bool) -> RecordedJob:
         trials = tried[str(result.problem)]
         kept = trials if whole else sample(trials, SAMPLED_TRIALS)
         in_order = [trial for trial in trials if trial in kept or trial.config == result.config]
-        tasks.append(RecordedTask(problem=keyed(kernel, parse_problem(kernel, result.problem)), trials=in_order))
+        passed = [trial.status == "ok" for trial in trials if trial not in in_order]
+        more = {"more_passed": sum(passed), "more_failed": len(passed) - sum(passed)}
+        problem = keyed(kernel, parse_problem(kernel, result.problem))
+        tasks.append(RecordedTask(problem=problem, trials=in_order, **more))
     options = job.model_dump(include=set(JobRequest.model_fields) - {"kernel", "device", "problems"})
     return RecordedJob(options=options, started_at=job.started_at, finished_at=job.finished_at, tasks=tasks)
 

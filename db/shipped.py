@@ -29,6 +29,9 @@ class RecordedTask(BaseModel):
 
     problem: KeyedProblem
     trials: list[Trial]
+    # What a sample leaves out.
+    more_passed: int = 0
+    more_failed: int = 0
 
 
 class RecordedJob(BaseModel):
@@ -87,7 +90,8 @@ def _add(connection: Connection, key: str, job: RecordedJob, results: list[Resul
     arrivals, tried = [], []
     for task, result, problem_id in zip(job.tasks, results, problem_ids, strict=True):
         passed = [trial.time_us for trial in task.trials if trial.time_us]
-        progress = {"trials": len(task.trials), "failed_trials": len(task.trials) - len(passed)}
+        failed = len(task.trials) - len(passed) + task.more_failed
+        progress = {"trials": len(passed) + task.more_passed + failed, "failed_trials": failed}
         added = tasks.insert().values(
             job_id=job_id, problem_id=problem_id, best_time_us=min(passed, default=None), **ended, **progress
         )

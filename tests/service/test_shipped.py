@@ -108,3 +108,11 @@ def test_the_packages_own_answer_for_every_suite(kernel, tmp_path, monkeypatch):
             result = service.best(kernel, problem, device=device).result
             assert result.source == "shipped"
             assert problem.items() <= result.problem.items()
+
+
+def test_a_sampled_job_counts_the_trials_that_it_leaves_out(tmp_path, monkeypatch):
+    monkeypatch.delenv("WARPTUNE_SHIPPED")
+    with Operations(f"sqlite:///{tmp_path}/new.db") as service:
+        jobs = list(service.jobs(kernel="matmul"))
+        left_out = [sum(each.trials for each in job.progress) - len(list(service.trials(job.id))) for job in jobs]
+    assert sorted(count > 0 for count in left_out) == [False, True, True]
