@@ -22,16 +22,29 @@ _DASHED = {"dash": "dot", "width": 1.5}
 
 class Curves(NamedTuple):
     figure: Figure
-    left_out: int  # Curves for which no colour was left.
+    left_out: int  # Curves for which no colour was left. Their points are grey.
 
 
 def sizes_of(points: Sequence[Point]) -> list[str]:
-    """The one with the most values first."""
-    values = defaultdict(set)
-    for point in points:
-        for name, size in point.sizes.items():
-            values[name].add(size)
-    return sorted(values, key=lambda name: -len(values[name]))
+    """First the one along which the most points join in curves, and then that with the most values."""
+
+    def merit(size: str) -> tuple[int, int]:
+        curves = {frozenset(field for field in point.problem.items() if field[0] != size) for point in points}
+        return -len(curves), len({point.sizes.get(size) for point in points})
+
+    return sorted(dict.fromkeys(size for point in points for size in point.sizes), key=merit, reverse=True)
+
+
+def _curves(points: Sequence[Point], size: str) -> dict[str, list[Point]]:
+    """The points that differ in this size alone, by the fields that tell them from the other curves."""
+    placed = [point for point in points if point.sizes.get(size, 0) > 0]
+    first = placed[0].problem if placed else {}
+    shared = {name for name, value in first.items() if all(point.problem.get(name) == value for point in placed)}
+    curves: dict[str, list[Point]] = defaultdict(list)
+    for point in placed:
+        own = {name: value for name, value in point.problem.items() if name != size and name not in shared}
+        curves[format_fields(own)].append(point)
+    return curves
 
 
 def metrics_of(points: Sequence[Point]) -> list[Metric]:
@@ -39,11 +52,11 @@ def metrics_of(points: Sequence[Point]) -> list[Metric]:
 
 
 def speed_against(points: Sequence[Point], size: str, metric: Metric) -> Curves:
-    """A curve joins problems that differ in this size alone. The longest ones are drawn."""
-    curves: dict[str, list[Point]] = defaultdict(list)
-    for point in points:
-        if point.sizes.get(size, 0) > 0 and getattr(point, metric):
-            curves[format_fields({name: value for name, value in point.problem.items() if name != size})].append(point)
+    """The longest curves get a colour each."""
+    curves = _curves([point for point in points if getattr(point, metric)], size)
+    mode = "lines+markers"
+    if len(curves) > len(SERIES) and all(len(curve) == 1 for curve in curves.values()):
+        curves, mode = {"": [point for [point] in curves.values()]}, "markers"  # Names would fill the figure.
     longest = sorted(curves, key=lambda name: (-len(curves[name]), name))
     traces, xs, ys, has_baseline = [], set(), list[float](), False
     for name, colour in zip(longest, SERIES, strict=False):
@@ -51,14 +64,20 @@ def speed_against(points: Sequence[Point], size: str, metric: Metric) -> Curves:
         x, y = [point.sizes[size] for point in curve], [getattr(point, metric) for point in curve]
         theirs = [_baseline(point, metric) for point in curve]
         style = {"legendgroup": colour, "marker": {"color": colour, "size": 6}, **_pointing(curve)}
-        traces.append(scatter(name or "ours", x, y, "lines+markers", line={"color": colour}, **style))
+        traces.append(scatter(name or "ours", x, y, mode, line={"color": colour}, **style))
         if any(theirs):
             has_baseline = True
-            traces.append(_baseline_trace(x, theirs, colour, legendgroup=colour, showlegend=False))
+            traces.append(_baseline_trace(x, theirs, colour, mode, legendgroup=colour, showlegend=False))
         xs.update(x)
         ys += filter(None, y + theirs)
+    if others := [point for name in longest[len(SERIES) :] for point in curves[name]]:
+        x, y = [point.sizes[size] for point in others], [getattr(point, metric) for point in others]
+        grey = {"color": "var(--muted)", "size": 5, "opacity": 0.6}
+        traces.append(scatter("other problems", x, y, "markers", marker=grey, **_pointing(others)))
+        xs.update(x)
+        ys += y
     if has_baseline:
-        traces.append(_baseline_trace([None], [None], "var(--muted)"))
+        traces.append(_baseline_trace([None], [None], "var(--muted)", mode))
     across = _size_axis(size, sorted(xs))
     title = _TITLES[metric]
     up = (
@@ -106,9 +125,11 @@ def _baseline(point: Point, metric: Metric) -> float | None:
     return ours * point.ratio if metric == "time_us" else ours / point.ratio
 
 
-def _baseline_trace(x: Sequence[object], y: Sequence[object], colour: str, **options: object) -> dict[str, object]:
+def _baseline_trace(
+    x: Sequence[object], y: Sequence[object], colour: str, mode: str, **options: object
+) -> dict[str, object]:
     marker = {"color": colour, "size": 7, "symbol": "circle-open"}
-    return scatter("baseline", x, y, "lines+markers", line={"color": colour, **_DASHED}, marker=marker, **options)
+    return scatter("baseline", x, y, mode, line={"color": colour, **_DASHED}, marker=marker, **options)
 
 
 def _pointing(points: Sequence[Point]) -> dict[str, list[str]]:
