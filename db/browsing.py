@@ -45,11 +45,12 @@ class Chart(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """The latest results that share a kernel, a device, a version and a source."""
+    """The latest results that share a kernel, a device, a version, a source and their baselines."""
 
     kernel: str
     device: str  # Its key.
     source: str
+    rivals: int
     example: int
     problems: int
     ratios: int
@@ -136,9 +137,9 @@ def tallies(database: Database) -> list[Tally]:
     columns = figures.c
     totals = (func.count(), *(total(columns.log_ratio) for total in (func.count, func.sum, func.min, func.max)))
     query = (
-        select(columns.kernel, columns.device, columns.source, func.max(columns.id), *totals)
+        select(columns.kernel, columns.device, columns.source, columns.rivals, func.max(columns.id), *totals)
         .where(columns.latest)
-        .group_by(columns.kernel, columns.device, columns.triton, columns.fingerprint, columns.source)
+        .group_by(columns.kernel, columns.device, columns.triton, columns.fingerprint, columns.source, columns.rivals)
     )
     with database.read() as connection:
         return [Tally(*row) for row in connection.execute(query)]

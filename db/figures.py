@@ -1,6 +1,7 @@
 """Keeps each result's figures in a narrow row, so that sorting, averaging and comparing read no records."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,7 @@ def _row(result: Result) -> dict[str, Any]:
         "measured_at": result.provenance.measured_at,
         "time_us": result.time_us,
         "spread": min(max(result.spread or 0.0, 0.0), 1.0),
+        "rivals": zlib.crc32(repr(sorted(result.baselines)).encode()),
         "served": served,
         "latest": served,
     }

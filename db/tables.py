@@ -219,13 +219,14 @@ figures = Table(
     Column("latest", Boolean, nullable=False),
     Column("time_us", Double, nullable=False),
     Column("spread", Double, nullable=False),
+    Column("rivals", BigInteger, nullable=False),  # A checksum of the baselines' names.
     # Not every SQLite has logarithms, which a geometric mean needs.
     *(Column(name, Double) for name in ("ratio", "log_ratio", "gain", "tflops", "gigabytes_per_s")),
     # Of the result, its fastest baseline, or the ceilings that were measured with it.
     *(Column(name, Double) for name in ("best_tflops", "best_gigabytes_per_s")),
     Index("figures_by_problem", "device", "problem_id", "measured_at"),
     Index("figures_by_time", "measured_at", "id"),
-    Index("figures_by_version", "latest", "kernel", "device", "triton", "fingerprint", "source", "log_ratio"),
+    Index("figures_by_version", "latest", "kernel", "device", "triton", "fingerprint", "source", "rivals", "log_ratio"),
 )
 
 # Running totals of trials and results, so that metrics need no scan.

@@ -108,7 +108,7 @@ def test_results_are_sorted_averaged_and_bounded_by_their_figures(database, stor
     latest = newest(stored, Side(CARD.name)).values()
     groups = [group for group in browsing.tallies(database) if group.device == "test card"]
     assert sum(group.problems for group in groups) == len(latest)
-    assert sum(group.log_sum for group in groups) == pytest.approx(sum(math.log(r.speedup or 1) for r in latest))
+    assert sum(group.log_sum or 0 for group in groups) == pytest.approx(sum(math.log(r.speedup or 1) for r in latest))
 
     times = [(r, t) for r in stored if r.device == CARD.name for t in (r.time_us, *r.baselines.values())]
     highest = max(r.flops / t / 1e6 for r, t in times), max(r.bytes_moved / t / 1e3 for r, t in times)

@@ -28,6 +28,7 @@ def upgrade() -> None:
         sa.Column("latest", sa.Boolean(), nullable=False),
         sa.Column("time_us", sa.Double(), nullable=False),
         sa.Column("spread", sa.Double(), nullable=False),
+        sa.Column("rivals", sa.BigInteger(), nullable=False),
         *(sa.Column(name, sa.Double()) for name in speeds),
         sa.ForeignKeyConstraint(["id"], ["results.id"], name=op.f("figures_id_fk"), ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("id", name=op.f("figures_pk")),
@@ -35,7 +36,9 @@ def upgrade() -> None:
     op.create_index("figures_by_problem", "figures", ["device", "problem_id", "measured_at"])
     op.create_index("figures_by_time", "figures", ["measured_at", "id"])
     op.create_index(
-        "figures_by_version", "figures", ["latest", "kernel", "device", "triton", "fingerprint", "source", "log_ratio"]
+        "figures_by_version",
+        "figures",
+        ["latest", "kernel", "device", "triton", "fingerprint", "source", "rivals", "log_ratio"],
     )
     failed = sa.text("status <> 'ok'")
     op.create_index("trials_failed", "trials", ["job_id", "status", "id"], sqlite_where=failed, postgresql_where=failed)

@@ -61,7 +61,7 @@ CREATE TABLE jobs (
 	CONSTRAINT jobs_device_fk FOREIGN KEY(device) REFERENCES devices ("key"), 
 	CONSTRAINT jobs_once UNIQUE (idempotency_key)
 );
-INSERT INTO jobs VALUES(1,'matmul','cpu-interpreter','{"mode":"tune","trials":2,"seconds":null,"trial_timeout_s":null,"seed":0,"sampler":"auto","only":{},"configs":[]}','succeeded',NULL,2,NULL,NULL,'2026-12-26 11:06:50.037921','2026-12-26 11:06:50.049601','2026-12-26 11:06:51.251083');
+INSERT INTO jobs VALUES(1,'matmul','cpu-interpreter','{"mode":"tune","trials":2,"seconds":null,"trial_timeout_s":null,"seed":0,"sampler":"auto","only":{},"configs":[]}','succeeded',NULL,2,NULL,NULL,'2026-12-26 11:13:13.289798','2026-12-26 11:13:13.319321','2026-12-26 11:13:14.691330');
 CREATE TABLE problem_fields (
 	problem_id INTEGER NOT NULL, 
 	name TEXT NOT NULL, 
@@ -110,8 +110,8 @@ CREATE TABLE tasks (
 	CONSTRAINT tasks_problem_id_fk FOREIGN KEY(problem_id) REFERENCES problems (id), 
 	CONSTRAINT tasks_once UNIQUE (job_id, problem_id)
 );
-INSERT INTO tasks VALUES(1,1,2,'cpu-interpreter','succeeded',NULL,1,0,2,0,16894.589000003179535);
-INSERT INTO tasks VALUES(2,1,1,'cpu-interpreter','succeeded',NULL,1,0,2,0,23839.441000745864585);
+INSERT INTO tasks VALUES(1,1,2,'cpu-interpreter','succeeded',NULL,1,0,2,0,25493.924998954753391);
+INSERT INTO tasks VALUES(2,1,1,'cpu-interpreter','succeeded',NULL,1,0,2,0,23725.710998405702412);
 CREATE TABLE results (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	task_id INTEGER, 
@@ -133,8 +133,8 @@ CREATE TABLE results (
 	CONSTRAINT results_eligible UNIQUE (id, eligible), 
 	CONSTRAINT results_one_for_a_task UNIQUE (task_id)
 );
-INSERT INTO results VALUES(1,1,2,'matmul','ab5d3b110573a97de13dad133f9904ab','cpu-interpreter','tuned',1,19500.044500091462396,'2026-12-26 11:06:50.916454','9b7eb5d7c26b45ecf3e4aad8901bc318','{"kernel":"matmul","problem":{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"device":"cpu-interpreter","config":{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"time_us":19500.044500091462,"baselines":{},"provenance":{"device":{"name":"cpu-interpreter","target":"cpu","sm_count":3,"memory_bytes":null},"triton":"3.6.0","fingerprint":"f671ca239aceab20","measured_at":"2026-12-26T11:06:50.916454Z","torch":"2.11.0+cu130","driver":null,"warptune":"0.1.0","node":null,"timing":"wall clock of Triton''s interpreter; it proves correctness only","verified":"reference","disturbances":[],"ceilings":null},"spread":0.21266261724076468,"source":"tuned","eligible":true,"match":null,"default_time_us":19500.044500091462,"runners_up":[],"resources":null,"flops":32768.0,"bytes_moved":4096.0,"notes":[]}');
-INSERT INTO results VALUES(2,2,1,'matmul','ab5d3b110573a97de13dad133f9904ab','cpu-interpreter','tuned',1,22802.061001129914075,'2026-12-26 11:06:51.244474','b8650e2336ac2a84b975a2d7b69e8262','{"kernel":"matmul","problem":{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"device":"cpu-interpreter","config":{"implementation":"portable","block_m":32,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"time_us":22802.061001129914,"baselines":{},"provenance":{"device":{"name":"cpu-interpreter","target":"cpu","sm_count":3,"memory_bytes":null},"triton":"3.6.0","fingerprint":"f671ca239aceab20","measured_at":"2026-12-26T11:06:51.244474Z","torch":"2.11.0+cu130","driver":null,"warptune":"0.1.0","node":null,"timing":"wall clock of Triton''s interpreter; it proves correctness only","verified":"reference","disturbances":[],"ceilings":null},"spread":0.059503612406765716,"source":"tuned","eligible":true,"match":null,"default_time_us":22802.061001129914,"runners_up":[],"resources":null,"flops":65536.0,"bytes_moved":6144.0,"notes":[]}');
+INSERT INTO results VALUES(1,1,2,'matmul','ab5d3b110573a97de13dad133f9904ab','cpu-interpreter','tuned',1,24302.12499984918395,'2026-12-26 11:13:14.289036','4a6f6e103b8e99d832b1c12873f22075','{"kernel":"matmul","problem":{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"device":"cpu-interpreter","config":{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"time_us":24302.124999849184,"baselines":{},"provenance":{"device":{"name":"cpu-interpreter","target":"cpu","sm_count":3,"memory_bytes":null},"triton":"3.6.0","fingerprint":"f671ca239aceab20","measured_at":"2026-12-26T11:13:14.289036Z","torch":"2.11.0+cu130","driver":null,"warptune":"0.1.0","node":null,"timing":"wall clock of Triton''s interpreter; it proves correctness only","verified":"reference","disturbances":[],"ceilings":null},"spread":0.017493449636030393,"source":"tuned","eligible":true,"match":null,"default_time_us":24302.124999849184,"runners_up":[],"resources":null,"flops":32768.0,"bytes_moved":4096.0,"notes":[]}');
+INSERT INTO results VALUES(2,2,1,'matmul','ab5d3b110573a97de13dad133f9904ab','cpu-interpreter','tuned',1,28031.113000906771048,'2026-12-26 11:13:14.680499','c866332aab02a1be85acc95a56be448a','{"kernel":"matmul","problem":{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"device":"cpu-interpreter","config":{"implementation":"portable","block_m":32,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"time_us":28031.11300090677,"baselines":{},"provenance":{"device":{"name":"cpu-interpreter","target":"cpu","sm_count":3,"memory_bytes":null},"triton":"3.6.0","fingerprint":"f671ca239aceab20","measured_at":"2026-12-26T11:13:14.680499Z","torch":"2.11.0+cu130","driver":null,"warptune":"0.1.0","node":null,"timing":"wall clock of Triton''s interpreter; it proves correctness only","verified":"reference","disturbances":[],"ceilings":null},"spread":0.026744817455354435,"source":"tuned","eligible":true,"match":null,"default_time_us":28031.11300090677,"runners_up":[],"resources":null,"flops":65536.0,"bytes_moved":6144.0,"notes":[]}');
 CREATE TABLE trials (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	job_id INTEGER NOT NULL, 
@@ -148,10 +148,10 @@ CREATE TABLE trials (
 	CONSTRAINT trials_task_id_fk FOREIGN KEY(task_id) REFERENCES tasks (id), 
 	CONSTRAINT trials_once UNIQUE (task_id, config_digest)
 );
-INSERT INTO trials VALUES(1,1,1,'0fd7d774bfa61f787f20ee000f4aa095','ok',16894.589000003179535,'{"problem":{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":16894.58900000318,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.1151097080000909,"resources":null,"fingerprint":"f671ca239aceab20"}');
-INSERT INTO trials VALUES(2,1,1,'a75f3fa82507f4b5647a767f80dd55da','ok',37398.883001515059731,'{"problem":{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":16,"block_n":16,"block_k":32,"num_warps":8,"num_stages":4,"group_m":16,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":37398.88300151506,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.2662937669992971,"resources":null,"fingerprint":"f671ca239aceab20"}');
-INSERT INTO trials VALUES(3,1,2,'0fd7d774bfa61f787f20ee000f4aa095','ok',35619.233000034000724,'{"problem":{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":35619.233000034,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.0767038349986251,"resources":null,"fingerprint":"f671ca239aceab20"}');
-INSERT INTO trials VALUES(4,1,2,'a87bfd6ff91891e2007f2823946e63a6','ok',23839.441000745864585,'{"problem":{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":32,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":23839.441000745865,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.10544445499908761,"resources":null,"fingerprint":"f671ca239aceab20"}');
+INSERT INTO trials VALUES(1,1,1,'0fd7d774bfa61f787f20ee000f4aa095','ok',25493.924998954753391,'{"problem":{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":25493.924998954753,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.11295003200029896,"resources":null,"fingerprint":"f671ca239aceab20"}');
+INSERT INTO trials VALUES(2,1,1,'a75f3fa82507f4b5647a767f80dd55da','ok',53251.821000230847857,'{"problem":{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":16,"block_n":16,"block_k":32,"num_warps":8,"num_stages":4,"group_m":16,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":53251.82100023085,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.27889664500071376,"resources":null,"fingerprint":"f671ca239aceab20"}');
+INSERT INTO trials VALUES(3,1,2,'0fd7d774bfa61f787f20ee000f4aa095','ok',49785.408999014180153,'{"problem":{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":49785.40899901418,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.103937590998612,"resources":null,"fingerprint":"f671ca239aceab20"}');
+INSERT INTO trials VALUES(4,1,2,'a87bfd6ff91891e2007f2823946e63a6','ok',23725.710998405702412,'{"problem":{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true},"config":{"implementation":"portable","block_m":32,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1},"status":"ok","time_us":23725.710998405702,"detail":null,"command":null,"compile_s":null,"elapsed_s":0.13033458599966252,"resources":null,"fingerprint":"f671ca239aceab20"}');
 CREATE TABLE winners (
 	problem_id INTEGER NOT NULL, 
 	device TEXT NOT NULL, 
@@ -171,8 +171,8 @@ CREATE TABLE winners (
 	CONSTRAINT winners_result_id_fk FOREIGN KEY(result_id, eligible) REFERENCES results (id, eligible), 
 	CONSTRAINT winners_once UNIQUE (result_id)
 );
-INSERT INTO winners VALUES(2,'cpu-interpreter','3.6.0','f671ca239aceab20','ab5d3b110573a97de13dad133f9904ab',1,'{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true}','{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1}','tuned','2026-12-26 11:06:50.916454',1);
-INSERT INTO winners VALUES(1,'cpu-interpreter','3.6.0','f671ca239aceab20','ab5d3b110573a97de13dad133f9904ab',2,'{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true}','{"implementation":"portable","block_m":32,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1}','tuned','2026-12-26 11:06:51.244474',1);
+INSERT INTO winners VALUES(2,'cpu-interpreter','3.6.0','f671ca239aceab20','ab5d3b110573a97de13dad133f9904ab',1,'{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true}','{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1}','tuned','2026-12-26 11:13:14.289036',1);
+INSERT INTO winners VALUES(1,'cpu-interpreter','3.6.0','f671ca239aceab20','ab5d3b110573a97de13dad133f9904ab',2,'{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true}','{"implementation":"portable","block_m":32,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1}','tuned','2026-12-26 11:13:14.680499',1);
 CREATE TABLE figures (
 	id INTEGER NOT NULL, 
 	problem_id INTEGER NOT NULL, 
@@ -186,6 +186,7 @@ CREATE TABLE figures (
 	latest BOOLEAN NOT NULL, 
 	time_us DOUBLE NOT NULL, 
 	spread DOUBLE NOT NULL, 
+	rivals BIGINT NOT NULL, 
 	ratio DOUBLE, 
 	log_ratio DOUBLE, 
 	gain DOUBLE, 
@@ -196,8 +197,8 @@ CREATE TABLE figures (
 	CONSTRAINT figures_pk PRIMARY KEY (id), 
 	CONSTRAINT figures_id_fk FOREIGN KEY(id) REFERENCES results (id) ON DELETE CASCADE
 );
-INSERT INTO figures VALUES(1,2,'matmul','cpu-interpreter','3.6.0','f671ca239aceab20','tuned','2026-12-26 11:06:50.916454',1,1,19500.044500091462396,0.2126626172407646842,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO figures VALUES(2,1,'matmul','cpu-interpreter','3.6.0','f671ca239aceab20','tuned','2026-12-26 11:06:51.244474',1,1,22802.061001129914075,0.059503612406765715725,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO figures VALUES(1,2,'matmul','cpu-interpreter','3.6.0','f671ca239aceab20','tuned','2026-12-26 11:13:14.289036',1,1,24302.12499984918395,0.01749344963603039274,223132457,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO figures VALUES(2,1,'matmul','cpu-interpreter','3.6.0','f671ca239aceab20','tuned','2026-12-26 11:13:14.680499',1,1,28031.113000906771048,0.026744817455354435303,223132457,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 DELETE FROM sqlite_sequence;
 INSERT INTO sqlite_sequence VALUES('jobs',1);
 INSERT INTO sqlite_sequence VALUES('problems',2);
@@ -221,6 +222,6 @@ CREATE INDEX trials_by_job ON trials (job_id, id);
 CREATE INDEX winners_by_family ON winners (family, device, result_id);
 CREATE INDEX figures_by_problem ON figures (device, problem_id, measured_at);
 CREATE INDEX figures_by_time ON figures (measured_at, id);
-CREATE INDEX figures_by_version ON figures (latest, kernel, device, triton, fingerprint, source, log_ratio);
+CREATE INDEX figures_by_version ON figures (latest, kernel, device, triton, fingerprint, source, rivals, log_ratio);
 CREATE INDEX trials_failed ON trials (job_id, status, id) WHERE status <> 'ok';
 COMMIT;
