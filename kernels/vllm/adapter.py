@@ -32,6 +32,10 @@ class Adapter(Kernel):
     def rule_of_thumb(self, problem: Any, device: Device) -> Config:
         """What vLLM uses where it finds no file."""
 
+    def run_on_hardware(self, implementation: str, target: str) -> bool | None:
+        """The kernel is vLLM's, so nothing is known here of other targets."""
+        return True if target == "sm_90" else None
+
     def shipped_folder(self) -> Path:
         return (package_folder() / self.file).with_name("configs")
 

@@ -64,8 +64,10 @@ def _readings(database: Database, catalog: Catalog, kernel: str | None, name: st
         return readings if kernel else readings + _literal(given)
     # With no kernel named, the field may belong to one that is not loaded here.
     unknown_to_all, reason = min(refusals)
-    if not kernel and unknown_to_all and has_field(database, name):
-        return _literal(given)
+    if not kernel and unknown_to_all:
+        if has_field(database, name):
+            return _literal(given)
+        reason = unknown_name("field", name, {field for each in loaded for field in each.Problem.model_fields})
     raise InvalidInput(f"problem.{name}: {reason}", f"problem.{name}")
 
 

@@ -93,10 +93,26 @@ def test_extreme_figures_break_no_page(site):
 def test_the_overview_averages_each_problems_latest_ratio(site):
     site.publish({"n": 1}, baselines={"vendor": 1.0}, day=0)
     site.publish({"n": 1}, baselines={"vendor": 40.0, "slow": 99.0}, day=1)
-    site.publish({"n": 2}, baselines={"vendor": 5.625}, triton="3.0.0")
+    site.publish({"n": 2}, baselines={"vendor": 5.625, "slow": 9.0}, triton="3.0.0")
     site.publish({"n": 3})
+    site.publish({"n": 4}, baselines={"fallback": 60.0})
     site.publish({"n": 1}, baselines={"vendor": 2.0}, day=2, eligible=False)
-    assert rows(read(site, "/"), "standings") == ["marked Test Card 1 stale 3 1.50× 0.56× vendor"]
+    assert sorted(rows(read(site, "/"), "standings")) == [
+        "marked Test Card 1 6.00× 6.00× fallback",
+        "marked Test Card 1 stale 2 1.50× 0.56× slow, vendor",
+        "marked Test Card 1 – – none",
+    ]
+
+
+def test_the_form_takes_any_spelling_of_a_device(site):
+    site.publish({"n": 1}, device=OTHER_CARD)
+    assert '<option value="Other Card" selected>' in read(site, "/jobs/new", device="other_card")
+
+
+def test_a_field_that_no_kernel_has_is_compared_with_all_of_theirs(site):
+    response = site.http.get("/results", params={"problem": "epilog=gelu"})
+    assert response.status_code == 422
+    assert "Did you mean 'epilogue'" in words(response.text)
 
 
 def test_the_overview_says_what_runs_and_why_a_job_waits(site):

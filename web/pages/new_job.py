@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
 from warptune.errors import InvalidInput, WarptuneError
-from warptune.records import KernelInfo, Sampler
+from warptune.records import KernelInfo, Sampler, device_key
 from warptune.web.backend import Backend, Service
 from warptune.web.job_form import JobForm
 from warptune.web.render import page
@@ -45,4 +45,4 @@ def _described(service: Backend, name: str) -> KernelInfo:
 
 def _form_page(request: Request, service: Backend, form: JobForm, status: int = 200) -> Response:
     choices = {"kernels": service.kernels(), "devices": service.devices(wait=False), "samplers": get_args(Sampler)}
-    return page(request, "new_job.html", status, form=form, **choices)
+    return page(request, "new_job.html", status, form=form, device_key=device_key, **choices)

@@ -18,4 +18,4 @@ document.addEventListener("submit", (event) => {
 });
 for (const type of ["pageshow", "input"]) addEventListener(type, () => (sent = new WeakSet()));
 
-document.querySelector("[aria-invalid]")?.focus();
+document.querySelector("#about-problem, [aria-invalid]")?.focus();
