@@ -1,12 +1,10 @@
 """The launcher and source of the scaled and grouped matmul for Blackwell, on a model of an SM. It has no CTA pairs."""
 
-import math
 import random
 
 import pytest
-import torch
 from support.blackwell_scaled_model import ScaledBlackwell
-from support.modelled import CPU, on_the_model, small_device
+from support.modelled import check_scaled, on_the_model, small_device
 from support.scaled_cases import dense, grouped
 
 from warptune.kernels.scaled import blackwell
@@ -50,17 +48,9 @@ CASES = {
 
 
 def check(case, changes, favourites, sm_count=2):
-    space, config = case.space(small_device("sm_100", sm_count)), USUAL | changes
-    kernel, problem = space.kernel, space.problem
-    assert space.rejects(config) is None
-    torch.manual_seed(0)
-    inputs = kernel.inputs(problem, CPU)
-    out = kernel.initial(problem, *inputs) if problem.grouped else kernel.output(problem, CPU).fill_(math.nan)
+    space = case.space(small_device("sm_100", sm_count))
     with on_the_model(blackwell, "blackwell_matmul", ScaledBlackwell, favourites, space.device):
-        kernel.launch(problem, config, out, *inputs)
-    wanted, tolerance = kernel.reference(problem, *inputs), kernel.tolerance(problem)
-    has_nan = EXTREMES.items() <= case.fields.items()  # byte 255 is NaN
-    torch.testing.assert_close(out.float(), wanted, rtol=tolerance.relative, atol=tolerance.absolute, equal_nan=has_nan)
+        check_scaled(space, USUAL | changes)
 
 
 def with_slowest(slowest):

@@ -4,10 +4,10 @@ import re
 
 import pytest
 from support.matmul_builds import built
-from support.scaled_cases import dense
+from support.scaled_cases import large_space
 
 from warptune.kernels.scaled import portable_space
-from warptune.kernels.targets import TARGETS, nominal_device
+from warptune.kernels.targets import TARGETS
 from warptune.tuner.resources import assembly_of
 
 pytestmark = pytest.mark.compiles
@@ -34,10 +34,6 @@ BUILDS = [
 ]
 
 
-def space_of(target, name, **fields):
-    return dense(name, **{"m": 4096, "n": 4096, "k": 4096} | fields).space(nominal_device(target))
-
-
 def test_every_target_is_built():
     assert {target for target, *_ in BUILDS} == set(TARGETS)
 
@@ -46,7 +42,7 @@ def test_every_target_is_built():
     ("target", "name", "fields", "tile", "instructions"), BUILDS, ids=[" ".join(build[:2]) for build in BUILDS]
 )
 def test_it_uses_the_intended_instructions_within_its_shared_memory(target, name, fields, tile, instructions):
-    space = space_of(target, name, **fields)
+    space = large_space(target, name, **fields)
     config = space.complete({"implementation": "portable"} | tile)
     binary = built(space, config)
     assert [pattern for pattern in instructions if not re.search(pattern, assembly_of(binary))] == []
@@ -55,11 +51,11 @@ def test_it_uses_the_intended_instructions_within_its_shared_memory(target, name
 
 @pytest.mark.parametrize(("m", "n", "splits"), [(16, 4096, 8), (16, 16384, 2), (16, 65536, 1), (128, 4096, 1)])
 def test_the_default_splits_k_where_few_programs_would_decode(m, n, splits):
-    assert space_of("sm_90", "mxfp4", m=m, n=n).complete({})["split_k"] == splits
+    assert large_space("sm_90", "mxfp4", m=m, n=n).complete({})["split_k"] == splits
 
 
 def test_the_address_of_an_output_past_two_to_the_31_elements_has_64_bits():
-    space = space_of("sm_90", "bfloat16", experts=2, m=2**16 + 8, n=2**15, k=64)
+    space = large_space("sm_90", "bfloat16", experts=2, m=2**16 + 8, n=2**15, k=64)
     code = built(space, {"implementation": "portable"} | SMALL).asm["ttir"]
     *_, row_offsets, column_offsets = re.findall(r"tt\.addptr.*x(i\d+)>", code.partition("tt.store")[0])
     assert row_offsets == column_offsets == "i64"

@@ -2,20 +2,19 @@
 
 import random
 import re
+from functools import partial
 
 import pytest
 from support.matmul_builds import PINNED, built, drawn, serialises_products
-from support.scaled_cases import dense, registry
+from support.scaled_cases import large_space, registry
 
 from warptune.kernels.scaled import hopper_budget
-from warptune.kernels.targets import nominal_device
 from warptune.tuner.resources import resources_of
 
 pytestmark = pytest.mark.compiles
 
 
-def space_of(name="fp8_block", **fields):
-    return dense(name, **{"m": 4096, "n": 4096, "k": 4096} | fields).space(nominal_device("sm_90"))
+space_of = partial(large_space, "sm_90")
 
 
 def first_start(space):

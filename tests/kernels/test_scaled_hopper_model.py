@@ -1,12 +1,10 @@
 """The launcher and source of the scaled and grouped matmul for Hopper, on a model of an SM."""
 
-import math
 import random
 
 import pytest
-import torch
 from support.hopper_model import Hopper
-from support.modelled import CPU, assert_within, on_the_model, small_device
+from support.modelled import check_scaled, on_the_model, small_device
 from support.scaled_cases import dense, grouped
 
 from warptune.kernels.scaled import hopper
@@ -63,15 +61,9 @@ CASES = {
 
 
 def check(case, changes, favourites, sm_count=2):
-    space, config = case.space(small_device("sm_90", sm_count)), USUAL | changes
-    kernel, problem = space.kernel, space.problem
-    assert space.rejects(config) is None
-    torch.manual_seed(0)
-    inputs = kernel.inputs(problem, CPU)
-    out = kernel.initial(problem, *inputs) if problem.grouped else kernel.output(problem, CPU).fill_(math.nan)
+    space = case.space(small_device("sm_90", sm_count))
     with on_the_model(hopper, "hopper_scaled_matmul", Hopper, favourites, space.device):
-        kernel.launch(problem, config, out, *inputs)
-    assert_within(out, kernel.reference(problem, *inputs), kernel.tolerance(problem))
+        check_scaled(space, USUAL | changes)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,16 +1,17 @@
 """The `widened` implementation: its conversion in the interpreter, its product on a model of an SM, and its builds."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.child import child_python
 from support.hopper_model import Hopper
 from support.modelled import assert_within, on_the_model, small_device
-from support.scaled_cases import CASES, dense, grouped
+from support.scaled_cases import CASES, dense, grouped, large_space
 from support.scaled_widening import converted_and_decoded, converted_and_product
 
 from warptune.kernels.scaled import hopper, widened
 from warptune.kernels.scaled.formats import FORMATS
-from warptune.kernels.targets import nominal_device
 from warptune.tuner.building import dry_run
 
 CONVERTED = {name: case for name, case in CASES.items() if FORMATS[case.fields["format"]].is_microscaled} | {
@@ -31,8 +32,7 @@ def interpreted():
         yield run
 
 
-def space_of(name, **fields):
-    return dense(name, **{"m": 4096, "n": 4096, "k": 4096} | fields).space(nominal_device("sm_90"))
+space_of = partial(large_space, "sm_90")
 
 
 @pytest.mark.parametrize("name", CONVERTED)

@@ -9,7 +9,6 @@ from support.sm_values import Memory
 
 from warptune.kernels.scaled.decoding import bits_of, e2m1, e4m3, e8m0
 
-_SPOILT = 255  # NaN as an e4m3 and as an e8m0
 _ELEMENTS = {"e4m3": e4m3, "e2m1": e2m1}
 
 
@@ -46,20 +45,6 @@ class ScaledBlackwell(Blackwell):
     def _own_warps(self):
         return getattr(threading.current_thread(), "warps", self._warps)
 
-    def _load(self, source, corner, barrier, buffer):
-        if not isinstance(buffer, Bytes):
-            super()._load(source, corner, barrier, buffer)
-            return
-        inside, held = source.overlap(corner, buffer)
-
-        def land():
-            bits_of(buffer.data).zero_()
-            held.copy_(inside)
-            barrier.arrive(0, -source.block_type.nbytes)
-
-        bits_of(buffer.data).fill_(_SPOILT)
-        self._engines["copies"].append(land)
-
     def _copy(self, source, target):
         assert source.shape == target.shape
         self._engines["products"].append(lambda: bits_of(target.data).copy_(bits_of(source.data)))
@@ -75,10 +60,8 @@ class ScaledBlackwell(Blackwell):
 
 
 def _allocate(dtype, shape, layout):
-    if dtype.itemsize > 1:
-        return allocate(dtype, shape, layout)
-    data = torch.full(shape, _SPOILT, dtype=torch.uint8).view(dtype)
-    return Bytes(lambda: data)
+    memory = allocate(dtype, shape, layout)
+    return memory if dtype.itemsize > 1 else Bytes(lambda: memory.data)
 
 
 def _decoded(rows, scales, element):

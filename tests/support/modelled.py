@@ -31,6 +31,17 @@ def assert_within(got, wanted, tolerance):
     torch.testing.assert_close(got.float(), wanted, rtol=tolerance.relative, atol=tolerance.absolute)
 
 
+def check_scaled(space, config):
+    """Inside `on_the_model`."""
+    kernel, problem = space.kernel, space.problem
+    assert space.rejects(config) is None
+    torch.manual_seed(0)
+    inputs = kernel.inputs(problem, CPU)
+    out = kernel.initial(problem, *inputs) if problem.grouped else kernel.output(problem, CPU).fill_(math.nan)
+    kernel.launch(problem, config, out, *inputs)
+    assert_within(out, kernel.reference(problem, *inputs), kernel.tolerance(problem))
+
+
 def check_attention(launch, problem, config, logit_gain=1.0):
     torch.manual_seed(0)
     out, lse = (None if each is None else each.fill_(math.nan) for each in empty_outputs(problem, CPU))

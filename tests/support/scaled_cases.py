@@ -8,6 +8,7 @@ from warptune.kernels.problems import parse_problem
 from warptune.kernels.registry import Registry
 from warptune.kernels.scaled.formats import FORMATS
 from warptune.kernels.space import Space
+from warptune.kernels.targets import nominal_device
 from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task
 
@@ -52,6 +53,10 @@ class Case(NamedTuple):
 def dense(format, portable=None, **fields):
     """Past one tile of scales on each axis. n and k end inside a scale's block, but for nvfp4's k."""
     return Case({"m": 130, "n": 144, "k": 144, "format": format} | fields, portable or {})
+
+
+def large_space(target, format="fp8_block", **fields):
+    return dense(format, **{"m": 4096, "n": 4096, "k": 4096} | fields).space(nominal_device(target))
 
 
 def grouped(format, rows="129 0 1 10", portable=None, **fields):

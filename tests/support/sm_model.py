@@ -15,6 +15,8 @@ import triton.language as tl
 from support.sm_values import OPERATIONS, Barrier, Descriptor, Memory, Pointer, integer, nothing, spoil
 from triton.runtime.jit import JITFunction
 
+from warptune.kernels.scaled.decoding import bits_of
+
 
 class Role(threading.Thread):
     """Runs only between `step` and its own next `pause`. It is itself the `threading.current_thread()` of its code."""
@@ -129,7 +131,7 @@ class Machine:
         inside, held = source.overlap(corner, buffer)
 
         def land():
-            buffer.data.zero_()
+            bits_of(buffer.data).zero_()
             held.copy_(inside)
             barrier.arrive(0, -source.block_type.nbytes)
 

@@ -43,6 +43,9 @@ def _operand(data):
 
 
 def spoil(data):
+    if data.dtype in (torch.uint8, torch.float8_e4m3fn, torch.float4_e2m1fn_x2):
+        data.view(torch.uint8).fill_(255)  # NaN as an e4m3 and as an e8m0
+        return data
     return data.fill_(math.nan if data.is_floating_point() else -(2**30))
 
 
