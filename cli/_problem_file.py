@@ -105,7 +105,7 @@ def _header(path: Path, text: str, kernel: KernelInfo) -> tuple[int, str, list[s
             )
         ]
         if named := [row for row in rows if fields.keys() & row[2]]:
-            return max(named, key=lambda row: (len(fields.keys() & row[2]), -_unknown(row[2], fields), -row[0]))
+            return max(named, key=lambda row: (len(fields.keys() & row[2]), -len(_unknown(row[2], fields)), -row[0]))
     if not rows:
         raise InvalidInput(f"{path} holds no problems")
     raise InvalidInput(f"{path} has no header row that names fields of {kernel.name}: {', '.join(fields)}")
@@ -119,19 +119,18 @@ def _header_names(cells: list[str], fields: Collection[str]) -> list[str]:
     return _field_names(["", *cells[1:]] if _numbers_its_rows(cells) else cells, fields)
 
 
-def _unknown(names: list[str], fields: Collection[str]) -> int:
-    return sum(bool(name) and name not in fields and not _is_commentary(name, fields) for name in names)
+def _unknown(names: list[str], fields: Collection[str]) -> list[str]:
+    return [name for name in names if name and name not in fields and not _is_commentary(name, fields)]
 
 
 def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, Problem]]:
     schemas = kernel.problem_schema.get("properties", {})
     header_line, delimiter, header = _header(path, text, kernel)
     ignored = {name for name in header if _is_commentary(name, schemas)}
-    for name in (name for name in header if name and name not in ignored):
-        if name not in schemas:
-            raise InvalidInput(f"{place(path, header_line)}: {unknown_name('column', name, schemas)}")
-        if header.count(name) > 1:
-            raise InvalidInput(f"{place(path, header_line)}: the column {name!r} is there twice")
+    if unknown := _unknown(header, schemas):
+        raise InvalidInput(f"{place(path, header_line)}: {unknown_name('column', unknown[0], schemas)}")
+    if twice := [name for name in header if name in schemas and header.count(name) > 1]:
+        raise InvalidInput(f"{place(path, header_line)}: the column {twice[0]!r} is there twice")
 
     integers = {name for name, schema in schemas.items() if schema.get("type") == "integer"}
     prose = {name for name in ignored if (match := _COMMENTARY.fullmatch(name)) and match["prose"]}
