@@ -10,6 +10,8 @@ from warptune._arguments import unique_names
 from warptune.errors import InvalidInput
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//|```)[^\n]*)*")
+_BRACKETED_WORDS = re.compile(r"\[[^\W\d]|[\[{]\w[\w .-]*[\]}]")
+_FIRST_RECORD = re.compile(r'\[?\s*\{\s*"')
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_names)
 
 
@@ -20,7 +22,17 @@ def place(path: Path, line: int) -> str:
 def is_json(text: str) -> bool:
     """A title may start with a word in brackets."""
     at = _skip(text, 0)
-    return text.startswith("{", at) or (text.startswith("[", at) and not text[at + 1 : at + 2].isalpha())
+    return text.startswith(("{", "["), at) and not _BRACKETED_WORDS.match(text, at)
+
+
+def without_json_title(text: str) -> str:
+    """Blanks one line of words above JSON. Any other text stays as it is."""
+    start = _skip(text, 0)
+    title = text[start:].partition("\n")[0]
+    end = start + len(title)
+    if is_json(title) or '":' in title or not _FIRST_RECORD.match(text, _skip(text, end)):
+        return text
+    return text[:start] + text[end:]
 
 
 def json_records(text: str) -> Iterator[tuple[int, Any]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from warptune._arguments import flat_object, unique_names
 from warptune._text import read_text
-from warptune.cli._files import is_json, json_records, place
+from warptune.cli._files import is_json, json_records, place, without_json_title
 from warptune.cli._tunableop import Untunable, is_tunableop, tunableop_rows
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import KernelInfo, Problem
@@ -30,7 +30,7 @@ class ProblemFile:
     """The rows of TunableOp and of `export` name their kernel. With `kernel`, those of others are skipped."""
 
     def __init__(self, path: Path, kernel: str | None) -> None:
-        self._path, self._text = path, read_text(path, _MOST_MIB)
+        self._path, self._text = path, without_json_title(read_text(path, _MOST_MIB))
         self.skipped: dict[int, str] = {}
         self._rows: list[tuple[int, str | None, Problem]] = []
         self._is_csv = not (is_json(self._text) or is_tunableop(self._text))

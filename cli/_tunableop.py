@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from warptune.records import Problem
 
 _START = r"""^[\s"']*"""
-_ROW = re.compile(_START + r"(?:validator\b|[a-z]+tunableop_)", re.IGNORECASE | re.MULTILINE)
+_ROW = re.compile(_START + r"""(?:validator[\s"',;|]+[a-z]+_|[a-z]+tunableop_)""", re.IGNORECASE | re.MULTILINE)
 _VALIDATOR = re.compile(_START + r"validator\b", re.IGNORECASE)
 # BLAS is column-major, so PyTorch swaps the operands: B's letter, size and leading dimension come before A's.
 _GEMM = re.compile(
