@@ -13,10 +13,10 @@ from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
 from warptune.cli._model import ENGINE_SECONDS, Engine, ModelOptions
 from warptune.cli._output import Output
-from warptune.cli._problem_choice import choose_problems
+from warptune.cli._problem_choice import Chosen, choose_problems
 from warptune.cli._submit import run_jobs
 from warptune.errors import InvalidInput
-from warptune.records import Job, Problem
+from warptune.records import Job
 
 
 def tune(
@@ -76,9 +76,11 @@ def tune(
     if kernel is None and model is None and (problems is None or suite is not None):
         raise InvalidInput("say what to tune: a KERNEL of `warptune kernels`, or --model config.json", "kernel")
 
-    def submit(backend: Backend, name: str, chosen: list[Problem]) -> Callable[..., Job]:
-        search = partial(backend.tune, name, chosen, only=restriction, configs=given, seed=seed, sampler=sampler)
-        return partial(search, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout)
+    def submit(backend: Backend, name: str, chosen: Chosen) -> Callable[..., Job]:
+        search = partial(
+            backend.tune, name, chosen.problems, only=restriction, configs=given, seed=seed, sampler=sampler
+        )
+        return chosen.blaming()(partial(search, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout))
 
     if model is None:
         with connect(server, db, kernels, workers=not dry_run) as backend:
@@ -92,7 +94,7 @@ def tune(
                 rows = [[name, format_fields(problem)] for name, each in chosen.items() for problem in each.problems]
                 out.table(["kernel", "problem"], rows)
                 return
-            submits = [each.blaming()(submit(backend, name, each.problems)) for name, each in chosen.items()]
+            submits = [submit(backend, name, each) for name, each in chosen.items()]
             run_jobs(out, backend, submits, devices, detach, beside=None if kernel else listing)
         return
     plan = ModelOptions(model, tp, ep, tokens, context, engine).plan(kernel, sweep)
@@ -104,7 +106,8 @@ def tune(
         raise InvalidInput("no layer of this model can be tuned; --dry-run gives the reasons", "model")
     out.line()
     with connect(server, db, kernels, workers=True) as backend:
-        submits = [submit(backend, name, listed) for name, listed in plan.problems.items()]
+        chosen = {name: Chosen([(None, each) for each in listed], {}) for name, listed in plan.problems.items()}
+        submits = [submit(backend, name, each) for name, each in chosen.items()]
         run_jobs(out, backend, submits, devices, detach, beside=plan.document())
 
 

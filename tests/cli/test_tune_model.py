@@ -45,6 +45,11 @@ def test_each_kernel_of_a_model_gets_a_job(service, tmp_path):
     ]
 
 
+def test_a_refused_layer_is_named_by_its_sizes(service, tmp_path):
+    refused = Command(tmp_path, "--server", service.url)("tune", "--model", EXAMPLE, "--tokens", 1, status=2)
+    assert "error: m=1 n=6144 k=4096 is too large" in refused.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
