@@ -1,10 +1,11 @@
-"""A kernel's inputs and outputs as plain tuples."""
+"""Small questions about a kernel's inputs and outputs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from pydantic import BaseModel
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from warptune.kernels.kernel import Kernel
@@ -16,6 +17,10 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def has_tangent(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def without_data(kernel: Kernel, problem: BaseModel) -> tuple[tuple[Any, ...], Any]:

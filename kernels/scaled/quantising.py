@@ -1,7 +1,7 @@
 """`quantise` and `dequantise`: between real matrices and the operands of `scaled_matmul` and `grouped_matmul`."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from warptune.kernels.scaled.decoding import bits_of, decoded
 from warptune.kernels.scaled.encoding import encoded
 from warptune.kernels.scaled.formats import FORMATS, Format
 from warptune.kernels.scaled.layouts import TILE_ROWS, Layout
+from warptune.kernels.tensors import has_tangent
 
 
 class Quantised(NamedTuple):
@@ -48,13 +49,18 @@ def quantise(
     rows, scale, tensor_scale = (values.mT if weights else values).detach(), None, None
     if spec.scale is None:
         data = rows.to(spec.data).contiguous()
+    elif rows.numel() == 0:
+        data = rows.new_empty(*rows.shape[:-1], layout.k // spec.packing, dtype=spec.data)
+        scale = rows.new_empty(0, dtype=spec.scale)
+        tensor_scale = rows.new_ones(layout.stack or 1, dtype=torch.float32) if spec.has_tensor_scale else None
     else:
         # One expert at a time: all of them in float32 might not fit.
         codes, plain, own = zip(*(encoded(layout, one) for one in (rows if layout.stack else [rows])), strict=True)
         data = torch.stack(codes).reshape(*rows.shape[:-1], -1).view(spec.data)
         scale = layout.stored(torch.stack(plain).reshape(layout.plain_shape), offsets)
         tensor_scale = torch.cat(own) if spec.has_tensor_scale else None
-    return Quantised(data.mT if weights else data, scale, tensor_scale, spec.name, weights, offsets, swizzled)
+    data = _refusing_gradient(data.mT if weights else data, values)
+    return Quantised(data, scale, tensor_scale, spec.name, weights, offsets, swizzled)
 
 
 def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -70,12 +76,36 @@ def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.
     layout = _layout(spec, data, spec.packing, operand.weights, operand.offsets, operand.swizzled)
     if scale is None:
         return data.to(dtype)
-    _check_scale_shape(layout, scale)
     rows = bits_of(data).mT if operand.weights else bits_of(data)
-    values = decoded(layout, rows, layout.plain(bits_of(scale), operand.offsets))
-    if tensor_scale is not None:
-        values *= _for_each_row(layout, tensor_scale.reshape(-1), operand.offsets)
-    return (values.mT if operand.weights else values).to(dtype)
+    if rows.numel() == 0:
+        values = rows.new_empty(*rows.shape[:-1], layout.k, dtype=dtype)
+    else:
+        _check_scale_shape(layout, scale)
+        values = decoded(layout, rows, layout.plain(bits_of(scale), operand.offsets))
+        if tensor_scale is not None:
+            values *= _for_each_row(layout, tensor_scale.reshape(-1), operand.offsets)
+    return _refusing_gradient((values.mT if operand.weights else values).to(dtype), data)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> None:
+        raise NotImplementedError(
+            "warptune's quantise has no gradient. Call it under torch.no_grad(), or detach its input."
+        )
+
+
+def _refusing_gradient(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Keeps `result` in the graph of `source`. Cut off from it, a backward pass would take the gradient for zero."""
+    if has_tangent(source):
+        raise NotImplementedError("warptune's quantise has no forward-mode gradient")
+    if source.requires_grad and torch.is_grad_enabled():
+        result = _NoGradient.apply(result, source)  # type: ignore[no-untyped-call]
+    return result
 
 
 def _format(name: str) -> Format:
@@ -87,9 +117,9 @@ def _format(name: str) -> Format:
 def _layout(
     spec: Format, matrix: torch.Tensor, packing: int, weights: bool, offsets: torch.Tensor | None, swizzled: bool
 ) -> Layout:
-    if matrix.dim() not in ((2, 3) if weights else (2,)) or matrix.numel() == 0:
+    if matrix.dim() not in ((2, 3) if weights else (2,)):
         shapes = "activations are [m, k], and with weights=True [k, n] or [experts, k, n]"
-        raise InvalidInput(f"the shape {list(matrix.shape)} does not fit: {shapes}, with no empty axis", "values")
+        raise InvalidInput(f"the shape {list(matrix.shape)} does not fit: {shapes}", "values")
     if not swizzled and not spec.is_microscaled:
         raise InvalidInput(f"swizzled applies only to MX and NVFP4 scales, not to {spec.name}", "swizzled")
     if weights:

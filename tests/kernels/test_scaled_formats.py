@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from support.scaled_cases import SCALED_FORMATS, registry
+from torch.autograd import forward_ad
 
 from warptune.errors import InvalidInput
 from warptune.kernels import dequantise, quantise
@@ -130,6 +131,28 @@ def test_zeros_stay_zero_and_nan_is_not_hidden(name):
     assert dequantise(quantise(values, name))[1, 5].isnan()
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_empty_matrix_stays_empty(name):
+    for shape in [(0, 64), (4, 0), (0, 0)]:
+        for weights in (False, True):
+            assert dequantise(quantise(torch.ones(shape), name, weights=weights)).shape == shape
+    for shape in [(0, 64, 8), (3, 0, 8), (3, 64, 0)]:
+        assert dequantise(quantise(torch.ones(shape), name, weights=True)).shape == shape
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_gradient_is_refused_and_not_taken_for_zero(name):
+    values = torch.randn(4, 64, requires_grad=True)
+    rounded = dequantise(quantise(values, name))
+    assert torch.equal(rounded, dequantise(quantise(values.detach(), name)))
+    with pytest.raises(NotImplementedError, match="quantise has no gradient"):
+        (values + rounded).sum().backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode gradient"):
+        quantise(forward_ad.make_dual(ONES, ONES), name)
+    with torch.no_grad():
+        assert not quantise(values, name).data.requires_grad
+
+
 @pytest.mark.parametrize("experts", [{}, {"experts": 4}], ids=["dense", "grouped"])
 @pytest.mark.parametrize("name", SCALED_FORMATS)
 def test_the_reference_multiplies_what_was_quantised(name, experts):
@@ -216,7 +239,6 @@ def test_what_a_format_cannot_express_is_refused(fields, reason):
         (lambda: quantise(ONES.int(), "mxfp4"), "must be floats"),
         (lambda: quantise(ONES[:, :33], "nvfp4"), "k must be even"),
         (lambda: quantise(ONES[None], "fp8_row"), "weights=True"),
-        (lambda: quantise(ONES[:0], "fp8_row"), "no empty axis"),
         (lambda: quantise(ONES, "fp8_row", swizzled=False), "only to MX and NVFP4"),
         (lambda: quantise(ONES, "mxfp8", offsets=OFFSETS.long()), "int32"),
         (lambda: quantise(ONES, "mxfp8", weights=True, offsets=OFFSETS), "axis of experts"),

@@ -102,6 +102,11 @@ def empty_tensors_give_what_pytorch_gives(device):
         narrow, scales = (each.to(torch.float8_e4m3fn) for each in (a, b)), (a.new_ones(m, 1), a.new_ones(1, n))
         found = scaled_matmul(*narrow, *(each.float() for each in scales), format="fp8_row", bias=bias, out_dtype=HALF)
         close(found, bias.expand(m, n))
+        for name in ("fp8_block", "nvfp4"):
+            rows, weights = quantise(a, name), quantise(b, name, weights=True)
+            close(scaled_matmul(rows, weights, bias=bias, out_dtype=HALF), bias.expand(m, n))
+            rows, weights = quantise(a, name, offsets=offsets), quantise(b.expand(2, k, n), name, weights=True)
+            close(grouped_matmul(rows, weights, offsets, out_dtype=HALF), a @ b)
     for batch, q_len, kv_len in [(0, 4, 4), (1, 0, 4), (1, 4, 0)]:
         q, k = random(device, batch, 2, q_len, 32), random(device, batch, 2, kv_len, 32)
         found, lse = attention(q, k, k, lse=True)
@@ -161,13 +166,17 @@ def attention_reads_a_paged_cache(device):
 
 def the_other_ops_refuse_a_gradient(device):
     x, offsets = random(device, 16, 32).requires_grad_(), torch.tensor([16], dtype=torch.int32, device=device)
-    a, b = quantise(x, "fp8_row"), quantise(x.T, "fp8_row", weights=True)
-    outputs = {
-        "attention": attention(*[x[None, None]] * 3),
-        "grouped_matmul": grouped_matmul(x, x.T[None], offsets),
-        "scaled_matmul": scaled_matmul(a, b, bias=x[0, :16], out_dtype=HALF),
-    }
-    for name, output in outputs.items():
+    a, b = quantise(x.detach(), "fp8_row"), quantise(x.detach().T, "fp8_row", weights=True)
+    routed = quantise(x.detach(), "fp8_row", offsets=offsets)
+    outputs = [
+        ("attention", attention(*[x[None, None]] * 3)),
+        ("grouped_matmul", grouped_matmul(x, x.T[None], offsets)),
+        ("scaled_matmul", scaled_matmul(a, b, bias=x[0, :16], out_dtype=HALF)),
+        ("scaled_matmul", scaled_matmul(quantise(x, "fp8_row"), b)),
+        ("scaled_matmul", scaled_matmul(quantise(x.detach(), "nvfp4"), quantise(x.T, "nvfp4", weights=True))),
+        ("grouped_matmul", grouped_matmul(routed, quantise(x.T[None], "fp8_row", weights=True), offsets)),
+    ]
+    for name, output in outputs:
         with pytest.raises(NotImplementedError, match=f"warptune's {name} has no gradient"):
             output.sum().backward()
 
@@ -221,6 +230,14 @@ def every_op_compiles_into_one_graph(device):
         torch.testing.assert_close(found, all_ops(*inputs), rtol=0, atol=0)
 
 
+def quantised_parameters_serve_a_compiled_function_with_no_gradient(device):
+    x, weight = random(device, 16, 128), torch.nn.Parameter(random(device, 32, 128))
+    b = quantise(weight.T, "fp8_block", weights=True)
+    with torch.no_grad():
+        found = compiled(device, scaled_matmul)(a := quantise(x, "fp8_block"), b)
+        torch.testing.assert_close(found, scaled_matmul(a, b), rtol=0, atol=0)
+
+
 def the_gradient_compiles(device):
     def loss(a, weight, bias):
         return matmul(a, weight.T, bias=bias, epilogue="gelu").square().sum()
@@ -254,5 +271,6 @@ CASES = [
     a_forward_mode_gradient_is_refused,
     a_mode_sees_the_op,
     every_op_compiles_into_one_graph,
+    quantised_parameters_serve_a_compiled_function_with_no_gradient,
     the_gradient_compiles,
 ]
