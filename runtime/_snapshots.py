@@ -51,7 +51,7 @@ def warmup(problems: Mapping[str, Iterable[Mapping[str, Scalar]]] | None = None)
 
 
 def _listed(problems: Mapping[str, Iterable[Mapping[str, Scalar]]]) -> list[tuple[str, Mapping[str, Scalar]]]:
-    if isinstance(problems, Mapping):
+    if isinstance(problems, Mapping) and all(isinstance(listed, Iterable) for listed in problems.values()):
         pairs = [(name, fields) for name, listed in problems.items() for fields in listed]
         if all(isinstance(fields, Mapping) for _, fields in pairs):
             return pairs

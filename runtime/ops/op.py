@@ -14,6 +14,7 @@ from warptune.kernels.launching import device_of
 from warptune.kernels.parts.repacking import LINE_BYTES
 from warptune.kernels.problems import parse_problem
 from warptune.kernels.space import Space
+from warptune.kernels.tensors import has_tangent
 from warptune.records import INTERPRETER, Config, Device, Scalar
 from warptune.runtime._bounded import Bounded
 from warptune.runtime._configs import configs, registry
@@ -60,7 +61,8 @@ class Op:
         arrange: Callable[..., Call | None],
     ) -> None:
         self._name, self._outputs, self._arrange = name, outputs, arrange
-        self.full_name, count = f"warptune::{name}", parameters.count("Tensor")
+        self._tensors = [each.split() for each in parameters.split(",") if "Tensor" in each]
+        self.full_name, count = f"warptune::{name}", len(self._tensors)
         schema = f"({parameters}, str? config) -> Tensor[]"
         torch.library.define(self.full_name, schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
         torch.library.impl(self.full_name, "default", lambda *given: self._run(given[:count], given[count:]))
@@ -79,12 +81,18 @@ class Op:
         self, tensors: Tensors, options: tuple[object, ...], config: Mapping[str, Scalar] | None
     ) -> list[torch.Tensor]:
         options = (*options, None if config is None else _as_text(config))
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):  # PyTorch would take it for zero.
+        if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):  # PyTorch would take it for zero.
             raise NotImplementedError(f"warptune's {self._name} has no forward-mode gradient")
         if torch.compiler.is_compiling() or _needs_dispatcher(tensors):
+            self.check_types(tensors)
             outputs: list[torch.Tensor] = self._registered(*tensors, *options)
             return outputs
         return self._run(tensors, options)
+
+    def check_types(self, tensors: Sequence[object]) -> None:
+        for (kind, name), given in zip(self._tensors, tensors, strict=True):
+            if not isinstance(given, torch.Tensor) and (given is not None or kind == "Tensor"):
+                raise InvalidInput(f"{name} must be a tensor, not {type(given).__name__}", name)
 
     def _run(self, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
         parts: list[object] = [self, options]
@@ -104,6 +112,7 @@ class Op:
         return self._run_launcher(known, tensors, options)
 
     def _run_launcher(self, known: _Known, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+        self.check_types(tensors)
         device = _common_device([tensor for tensor in tensors if tensor is not None])
         launch = partial(self._launch, known, options)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
@@ -155,10 +164,6 @@ def _needs_dispatcher(tensors: Tensors) -> bool:
         or state._are_functorch_transforms_active()
         or state._is_tracing()
     )
-
-
-def _has_tangent(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _common_device(tensors: list[torch.Tensor]) -> torch.device:

@@ -49,7 +49,7 @@ def is_aligned(rows: torch.Tensor) -> bool:
 
 def autocast(tensor: Any) -> Any:
     """As `torch.autocast` treats an operand of PyTorch's own products."""
-    if tensor is None or tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
+    if not isinstance(tensor, torch.Tensor) or tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
         return tensor
     is_eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_eligible else tensor

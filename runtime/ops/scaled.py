@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.scaled.formats import FORMATS
 from warptune.kernels.scaled.layouts import Layout
 from warptune.kernels.scaled.quantising import Quantised, _check_dtype, _check_scale_shape, _format
 from warptune.records import Scalar
@@ -16,7 +15,6 @@ from warptune.runtime.ops.operands import check, copied, dense, dtype_name, has_
 Operand = torch.Tensor | Quantised
 
 _PLAIN_FORMATS = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_TILED = tuple(name for name, spec in FORMATS.items() if spec.is_microscaled)
 
 
 def scaled_matmul(
@@ -60,7 +58,10 @@ def grouped_matmul(
     `offsets` says where each expert's rows end. Scaled operands are given as for `scaled_matmul`.
     """
     tensors, format, swizzled = _unpacked(a, b, (scale_a, scale_b, tensor_scale_a, tensor_scale_b), format, swizzled)
-    if isinstance(a, Quantised) and a.offsets is None and a.swizzled and a.format in _TILED and offsets.numel() > 1:
+    if not isinstance(tensors[0], torch.Tensor) or not isinstance(offsets, torch.Tensor):
+        _GROUPED.check_types((*tensors, offsets))
+    is_tiled_as_one = isinstance(a, Quantised) and a.offsets is None and a.swizzled and _format(a.format).is_microscaled
+    if is_tiled_as_one and offsets.numel() > 1:
         raise InvalidInput("each expert's scales must start a new tile, so give `quantise` the offsets too", "a")
     format = format or _PLAIN_FORMATS.get(tensors[0].dtype, "fp8_block")
     return _GROUPED((*tensors, offsets), (format, swizzled, out_dtype), config)[0]

@@ -19,7 +19,17 @@ from warptune.db.shipped import RecordedJob, write_job
 from warptune.kernels.fingerprint import fingerprint
 from warptune.kernels.problems import parse_problem, problem_fields
 from warptune.kernels.space import Space
-from warptune.runtime import _configs, _sources, attention, load_snapshot, matmul, save_snapshot, scaled_matmul, warmup
+from warptune.runtime import (
+    _configs,
+    _sources,
+    attention,
+    grouped_matmul,
+    load_snapshot,
+    matmul,
+    save_snapshot,
+    scaled_matmul,
+    warmup,
+)
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed
 
@@ -240,6 +250,11 @@ FP8 = A.to(torch.float8_e4m3fn)
         (lambda: matmul(A, A, out_dtype="float32"), "torch's bfloat16, float16 or float32, not 'float32'"),
         (lambda: warmup([SIZES]), "a list for each kernel"),
         (lambda: warmup({"matmul": SIZES}), "a list for each kernel"),
+        (lambda: warmup({"matmul": None}), "a list for each kernel"),
+        (lambda: matmul(A, A, scale=0.5), "scale must be a tensor, not float"),
+        (lambda: matmul(A, None), "b must be a tensor, not NoneType"),
+        (lambda: grouped_matmul(A, A[None], [4]), "offsets must be a tensor, not list"),
+        (lambda: attention(HEADS, HEADS, HEADS, kv_lengths=[1]), "kv_lengths must be a tensor, not list"),
         (lambda: save_snapshot("."), "cannot write the snapshot"),
         (lambda: scaled_matmul(FP8, FP8), "scale_a must be torch.float32, not None"),
         (lambda: scaled_matmul(FP8, FP8, A, A), r"has the shape \[4, 1\], not \[4, 4\]"),
