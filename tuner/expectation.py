@@ -1,6 +1,7 @@
 """The range that each element of an output must lie in."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -71,7 +72,13 @@ def _as_tolerance(given: Tolerance | float | None, dtype: torch.dtype) -> Tolera
     if given is None:
         # Two units in the last place. The wide types get more, as a long sum's order shows in them.
         given = _FINEST_DEFAULT.get(dtype, 2 * torch.finfo(dtype).eps) if dtype.is_floating_point else 0.0
-    tolerance = given if isinstance(given, Tolerance) else Tolerance(relative=given, of_rms=given)
-    if not all(0 <= term < math.inf for term in tolerance):
-        raise TaskFailed(f"a tolerance must be finite and not negative, not {tolerance}")
-    return tolerance
+    if fault := tolerance_fault(given):
+        raise TaskFailed(fault)
+    return given if isinstance(given, Tolerance) else Tolerance(relative=given, of_rms=given)
+
+
+def tolerance_fault(given: Tolerance | float) -> str | None:
+    with suppress(TypeError):
+        if all(0 <= term < math.inf for term in (given if isinstance(given, Tolerance) else [given])):
+            return None
+    return f"a tolerance must be finite and not negative, as a number or a Tolerance, not {given!r}"

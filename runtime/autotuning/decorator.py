@@ -12,6 +12,7 @@ from warptune.kernels.kernel import Tolerance
 from warptune.runtime._sources import log
 from warptune.runtime.autotuning.call import Call
 from warptune.runtime.autotuning.choosing import choose
+from warptune.tuner.expectation import tolerance_fault
 
 Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]
 
@@ -40,6 +41,8 @@ def autotune(
     """
     if reference is not None and not callable(reference):
         raise InvalidInput(f"reference must be a function, not a {type(reference).__name__}", "reference")
+    if tolerance is not None and (fault := tolerance_fault(tolerance)):
+        raise InvalidInput(fault, "tolerance")
 
     def decorate(function: Any) -> Any:
         if not hasattr(function, "arg_names"):

@@ -19,6 +19,7 @@ from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warptune import InvalidInput, WarptuneError
+from warptune.kernels import Tolerance
 from warptune.runtime import autotune
 from warptune.runtime._sources import source
 from warptune.runtime.autotuning import timing
@@ -229,6 +230,9 @@ def errors_name_their_cause_and_leave_the_tensors_alone():
         autotune(blocks(64), key=[], restore_value=["m"])(add_to)
     with pytest.raises(InvalidInput, match=r"above @triton\.jit"):
         autotune(blocks(64), key=[])(add_to.fn)
+    for tolerance in ("0.1", -1, Tolerance(absolute=float("nan"))):
+        with pytest.raises(InvalidInput, match="tolerance must be finite"):
+            tuned(tolerance=tolerance)
     assert out.eq(1).all()
     assert not stored(11)
 
