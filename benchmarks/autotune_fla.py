@@ -8,6 +8,7 @@ PYTHONPATH=FOLDER python benchmarks/autotune_fla.py
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -40,8 +41,15 @@ def prepare(shape: list[int]) -> Callable[[], dict[str, torch.Tensor]]:
     return step
 
 
+def device_time_us(step: Callable[[], object]) -> float:
+    """A warm call waits on the host, so its wall time would not tell one tuner's winners from the other's."""
+    from warptune.tuner.stopwatch import GpuStopwatch
+
+    return statistics.median(GpuStopwatch().samples(step, lambda: None, 51))
+
+
 def measure(shape: list[int], file: str) -> None:
-    """What each process does. It imports nothing of warptune."""
+    """What each process does. It imports nothing of warptune until its kernels are tuned."""
     import triton
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -63,7 +71,7 @@ def measure(shape: list[int], file: str) -> None:
     step()
     figures = {"first_s": first_s, "trial_launches": first_launches - sum(launches)}
     launcher.run = real_run
-    figures["warm_ms"] = triton.testing.do_bench(step, return_mode="median") if on_gpu else float("nan")
+    figures["warm_us"] = device_time_us(step) if on_gpu else float("nan")
     torch.save((figures, {name: each.cpu() for name, each in outputs.items()}), file)
 
 
@@ -74,7 +82,7 @@ def in_new_process(label: str, prefix: list[str], env: dict[str, str]) -> tuple[
         command = [*prefix, sys.executable, *sys.argv, f"--measure={folder}/figures"]
         subprocess.run(command, env=os.environ | caches | env, check=True)
         figures, outputs = torch.load(f"{folder}/figures")
-    line = "first call {first_s:.1f} s, {trial_launches} trial launches, a warm call {warm_ms:.3f} ms"
+    line = "first call {first_s:.1f} s, {trial_launches} trial launches, then {warm_us:.0f} µs on the device"
     print(f"{label}: {line.format(**figures)}", flush=True)
     return figures, outputs
 
