@@ -35,11 +35,13 @@ def _show_kernel(out: Output, kernel: KernelInfo) -> None:
     out.line(plain(kernel.name, "bold"), f": {kernel.summary}" if kernel.summary else "")
     out.line()
     definitions = kernel.problem_schema.get("$defs", {})
+    required = kernel.problem_schema.get("required", [])
     rows = [
         [
             name,
             _values(field, definitions),
-            format_value(field.get("default", "required")),
+            # A default that follows other fields is not in the schema.
+            "required" if name in required else format_value(field.get("default", "–")),
             field.get("description", ""),
         ]
         for name, field in kernel.problem_schema.get("properties", {}).items()
