@@ -10,6 +10,8 @@ from warptune.kernels.kernel import Kernel
 
 def summary(error: BaseException) -> str:
     """The exception in a line, with the last place outside installed libraries that it passed through."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{type(error).__name__}: {error}"  # It names its own place.
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if "-packages" not in frame.filename and not frame.filename.startswith("<")]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

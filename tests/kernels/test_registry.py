@@ -55,7 +55,7 @@ def with_field(declaration):
     ("text", "message"),
     [
         (None, "no such file"),
-        ("def broken(:", "SyntaxError"),
+        ("def broken(:", r"SyntaxError[^(]*\(bad.py, line 1\)$"),
         ("\n1 / 0", r"ZeroDivisionError.*\(bad.py, line 2\)"),
         ("raise SystemExit(3)", "SystemExit"),
         (HEADER, "no subclass"),
