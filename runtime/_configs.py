@@ -11,7 +11,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.kernel import Kernel
 from warptune.kernels.question import Question
 from warptune.kernels.space import Space, config_key
-from warptune.records import Answer, Device, Result, device_key
+from warptune.records import Answer, Config, Device, Result, device_key
 from warptune.runtime import _misses
 from warptune.runtime._bounded import Bounded
 from warptune.runtime._snapshot_file import read_snapshot
@@ -66,20 +66,18 @@ class Configs:
             log.warning("the snapshot has nothing for %s, so %s runs its defaults", device.name, kernel.name)
         for answer in answers:
             if answer.kernel == kernel.name:
-                self._pinned[_key(Question(kernel, answer.problem, lambda: device))] = answer
+                self._pinned[_key(_question_of(answer, kernel, device))] = answer
         return Stock(kernel, device, lambda: [answer.result for answer in answers if answer.result])
 
     def _found(self, stocks: list[Stock], question: Question) -> Answer:
         kernel, device, best = question.kernel, question.device, _best(stocks, question)
-        if self.snapshot is None and _misses.wants_jobs() and not _is_its_own(best):
-            wanted = Question(kernel, _misses.representative(question), lambda: device)
-            if not _is_its_own(_best(stocks, wanted)):
-                _misses.ask_for_job(kernel.name, wanted.fields, device.name)
+        if self.snapshot is None and _misses.wants_jobs() and not _is_exact(best):
+            _ask_for_job(stocks, question)
         return Answer(
             kernel=kernel.name,
             problem=question.fields,
             device=device.name,
-            config=best[0].config if best else Space(kernel, question.problem, device).default(),
+            config=_config_of(best, question),
             match=best[0].rank.match if best else "default",
             result=best[1] if best else None,
         )
@@ -101,16 +99,44 @@ def _preference(found: "tuple[Pick, Result]") -> tuple[int, float, bool]:
     return pick.rank.place, pick.rank.distance, result.source == "shipped"
 
 
-def _is_its_own(best: "tuple[Pick, Result] | None") -> bool:
-    return best is not None and best[0].rank.distance == 0
+def _is_exact(best: "tuple[Pick, Result] | None") -> bool:
+    return best is not None and best[0].rank.match == "exact"
+
+
+def _config_of(best: "tuple[Pick, Result] | None", question: Question) -> Config:
+    return best[0].config if best else _space(question).default()
+
+
+def _space(question: Question) -> Space:
+    return Space(question.kernel, question.problem, question.device)
+
+
+def _ask_for_job(stocks: list[Stock], question: Question) -> None:
+    """The usual rounding can give a problem whose configs are illegal for ours, as k=128 is for k=127."""
+    for rounded in (_misses.representative, _misses.strict_representative):
+        wanted = Question(question.kernel, rounded(question), lambda: question.device)
+        best = _best(stocks, wanted)
+        if not _space(question).rejects(_config_of(best, wanted)):
+            break
+    if not _is_exact(best):
+        _misses.ask_for_job(wanted.kernel.name, wanted.fields, wanted.device.name)
 
 
 def _key(question: Question) -> _Key:
     return question.kernel.name, question.device.name, config_key(question.fields)
 
 
+def _question_of(pinned: Answer, kernel: Kernel, device: Device) -> Question:
+    try:
+        return Question(kernel, pinned.problem, lambda: device)
+    except InvalidInput as error:
+        what = f"the snapshot's problem {pinned.kernel} {config_key(pinned.problem)}"
+        remedy = "Import your own epilogues before the first call, or make a new snapshot."
+        raise InvalidInput(f"{what} is not valid here: {str(error).rstrip('.')}. {remedy}", "snapshot") from None
+
+
 def _checked(pinned: Answer, question: Question) -> Answer:
-    space = Space(question.kernel, question.problem, question.device)
+    space = _space(question)
     if reason := space.rejects(pinned.config):
         what = f"the snapshot's config for {pinned.kernel} {config_key(pinned.problem)}"
         raise InvalidInput(f"{what} is not legal here: {reason}. Make a new snapshot.", "snapshot")

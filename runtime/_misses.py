@@ -1,21 +1,26 @@
 """Asks the service, in the background, to tune what a program has missed."""
 
+import atexit
 import hashlib
 import json
 import math
 import os
 import threading
+import time
 from datetime import UTC, datetime
 from functools import lru_cache
 
 from warptune.errors import WarptuneError
 from warptune.kernels.question import Question
 from warptune.records import Job, Problem
-from warptune.runtime._sources import Service, log, service
+from warptune.runtime._sources import Service, log, service, timeout_s
 
 # These change from call to call. The other sizes are mostly a model's, which are best tuned as they are.
 _COUNTS = ("m", "batch", "q_len", "kv_len")
 _SIGNIFICANT_BITS = 3
+# In elements: 16 bytes of the narrowest format.
+_FULL_ALIGNMENT = 32
+_THREAD_NAME = "warptune miss"
 
 
 def wants_jobs() -> bool:
@@ -24,14 +29,25 @@ def wants_jobs() -> bool:
 
 def representative(question: Question) -> Problem:
     """One problem for all that lie near it, and less than a doubling from each."""
-    return question.fields | {name: _rounded(name, size) for name, size in question.sizes.items()}
+    return question.fields | {
+        name: 1 << round(math.log2(size)) if name in _COUNTS else _rounded_up(size)
+        for name, size in question.sizes.items()
+    }
 
 
-def _rounded(name: str, size: int) -> int:
-    if name in _COUNTS:
-        return 1 << round(math.log2(size))
+def strict_representative(question: Question) -> Problem:
+    """It stands for fewer problems, but no size is smaller or better aligned than theirs."""
+    return question.fields | {name: _rounded_up_as_aligned(size) for name, size in question.sizes.items()}
+
+
+def _rounded_up(size: int) -> int:
     step = 1 << max(0, size.bit_length() - _SIGNIFICANT_BITS)
     return -(-size // step) * step
+
+
+def _rounded_up_as_aligned(size: int) -> int:
+    rounded, alignment = _rounded_up(size), size & -size
+    return rounded - alignment if rounded != size and alignment < _FULL_ALIGNMENT else rounded
 
 
 def ask_for_job(kernel: str, problem: Problem, device: str) -> None:
@@ -45,9 +61,21 @@ def _ask_once(remote: Service, request: str) -> None:
     key = f"miss-{datetime.now(UTC):%Y%m%d}-{hashlib.sha256(request.encode()).hexdigest()}"
 
     def submit() -> None:
+        job = json.loads(request)
         try:
-            remote.client._call(Job, "POST", "/v1/jobs", body=json.loads(request), headers={"Idempotency-Key": key})
+            # The service may have tuned it since. If it has another Triton, a job would give one more stale result.
+            if remote.client.best(job["kernel"], job["problems"][0], device=job["device"]).match != "exact":
+                remote.client._call(Job, "POST", "/v1/jobs", body=job, headers={"Idempotency-Key": key})
         except WarptuneError as error:
             log.warning("the service took no job for %s: %s", request, error)
 
-    threading.Thread(target=submit, name="warptune miss", daemon=True).start()
+    threading.Thread(target=submit, name=_THREAD_NAME, daemon=True).start()
+
+
+@atexit.register
+def finish_asking() -> None:
+    """Requests still on their way share one timeout."""
+    if asking := [thread for thread in threading.enumerate() if thread.name == _THREAD_NAME]:
+        deadline = time.monotonic() + timeout_s()
+        for thread in asking:
+            thread.join(max(0.0, deadline - time.monotonic()))

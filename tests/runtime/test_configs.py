@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import math
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +13,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 import triton
+from hypothesis import given
+from hypothesis import strategies as st
 from support.stored import CARD, eventually, result_for
 from support.threaded_api import api_of
 
@@ -17,10 +22,12 @@ from warptune import InvalidInput, WarptuneError
 from warptune._shipped import JobFiles
 from warptune.db.shipped import RecordedJob, write_job
 from warptune.kernels.fingerprint import fingerprint
-from warptune.kernels.problems import parse_problem, problem_fields
+from warptune.kernels.problems import distance, parse_problem, problem_fields
+from warptune.kernels.question import Question
 from warptune.kernels.space import Space
 from warptune.runtime import (
     _configs,
+    _misses,
     _sources,
     attention,
     grouped_matmul,
@@ -176,13 +183,12 @@ def test_results_that_come_too_late_serve_the_next_process(tmp_path, monkeypatch
     assert answer() == ("exact", 4)
 
 
-def test_many_clients_with_many_near_sizes_cause_few_jobs(tmp_path, monkeypatch):
-    def asked():
-        for thread in threading.enumerate():
-            if thread.name == "warptune miss":
-                thread.join()
-        return sorted((job.problems[0]["m"], job.problems[0]["n"]) for job in operations.jobs())
+def asked(operations):
+    _misses.finish_asking()
+    return sorted(tuple(job.problems[0][name] for name in "mnk") for job in operations.jobs())
 
+
+def test_many_clients_with_many_near_sizes_cause_few_jobs(tmp_path, monkeypatch):
     def client(number):
         own, kernel = _configs.Configs(), _configs.registry().get("matmul")
         for m in range(12 + number, 170, 13):
@@ -191,11 +197,55 @@ def test_many_clients_with_many_near_sizes_cause_few_jobs(tmp_path, monkeypatch)
 
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
         client(0)
-        assert asked() == []
+        assert asked(operations) == []
         monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
         with ThreadPoolExecutor(2) as clients:
             list(clients.map(client, range(4)))
-        assert asked() == [(32, 4096), (64, 4096), (128, 4096)]
+        assert asked(operations) == [(m, 4096, 4096) for m in (32, 64, 128)]
+
+
+def test_a_missed_problem_is_rounded_to_one_whose_winner_it_can_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
+    with service(tmp_path, monkeypatch, tuned(4)) as operations:
+        for k in (4001, 4003, 4088):
+            answer(m=1000, k=k)
+        assert asked(operations) == [(1016, 4096, 4095), (1024, 4096, 4096)]
+
+
+@given(st.tuples(*[st.integers(1, 2**20)] * 3))
+def test_strict_rounding_stays_near_and_makes_no_size_smaller_or_better_aligned(extents):
+    ours = dict(zip("mnk", extents, strict=True))
+    rounded = _misses.strict_representative(Question(_configs.registry().get("matmul"), ours, lambda: CARD))
+    assert distance(ours, {name: rounded[name] for name in ours}) <= _configs.FARTHEST
+    for name, size in ours.items():
+        assert rounded[name] >= size
+        assert math.gcd(rounded[name], 32) == math.gcd(size, 32)
+
+
+def test_a_stale_result_is_tuned_again_unless_the_service_has_a_fresh_one(tmp_path, monkeypatch):
+    def stale(result):
+        return result.model_copy(update={"provenance": result.provenance.model_copy(update={"triton": "3.5.0"})})
+
+    monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
+    with service(tmp_path, monkeypatch, stale(tuned(4)), stale(tuned(4, m=64))) as operations:
+        assert answer() == ("stale", 4)
+        operations.publish(tuned(8, m=64))
+        assert answer(m=64) == ("stale", 4)
+        assert asked(operations) == [(16, 4096, 4096)]
+
+
+def test_a_process_that_ends_at_once_still_gets_its_job(tmp_path, monkeypatch):
+    program = """
+import time
+from warptune import Client
+from warptune.runtime import _misses
+best = Client.best
+Client.best = lambda *given, **named: time.sleep(3) or best(*given, **named)
+_misses.ask_for_job("matmul", {"m": 1, "n": 2, "k": 3}, "Test Card")
+"""
+    with service(tmp_path, monkeypatch, tuned(4)) as operations:
+        subprocess.run([sys.executable, "-c", program], check=True)
+        assert asked(operations) == [(1, 2, 3)]
 
 
 def test_a_snapshot_pins_every_problem(tmp_path, monkeypatch):
@@ -216,6 +266,12 @@ def test_a_snapshot_pins_every_problem(tmp_path, monkeypatch):
     load_snapshot(file)
     with pytest.raises(InvalidInput, match="not legal here: block_m cannot be '7'"):
         answer()
+
+    document["answers"][0]["problem"]["epilogue"] = "own"
+    file.write_text(json.dumps(document))
+    load_snapshot(file)
+    with pytest.raises(InvalidInput, match=r"snapshot's problem .* unknown epilogue 'own'.* Import your own epilogues"):
+        answer(m=512)
 
 
 @pytest.mark.parametrize(
