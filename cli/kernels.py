@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from warptune._format import count, format_value
+from warptune._format import MISSING, count, format_value
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
 from warptune.cli._output import Output, plain
@@ -41,7 +41,7 @@ def _show_kernel(out: Output, kernel: KernelInfo) -> None:
             name,
             _values(field, definitions),
             # A default that follows other fields is not in the schema.
-            "required" if name in required else format_value(field.get("default", "–")),
+            "required" if name in required else format_value(field.get("default", MISSING)),
             field.get("description", ""),
         ]
         for name, field in kernel.problem_schema.get("properties", {}).items()
