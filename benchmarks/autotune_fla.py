@@ -43,7 +43,7 @@ def prepare(shape: list[int]) -> Callable[[], dict[str, torch.Tensor]]:
 
 def device_time_us(step: Callable[[], object]) -> float:
     """A warm call waits on the host, so its wall time would not tell one tuner's winners from the other's."""
-    from warptune.tuner.stopwatch import GpuStopwatch
+    from warptune.tuner.measure.timer import GpuStopwatch
 
     return statistics.median(GpuStopwatch().samples(step, lambda: None, 51))
 

@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warptune.runtime import save_snapshot
-from warptune.tuner.stopwatch import GpuStopwatch, InterpreterStopwatch
+from warptune.tuner.measure.timer import GpuStopwatch, InterpreterStopwatch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.append(str(EXAMPLES))

@@ -14,7 +14,7 @@ import torch
 import triton
 
 from warptune.kernels import quantise
-from warptune.kernels.matmul.portable_jit import portable_matmul
+from warptune.kernels.matmul.portable.device import portable_matmul
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul
 from warptune.runtime.ops.recording import diverted_launches
 

@@ -12,9 +12,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from warptune.kernels.vllm.dense import BlockFp8Matmul
-from warptune.kernels.vllm.installed import definitions, package_folder
-from warptune.kernels.vllm.moe import DEFAULT_FUNCTION, FusedMoe
+from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
+from warptune.kernels.engines.vllm.installed import definitions, package_folder
+from warptune.kernels.engines.vllm.moe import DEFAULT_FUNCTION, FusedMoe
 
 FUNCTIONS = {FusedMoe.file: [FusedMoe.function, DEFAULT_FUNCTION], BlockFp8Matmul.file: [BlockFp8Matmul.function]}
 IMPORTS = "from typing import Any\n\nimport triton\nimport triton.language as tl\n"

@@ -30,7 +30,7 @@ import psutil
 from seeding import DEVICES, OPTIONS, Case, cases, seed
 
 from warptune import Client
-from warptune.db.database import Database
+from warptune.db.core.database import Database
 
 _REPEATED = 2_000
 _MOST_IN_A_ROUND = 60_000

@@ -22,10 +22,10 @@ from sqlalchemy import select
 from tune_suite import service
 
 from warptune import Result
-from warptune.db import tables
+from warptune.db.core import tables
 from warptune.db.problems import KeyedProblem
-from warptune.db.recording import publish_results
-from warptune.kernels.lookup import standing
+from warptune.db.results import publish_results
+from warptune.kernels.lookup.rank import standing
 from warptune.records import device_key
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed

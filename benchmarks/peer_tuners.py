@@ -59,7 +59,7 @@ def main(tuner: str, sizes: list[list[int]]) -> None:
     tuned_at = time.time()
 
     from warptune.kernels.matmul import Matmul
-    from warptune.tuner.stopwatch import GpuStopwatch
+    from warptune.tuner.measure.timer import GpuStopwatch
 
     ratios, stopwatch = [], GpuStopwatch()
     for (m, n, k), (x, weight), out in zip(sizes, operands, outputs, strict=True):

@@ -23,11 +23,11 @@ from statistics import mean, median
 import replayed_kernel
 
 from warptune import Device, Job, Provenance, Result, Trial
-from warptune.kernels.space import config_key
+from warptune.kernels.core.space import config_key
 from warptune.service.operations import Operations
 from warptune.service.pool import PoolStatus, Slot
 from warptune.service.scheduler.modes import scheduling
-from warptune.tuner.recorded import read_recorded
+from warptune.tuner.search.replay import read_recorded
 from warptune.tuner.task import Observation, Task
 
 DEVICE = Device(name="Simulated GPU", target="sm_90", sm_count=132)

@@ -7,7 +7,7 @@ With several files, each is also searched with the others as its history.
 
 import os
 
-from warptune.tuner.platform import SINGLE_THREADED
+from warptune.tuner.process.platform import SINGLE_THREADED
 
 os.environ.update(SINGLE_THREADED)
 
@@ -19,8 +19,7 @@ from statistics import fmean
 from typing import get_args
 
 from warptune.records import Sampler
-from warptune.tuner.recorded import Recorded, read_recorded
-from warptune.tuner.replay import Replay, Run
+from warptune.tuner.search.replay import Recorded, Replay, Run, read_recorded
 
 MARKS = (8, 16, 32, 64)
 DONOR_TRIALS = 64

@@ -20,17 +20,17 @@ import triton
 from sqlalchemy import Connection, select
 
 from warptune import Device, Provenance, Result, __version__
-from warptune.db import tables
-from warptune.db.columns import as_json, digest
-from warptune.db.database import Database
-from warptune.db.figures import add_figures
-from warptune.db.presence import remember_device
+from warptune.db.core import tables
+from warptune.db.core.columns import as_json, digest
+from warptune.db.core.database import Database
 from warptune.db.problems import KeyedProblem, value_digest
-from warptune.db.recording import NewResult, add_to_tallies
-from warptune.kernels.fingerprint import fingerprint
+from warptune.db.reports.figures import add_figures
+from warptune.db.results import NewResult, add_to_tallies
+from warptune.db.scheduling.presence import remember_device
+from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.problems import essential_fields, family_key, parse_problem, problem_fields
+from warptune.kernels.core.space import Space, config_key
 from warptune.kernels.matmul import Matmul
-from warptune.kernels.problems import essential_fields, family_key, parse_problem, problem_fields
-from warptune.kernels.space import Space, config_key
 from warptune.records import Config, JobRequest, Problem, device_key
 
 # For each benchmark that imports this, and its servers: a database with the shipped results is not empty.

@@ -24,8 +24,8 @@ SAMPLED_TRIALS = 32  # for each problem, beyond a kernel's first suite, which sh
 
 
 def current_job(service: Operations, kernel_name: str, suite: list[dict]) -> Job | None:
-    from warptune.kernels.fingerprint import fingerprint
-    from warptune.kernels.problems import parse_problem, problem_fields
+    from warptune.kernels.core.fingerprint import fingerprint
+    from warptune.kernels.core.problems import parse_problem, problem_fields
 
     kernel = service.catalog.get(kernel_name)
     problems = [parse_problem(kernel, fields) for fields in suite]
@@ -38,7 +38,7 @@ def current_job(service: Operations, kernel_name: str, suite: list[dict]) -> Job
 
 
 def recorded(service: Operations, job: Job, whole: bool) -> RecordedJob:
-    from warptune.kernels.problems import parse_problem
+    from warptune.kernels.core.problems import parse_problem
 
     kernel, tried, tasks = service.catalog.get(job.kernel), defaultdict(list), []
     for trial in service.trials(job.id):

@@ -18,9 +18,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.fleet import FAULTS, Fleet
-from support.postgres import find_programs, running_postgres
-from support.ray_cluster import three_nodes
+from support.services.fleet import FAULTS, Fleet
+from support.services.postgres import find_programs, running_postgres
+from support.services.ray_cluster import three_nodes
 
 
 def soak(fleet: Fleet, kills: int, seed: int, first: int) -> None:

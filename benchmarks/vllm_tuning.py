@@ -21,14 +21,14 @@ from pathlib import Path
 from tuning_time import empty_caches, warptune
 
 from warptune import Job, Result, Trial
-from warptune.kernels.problems import parse_problem
-from warptune.kernels.space import Space, configs_of
-from warptune.kernels.vllm.adapter import DEFAULT, SHIPPED
-from warptune.kernels.vllm.moe import FusedMoe
-from warptune.kernels.vllm.tables import FOLDER_VARIABLE
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.space import Space, configs_of
+from warptune.kernels.engines.vllm.adapter import DEFAULT, SHIPPED
+from warptune.kernels.engines.vllm.moe import FusedMoe
+from warptune.kernels.engines.vllm.tables import FOLDER_VARIABLE
 from warptune.service.operations import Operations
+from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import Task
-from warptune.tuner.worker import Worker
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = [f"{EXAMPLES}/mixtral-8x7b.json:2", f"{EXAMPLES}/qwen3-30b-a3b.json:1"]

@@ -33,7 +33,7 @@ def connect(
 
 
 def attach_workers(db: str | None, kernels: list[str] | None) -> "AbstractContextManager[Operations]":
-    from warptune.tuner.platform import require_triton
+    from warptune.tuner.process.platform import require_triton
 
     require_triton()
     from warptune.service.scheduler.modes import standalone

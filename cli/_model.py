@@ -61,11 +61,11 @@ class ModelOptions(NamedTuple):
 
     def plan(self, kernel: str | None, choices: dict[str, list[Scalar]]) -> ModelPlan:
         """With `kernel`, only its layers, and `choices` override their fields."""
-        from warptune.tuner.platform import require_triton
+        from warptune.tuner.process.platform import require_triton
 
         tokens = _parse_tokens(self.tokens)
         require_triton()
-        from warptune.cli._vllm_plan import vllm_entries
+        from warptune.kernels.engines.vllm.plan import vllm_entries
         from warptune.kernels.models import Workload, problems_of, read_model
 
         usual = Workload()

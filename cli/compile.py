@@ -22,11 +22,11 @@ def compile_kernel(
     as_json: options.AsJson = False,
 ) -> None:
     """Build one config for any target, with no GPU."""
-    from warptune.tuner.platform import require_triton
+    from warptune.tuner.process.platform import require_triton
 
     out, problem, given = Output(as_json), parse_one_problem(fields), None if config is None else parse_config(config)
     require_triton()
-    from warptune.tuner.once import compile_once
+    from warptune.tuner.debug import compile_once
 
     built = compile_once(kernels or [], kernel, problem, target, given)
     if asm:

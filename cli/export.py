@@ -93,10 +93,10 @@ def _write(out: Output, files: dict[Path, str]) -> None:
 
 
 def _write_for_vllm(out: Output, folder: Path, results: list[Result]) -> None:
-    from warptune.tuner.platform import require_triton
+    from warptune.tuner.process.platform import require_triton
 
     require_triton()
-    from warptune.cli._vllm_files import advise, config_files
+    from warptune.kernels.engines.vllm.export import advise, config_files
 
     files = config_files(results)
     _write(out, {folder / file.name: file.text for file in files})

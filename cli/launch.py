@@ -16,11 +16,11 @@ def launch(
     as_json: options.AsJson = False,
 ) -> None:
     """Run one config once, verified, in this process. For a debugger or a profiler."""
-    from warptune.tuner.platform import require_triton
+    from warptune.tuner.process.platform import require_triton
 
     out, problem, given = Output(as_json), parse_one_problem(fields), None if config is None else parse_config(config)
     require_triton()
-    from warptune.tuner.once import launch_once
+    from warptune.tuner.debug import launch_once
 
     device, trial = launch_once(kernels or [], kernel, problem, given, seed)
     out.document({"kernel": kernel, "device": device.name, **dict(trial)})

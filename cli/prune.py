@@ -25,9 +25,9 @@ def prune(
     """Delete most trials of old jobs. Jobs and results are kept."""
     if os.environ.get("WARPTUNE_SERVER") and not db:
         raise InvalidInput("prune works on a database, not through WARPTUNE_SERVER. Name the service's with --db.")
-    from warptune.db.database import Database
+    from warptune.db.core.database import Database
+    from warptune.db.core.urls import resolve_url
     from warptune.db.pruning import prune_trials
-    from warptune.db.urls import resolve_url
 
     # Opening it would make it, and a nightly prune of a mistyped path would then succeed for ever.
     if (url := resolve_url(db)).drivername == "sqlite" and not os.path.exists(str(url.database)):

@@ -25,13 +25,13 @@ def replay(
     as_json: options.AsJson = False,
 ) -> None:
     """Score the search on a recorded space, with no GPU."""
-    from warptune.tuner.platform import SINGLE_THREADED, require_triton
-    from warptune.tuner.recorded import read_recorded
+    from warptune.tuner.process.platform import SINGLE_THREADED, require_triton
+    from warptune.tuner.search.replay import read_recorded
 
     out, recorded, earlier = Output(as_json), read_recorded(space), [read_recorded(path) for path in history or ()]
     require_triton()
     os.environ.update(SINGLE_THREADED)
-    from warptune.tuner.replay import Replay
+    from warptune.tuner.search.replay import Replay
 
     replayed = Replay(recorded, earlier)
     runs = [replayed.run(trials, seed, sampler) for seed in range(seeds)]

@@ -24,7 +24,7 @@ def run(
         raise InvalidInput("give --server or --db, not both")
     env = dict(os.environ)
     if db:
-        from warptune.db.urls import resolve_url
+        from warptune.db.core.urls import resolve_url
 
         # Resolved here, as the program may change its folder.
         env["WARPTUNE_DB"] = resolve_url(db).render_as_string(hide_password=False)

@@ -9,7 +9,7 @@ from warptune.errors import WarptuneError
 
 def selftest(kernels: options.KernelSources = None, as_json: options.AsJson = False) -> None:
     """Verify every implementation that this card can run."""
-    from warptune.tuner.platform import require_triton
+    from warptune.tuner.process.platform import require_triton
 
     out = Output(as_json)
     require_triton()

@@ -22,7 +22,7 @@ def serve(
     ] = False,
 ) -> None:
     """Start the service and its dashboard."""
-    from warptune.tuner.platform import require_triton
+    from warptune.tuner.process.platform import require_triton
 
     require_triton()
     from warptune.service import server

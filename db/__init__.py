@@ -1,5 +1,5 @@
 """Storage: the tables, their migrations, and the operations that all writers share. Imports no torch."""
 
-from warptune.db.urls import default_url
+from warptune.db.core.urls import default_url
 
 __all__ = ["default_url"]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Text, select, type_coerce
 
-from warptune.db.database import Database
-from warptune.db.tables import results, winners
+from warptune.db.core.database import Database
+from warptune.db.core.tables import results, winners
 
 _MOST_CHANGES = 1000
 _NEWEST = "SELECT id, digest FROM results ORDER BY id DESC LIMIT 1"

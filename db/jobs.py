@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, cast, get_args
 
 from sqlalchemy import Connection, Row, func, select, update
 
-from warptune.db.columns import LARGEST_ID, now
-from warptune.db.database import Database
-from warptune.db.paging import Window
+from warptune.db.core.columns import LARGEST_ID, now
+from warptune.db.core.database import Database
+from warptune.db.core.paging import Window
+from warptune.db.core.tables import devices, jobs, problems, results, tasks
 from warptune.db.problems import KeyedProblem, store_problems
-from warptune.db.queue_limits import check_room, lock_queue
-from warptune.db.tables import devices, jobs, problems, results, tasks
+from warptune.db.scheduling.limits import check_room, lock_queue
 from warptune.errors import InvalidInput, NotFound, unknown_name
 from warptune.records import Job, JobRequest, Page, Progress, State, device_key
 

@@ -6,9 +6,9 @@ from functools import cached_property, lru_cache
 
 from sqlalchemy import Connection, exists, select, union
 
-from warptune.db.columns import digest
-from warptune.db.database import Database, upsert
-from warptune.db.tables import jobs, problem_fields, problems, results
+from warptune.db.core.columns import digest
+from warptune.db.core.database import Database, upsert
+from warptune.db.core.tables import jobs, problem_fields, problems, results
 from warptune.records import Problem, Scalar
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import Connection, Row, delete, func, select
 
-from warptune.db.columns import digest
-from warptune.db.database import Database
-from warptune.db.tables import jobs, results, tasks, trials, winners
+from warptune.db.core.columns import digest
+from warptune.db.core.database import Database
+from warptune.db.core.tables import jobs, results, tasks, trials, winners
 from warptune.records import Trial
 
 # A task keeps a sample of its trials until its problem has had this many later ones on the same device.

@@ -13,13 +13,13 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection, select
 
 from warptune._shipped import JobFiles, packed_results, shipped_jobs
-from warptune.db.database import Database
-from warptune.db.outcomes import trial_row
-from warptune.db.presence import remember_device
+from warptune.db.core.database import Database
+from warptune.db.core.tables import jobs, tasks, trials
 from warptune.db.problems import KeyedProblem, store_problems
-from warptune.db.queue_limits import lock_queue
-from warptune.db.recording import NewResult, add_results, add_to_tallies
-from warptune.db.tables import jobs, tasks, trials
+from warptune.db.results import NewResult, add_results, add_to_tallies
+from warptune.db.scheduling.limits import lock_queue
+from warptune.db.scheduling.outcomes import trial_row
+from warptune.db.scheduling.presence import remember_device
 from warptune.errors import InvalidInput
 from warptune.records import Result, Trial, device_key
 

@@ -4,10 +4,10 @@ from typing import get_args
 
 from sqlalchemy import select
 
-from warptune.db.database import Database
+from warptune.db.core.database import Database
+from warptune.db.core.paging import Window
+from warptune.db.core.tables import FAILED_TRIAL, trials
 from warptune.db.jobs import state_of
-from warptune.db.paging import Window
-from warptune.db.tables import FAILED_TRIAL, trials
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import Status, Trial
 

@@ -1,11 +1,11 @@
 """The interface that built-in kernels and users' kernels implement."""
 
-from warptune.kernels.dtypes import DType, torch_dtype
-from warptune.kernels.epilogue import Epilogue, StoringEpilogue
-from warptune.kernels.kernel import Cost, Exact, Kernel, Tolerance
-from warptune.kernels.launching import device_of
+from warptune.kernels.core.dtypes import DType, torch_dtype
+from warptune.kernels.core.epilogue import Epilogue, StoringEpilogue
+from warptune.kernels.core.kernel import Cost, Exact, Kernel, Tolerance
+from warptune.kernels.core.launching import device_of
+from warptune.kernels.core.targets import Target, target_of
 from warptune.kernels.scaled.quantising import Quantised, dequantise, quantise
-from warptune.kernels.targets import Target, target_of
 
 __all__ = [
     "Cost",

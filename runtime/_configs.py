@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warptune.errors import InvalidInput
-from warptune.kernels.kernel import Kernel
-from warptune.kernels.question import Question
-from warptune.kernels.space import Space, config_key
+from warptune.kernels.core.kernel import Kernel
+from warptune.kernels.core.space import Space, config_key
+from warptune.kernels.lookup.query import Question
 from warptune.records import Answer, Config, Device, Result, device_key
 from warptune.runtime import _misses
 from warptune.runtime._bounded import Bounded
@@ -19,8 +19,8 @@ from warptune.runtime._sources import log
 from warptune.runtime._stock import Stock, usual_stocks
 
 if TYPE_CHECKING:
-    from warptune.kernels.registry import Registry
-    from warptune.kernels.shelf import Pick
+    from warptune.kernels.core.registry import Registry
+    from warptune.kernels.lookup.index import Pick
 
 # In doublings of the sizes. The defaults follow the sizes, so they beat a winner from further away.
 FARTHEST = 1.0
@@ -159,6 +159,6 @@ def use(new: Configs) -> None:
 
 @cache
 def registry() -> "Registry":
-    from warptune.kernels.registry import Registry  # It loads every kernel, and the entry points.
+    from warptune.kernels.core.registry import Registry  # It loads every kernel, and the entry points.
 
     return Registry()

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 
 from warptune.errors import WarptuneError
-from warptune.kernels.question import Question
+from warptune.kernels.lookup.query import Question
 from warptune.records import Job, Problem
 from warptune.runtime._sources import Service, log, service, timeout_s
 

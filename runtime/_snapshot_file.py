@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from warptune.errors import InvalidInput
-from warptune.kernels.space import config_key
+from warptune.kernels.core.space import config_key
 from warptune.records import Answer
 from warptune.runtime._files import replace_file
 

@@ -9,8 +9,8 @@ import torch
 import triton
 
 from warptune.errors import InvalidInput
-from warptune.kernels.launching import device_of, standing_in_for
-from warptune.kernels.tensors import as_tuple, without_data
+from warptune.kernels.core.launching import device_of, standing_in_for
+from warptune.kernels.core.tensors import as_tuple, without_data
 from warptune.records import Answer, Scalar, device_key
 from warptune.runtime._configs import Configs, configs, registry, use
 from warptune.runtime._snapshot_file import read_snapshot, write_snapshot

@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, TypeVar
 from warptune._verbs import all_pages
 from warptune.client import Client
 from warptune.errors import InvalidInput, NotFound, Unavailable, WarptuneError
-from warptune.kernels.lookup import standing
+from warptune.kernels.lookup.rank import standing
 from warptune.records import Problem, Result
 
 if TYPE_CHECKING:
-    from warptune.db.database import Database
+    from warptune.db.core.database import Database
 
 _Reply = TypeVar("_Reply")
 _USUAL_TIMEOUT_S = 2.0
@@ -114,14 +114,14 @@ class LocalDatabase(Source):
 
     @cached_property
     def _file(self) -> Path | None:
-        from warptune.db.urls import resolve_url
+        from warptune.db.core.urls import resolve_url
 
         url = resolve_url(self._url)
         return Path(str(url.database)) if url.drivername == "sqlite" else None
 
     @cached_property
     def _database(self) -> "Database":
-        from warptune.db.database import Database
+        from warptune.db.core.database import Database
 
         return Database(self._url)
 
@@ -131,7 +131,7 @@ class LocalDatabase(Source):
     def _results(self, kernel: str, device: str, problem: Problem, winners: bool) -> list[Result]:
         if self._file and not self._file.exists():
             return []
-        from warptune.db.paging import LARGEST_PAGE, Window
+        from warptune.db.core.paging import LARGEST_PAGE, Window
         from warptune.db.results import FieldMatch, ResultFilter, list_results
 
         wanted = ResultFilter(kernel, device, {name: [FieldMatch(value)] for name, value in problem.items()}, winners)
@@ -139,7 +139,7 @@ class LocalDatabase(Source):
 
     def _publish(self, result: Result) -> None:
         from warptune.db.problems import KeyedProblem
-        from warptune.db.recording import publish_results
+        from warptune.db.results import publish_results
 
         key = json.dumps(result.problem, sort_keys=True, separators=(",", ":"))
         publish_results(self._database, [(KeyedProblem(result.kernel, result.problem, key, key, {}), result)], standing)

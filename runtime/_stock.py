@@ -13,15 +13,15 @@ import platformdirs
 
 from warptune._shipped import packed_results, read_results, shipped_jobs
 from warptune.errors import InvalidInput
-from warptune.kernels.kernel import Kernel
-from warptune.kernels.phrasings import phrasings_of
-from warptune.kernels.question import Question
+from warptune.kernels.core.kernel import Kernel
+from warptune.kernels.lookup.phrasings import phrasings_of
+from warptune.kernels.lookup.query import Question
 from warptune.records import Device, Result, device_key
 from warptune.runtime._files import replace_file
 from warptune.runtime._sources import Service, local_database, log, service
 
 if TYPE_CHECKING:
-    from warptune.kernels.shelf import Pick, Shelf, Winner
+    from warptune.kernels.lookup.index import Pick, Shelf, Winner
 
 
 class Stock:
@@ -33,7 +33,7 @@ class Stock:
         if (family := question.family) not in self._families:
             return None
         if family not in self._shelves:
-            from warptune.kernels.shelf import Shelf  # It imports SciPy.
+            from warptune.kernels.lookup.index import Shelf  # It imports SciPy.
 
             self._shelves[family] = Shelf().with_winners(self._families[family], question)
         pick = self._shelves[family].pick(question)

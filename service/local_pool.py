@@ -5,7 +5,7 @@ from functools import partial
 
 from warptune.service.kept_pool import KeptPool
 from warptune.service.pool import Slot
-from warptune.tuner.worker import Worker
+from warptune.tuner.process.worker import Worker
 
 
 class LocalPool(KeptPool):

@@ -71,7 +71,7 @@ class ReloadingCatalog(Catalog):
             stopping.set()
 
     def _reload(self, files: Iterable[Path]) -> None:
-        from warptune.kernels.registry import Registry
+        from warptune.kernels.core.registry import Registry
 
         with self._loading:
             # With none in place, other threads wait rather than see modules that are half loaded.
@@ -106,7 +106,7 @@ def _stamp(path: Path) -> _Stamp:
 @contextmanager
 def _unloaded(files: set[Path]) -> Iterator[None]:
     """Python forgets these files' modules and their epilogues. If the block fails, it gets them back."""
-    from warptune.kernels.epilogue import REGISTERED, forget_unloaded
+    from warptune.kernels.core.epilogue import REGISTERED, forget_unloaded
 
     for file in files:
         # Bytecode passes for current after an edit that keeps the file's size within the same second.

@@ -13,10 +13,10 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
     "pytester",
-    "support.postgres",
-    "support.ray_cluster",
-    "support.browser",
-    "support.server",
+    "support.services.postgres",
+    "support.services.ray_cluster",
+    "support.services.browser",
+    "support.services.server",
 ]
 
 settings.register_profile(

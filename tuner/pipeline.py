@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from warptune.kernels.fingerprint import fingerprint
-from warptune.kernels.space import Space
+from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.space import Space
 from warptune.records import Config, Trial
-from warptune.tuner.building import Build
-from warptune.tuner.children import Child, Failure
-from warptune.tuner.diagnosis import failed_trial
-from warptune.tuner.rig import Rig
+from warptune.tuner.compile import Build
+from warptune.tuner.measure.diagnosis import failed_trial
+from warptune.tuner.process.child import Child, Failure
+from warptune.tuner.process.pool import Rig
 from warptune.tuner.task import Task
 
 # A time budget waits for one good trial, so that even a short one gives a result, but only through this many failures.

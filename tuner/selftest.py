@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from warptune.errors import InvalidInput
 from warptune.records import Device, Trial
-from warptune.tuner import platform
+from warptune.tuner.process import platform
+from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import Task
-from warptune.tuner.worker import Worker
 
 
 class Check(NamedTuple):
@@ -25,7 +25,7 @@ def selftest(sources: Sequence[str]) -> Iterator[Check]:
     gpu, gpu_count = 0, 1
     while gpu < gpu_count:
         with closing(Worker(sources, gpu)) as worker:
-            from warptune.kernels.space import implementation_of
+            from warptune.kernels.core.space import implementation_of
 
             info = worker.ready()
             for task in _tasks(sources, info.device) if info.device.name not in tested else ():
@@ -43,11 +43,11 @@ def verified(worker: Worker, task: Task) -> Iterator[Trial]:
 
 def _tasks(sources: Sequence[str], device: Device) -> Iterator[Task]:
     """Every value of every parameter on a kernel's first problem, and each implementation on the others."""
-    from warptune.kernels.coverage import covering_configs
-    from warptune.kernels.describe import sample_problem
-    from warptune.kernels.problems import parse_problem, problem_fields, suites
-    from warptune.kernels.registry import Registry
-    from warptune.kernels.space import Space
+    from warptune.kernels.core.coverage import covering_configs
+    from warptune.kernels.core.describe import sample_problem
+    from warptune.kernels.core.problems import parse_problem, problem_fields, suites
+    from warptune.kernels.core.registry import Registry
+    from warptune.kernels.core.space import Space
 
     for kernel in Registry(sources):
         listed = [parse_problem(kernel, fields) for fields in suites(kernel).get("selftest", [])]

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Protocol
 
 from fastapi import Depends, Request
 
-from warptune.db.database import Database
+from warptune.db.core.database import Database
 from warptune.db.results import ResultFilter
 from warptune.records import DeviceInfo, Job, JobRequest, KernelInfo, Scalar
 
 if TYPE_CHECKING:
-    from warptune.kernels.registry import Registry
+    from warptune.kernels.core.registry import Registry
 
 
 class Catalog(Protocol):

@@ -14,7 +14,7 @@ from warptune.errors import InvalidInput, WarptuneError, unknown_name
 from warptune.records import JobRequest, KernelInfo, Problem, Scalar
 
 if TYPE_CHECKING:
-    from warptune.kernels.kernel import Kernel
+    from warptune.kernels.core.kernel import Kernel
 
 PREFIX = "problem."
 _OPTIONS = ("mode", "device", "trials", "seconds", "trial_timeout_s", "seed", "sampler")
@@ -108,7 +108,7 @@ class JobForm:
 
 
 def _values(kernel: "Kernel", field: ProblemField, typed: str) -> list[Scalar]:
-    from warptune.kernels.problems import parse_field
+    from warptune.kernels.core.problems import parse_field
 
     if not field.is_number:
         return [parse_field(kernel, field.name, typed)]

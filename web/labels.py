@@ -59,9 +59,9 @@ class Labels:
             return None
         import triton
 
-        from warptune.kernels.fingerprint import fingerprint
-        from warptune.kernels.problems import parse_problem
-        from warptune.kernels.space import Space
+        from warptune.kernels.core.fingerprint import fingerprint
+        from warptune.kernels.core.problems import parse_problem
+        from warptune.kernels.core.space import Space
 
         origin = result.provenance
         if origin.triton != triton.__version__:
@@ -76,6 +76,6 @@ class Labels:
     def _is_compiled_only(self, result: Result) -> bool:
         if result.device == INTERPRETER or (kernel := self._kernels.get(result.kernel)) is None:
             return False
-        from warptune.kernels.space import implementation_of
+        from warptune.kernels.core.space import implementation_of
 
         return kernel.run_on_hardware(implementation_of(result.config), result.provenance.device.target) is False

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from warptune.db.browsing import Tally, entries, tallies
-from warptune.db.database import Database
+from warptune.db.core.database import Database
+from warptune.db.reports.results import Tally, entries, tallies
 from warptune.web.labels import Labels
 
 

@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from warptune.db.schema import version
+from warptune.db.core.schema import version
 
 context.configure(connection=context.config.attributes["connection"], version_table=version.name)
 context.run_migrations()

@@ -4,7 +4,7 @@ from collections import Counter
 
 from warptune.kernels.attention.inputs import uneven_lengths
 from warptune.kernels.attention.problem import AttentionProblem
-from warptune.kernels.kernel import Cost
+from warptune.kernels.core.kernel import Cost
 
 _MOST_DRAWN = 4096  # sequences whose lengths are looked at; they stand for a larger batch
 

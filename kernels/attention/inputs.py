@@ -6,8 +6,8 @@ import torch
 
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.tensors import Tensors
-from warptune.kernels.parts.matrices import filled_normally
-from warptune.kernels.parts.sizes import ceil_div
+from warptune.kernels.common.addressing import filled_normally
+from warptune.kernels.common.sizes import ceil_div
 
 # A few keys then decide each row, as in a trained model. An even mean of many values would hide a wrong mask.
 _LOGIT_DEVIATION = 3.0

@@ -5,24 +5,21 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.attention import (
-    blackwell,
-    blackwell_space,
-    hopper,
-    hopper_space,
-    portable,
-    portable_space,
-    portable_starts,
-    reference,
-    vendor,
-)
+from warptune.kernels.attention import baselines, reference
+from warptune.kernels.attention.blackwell import configs as blackwell_space
+from warptune.kernels.attention.blackwell import launch as blackwell
 from warptune.kernels.attention.cost import cost_of
+from warptune.kernels.attention.hopper import configs as hopper_space
+from warptune.kernels.attention.hopper import launch as hopper
 from warptune.kernels.attention.inputs import empty_outputs, random_tensors
+from warptune.kernels.attention.portable import configs as portable_space
+from warptune.kernels.attention.portable import configs as portable_starts
+from warptune.kernels.attention.portable import launch as portable
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.suites import SUITES
 from warptune.kernels.attention.tensors import Tensors
-from warptune.kernels.implementations import Implementation, ImplementedKernel
-from warptune.kernels.kernel import Cost, Tolerance
+from warptune.kernels.core.implementations import Implementation, ImplementedKernel
+from warptune.kernels.core.kernel import Cost, Tolerance
 from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
@@ -67,7 +64,7 @@ class Attention(ImplementedKernel):
         self.implementation(config).launch(problem, config, Tensors(out, lse, *inputs))
 
     def baselines(self, problem: AttentionProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
-        return vendor.baselines(problem, _without_outputs(problem, inputs))
+        return baselines.baselines(problem, _without_outputs(problem, inputs))
 
     def cost(self, problem: AttentionProblem) -> Cost:
         return cost_of(problem)

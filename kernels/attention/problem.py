@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from warptune.kernels.dtypes import canonical_dtype
-from warptune.kernels.kernel import Exact
-from warptune.kernels.parts.sizes import LARGEST_SIZE
+from warptune.kernels.common.sizes import LARGEST_SIZE
+from warptune.kernels.core.dtypes import canonical_dtype
+from warptune.kernels.core.kernel import Exact
 
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 Heads = Annotated[Exact, Field(gt=0, le=4096)]

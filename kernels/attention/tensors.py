@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from warptune.kernels.parts.matrices import VECTOR_BYTES
+from warptune.kernels.common.addressing import VECTOR_BYTES
 
 
 class Tensors(NamedTuple):

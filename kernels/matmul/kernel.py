@@ -6,27 +6,25 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.dtypes import torch_dtype
-from warptune.kernels.epilogue import StoringEpilogue
-from warptune.kernels.implementations import Implementation, ImplementedKernel
-from warptune.kernels.kernel import Cost, Tolerance
-from warptune.kernels.matmul import (
-    cdna,
-    cdna_space,
-    gemv,
-    gemv_space,
-    hopper,
-    hopper_space,
-    hopper_starts,
-    portable,
-    portable_space,
-    vendor,
-)
+from warptune.kernels.common.addressing import empty_matrix, filled_normally
+from warptune.kernels.core.dtypes import torch_dtype
+from warptune.kernels.core.epilogue import StoringEpilogue
+from warptune.kernels.core.implementations import Implementation, ImplementedKernel
+from warptune.kernels.core.kernel import Cost, Tolerance
+from warptune.kernels.matmul import baselines
+from warptune.kernels.matmul.cdna import configs as cdna_space
+from warptune.kernels.matmul.cdna import launch as cdna
+from warptune.kernels.matmul.gemv import configs as gemv_space
+from warptune.kernels.matmul.gemv import launch as gemv
+from warptune.kernels.matmul.hopper import configs as hopper_space
+from warptune.kernels.matmul.hopper import configs as hopper_starts
+from warptune.kernels.matmul.hopper import launch as hopper
+from warptune.kernels.matmul.portable import configs as portable_space
+from warptune.kernels.matmul.portable import launch as portable
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import finished
 from warptune.kernels.matmul.suites import SUITES
 from warptune.kernels.matmul.tensors import Tensors
-from warptune.kernels.parts.matrices import empty_matrix, filled_normally
 from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
@@ -95,7 +93,7 @@ class Matmul(ImplementedKernel):
         return *super().code(problem, config), *fused
 
     def baselines(self, problem: MatmulProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
-        return vendor.baselines(problem, _tensors(None, inputs), self.output(problem, torch.device("meta")))
+        return baselines.baselines(problem, _tensors(None, inputs), self.output(problem, torch.device("meta")))
 
     def cost(self, problem: MatmulProblem) -> Cost:
         m, n, k = problem.m, problem.n, problem.k

@@ -6,11 +6,11 @@ import torch
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from warptune.errors import unknown_name
-from warptune.kernels.dtypes import DType, canonical_dtype, torch_dtype
-from warptune.kernels.epilogue import REGISTERED, Epilogue, StoringEpilogue
-from warptune.kernels.matmul import activations  # noqa: F401 (importing them registers them)
-from warptune.kernels.parts.matrices import VECTOR_BYTES
-from warptune.kernels.parts.sizes import LARGEST_SIZE
+from warptune.kernels.common import activations  # noqa: F401 (importing them registers them)
+from warptune.kernels.common.addressing import VECTOR_BYTES
+from warptune.kernels.common.sizes import LARGEST_SIZE
+from warptune.kernels.core.dtypes import DType, canonical_dtype, torch_dtype
+from warptune.kernels.core.epilogue import REGISTERED, Epilogue, StoringEpilogue
 
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 

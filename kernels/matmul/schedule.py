@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.tensors import tile_count
-from warptune.kernels.parts.sizes import ceil_div
 from warptune.records import Device, Scalar
 
 GROUPS: list[Scalar] = [1, 4, 8, 16, 32]

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warptune.kernels.common.addressing import Access, Describe, kernel_arguments
+from warptune.kernels.common.epilogue import Finishing, Writing
+from warptune.kernels.common.repacking import on_cache_lines
+from warptune.kernels.common.sizes import ceil_div
+from warptune.kernels.common.split_k import split_workspace
 from warptune.kernels.matmul.problem import MatmulProblem
-from warptune.kernels.parts.addressing import Access
-from warptune.kernels.parts.counters import split_workspace
-from warptune.kernels.parts.matrices import Describe, kernel_arguments
-from warptune.kernels.parts.repacking import on_cache_lines
-from warptune.kernels.parts.sizes import ceil_div
-from warptune.kernels.parts.writer import Finishing, Writing
 
 
 class Tensors(NamedTuple):

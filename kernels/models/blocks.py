@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from warptune.errors import InvalidInput
+from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.models.config import Fields
 from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Parallelism
 from warptune.kernels.models.schemes import Scheme
-from warptune.kernels.parts.sizes import ceil_div
 
 
 class Blocks:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from warptune.errors import unknown_name
-from warptune.kernels.dtypes import canonical_dtype
+from warptune.kernels.core.dtypes import canonical_dtype
 from warptune.kernels.models.blocks import Blocks
 from warptune.kernels.models.config import Fields, read_config
 from warptune.kernels.models.layers import Layer, Model, Parallelism

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel, ValidationError
 
 from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.common.sizes import ceil_div
+from warptune.kernels.core.problems import essential_fields
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Model
 from warptune.kernels.models.quantisation import Quantisation
-from warptune.kernels.parts.sizes import ceil_div
-from warptune.kernels.problems import essential_fields
 from warptune.kernels.scaled.problem import GroupedProblem, ScaledProblem
 from warptune.records import Problem
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from warptune.kernels.parts.matrices import filled_normally
-from warptune.kernels.scaled.decoding import bits_of
-from warptune.kernels.scaled.layouts import Layout
+from warptune.kernels.common.addressing import filled_normally
+from warptune.kernels.scaled.formats.decoding import bits_of
+from warptune.kernels.scaled.formats.layouts import Layout
 from warptune.kernels.scaled.problem import Product, ScaledProblem
 
 _E4M3_DEVIATION = 32.0  # the largest value is 14 deviations out

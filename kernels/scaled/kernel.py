@@ -6,25 +6,22 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.implementations import Implementation, ImplementedKernel
-from warptune.kernels.kernel import Cost, Tolerance
-from warptune.kernels.scaled import (
-    blackwell,
-    blackwell_space,
-    hopper,
-    hopper_space,
-    hopper_starts,
-    portable,
-    portable_space,
-    reference,
-    vendor,
-    widened,
-    widened_space,
-)
+from warptune.kernels.core.implementations import Implementation, ImplementedKernel
+from warptune.kernels.core.kernel import Cost, Tolerance
+from warptune.kernels.scaled import baselines, reference
+from warptune.kernels.scaled.blackwell import configs as blackwell_space
+from warptune.kernels.scaled.blackwell import launch as blackwell
+from warptune.kernels.scaled.hopper import configs as hopper_space
+from warptune.kernels.scaled.hopper import configs as hopper_starts
+from warptune.kernels.scaled.hopper import launch as hopper
 from warptune.kernels.scaled.inputs import busy_experts, random_inputs, uneven_offsets
+from warptune.kernels.scaled.portable import configs as portable_space
+from warptune.kernels.scaled.portable import launch as portable
 from warptune.kernels.scaled.problem import GroupedProblem, Product, ScaledProblem
 from warptune.kernels.scaled.suites import GROUPED_SUITES, SCALED_SUITES
 from warptune.kernels.scaled.tensors import Tensors
+from warptune.kernels.scaled.widened import configs as widened_space
+from warptune.kernels.scaled.widened import launch as widened
 from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
@@ -64,7 +61,7 @@ class _ProductKernel(ImplementedKernel):
         self.implementation(config).launch(problem, config, Tensors(out, *inputs))
 
     def baselines(self, problem: Product, *inputs: Any) -> dict[str, Callable[[], object]]:
-        return vendor.baselines(problem, self._without_output(problem, inputs))
+        return baselines.baselines(problem, self._without_output(problem, inputs))
 
     def cost(self, problem: Product) -> Cost:
         m, n, k, spec = problem.m, problem.n, problem.k, problem.spec

@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from warptune.kernels.dtypes import DType, canonical_dtype, torch_dtype
-from warptune.kernels.kernel import Exact
-from warptune.kernels.parts.matrices import VECTOR_BYTES
-from warptune.kernels.parts.sizes import LARGEST_SIZE
+from warptune.kernels.common.addressing import VECTOR_BYTES
+from warptune.kernels.common.sizes import LARGEST_SIZE
+from warptune.kernels.core.dtypes import DType, canonical_dtype, torch_dtype
+from warptune.kernels.core.kernel import Exact
 from warptune.kernels.scaled.formats import FORMATS, Format
-from warptune.kernels.scaled.layouts import Layout
+from warptune.kernels.scaled.formats.layouts import Layout
 
 MOST_EXPERTS = 1024
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from warptune.errors import InvalidInput, unknown_name
-from warptune.kernels.dtypes import canonical_dtype
-from warptune.kernels.scaled.decoding import bits_of, decoded
-from warptune.kernels.scaled.encoding import encoded
+from warptune.kernels.core.dtypes import canonical_dtype
+from warptune.kernels.core.tensors import has_tangent
 from warptune.kernels.scaled.formats import FORMATS, Format
-from warptune.kernels.scaled.layouts import TILE_ROWS, Layout
-from warptune.kernels.tensors import has_tangent
+from warptune.kernels.scaled.formats.decoding import bits_of, decoded
+from warptune.kernels.scaled.formats.encoding import encoded
+from warptune.kernels.scaled.formats.layouts import TILE_ROWS, Layout
 
 
 class Quantised(NamedTuple):

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from warptune.kernels.scaled.decoding import bits_of, decoded
+from warptune.kernels.scaled.formats.decoding import bits_of, decoded
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import Tensors
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warptune.kernels.parts.counters import split_workspace
-from warptune.kernels.parts.experts import Routing
-from warptune.kernels.parts.matrices import Describe, kernel_arguments
-from warptune.kernels.parts.sizes import ceil_div, next_power_of_two
-from warptune.kernels.parts.writer import Finishing, Writing
+from warptune.kernels.common.addressing import Describe, kernel_arguments
+from warptune.kernels.common.epilogue import Finishing, Writing
+from warptune.kernels.common.sizes import ceil_div, next_power_of_two
+from warptune.kernels.common.split_k import split_workspace
+from warptune.kernels.common.tile_scheduler import Routing
 from warptune.kernels.scaled.problem import Product
 
 

@@ -9,7 +9,7 @@ import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from warptune.kernels.kernel import Tolerance
+from warptune.kernels.core.kernel import Tolerance
 
 # As in Triton, these rule out one config, and any other error is the caller's to see.
 UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)

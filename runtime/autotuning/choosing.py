@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from triton import knobs
 
-from warptune.kernels.launching import gpu_device
-from warptune.kernels.targets import INTERPRETER_DEVICE
+from warptune.kernels.core.launching import gpu_device
+from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.runtime._sources import log
-from warptune.runtime.autotuning.building import fits
+from warptune.runtime.autotuning.cache import Nameless, Place, kernel_name
 from warptune.runtime.autotuning.call import Call
-from warptune.runtime.autotuning.contest import hold_contest
-from warptune.runtime.autotuning.naming import Nameless, kernel_name
-from warptune.runtime.autotuning.sharing import Place
+from warptune.runtime.autotuning.compile import fits
+from warptune.runtime.autotuning.tune import hold_contest
 
 # Threads that tuned together would spoil each other's times, and share `tuner.nargs`.
 _one_at_a_time = threading.RLock()

@@ -8,11 +8,11 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from triton.runtime.autotuner import Autotuner
 
 from warptune.errors import InvalidInput, unknown_name
-from warptune.kernels.kernel import Tolerance
+from warptune.kernels.core.kernel import Tolerance
 from warptune.runtime._sources import log
 from warptune.runtime.autotuning.call import Call
 from warptune.runtime.autotuning.choosing import choose
-from warptune.tuner.expectation import tolerance_fault
+from warptune.tuner.measure.verify import tolerance_fault
 
 Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]
 

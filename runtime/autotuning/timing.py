@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from triton.runtime.autotuner import Autotuner
 
 from warptune.runtime.autotuning.call import Call
-from warptune.runtime.autotuning.snapshot import Snapshot
-from warptune.tuner.stopwatch import GpuStopwatch, InterpreterStopwatch
+from warptune.runtime.autotuning.tensors import Snapshot
+from warptune.tuner.measure.timer import GpuStopwatch, InterpreterStopwatch
 
 # Each heat: how many times the best a config may take and still enter, and the rounds that it then runs.
 _GPU_HEATS = ((math.inf, 1), (2.0, 2), (1.25, 4), (1.08, 12))

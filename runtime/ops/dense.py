@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.epilogue import Epilogue
+from warptune.kernels.core.epilogue import Epilogue
+from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import activated, finished
 from warptune.kernels.matmul.tensors import Tensors
-from warptune.kernels.problems import parse_problem
 from warptune.records import Scalar
 from warptune.runtime._configs import registry
 from warptune.runtime.ops.op import Call, Op

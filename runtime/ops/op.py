@@ -10,11 +10,11 @@ from triton import knobs
 from triton.runtime import driver
 
 from warptune.errors import InvalidInput, WarptuneError
-from warptune.kernels.launching import device_of
-from warptune.kernels.parts.repacking import LINE_BYTES
-from warptune.kernels.problems import parse_problem
-from warptune.kernels.space import Space
-from warptune.kernels.tensors import has_tangent
+from warptune.kernels.common.repacking import LINE_BYTES
+from warptune.kernels.core.launching import device_of
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.space import Space
+from warptune.kernels.core.tensors import has_tangent
 from warptune.records import INTERPRETER, Config, Device, Scalar
 from warptune.runtime._bounded import Bounded
 from warptune.runtime._configs import configs, registry

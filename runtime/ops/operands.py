@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.parts.matrices import VECTOR_BYTES
+from warptune.kernels.common.addressing import VECTOR_BYTES
 
 
 def check(name: str, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> None:

@@ -9,7 +9,7 @@ import torch
 from triton import knobs
 from triton.runtime import driver
 
-from warptune.kernels.parts.counters import zeroed_counters
+from warptune.kernels.common.split_k import zeroed_counters
 
 # Makes one argument of a launch from the addresses of the inputs, the counters and the allocations, in that order.
 Binder = Callable[[list[int]], object]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.scaled.layouts import Layout
+from warptune.kernels.scaled.formats.layouts import Layout
 from warptune.kernels.scaled.quantising import Quantised, _check_dtype, _check_scale_shape, _format
 from warptune.records import Scalar
 from warptune.runtime.ops.op import Call, Op

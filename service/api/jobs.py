@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Request, Response
 
-from warptune.db.paging import Window
+from warptune.db.core.paging import Window
 from warptune.errors import InvalidInput
 from warptune.records import Job, JobRequest, Page, State, Status, Trial
 from warptune.service.api.events import END, EventStream, job_events

@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
 
-from warptune.db.paging import LARGEST_PAGE, Window
+from warptune.db.core.paging import LARGEST_PAGE, Window
 from warptune.records import DeviceInfo, KernelInfo, Page
 from warptune.service.operations import Operations
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from warptune.db.database import Database
+from warptune.db.core.database import Database
 from warptune.db.feed import RecordReader
 from warptune.service.operations.shelves import Shelves
 

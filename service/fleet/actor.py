@@ -12,8 +12,8 @@ import joblib
 from warptune.records import Trial
 from warptune.service.fleet.bundle import Bundle
 from warptune.service.fleet.software import installed_code
+from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import Task, TaskFailed, WorkerLost
-from warptune.tuner.worker import Worker
 
 # A kind and its content. Records travel as plain values, since a node may have another version of their classes.
 Message = tuple[str, Any]

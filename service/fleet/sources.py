@@ -19,7 +19,7 @@ class Sources:
 
 def find_sources(sources: Sequence[str]) -> Sources:
     """The kernels must be loaded already, so that names resolve as they did for them."""
-    from warptune.kernels.registry import file_of
+    from warptune.kernels.core.registry import file_of
 
     files = [path for source in sources if (path := file_of(source))]
     modules = [place for source in sources if not file_of(source) for place in places_of(source)]

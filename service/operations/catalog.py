@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from warptune.db.problems import KeyedProblem
-from warptune.db.recording import Standing
+from warptune.db.results import Standing
 from warptune.records import JobRequest, KernelInfo, Scalar
 from warptune.service.operations.shelves import Shelves
-from warptune.tuner.platform import require_triton
+from warptune.tuner.process.platform import require_triton
 
 if TYPE_CHECKING:
-    from warptune.kernels.kernel import Kernel
-    from warptune.kernels.registry import Registry
+    from warptune.kernels.core.kernel import Kernel
+    from warptune.kernels.core.registry import Registry
 
 _OPAQUE_PREFIX = "triton:"
 
@@ -35,7 +35,7 @@ class Catalog:
         with self._loading:
             if self._registry is None:
                 require_triton()
-                from warptune.kernels.registry import Registry
+                from warptune.kernels.core.registry import Registry
 
                 self._registry = Registry(self._sources)
             return self._registry
@@ -56,7 +56,7 @@ class Catalog:
     def description(self, name: str, detail: bool = True) -> KernelInfo:
         self.refresh()
         kernel = self.get(name)
-        from warptune.kernels.describe import describe
+        from warptune.kernels.core.describe import describe
 
         if (info := self._descriptions.get((kernel, detail))) is None:
             info = self._descriptions[kernel, detail] = describe(kernel, detail)
@@ -64,13 +64,13 @@ class Catalog:
 
     def standing(self) -> Standing:
         self.load()
-        from warptune.kernels.lookup import standing
+        from warptune.kernels.lookup.rank import standing
 
         return standing
 
 
 def keyed(kernel: "Kernel", problem: BaseModel) -> KeyedProblem:
-    from warptune.kernels.problems import family_key, problem_fields, problem_key, sizes
+    from warptune.kernels.core.problems import family_key, problem_fields, problem_key, sizes
 
     return KeyedProblem(kernel.name, problem_fields(problem), problem_key(problem), family_key(problem), sizes(problem))
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from warptune.db.database import Database
-from warptune.db.presence import Presence, read_presence
-from warptune.db.queue import read_queue
+from warptune.db.core.database import Database
+from warptune.db.scheduling.presence import Presence, read_presence
+from warptune.db.scheduling.queue import read_queue
 from warptune.errors import InvalidInput, NotFound, Unavailable, unknown_name
 from warptune.records import Device, DeviceInfo, Job, device_key
 
@@ -56,7 +56,7 @@ def device_for_job(database: Database, scheduler: "Scheduler | None", name: str 
 
 
 def device_for_lookup(database: Database, scheduler: "Scheduler | None", name: str | None) -> Device:
-    from warptune.kernels.targets import TARGETS, nominal_device
+    from warptune.kernels.core.targets import TARGETS, nominal_device
 
     target = next((target for target in TARGETS if name and device_key(target) == device_key(name)), None)
     presence = settled_presence(

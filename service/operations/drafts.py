@@ -46,9 +46,9 @@ class Draft(NamedTuple):
 class Drafts:
     def __init__(self, operations: "Operations") -> None:
         operations.catalog.load()
-        from warptune.kernels.lookup import Caller
-        from warptune.kernels.neighbours import TooSlow
-        from warptune.kernels.question import Question
+        from warptune.kernels.lookup.index import TooSlow
+        from warptune.kernels.lookup.query import Question
+        from warptune.kernels.lookup.rank import Caller
 
         self._caller, self._question, self._too_slow = Caller, Question, TooSlow
         self._operations = operations

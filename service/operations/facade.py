@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Self
 
 from warptune._verbs import JobVerbs, all_pages
 from warptune.db import jobs, results, trials
-from warptune.db.counts import Counts, count
-from warptune.db.database import Database
-from warptune.db.paging import LARGEST_PAGE, Window
-from warptune.db.presence import read_presence
+from warptune.db.core.database import Database
+from warptune.db.core.paging import LARGEST_PAGE, Window
+from warptune.db.reports.counts import Counts, count
 from warptune.db.results import ResultFilter
+from warptune.db.scheduling.presence import read_presence
 from warptune.db.shipped import add_shipped
 from warptune.errors import Unavailable
 from warptune.records import (

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
-from warptune.db.database import Database
-from warptune.db.presence import read_presence
+from warptune.db.core.database import Database
 from warptune.db.problems import has_kernel, stored_kernels
 from warptune.db.results import FieldMatch, ResultFilter, has_field
+from warptune.db.scheduling.presence import read_presence
 from warptune.errors import InvalidInput, NotFound, unknown_name
 from warptune.records import Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque
@@ -50,7 +50,7 @@ def _readings(database: Database, catalog: Catalog, kernel: str | None, name: st
     loaded = [each for each in catalog.load() if not kernel or each.name == kernel]
     if kernel and not loaded:
         return _literal(given)
-    from warptune.kernels.problems import parse_field
+    from warptune.kernels.core.problems import parse_field
 
     readings, refusals = [], []
     for each in loaded:

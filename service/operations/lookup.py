@@ -4,16 +4,15 @@ import json
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, get_args
 
-from warptune.db.database import Database
-from warptune.db.recording import Standing
-from warptune.db.winners import devices_with_results, result_by_id, winners_of
+from warptune.db.core.database import Database
+from warptune.db.results import Standing, devices_with_results, result_by_id, winners_of
 from warptune.errors import InvalidInput
 from warptune.records import Answer, Device, Match, Problem, Result, Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.checks import check_name, check_storable
 
 if TYPE_CHECKING:
-    from warptune.kernels.question import Question
+    from warptune.kernels.lookup.query import Question
 
 LARGEST_PROBLEM_BYTES = 2**14
 
@@ -38,8 +37,8 @@ def look_up(
             answer.config = answer.result.config
     else:
         kernel = catalog.get(name)
-        from warptune.kernels.lookup import Caller
-        from warptune.kernels.question import Question
+        from warptune.kernels.lookup.query import Question
+        from warptune.kernels.lookup.rank import Caller
 
         answer = best_stored(database, catalog, Question(kernel, fields, find_device, Caller(triton, fingerprints)))
     if answer.match == "default":
@@ -62,7 +61,7 @@ def choose_opaque(
 
 def best_stored(database: Database, catalog: Catalog, question: "Question") -> Answer:
     """What `choose` would say of all winners. The problem's own come first, so that a command need load no shelf."""
-    from warptune.kernels.lookup import choose
+    from warptune.kernels.lookup.rank import choose
 
     kernel, problem, device = question.kernel, question.problem, question.device
     if own := winners_of(database, keyed(kernel, problem), device.name):

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
-from warptune.db.columns import now
-from warptune.db.database import Database
+from warptune.db.core.columns import now
+from warptune.db.core.database import Database
 from warptune.db.problems import KeyedProblem
-from warptune.db.recording import publish_results, yields_to_holder
-from warptune.db.winners import known_devices, winners_of_all
+from warptune.db.results import known_devices, publish_results, winners_of_all, yields_to_holder
 from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, Device, Published, Result, Source, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
@@ -96,7 +95,7 @@ def _check_date(measured_at: datetime) -> None:
 
 
 def _check_device(devices: dict[str, Device], result: Result) -> None:
-    from warptune.kernels.targets import INTERPRETER_DEVICE, TARGETS, target_of
+    from warptune.kernels.core.targets import INTERPRETER_DEVICE, TARGETS, target_of
 
     device = result.provenance.device
     if device_key(result.device) != device_key(device.name):
@@ -127,8 +126,8 @@ def _check_device(devices: dict[str, Device], result: Result) -> None:
 def _checked_problem(catalog: Catalog, result: Result) -> KeyedProblem:
     if is_opaque(result.kernel):
         return keyed_opaque(result.kernel, result.problem)
-    from warptune.kernels.problems import parse_problem
-    from warptune.kernels.space import Space
+    from warptune.kernels.core.problems import parse_problem
+    from warptune.kernels.core.space import Space
 
     kernel = catalog.get(result.kernel)
     with within("problem"):

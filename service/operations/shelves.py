@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
-from warptune.db.columns import digest
-from warptune.db.database import Database
+from warptune.db.core.columns import digest
+from warptune.db.core.database import Database
 from warptune.db.feed import Mark, changes_since, winners_since
 from warptune.records import device_key
 
 if TYPE_CHECKING:
-    from warptune.kernels.question import Question
-    from warptune.kernels.shelf import Shelf
+    from warptune.kernels.lookup.index import Shelf
+    from warptune.kernels.lookup.query import Question
 
 # Anyone may ask about families that have no results, so the oldest make room.
 _MOST_SHELVES = 8192
@@ -39,7 +39,7 @@ class Place:
         return self._shelf if self._loaded_changes == self.changes else None
 
     def current(self, database: Database, question: "Question") -> "Shelf":
-        from warptune.kernels.shelf import Shelf
+        from warptune.kernels.lookup.index import Shelf
 
         _give_back_large_blocks()
         with self._loading:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel
 
-from warptune.db.columns import digest
-from warptune.db.database import Database
+from warptune.db.core.columns import digest
+from warptune.db.core.database import Database
 from warptune.db.jobs import Retry, add_job, earlier_job_or_room
 from warptune.db.problems import KeyedProblem
 from warptune.errors import InvalidInput
@@ -17,7 +17,7 @@ from warptune.service.operations.checks import check_name, check_storable, withi
 from warptune.service.operations.devices import device_for_job
 
 if TYPE_CHECKING:
-    from warptune.kernels.kernel import Kernel
+    from warptune.kernels.core.kernel import Kernel
     from warptune.service.scheduler import Scheduler
 
 _LARGEST_PART_BYTES = 2**23
@@ -66,7 +66,7 @@ def submit(
 
 
 def _distinct_problems(kernel: "Kernel", request: JobRequest) -> list[_Parsed]:
-    from warptune.kernels.problems import parse_problem
+    from warptune.kernels.core.problems import parse_problem
 
     distinct: dict[str, _Parsed] = {}
     for index, fields in enumerate(request.problems):
@@ -88,8 +88,8 @@ def _sample(parsed: list[_Parsed], size: int) -> list[_Parsed]:
 
 def _check_runnable(kernel: "Kernel", parsed: _Parsed, device: Device, request: JobRequest) -> dict[str, list[Scalar]]:
     """Gives the request's `only` with its values as the kernel spells them."""
-    from warptune.kernels.admission import admit
-    from warptune.kernels.space import Space
+    from warptune.kernels.core.admission import admit
+    from warptune.kernels.core.space import Space
 
     with within(parsed.place):
         admit(kernel, parsed.problem, device)

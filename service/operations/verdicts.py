@@ -17,8 +17,8 @@ def verdict(catalog: Catalog, device: Device, result: Result, winners: list[Resu
         if is_opaque(result.kernel):
             return choose_opaque(winners, catalog.standing(), triton, fingerprints)[0]
         kernel = catalog.get(result.kernel)
-        from warptune.kernels.lookup import choose
-        from warptune.kernels.problems import parse_problem
+        from warptune.kernels.core.problems import parse_problem
+        from warptune.kernels.lookup.rank import choose
 
         return choose(kernel, parse_problem(kernel, result.problem), device, winners, triton, fingerprints).result
 

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from warptune.db import outcomes
-from warptune.db.database import Database
-from warptune.db.queue import Claim
+from warptune.db.core.database import Database
+from warptune.db.scheduling import outcomes
+from warptune.db.scheduling.queue import Claim
 from warptune.errors import Unavailable, WarptuneError
 from warptune.records import Result
 from warptune.service.operations.catalog import Catalog

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
-from warptune.db.database import Database
-from warptune.db.history import Relative, TaskState, latest_trials, read_pasts, relatives
-from warptune.db.presence import read_presence
+from warptune.db.core.database import Database
 from warptune.db.problems import KeyedProblem
-from warptune.db.queue import Claim
+from warptune.db.scheduling.history import Relative, TaskState, latest_trials, read_pasts, relatives
+from warptune.db.scheduling.presence import read_presence
+from warptune.db.scheduling.queue import Claim
 from warptune.db.trials import trials_of_task
 from warptune.errors import NotFound
 from warptune.records import INTERPRETER, Device, device_key
@@ -27,8 +27,8 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         raise TaskFailed(
             f"the process that schedules this database has not loaded the kernel; start it with --kernels FILE. {error}"
         ) from None
-    from warptune.kernels.question import Question
-    from warptune.kernels.space import Space
+    from warptune.kernels.core.space import Space
+    from warptune.kernels.lookup.query import Question
 
     question = Question(kernel, claim.problem, lambda: device)
     keys = keyed(kernel, question.problem)
@@ -46,7 +46,7 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
 
 
 def _history(database: Database, claim: Claim, problem: KeyedProblem, device: Device) -> list[Precedent]:
-    from warptune.kernels.lookup import standing_of
+    from warptune.kernels.lookup.rank import standing_of
 
     history: list[Precedent] = []
     candidates = islice(_by_relevance(database, claim, problem, device), _MOST_CANDIDATES)
@@ -74,7 +74,7 @@ def _by_relevance(
     database: Database, claim: Claim, problem: KeyedProblem, device: Device
 ) -> Iterator[tuple[Relative, str]]:
     """Problems with their device's name. Each step is read only if those before it left room."""
-    from warptune.kernels.problems import distance
+    from warptune.kernels.core.problems import distance
 
     def nearest_first(names: list[str], same_family: bool) -> list[tuple[Relative, str]]:
         found = [

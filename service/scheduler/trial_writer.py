@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from warptune.db.database import Database
-from warptune.db.outcomes import record_trials
-from warptune.db.queue import Claim
+from warptune.db.core.database import Database
+from warptune.db.scheduling.outcomes import record_trials
+from warptune.db.scheduling.queue import Claim
 from warptune.errors import Unavailable
 from warptune.records import Trial
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 import triton
-from support.command import Command
-from support.fleet import FAULTS, Fleet
-from support.server import SUPPORT, wait_until
+from support.services.command import Command
+from support.services.fleet import FAULTS, Fleet
+from support.services.server import SUPPORT, wait_until
 from support.stored import CARD, result_for
 
 import warptune
 
 ROOT = Path(__file__).parents[2]
 USERS_FILES = {
-    "files/base.py": (SUPPORT / "tiny_kernel.py").read_text(),
+    "files/base.py": (SUPPORT / "kernels/tiny_kernel.py").read_text(),
     "files/lazy.py": "def copy(out, x, config):\n    out.copy_(x * config['unroll'])\n",
     "files/mine.py": (
         "import base\n"
@@ -29,7 +29,7 @@ USERS_FILES = {
     ),
     "modules/team/__init__.py": "",
     "modules/team/name.txt": "teams",
-    "modules/team/kernel.py": (SUPPORT / "paced_kernel.py")
+    "modules/team/kernel.py": (SUPPORT / "kernels/paced_kernel.py")
     .read_text()
     .replace('"paced"', "open(__file__.replace('kernel.py', 'name.txt')).read()"),
 }
@@ -72,7 +72,7 @@ def other_installation(folder):
     shutil.copytree(Path(warptune.__file__).parent, folder / "warptune")
     for name in ("kernels", "service", "tuner"):
         shutil.copytree(ROOT / name, folder / "warptune" / name)
-    launcher = folder / "warptune/kernels/matmul/portable_jit.py"
+    launcher = folder / "warptune/kernels/matmul/portable/device.py"
     launcher.write_text(launcher.read_text().replace("tl.program_id(0)", "(0 + tl.program_id(0))"))
     return {"PYTHONPATH": str(folder)}
 

@@ -1,7 +1,7 @@
 """A job's whole way, on the interpreter: submit over REST, tune, store, fetch."""
 
 import pytest
-from support.server import wait_until
+from support.services.server import wait_until
 
 from warptune import InvalidInput
 

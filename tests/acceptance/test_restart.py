@@ -4,7 +4,7 @@ import json
 import signal
 from urllib.parse import urlsplit
 
-from support.server import Server, still_alive, wait_until
+from support.services.server import Server, still_alive, wait_until
 
 TRIALS = 24
 

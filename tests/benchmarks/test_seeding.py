@@ -3,7 +3,7 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from warptune.db import tables
+from warptune.db.core import tables
 from warptune.service.operations import Operations
 
 seed = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/seeding.py"))["seed"]

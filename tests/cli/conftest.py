@@ -1,6 +1,6 @@
 import pytest
-from support.command import NOISY_KERNEL, Command, without
-from support.server import TEST_KERNELS, Server
+from support.services.command import NOISY_KERNEL, Command, without
+from support.services.server import TEST_KERNELS, Server
 
 
 @pytest.fixture(scope="session")

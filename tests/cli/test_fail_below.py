@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
-from support.command import Command, finish
-from support.dashboard import CONFIGS, dashboard
+from support.services.command import Command, finish
+from support.services.dashboard import CONFIGS, dashboard
 
 from warptune import Finalist
 

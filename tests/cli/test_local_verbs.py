@@ -7,12 +7,12 @@ import socket
 
 import psutil
 import pytest
-from support.command import NOISY_KERNEL, Command, finish, without
-from support.scripted_pool import scripted
-from support.server import still_alive, wait_until
+from support.services.command import NOISY_KERNEL, Command, finish, without
+from support.services.scripted_pool import scripted
+from support.services.server import still_alive, wait_until
 
 from warptune import __version__
-from warptune.kernels.targets import INTERPRETER_DEVICE
+from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.service.operations import Operations
 
 

@@ -1,7 +1,7 @@
-from support.command import Command
 from support.finished_jobs import run_job
+from support.services.command import Command
 
-from warptune.db.database import Database
+from warptune.db.core.database import Database
 from warptune.db.trials import trials_of_task
 
 

@@ -12,8 +12,8 @@ import shlex
 import signal
 
 import pytest
-from support.command import finish
-from support.server import wait_until
+from support.services.command import finish
+from support.services.server import wait_until
 
 from warptune import Job
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.command import Command
+from support.services.command import Command
 from typer.testing import CliRunner
 
 from warptune.cli.main import app

@@ -10,13 +10,13 @@ from triton import __version__ as triton_version
 
 from warptune import InvalidInput, WarptuneError
 from warptune.cli._model import Engine, ModelOptions
-from warptune.cli._vllm_files import ADAPTERS, config_files
 from warptune.cli.export import Format, export
 from warptune.cli.tune import tune
-from warptune.kernels.fingerprint import fingerprint
-from warptune.kernels.problems import parse_problem, problem_fields
-from warptune.kernels.targets import INTERPRETER_DEVICE
-from warptune.kernels.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE, read_table
+from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.problems import parse_problem, problem_fields
+from warptune.kernels.core.targets import INTERPRETER_DEVICE
+from warptune.kernels.engines.vllm.export import ADAPTERS, config_files
+from warptune.kernels.engines.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE, read_table
 from warptune.service.operations import Operations
 
 pytestmark = pytest.mark.usefixtures("vllm")

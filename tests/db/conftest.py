@@ -1,6 +1,6 @@
 import pytest
 
-from warptune.db.database import Database
+from warptune.db.core.database import Database
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ from support.finished_jobs import keyed, run_job
 from support.stored import CARD
 
 from warptune.db import pruning
-from warptune.db.columns import now
-from warptune.db.counts import count
-from warptune.db.history import latest_trials, read_pasts
+from warptune.db.core.columns import now
 from warptune.db.jobs import cancel_job, read_job
 from warptune.db.pruning import prune_trials
+from warptune.db.reports.counts import count
+from warptune.db.results import winners_of
+from warptune.db.scheduling.history import latest_trials, read_pasts
 from warptune.db.trials import trials_of_task
-from warptune.db.winners import winners_of
 from warptune.records import device_key
 
 

@@ -8,18 +8,17 @@ from support.finished_jobs import claim, record_trial
 from support.stored import CARD, result_for
 
 from warptune import DeviceInfo, InvalidInput, NotFound, Trial
-from warptune.db import outcomes, tables
-from warptune.db.counts import count
-from warptune.db.database import Database
+from warptune.db.core import tables
+from warptune.db.core.database import Database
+from warptune.db.core.paging import Window
 from warptune.db.jobs import Retry, add_job, cancel_job, read_job
-from warptune.db.paging import Window
-from warptune.db.presence import SchedulerStatus, announce
 from warptune.db.problems import KeyedProblem
-from warptune.db.queue import claim_in_turns, read_queue, requeue_abandoned
-from warptune.db.recording import publish_results
-from warptune.db.results import FieldMatch, ResultFilter, list_results
+from warptune.db.reports.counts import count
+from warptune.db.results import FieldMatch, ResultFilter, list_results, publish_results, winners_of
+from warptune.db.scheduling import outcomes
+from warptune.db.scheduling.presence import SchedulerStatus, announce
+from warptune.db.scheduling.queue import claim_in_turns, read_queue, requeue_abandoned
 from warptune.db.trials import list_trials
-from warptune.db.winners import winners_of
 from warptune.records import JobRequest
 
 

@@ -5,9 +5,16 @@ import re
 import subprocess
 from contextlib import ExitStack
 
-from support.containers import BIN, VARIABLES, NativeServer, compose_container, instruction, kubernetes_container
-from support.ray_cluster import Cluster
-from support.server import wait_until
+from support.services.containers import (
+    BIN,
+    VARIABLES,
+    NativeServer,
+    compose_container,
+    instruction,
+    kubernetes_container,
+)
+from support.services.ray_cluster import Cluster
+from support.services.server import wait_until
 
 from warptune import Client
 

@@ -8,7 +8,8 @@ import sys
 
 import kubernetes_validate
 from sqlalchemy import make_url
-from support.containers import (
+from support.manual import DOCS
+from support.services.containers import (
     BIN,
     DOCKER,
     HEAD,
@@ -19,8 +20,7 @@ from support.containers import (
     kubernetes_container,
     manifests,
 )
-from support.manual import DOCS
-from support.ray_cluster import ray_environment
+from support.services.ray_cluster import ray_environment
 
 # Ray's own parser. It starts nothing.
 PARSE_RAY_START = """

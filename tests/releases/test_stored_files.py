@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support.command import Command
+from support.services.command import Command
 
 from warptune.runtime._snapshot_file import read_snapshot
 from warptune.service.operations import Operations

@@ -1,4 +1,4 @@
-"""The decorator. A process either interprets or compiles, so the cases of `support/autotuned.py` run in a child."""
+"""The decorator. A process either interprets or compiles, so `support/cases/autotune.py` runs in a child."""
 
 import ast
 import json
@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import Command
+from support.services.command import Command
 
 ROOT = Path(__file__).parents[2]
-CASES = ROOT / "tests/support/autotuned.py"
+CASES = ROOT / "tests/support/cases/autotune.py"
 # A case is a function with no parameters and no decorator.
 NAMES = [
     node.name

@@ -15,16 +15,16 @@ import torch
 import triton
 from hypothesis import given
 from hypothesis import strategies as st
+from support.services.threaded_api import api_of
 from support.stored import CARD, eventually, result_for
-from support.threaded_api import api_of
 
 from warptune import InvalidInput, WarptuneError
 from warptune._shipped import JobFiles
 from warptune.db.shipped import RecordedJob, write_job
-from warptune.kernels.fingerprint import fingerprint
-from warptune.kernels.problems import distance, parse_problem, problem_fields
-from warptune.kernels.question import Question
-from warptune.kernels.space import Space
+from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.problems import distance, parse_problem, problem_fields
+from warptune.kernels.core.space import Space
+from warptune.kernels.lookup.query import Question
 from warptune.runtime import (
     _configs,
     _misses,

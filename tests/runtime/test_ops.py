@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from support import op_cases
+from support.cases import ops
 from support.child import child_python
 
+from warptune.kernels.core.problems import parse_problem, problem_key
 from warptune.kernels.models import Workload, problems_of, read_model
-from warptune.kernels.problems import parse_problem, problem_key
 from warptune.runtime._configs import registry
 
 
@@ -18,7 +18,7 @@ def interpreter():
         yield run
 
 
-@pytest.mark.parametrize("case", op_cases.CASES)
+@pytest.mark.parametrize("case", ops.CASES)
 def test_in_the_interpreter(interpreter, case):
     interpreter(case, "cpu")
 
@@ -29,7 +29,7 @@ def test_the_example_asks_for_the_problems_that_its_model_is_tuned_for(interpret
     config, snapshot = tmp_path / "config.json", tmp_path / "pins.json"
     config.write_text(json.dumps(json.loads(example.with_name("llama-3-8b.json").read_text()) | sizes))
     options = "--tokens=1,2,257", "--context=257", f"--snapshot={snapshot}"
-    interpreter(op_cases.run_afresh, example, config, *options)
+    interpreter(ops.run_afresh, example, config, *options)
 
     def key(kernel, fields):
         return kernel, problem_key(parse_problem(registry().get(kernel), fields))

@@ -1,7 +1,7 @@
 """The tuned ops on a GPU, where warm calls are replayed."""
 
 import pytest
-from support import op_cases, op_gpu_cases
+from support.cases import ops, ops_gpu
 from support.child import child_python
 
 pytestmark = pytest.mark.gpu
@@ -13,6 +13,6 @@ def on_gpu():
         yield run
 
 
-@pytest.mark.parametrize("case", op_gpu_cases.CASES + op_cases.CASES)
+@pytest.mark.parametrize("case", ops_gpu.CASES + ops.CASES)
 def test_on_the_gpu(on_gpu, case):
     on_gpu(case, "cuda")

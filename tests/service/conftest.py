@@ -1,7 +1,7 @@
 import pytest
 from support.samples import foreign_result
+from support.services.team import WRITE, replica
 from support.stored import CARD
-from support.team import WRITE, replica
 
 from warptune import Client
 

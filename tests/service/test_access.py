@@ -2,7 +2,7 @@
 
 import pytest
 from support.samples import foreign_result
-from support.team import READ, WRITE, bearer
+from support.services.team import READ, WRITE, bearer
 
 from warptune import Client, Unauthorized
 

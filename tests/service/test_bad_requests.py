@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.samples import foreign_result
-from support.server import Server
+from support.services.server import Server
 
 JSON = {"Content-Type": "application/json"}
 JOB = {"kernel": "matmul", "problems": [{"m": 16, "n": 16, "k": 16}]}

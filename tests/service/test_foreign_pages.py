@@ -6,8 +6,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.samples import foreign_result
+from support.services.team import JOB, WRITE, bearer, job_states
 from support.stored import CARD
-from support.team import JOB, WRITE, bearer, job_states
 
 WRITES = """async ([service, job, id]) => {
   const post = (path, options) =>

@@ -5,10 +5,10 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import pytest
-from support.command import Command
-from support.scripted_pool import scripted
+from support.services.command import Command
+from support.services.scripted_pool import scripted
+from support.services.threaded_api import api_of
 from support.stored import eventually, result_for
-from support.threaded_api import api_of
 
 ONE = {"block": 1, "unroll": 1}
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.team import JOB, READ, WRITE, bearer, job_states
+from support.services.team import JOB, READ, WRITE, bearer, job_states
 
 from warptune.service.api.credentials import COOKIE, LOGIN_S, Credentials
 from warptune.service.settings import Settings

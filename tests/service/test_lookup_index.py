@@ -9,24 +9,25 @@ from pathlib import Path
 import pytest
 import triton
 from sqlalchemy import delete
-from support.scripted_pool import TINY
+from support.services.scripted_pool import TINY
+from support.services.threaded_api import api_of
 from support.stored import CARD, OTHER_CARD, eventually, result_for
-from support.threaded_api import api_of
 
 from warptune import InvalidInput
-from warptune.db import feed, tables
-from warptune.db.recording import NewResult, add_results, publish_results
-from warptune.kernels import neighbours
-from warptune.kernels.fingerprint import fingerprint
-from warptune.kernels.lookup import choose, standing
-from warptune.kernels.problems import parse_problem
-from warptune.kernels.question import Question
-from warptune.kernels.space import Space
+from warptune.db import feed
+from warptune.db.core import tables
+from warptune.db.results import NewResult, add_results, publish_results
+from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.space import Space
+from warptune.kernels.lookup import index as neighbours
+from warptune.kernels.lookup.query import Question
+from warptune.kernels.lookup.rank import choose, standing
 from warptune.service.api import kept_replies
 from warptune.service.operations import Operations, shelves
 from warptune.service.operations.catalog import keyed
 
-KERNELS = [*TINY, str(Path(__file__).parents[1] / "support/awkward_kernel.py")]
+KERNELS = [*TINY, str(Path(__file__).parents[1] / "support/kernels/awkward_kernel.py")]
 ONE, TWO = {"block": 1, "unroll": 1}, {"block": 2, "unroll": 1}
 SIZES = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 96]
 

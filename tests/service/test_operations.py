@@ -3,7 +3,7 @@ import json
 import random
 
 import pytest
-from support.scripted_pool import TINY, scripted
+from support.services.scripted_pool import TINY, scripted
 from support.stored import CARD, OTHER_CARD, python_process, result_for
 
 from warptune import Client, Device, InvalidInput, NotFound

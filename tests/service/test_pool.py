@@ -6,17 +6,17 @@ from pathlib import Path
 import psutil
 import pytest
 from sqlalchemy import select
-from support.server import still_alive
+from support.services.server import still_alive
 from support.stored import CARD, eventually, python_process
 
-from warptune.db.tables import tasks
+from warptune.db.core.tables import tasks
 from warptune.service.local_pool import LocalPool
 from warptune.service.operations import Operations
 from warptune.service.scheduler.modes import serving, standalone
+from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import WorkerInfo
-from warptune.tuner.worker import Worker
 
-PACED = [str(Path(__file__).parents[1] / "support/paced_kernel.py")]
+PACED = [str(Path(__file__).parents[1] / "support/kernels/paced_kernel.py")]
 SLOW = [{"n": 64, "pause_ms": 30}]
 COMMAND = """
 import sys

@@ -8,14 +8,14 @@ from functools import partial
 import joblib
 import psutil
 import pytest
-from support.ray_cluster import Cluster, is_worker
-from support.server import SUPPORT, still_alive, wait_until
+from support.services.ray_cluster import Cluster, is_worker
+from support.services.server import SUPPORT, still_alive, wait_until
 
 from warptune import Result, Trial
 from warptune.service.local_pool import LocalPool
 from warptune.tuner.task import Task, TaskFailed, WorkerLost
 
-PACED = [str(SUPPORT / "paced_kernel.py")]
+PACED = [str(SUPPORT / "kernels/paced_kernel.py")]
 QUICK = Task(kernel="paced", problem={"n": 64}, trials=3)
 SLOW = Task(kernel="paced", problem={"n": 64, "pause_ms": 500}, trials=40)
 

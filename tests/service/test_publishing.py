@@ -3,16 +3,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import triton
-from support.command import Command
-from support.scripted_pool import TINY, scripted
+from support.services.command import Command
+from support.services.scripted_pool import TINY, scripted
+from support.services.threaded_api import api_of
 from support.stored import CARD, result_for
-from support.threaded_api import api_of
 
 from warptune import InvalidInput
-from warptune.db.recording import publish_results
-from warptune.kernels.fingerprint import fingerprint
-from warptune.kernels.lookup import standing
-from warptune.kernels.problems import parse_problem
+from warptune.db.results import publish_results
+from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.lookup.rank import standing
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed
 from warptune.service.operations.publish import publish_all

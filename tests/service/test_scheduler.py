@@ -2,7 +2,7 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-from support.scripted_pool import TINY, ScriptedPool, scripted
+from support.services.scripted_pool import TINY, ScriptedPool, scripted
 from support.stored import CARD, OTHER_CARD, eventually
 
 from warptune import InvalidInput, Unavailable

@@ -1,4 +1,4 @@
-from support.scripted_pool import scripted
+from support.services.scripted_pool import scripted
 from support.stored import CARD, OTHER_CARD, result_for
 
 from warptune import Device

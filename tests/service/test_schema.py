@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from support.finished_jobs import run_job
-from support.scripted_pool import TINY
-from support.server import SUPPORT, Server
+from support.services.scripted_pool import TINY
+from support.services.server import SUPPORT, Server
 
-from warptune.db.database import Database
+from warptune.db.core.database import Database
 
 CHECKS = [
     "not_a_server_error",
@@ -30,7 +30,7 @@ def test_no_request_gets_a_server_error_or_a_reply_outside_the_schema(postgres, 
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         options = [f"--checks={','.join(CHECKS)}", "--suppress-health-check=all", "--request-timeout=120"]
         effort = [f"--seed={os.environ.get('FUZZ_SEED', 1)}", f"--max-examples={os.environ.get('FUZZ_EXAMPLES', 10)}"]
-        hooks = {"SCHEMATHESIS_HOOKS": "support.schemathesis_hooks", "PYTHONPATH": str(SUPPORT.parent)}
+        hooks = {"SCHEMATHESIS_HOOKS": "support.services.schemathesis_hooks", "PYTHONPATH": str(SUPPORT.parent)}
         ended = subprocess.run(
             [*command, *options, *effort], cwd=tmp_path, env=os.environ | hooks, capture_output=True, text=True
         )

@@ -5,7 +5,7 @@ import signal
 import socket
 
 import pytest
-from support.server import Server, still_alive, wait_until
+from support.services.server import Server, still_alive, wait_until
 
 from warptune import InvalidInput, Unavailable
 from warptune.service.scheduler.modes import serving

@@ -5,18 +5,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.server import SUPPORT
+from support.services.server import SUPPORT
 
 from warptune import InvalidInput
 from warptune._shipped import JobFiles, shipped_jobs
 from warptune.db.shipped import read_job, write_job
-from warptune.kernels.problems import parse_problem
+from warptune.kernels.core.problems import parse_problem
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import Catalog, keyed
 from warptune.service.scheduler.modes import standalone
 
 KERNEL = """
-from support.tiny_kernel import Tiny as _Tiny
+from support.kernels.tiny_kernel import Tiny as _Tiny
 
 class Suited(_Tiny):
     name = "suited"

@@ -3,14 +3,14 @@
 import threading
 
 from sqlalchemy import select, update
-from support.command import Command
-from support.scripted_pool import TINY, scripted
+from support.services.command import Command
+from support.services.scripted_pool import TINY, scripted
 from support.stored import eventually
 
-from warptune.db import schema
-from warptune.db.database import Database
-from warptune.db.lock import scheduler_lock
-from warptune.db.tables import metadata
+from warptune.db.core import schema
+from warptune.db.core.database import Database
+from warptune.db.core.tables import metadata
+from warptune.db.scheduling.lock import scheduler_lock
 from warptune.service.scheduler.modes import serving
 
 

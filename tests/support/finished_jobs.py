@@ -4,10 +4,10 @@ from support.stored import CARD, result_for
 
 from warptune import Trial
 from warptune.db.jobs import add_job
-from warptune.db.outcomes import record_result, record_trials
-from warptune.db.presence import remember_device
 from warptune.db.problems import KeyedProblem
-from warptune.db.queue import claim_in_turns
+from warptune.db.scheduling.outcomes import record_result, record_trials
+from warptune.db.scheduling.presence import remember_device
+from warptune.db.scheduling.queue import claim_in_turns
 from warptune.records import JobRequest
 
 

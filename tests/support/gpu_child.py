@@ -6,12 +6,12 @@ import signal
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 
-from warptune.tuner.building import Builder
-from warptune.tuner.children import Failure
+from warptune.tuner.compile import Builder
+from warptune.tuner.process.child import Failure
 
 # Children fork from a process that has imported torch and Triton, but has not touched the GPU as pytest's may have.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["warptune.tuner.building", "warptune.tuner.runner"])
+CONTEXT.set_forkserver_preload(["warptune.tuner.compile", "warptune.tuner.measure.runner"])
 
 
 def build_all(device, cases_and_configs):

@@ -11,9 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from warptune.kernels.launching import standing_in_for
-from warptune.kernels.parts import counters
-from warptune.kernels.targets import nominal_device
+from warptune.kernels.common import split_k
+from warptune.kernels.core.launching import standing_in_for
+from warptune.kernels.core.targets import nominal_device
 from warptune.runtime.ops import op, replay
 
 
@@ -77,7 +77,7 @@ def recording_driver():
         patch.setattr(driver, "_active", recorder)
         patch.setattr(triton.compiler, "compile", _compile)
         patch.setattr(torch, "empty_strided", noted)
-        for module in (counters, replay):
+        for module in (split_k, replay):
             patch.setattr(module, "zeroed_counters", lambda count, device: recorder.counters[recorder.stream])
         try:
             yield recorder

@@ -5,7 +5,7 @@ import sys
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from support.server import wait_until
+from support.services.server import wait_until
 
 from warptune import Device, Provenance, Result
 

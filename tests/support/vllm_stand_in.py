@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from warptune import Device
-from warptune.kernels.problems import parse_problem
-from warptune.kernels.vllm import installed, moe
-from warptune.kernels.vllm.tables import FOLDER_VARIABLE, table_text
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.engines.vllm import installed, moe
+from warptune.kernels.engines.vllm.tables import FOLDER_VARIABLE, table_text
 
 STAND_IN = Path(__file__).with_name("stand_in_vllm")
 H100 = Device(name="NVIDIA H100 80GB HBM3", target="sm_90", sm_count=132)

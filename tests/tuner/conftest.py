@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from warptune.tuner.worker import Worker
+from warptune.tuner.process.worker import Worker
 
 TESTS = Path(__file__).parents[1]
 SOURCES = [
-    *(TESTS / f"support/{name}_kernel.py" for name in ("hostile", "paced", "tiny")),
+    *(TESTS / f"support/kernels/{name}_kernel.py" for name in ("hostile", "paced", "tiny")),
     TESTS / "tuner/sample_kernels.py",
     TESTS.parent / "examples/add_rmsnorm.py",
 ]

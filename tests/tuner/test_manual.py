@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from support.command import Command
+from support.services.command import Command
 
 
 def test_the_manuals_kernel_runs(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
-from support.dashboard import CONFIGS, dashboard
-from support.marked_kernel import MARKUP
+from support.kernels.marked_kernel import MARKUP
 from support.samples import foreign_result
+from support.services.dashboard import CONFIGS, dashboard
 from support.stored import CARD, OTHER_CARD
 
 from warptune import Device, Finalist, Resources, Trial

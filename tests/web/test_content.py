@@ -10,9 +10,9 @@ import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.dashboard import CONFIGS, dashboard
-from support.marked_kernel import MARKUP
+from support.kernels.marked_kernel import MARKUP
 from support.samples import foreign_result
+from support.services.dashboard import CONFIGS, dashboard
 from support.stored import CARD, OTHER_CARD, eventually
 
 from warptune import Ceilings

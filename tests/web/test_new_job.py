@@ -4,7 +4,7 @@ import html
 import re
 
 import pytest
-from support.marked_kernel import MARKUP
+from support.kernels.marked_kernel import MARKUP
 from support.stored import OTHER_CARD
 
 from warptune.web.job_form import problem_fields

@@ -8,9 +8,9 @@ from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
-from support.dashboard import CONFIGS
-from support.marked_kernel import MARKUP
-from support.server import Server
+from support.kernels.marked_kernel import MARKUP
+from support.services.dashboard import CONFIGS
+from support.services.server import Server
 from support.stored import CARD
 
 expect.set_options(timeout=120_000)

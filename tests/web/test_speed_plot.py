@@ -1,6 +1,6 @@
 """How the results page joins problems in curves."""
 
-from warptune.db.browsing import Point
+from warptune.db.reports.results import Point
 from warptune.web.plots.base import SERIES
 from warptune.web.plots.speed import sizes_of, speed_against
 

@@ -6,9 +6,9 @@ from itertools import combinations
 
 from fastapi import APIRouter, Request, Response
 
-from warptune.db.comparing import LEAST_NOISE, Side, Verdict, compare
-from warptune.db.extent import Extent, extent
 from warptune.db.jobs import read_state
+from warptune.db.reports.compare import LEAST_NOISE, Side, Verdict, compare
+from warptune.db.reports.results import Extent, extent
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import INTERPRETER, DeviceInfo, device_key
 from warptune.web.backend import Backend, Service

@@ -8,9 +8,17 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import BaseModel
 
-from warptune.db.outlines import TaskRow, baseline_time, outline, outlines, task_row, task_rows
-from warptune.db.paging import Window
-from warptune.db.trial_views import trial_rows, trial_times
+from warptune.db.core.paging import Window
+from warptune.db.reports.jobs import (
+    TaskRow,
+    baseline_time,
+    outline,
+    outlines,
+    task_row,
+    task_rows,
+    trial_rows,
+    trial_times,
+)
 from warptune.records import State, Status
 from warptune.web.backend import Backend, Service
 from warptune.web.labels import Labels

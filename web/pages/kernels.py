@@ -8,7 +8,7 @@ from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
-from warptune.db.extent import extent
+from warptune.db.reports.results import extent
 from warptune.errors import NotFound, unknown_name
 from warptune.records import Implementation
 from warptune.web.backend import Service

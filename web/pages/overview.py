@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from fastapi import APIRouter, BackgroundTasks, Request, Response
 
-from warptune.db.extent import extent
-from warptune.db.outlines import outlines, queue
-from warptune.db.paging import Window
-from warptune.db.presence import read_presence
+from warptune.db.core.paging import Window
+from warptune.db.reports.jobs import outlines, queue
+from warptune.db.reports.results import extent
+from warptune.db.scheduling.presence import read_presence
 from warptune.errors import WarptuneError
 from warptune.web.backend import Backend, Service
 from warptune.web.labels import Labels

@@ -4,9 +4,8 @@ from functools import lru_cache
 
 from fastapi import APIRouter, Request, Response
 
-from warptune.db.database import Database
-from warptune.db.outlines import task_row
-from warptune.db.trial_views import first_trials
+from warptune.db.core.database import Database
+from warptune.db.reports.jobs import first_trials, task_row
 from warptune.records import Trial
 from warptune.web.backend import Service
 from warptune.web.importance import FEWEST_TRIALS, importances, varied_parameters

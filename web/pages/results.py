@@ -8,8 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
 from warptune._format import format_value
-from warptune.db import browsing
-from warptune.db.extent import extent
+from warptune.db.reports import results
+from warptune.db.reports.results import extent
 from warptune.db.results import ResultFilter
 from warptune.errors import InvalidInput
 from warptune.records import Result
@@ -34,7 +34,7 @@ class _ResultsView(BaseModel):
     device: str = ""
     problem: str = ""
     winners: bool = False
-    sort: browsing.Order = "measured_at"
+    sort: results.Order = "measured_at"
     order: Literal["asc", "desc"] = "desc"
     page: PageNumber = 1
     x: str = ""
@@ -42,7 +42,7 @@ class _ResultsView(BaseModel):
 
 
 @router.get("/results")
-def results(request: Request, service: Service, view: Annotated[_ResultsView, Query()]) -> Response:
+def result_list(request: Request, service: Service, view: Annotated[_ResultsView, Query()]) -> Response:
     labels, paging = Labels(service), Paging(view.page)
     form = {
         "view": view,
@@ -55,12 +55,12 @@ def results(request: Request, service: Service, view: Annotated[_ResultsView, Qu
         return page(request, "results.html", 422, error=str(error), **form)
     with ThreadPoolExecutor(1) as beside:  # Both may read the whole table.
         plots = beside.submit(_plots, service, labels, wanted, view)
-        entries, total = browsing.sorted_entries(service.database, wanted, view.sort, view.order == "desc", paging.rows)
+        entries, total = results.sorted_entries(service.database, wanted, view.sort, view.order == "desc", paging.rows)
     listing = {
         "labels": labels,
         "entries": entries,
         "total": total,
-        "counted": total < paging.rows.start + browsing.MOST_COUNTED,
+        "counted": total < paging.rows.start + results.MOST_COUNTED,
         "paging": paging,
     }
     return page(request, "results.html", 200, error=None, plots=plots.result(), **listing, **form)
@@ -68,7 +68,7 @@ def results(request: Request, service: Service, view: Annotated[_ResultsView, Qu
 
 @router.get("/results/{result_id}")
 def result(request: Request, service: Service, result_id: int) -> Response:
-    labels, entry = Labels(service), browsing.entry(service.database, result_id)
+    labels, entry = Labels(service), results.entry(service.database, result_id)
     found, loaded = entry.result, labels.is_loaded(entry.result.kernel)
     problem = labels.brief(found.kernel, found.problem)
     url, wants_token = str(request.base_url).rstrip("/"), request.state.access != "open"
@@ -83,12 +83,12 @@ def result(request: Request, service: Service, result_id: int) -> Response:
         shared_limit=_shared_limit(found),
         snippets=fetching(found, problem, url, has_schema=loaded, wants_token=wants_token),
         again=link("/jobs/new", kernel=found.kernel, device=found.device, **fields) if loaded else None,
-        history=browsing.history(service.database, result_id, _HISTORY),
+        history=results.history(service.database, result_id, _HISTORY),
     )
 
 
 def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _ResultsView) -> dict[str, object] | None:
-    if (subject := browsing.latest_points(service.database, wanted, _PLOTTED)) is None:
+    if (subject := results.latest_points(service.database, wanted, _PLOTTED)) is None:
         return None
     points = [point._replace(problem=labels.brief(subject.kernel, point.problem)) for point in subject.points]
     sizes, metrics = speed.sizes_of(points), speed.metrics_of(points)
@@ -96,7 +96,7 @@ def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _Result
     known = extent(service.database)
     tflops, gigabytes_per_s = known.tflops[subject.kernel, subject.device], known.gigabytes_per_s[subject.device]
     return {
-        "example": browsing.entry(service.database, points[0].id).result,
+        "example": results.entry(service.database, points[0].id).result,
         "problems": len(points),
         "capped": subject.is_partial,
         "sizes": sizes,
@@ -109,7 +109,7 @@ def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _Result
 
 
 def _shared_limit(result: Result) -> int | None:
-    from warptune.kernels.targets import TARGETS
+    from warptune.kernels.core.targets import TARGETS
 
     target = TARGETS.get(result.provenance.device.target)
     return target.shared_bytes if target else None

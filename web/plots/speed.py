@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from warptune._format import format_fields, format_number, format_ratio, format_time
-from warptune.db.browsing import Point
+from warptune.db.reports.results import Point
 from warptune.web.plots.base import SERIES, Figure, axis, figure, log_axis, scatter, text
 
 Metric = Literal["tflops", "gigabytes_per_s", "time_us", "ratio"]

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from warptune.db.figures import add_figures
+from warptune.db.reports.figures import add_figures
 from warptune.records import Result
 
 revision = "0002"

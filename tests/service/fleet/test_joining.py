@@ -4,8 +4,8 @@ import socket
 import sys
 
 import pytest
-from support.command import Command, without
-from support.ray_cluster import ray_environment
+from support.services.command import Command, without
+from support.services.ray_cluster import ray_environment
 
 from warptune import InvalidInput, Unavailable
 from warptune.service.scheduler.modes import serving

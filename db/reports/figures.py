@@ -1,0 +1,65 @@
+"""Keeps each result's figures in a narrow row, so that sorting, averaging and comparing read no records."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, exists, tuple_, update
+
+from warptune.db.core.tables import figures
+from warptune.records import INTERPRETER, Result, device_key
+
+_newer = figures.alias("newer")
+_SUPERSEDE = (
+    update(figures)
+    .where(figures.c.device == bindparam("on"), figures.c.problem_id == bindparam("problem"), figures.c.latest)
+    .where(
+        exists().where(
+            _newer.c.device == figures.c.device,
+            _newer.c.problem_id == figures.c.problem_id,
+            _newer.c.served,
+            tuple_(_newer.c.measured_at, _newer.c.id) > tuple_(figures.c.measured_at, figures.c.id),
+        )
+    )
+    .values(latest=False)
+)
+
+
+def add_figures(connection: Connection, added: Sequence[tuple[int, int, Result]]) -> None:
+    """For results just stored, as (id, problem's id, result). Writers must take turns."""
+    rows = [{"id": result_id, "problem_id": problem_id, **_row(result)} for result_id, problem_id, result in added]
+    connection.execute(figures.insert(), rows)
+    places = {(row["device"], row["problem_id"]) for row in rows}
+    connection.execute(_SUPERSEDE, [{"on": device, "problem": problem_id} for device, problem_id in places])
+
+
+def _row(result: Result) -> dict[str, Any]:
+    best = result.model_copy(update={"time_us": min([result.time_us, *result.baselines.values()])})
+    ceilings = result.provenance.ceilings
+    speeds = {
+        "ratio": result.speedup,
+        "gain": result.default_time_us and result.default_time_us / result.time_us,
+        "tflops": result.tflops,
+        "gigabytes_per_s": result.gigabytes_per_s,
+        "best_tflops": max(best.tflops or 0, ceilings.tflops if ceilings else 0),
+        "best_gigabytes_per_s": max(best.gigabytes_per_s or 0, ceilings.gigabytes_per_s if ceilings else 0),
+    }
+    on_gpu = result.device != INTERPRETER
+    kept = {name: value if on_gpu and value and 1e-30 < value < 1e30 else None for name, value in speeds.items()}
+    served = result.eligible or result.match is not None
+    return {
+        **kept,
+        "log_ratio": kept["ratio"] and math.log(kept["ratio"]),
+        "kernel": result.kernel,
+        "device": device_key(result.device),
+        "triton": result.provenance.triton,
+        "fingerprint": result.provenance.fingerprint,
+        "source": result.source,
+        "measured_at": result.provenance.measured_at,
+        "time_us": result.time_us,
+        "spread": min(max(result.spread or 0.0, 0.0), 1.0),
+        "rivals": zlib.crc32(repr(sorted(result.baselines)).encode()),
+        "served": served,
+        "latest": served,
+    }

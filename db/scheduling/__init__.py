@@ -1,0 +1,1 @@
+"""The queue of tasks, and the one process that schedules them."""

@@ -1,0 +1,117 @@
+"""What comes of a claimed task. Each write may be repeated, and does nothing once the claim has lapsed."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, func, select, update
+
+from warptune._format import format_fields
+from warptune.db.core.columns import Id, digest
+from warptune.db.core.database import Database, upsert
+from warptune.db.core.tables import problems, tasks, trials
+from warptune.db.jobs import ACTIVE, end_job
+from warptune.db.results import NewResult, Standing, add_results, add_to_tallies
+from warptune.db.scheduling.queue import Claim, lock_jobs
+from warptune.records import Result, Trial
+
+_FAILURES_NAMED = 5
+_PROGRESS = ("trials", "failed_trials", "best_time_us")
+_IDS = bindparam("ids", expanding=True, type_=Id)
+_RUNNING_TASKS = select(*tasks.c["id", "attempt", *_PROGRESS]).where(tasks.c.id.in_(_IDS), tasks.c.state == "running")
+
+
+def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> set[tuple[int, int]]:
+    """In one transaction. Returns the `start` of each claim that still holds."""
+    with database.write() as connection:
+        held = _holding(connection, [claim for claim, _ in given])
+        rows = [trial_row(claim.job_id, claim.task_id, trial) for claim, trial in given if claim.start in held]
+        insert = upsert(connection, trials).on_conflict_do_nothing()
+        stored = insert.returning(trials.c.task_id, trials.c.status, trials.c.time_us)
+        if rows and (added := connection.execute(stored, rows).all()):
+            _count_trials(connection, added, held)
+            add_to_tallies(connection, "trials", Counter(trial.status for trial in added))
+        return set(held)
+
+
+def trial_row(job_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
+    return {
+        "job_id": job_id,
+        "task_id": task_id,
+        "config_digest": digest(trial.config),
+        "status": trial.status,
+        "time_us": trial.time_us,
+        "record": trial.model_dump(),
+    }
+
+
+def record_result(database: Database, claim: Claim, result: Result, standing: Standing) -> None:
+    with database.write() as connection:
+        if _holds(connection, claim):
+            _change(connection, claim, state="succeeded")
+            _settle(connection, claim.job_id)
+            add_results(connection, [NewResult(claim.problem_id, claim.device, result, claim.task_id)], standing)
+
+
+def record_failure(database: Database, claim: Claim, reason: str) -> None:
+    with database.write() as connection:
+        if _holds(connection, claim):
+            _change(connection, claim, state="failed", error=reason)
+            _settle(connection, claim.job_id)
+
+
+def record_lost_worker(database: Database, claim: Claim, losses: int) -> None:
+    """Queues the task again, with its trials. `losses` counts those in a row, this one included."""
+    with database.write() as connection:
+        if _holds(connection, claim):
+            _change(connection, claim, state="queued", lost_workers=losses)
+
+
+def _holds(connection: Connection, claim: Claim) -> bool:
+    return claim.start in _holding(connection, [claim])
+
+
+def _holding(connection: Connection, claims: Sequence[Claim]) -> dict[tuple[int, int], Any]:
+    """The tasks of the claims that hold, by `start`."""
+    # A job's lock also makes its trials commit in the order of their ids, which cursors rely on.
+    lock_jobs(connection, {claim.job_id for claim in claims})
+    found = connection.execute(_RUNNING_TASKS, {"ids": list({claim.task_id for claim in claims})})
+    starts = {claim.start for claim in claims}
+    return {(task.id, task.attempt): task for task in found if (task.id, task.attempt) in starts}
+
+
+def _count_trials(connection: Connection, added: Sequence[Any], held: dict[tuple[int, int], Any]) -> None:
+    before = {task.id: task for task in held.values()}
+    changes: dict[int, dict[str, Any]] = {}
+    for task_id, status, time_us in added:
+        if task_id not in changes:
+            changes[task_id] = {"task": task_id, **{name: getattr(before[task_id], name) for name in _PROGRESS}}
+        change = changes[task_id]
+        change["trials"] += 1
+        if status != "ok":
+            change["failed_trials"] += 1
+        elif time_us:
+            change["best_time_us"] = min(time_us, change["best_time_us"] or time_us)
+    connection.execute(update(tasks).where(tasks.c.id == bindparam("task")), list(changes.values()))
+
+
+def _change(connection: Connection, claim: Claim, **values: object) -> None:
+    connection.execute(update(tasks).where(tasks.c.id == claim.task_id).values(values))
+
+
+def _settle(connection: Connection, job_id: int) -> None:
+    """Ends the job if this was its last task."""
+    of_job = tasks.c.job_id == job_id
+    if connection.scalar(select(tasks.c.id).where(tasks.c.state.in_(ACTIVE), of_job).limit(1)):
+        return
+    failures = select(problems.c.fields, tasks.c.error).join_from(tasks, problems).order_by(tasks.c.id)
+    failed = connection.execute(failures.where(tasks.c.state == "failed", of_job)).all()
+    if not failed:
+        end_job(connection, job_id, "succeeded")
+        return
+    total = connection.scalar(select(func.count()).where(of_job))
+    lines = [f"{format_fields(task.fields)}: {task.error}" for task in failed[:_FAILURES_NAMED]]
+    if len(failed) > _FAILURES_NAMED:
+        lines.append(f"and {len(failed) - _FAILURES_NAMED} more, listed in the job's progress")
+    heading = "no result for " if total == 1 else f"{len(failed)} of {total} problems got no result:\n"
+    end_job(connection, job_id, "failed", heading + "\n".join(lines))

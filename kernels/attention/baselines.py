@@ -1,0 +1,61 @@
+"""The back ends of PyTorch's `scaled_dot_product_attention`, as baselines."""
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.attention.reference import contiguous, visible
+from warptune.kernels.attention.tensors import Tensors
+from warptune.kernels.core.baselines import accepted
+
+_FUSED = {
+    "sdpa cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_LARGEST_MASK = 2**30
+
+
+def baselines(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
+    """SDPA knows no pages and no lengths, so it gets a contiguous copy of the cache and a mask, both untimed."""
+    k, v = (contiguous(problem, tensors, cache) for cache in (tensors.k, tensors.v))
+    q = tensors.q.nan_to_num() if problem.lengths else tensors.q
+    options = {"scale": tensors.scale, "enable_gqa": problem.group > 1}
+    if (masking := _masking(problem, tensors)) is None:
+        return {}
+    calls = {name: partial(_run, backend, q, k, v, **options, **masking) for name, backend in _FUSED.items()}
+    if "attn_mask" in masking and not (problem.lengths or problem.window) and problem.q_len < problem.kv_len:
+        from torch.nn.attention.bias import causal_lower_right  # it imports torch's compiler, which takes seconds
+
+        for name in "sdpa flash", "sdpa efficient":  # these two have our diagonal built in
+            calls[name] = partial(calls[name], attn_mask=causal_lower_right(problem.q_len, problem.kv_len))
+    with warnings.catch_warnings(action="ignore"):  # a back end that refuses also warns
+        # The unfused one holds all the scores in memory, and is never the fastest.
+        unfused = {"sdpa math": partial(_run, SDPBackend.MATH, q, k, v, **options, **masking)}
+        return accepted(calls) or accepted(unfused)
+
+
+def _masking(problem: AttentionProblem, tensors: Tensors) -> dict[str, Any] | None:
+    """SDPA's arguments, or None if the mask is too large. Its `is_causal` starts at the top left."""
+    if not (problem.lengths or problem.window):
+        if not problem.causal or problem.q_len == 1:
+            return {}
+        if problem.q_len == problem.kv_len:
+            return {"is_causal": True}
+    if (problem.batch if problem.lengths else 1) * problem.q_len * problem.kv_len > _LARGEST_MASK:
+        return None
+    # SDPA would turn a boolean mask into this at every call.
+    seen = visible(problem, tensors)[:, None]
+    return {"attn_mask": torch.zeros_like(seen, dtype=tensors.q.dtype).masked_fill_(~seen, -math.inf)}
+
+
+def _run(backend: SDPBackend, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
+    with sdpa_kernel(backend):
+        return functional.scaled_dot_product_attention(q, k, v, **options)

@@ -1,0 +1,1 @@
+"""Attention for Blackwell, in Gluon. Compiled, not run on hardware."""

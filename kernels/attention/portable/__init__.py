@@ -1,0 +1,1 @@
+"""Attention for any target, and for decode, in plain Triton."""

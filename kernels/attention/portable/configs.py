@@ -1,0 +1,250 @@
+"""Which configs exist, which are legal, which are worth a trial, and which come first."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from warptune.kernels.attention.cost import keys_seen
+from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.common.num_stages import stages_held
+from warptune.kernels.common.sizes import LARGEST_SIZE, SMALLEST_BLOCK, ceil_div, covering_block, next_power_of_two
+from warptune.kernels.core.kernel import Choices
+from warptune.kernels.core.targets import Target, target_of
+from warptune.records import Config, Device
+
+_FEWEST_BLOCKS = 2  # of a split
+
+
+def tile_count(problem: AttentionProblem, config: dict[str, Any]) -> int:
+    return problem.batch * problem.kv_heads * ceil_div(problem.q_len * problem.group, config["block_m"])
+
+
+def block_count(problem: AttentionProblem, config: dict[str, Any]) -> int:
+    return ceil_div(keys_seen(problem, problem.q_len, problem.kv_len), config["block_n"])
+
+
+def split_count(problem: AttentionProblem, config: dict[str, Any], device: Device) -> int:
+    """A config names programs for each SM and not splits, so that it also suits other batches and lengths."""
+    wanted: int = config["programs_per_sm"] * device.sm_count // tile_count(problem, config)
+    return max(1, min(wanted, block_count(problem, config) // _FEWEST_BLOCKS))
+
+
+def strips_of(dim: int, config: dict[str, Any]) -> tuple[int, int]:
+    """Their width and their number."""
+    width = min(config["block_d"], next_power_of_two(dim))
+    return width, ceil_div(dim, width)
+
+
+PROGRAMS_PER_SM = [0, 1, 2, 3, 4, 6, 8, 12, 16, 32]
+_MOST_ACCUMULATORS = 384  # for each thread; so many spill already
+_USEFUL_ACCUMULATORS = 200
+_MOST_STRIPS = 8
+_MOST_LOADED = 256  # values of a block of keys for each thread; more take long to build
+_BARRIER_BYTES = 1024
+_MOST_INTERPRETED_STEPS = 256
+
+
+def space(device: Device) -> Choices:
+    target = target_of(device)
+    return {
+        "implementation": ["portable"],
+        "block_m": [16, 32, 64, 128],
+        "block_n": [16, 32, 64, 128, 256],
+        "block_d": [16, 32, 64, 128, 256],
+        "num_warps": [1, 2, 4, 8],
+        "num_stages": [1, 2, 3] if target.backend == "hip" else [1, 2, 3, 4, 5, 6],
+        "swap": [False, True],
+        "hold_q": [True, False],
+        "loads": ["pointer", "tma"] if "tma" in target.features else ["pointer"],
+        "programs_per_sm": PROGRAMS_PER_SM,
+        "merge": ["kernel", "last"],
+    }
+
+
+def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
+    target = target_of(device)
+    if max(problem.q_len * problem.group, tile_count(problem, config)) > LARGEST_SIZE:
+        return "it counts a sequence's rows, and its programs, in 32 bits"
+    if config["loads"] == "tma" and problem.page_size % config["block_n"]:
+        return f"TMA reads a block from one page, and block_n does not divide {problem.page_size}"
+    if _accumulators(problem, config, target) > _MOST_ACCUMULATORS:
+        return f"the scores and the output do not fit in the registers of {config['num_warps']} warps"
+    if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
+        return f"it needs up to {needed:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
+    return None
+
+
+def _accumulators(problem: AttentionProblem, config: dict[str, Any], target: Target) -> int:
+    width, count = strips_of(problem.v_head_dim, config)
+    return int(config["block_m"] * (config["block_n"] + width * count) // (config["num_warps"] * target.warp_size))
+
+
+def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Target) -> int:
+    """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
+    block_m, block_n, stages = config["block_m"], config["block_n"], _stages_in_shared(config, target)
+    (k_width, k_strips), (v_width, v_strips) = (
+        strips_of(dim, config) for dim in (problem.head_dim, problem.v_head_dim)
+    )
+    q, k, v = 2 * block_m * k_width, 2 * block_n * k_width, 2 * block_n * v_width
+    tall = block_m >= max(16 * config["num_warps"], block_n, v_width)
+    own_rows = tall and target.backend != "hip" and not config["swap"]
+    # Warps that share rows exchange the weights, and each row's largest score.
+    weights = 0 if own_rows else block_m * (2 * block_n + 4 * config["num_warps"])
+    if config["num_stages"] == 1 and target.backend == "hip":  # each strip passes through on its way to registers
+        loop = max(q + k, v + weights)
+    elif config["hold_q"]:
+        loop = k_strips * (q + stages * k) + stages * v_strips * v + weights
+    elif k_strips == 1:
+        loop = stages * (q + k + v) + weights
+    else:
+        loop = max(stages * (q + k), v_strips * v + weights)
+    writing = block_m * v_width * (4 if config["programs_per_sm"] else 2)
+    return int(max(loop, writing) + _BARRIER_BYTES)
+
+
+def _stages_in_shared(config: dict[str, Any], target: Target) -> float:
+    stages: int = config["num_stages"]
+    if target.backend == "hip":
+        return stages_held(target, stages)
+    # Matrix units that read shared memory themselves keep a stage busy. Otherwise that one is in registers.
+    reading = target.features & {"wgmma", "tcgen05"} and config["num_warps"] >= 4
+    return stages if reading and (config["swap"] or config["block_m"] >= 64) else max(1, stages - 1)
+
+
+def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
+    target, splits = target_of(device), split_count(problem, config, device)
+    blocks_and_sizes = ("block_m", problem.q_len * problem.group), ("block_n", problem.kv_len)
+    if any(config[name] > covering_block(size) for name, size in (*blocks_and_sizes, ("block_d", problem.head_dim))):
+        return True
+    if _repeats_another(problem, config, device, splits) or problem.head_dim > _MOST_STRIPS * config["block_d"]:
+        return True
+    steps = block_count(problem, config)
+    if target.backend == "cpu":
+        return tile_count(problem, config) * steps > _MOST_INTERPRETED_STEPS
+    loaded = config["block_n"] * problem.head_dim // (config["num_warps"] * target.warp_size)
+    return bool(
+        _accumulators(problem, config, target) > _USEFUL_ACCUMULATORS
+        or loaded > _MOST_LOADED
+        # Narrow strips pay only where they fit a head better, or fit into shared memory at all.
+        or (target.backend == "cuda" and config["block_d"] < 64 and problem.head_dim % (2 * config["block_d"]) == 0)
+        or (target.backend == "cuda" and config["num_stages"] == 1 and problem.head_dim <= 256 and steps > 1)
+    )
+
+
+def _repeats_another(problem: AttentionProblem, config: dict[str, Any], device: Device, splits: int) -> bool:
+    """Whether a config that comes earlier in the space launches the very same."""
+    if config["programs_per_sm"] > 0:
+        fewer = PROGRAMS_PER_SM[PROGRAMS_PER_SM.index(config["programs_per_sm"]) - 1]
+        if split_count(problem, config | {"programs_per_sm": fewer}, device) == splits:
+            return True
+    return splits == 1 and config["merge"] != "kernel"
+
+
+class _Start(NamedTuple):
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
+    swap: bool = False
+    hold_q: bool = True
+    loads: str = "pointer"
+    programs_per_sm: int = 1
+    merge: str = "kernel"
+
+
+_MOST_DECODE_ROWS = 32
+# Each keeps 64 to 200 KiB in flight on an SM, in another way: from one long program to many short ones.
+_DECODE = [
+    _Start(32, 64, 4, 3, hold_q=False, programs_per_sm=2),
+    _Start(32, 128, 4, 3, hold_q=False, loads="tma"),
+    _Start(32, 64, 4, 3, loads="tma", merge="last"),
+    _Start(32, 64, 4, 3, hold_q=False, loads="tma", programs_per_sm=2, merge="last", swap=True),
+    _Start(32, 32, 2, 3, hold_q=False, programs_per_sm=4),
+    _Start(32, 64, 4, 4, hold_q=False, loads="tma", merge="last"),
+    _Start(32, 64, 4, 2, hold_q=False, loads="tma", programs_per_sm=2),
+    _Start(32, 128, 8, 3, hold_q=False, merge="last"),
+    _Start(32, 64, 4, 2, hold_q=False, programs_per_sm=16),
+    _Start(32, 32, 4, 4, loads="tma", programs_per_sm=2),
+    _Start(32, 16, 1, 3, loads="tma", programs_per_sm=4),
+    _Start(32, 128, 4, 2, hold_q=False, programs_per_sm=2, swap=True),
+]
+_PREFILL = [
+    _Start(128, 64, 8, 3, loads="tma"),
+    _Start(128, 128, 8, 3, loads="tma"),
+    _Start(64, 64, 4, 3, loads="tma", programs_per_sm=2),
+    _Start(128, 32, 4, 3, programs_per_sm=2),
+]
+_AMD_DECODE = [
+    _Start(32, 64, 4, 1, hold_q=False, programs_per_sm=4, swap=True),
+    _Start(32, 64, 4, 2, programs_per_sm=2),
+    _Start(32, 32, 2, 1, programs_per_sm=8, merge="last"),
+]
+_CDNA_PREFILL = [_Start(128, 64, 4, 1), _Start(128, 32, 4, 2), _Start(64, 64, 4, 1, swap=True)]
+# RDNA 3 holds each operand twice in a wave, so there is seldom room for Q.
+_RDNA_PREFILL = [
+    _Start(128, 32, 8, 1, hold_q=False),
+    _Start(64, 32, 4, 1, hold_q=False, swap=True),
+    _Start(64, 64, 4, 2, hold_q=False),
+]
+
+
+def starts(problem: AttentionProblem, device: Device) -> list[Config]:
+    found: list[Config] = []
+    for start in _usual(problem, target_of(device)):
+        suited = _suited(problem, start, device)
+        smaller = (_plainest(problem, config, device) for config in _ever_smaller(suited))
+        config = next((config for config in smaller if rejects(problem, config, device) is None), None)
+        if config is not None and config not in found:
+            found.append(config)
+    # Even where nothing is legal there is a default, so that the reason can be given.
+    return found or [_suited(problem, _PREFILL[0], device)]
+
+
+def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
+    decoding = problem.q_len * problem.group <= _MOST_DECODE_ROWS
+    if target.backend != "hip":
+        return _DECODE if decoding else _PREFILL
+    return _AMD_DECODE if decoding else _CDNA_PREFILL if "mfma" in target.features else _RDNA_PREFILL
+
+
+def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[str, Any]:
+    """To the problem's sizes, and to what the target has."""
+    target, dim = target_of(device), problem.head_dim
+    widths = [width for width in (256, 128, 64, 32) if dim / 8 <= width <= covering_block(dim)]
+    least_padded = min(widths, key=lambda width: -dim % width)
+    config: dict[str, Any] = {"implementation": "portable", "block_d": least_padded, **start._asdict()}
+    config["block_m"] = min(config["block_m"], covering_block(problem.q_len * problem.group))
+    config["block_n"] = min(config["block_n"], covering_block(problem.kv_len))
+    rows_of_wide = 16 if "mfma" in target.features else 32
+    outputs_of_a_thread = 64 if target.backend == "hip" else 128  # more spill
+    if problem.v_head_dim > 256:  # too wide for a warp's own rows, so the warps share a few
+        config |= {
+            "block_m": min(config["block_m"], rows_of_wide),
+            "block_n": min(config["block_n"], 32),
+            "num_warps": 8,
+        }
+    while config["block_m"] * problem.v_head_dim > outputs_of_a_thread * config["num_warps"] * target.warp_size:
+        config["block_m"] //= 2
+    if target.backend == "hip":
+        if dim > 128 or not config["hold_q"]:
+            config |= {"hold_q": False, "block_d": min(config["block_d"], 128 if config["block_m"] == 16 else 64)}
+    elif ceil_div(dim, config["block_d"]) > 1:  # or only the loop over the strips would be pipelined
+        config["hold_q"] = True
+    if "tma" not in target.features or problem.page_size % config["block_n"]:
+        config["loads"] = "pointer"
+    return config
+
+
+def _ever_smaller(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield config
+    for name, least in ("block_n", 32), ("num_stages", 2), ("block_m", 32), ("block_n", SMALLEST_BLOCK):
+        while config[name] > least:
+            yield (config := config | {name: config[name] - 1 if name == "num_stages" else config[name] // 2})
+    yield config | {"hold_q": False, "block_d": min(config["block_d"], 64)}
+
+
+def _plainest(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, Any]:
+    """The first config of the space that splits the keys in the same way."""
+    splits = split_count(problem, config, device)
+    alike = (config | {"programs_per_sm": count} for count in PROGRAMS_PER_SM)
+    first = next(other for other in alike if split_count(problem, other, device) == splits)
+    return first if splits > 1 else first | {"merge": "kernel"}

@@ -1,0 +1,40 @@
+"""The one file that knows which Triton version renamed what."""
+
+from typing import Any
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import blackwell
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+# 3.6 has no block-scaled MMA for a pair of CTAs. From 3.9 the compiler is known to synchronise their start and end.
+HAS_CTA_PAIRS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+allocate_cluster_barriers: Any = getattr(blackwell.mbarrier, "allocate_mbarrier", None)
+_registers_by_parts: Any = getattr(blackwell, "get_tmem_reg_layout", None)
+_REINTERPRETS_WHOLE = gl.constexpr(hasattr(blackwell.tensor_memory_descriptor, "reinterpret"))
+
+
+@gluon.constexpr_function
+def tensor_memory_registers(held, warps):
+    """The layout in which so many warps read tensor memory of the type `held`."""
+    if _registers_by_parts is None:
+        return held.get_reg_layout(num_warps=warps)
+    return _registers_by_parts(held.element_ty, held.shape, held.layout, warps)
+
+
+@gluon.jit
+def narrower_view(held, DTYPE: gl.constexpr):
+    """The first half of a float32 matrix in tensor memory, as a packed 16-bit matrix of the same shape."""
+    ROWS: gl.constexpr = held.shape[0]
+    COLUMNS: gl.constexpr = held.shape[1]
+    layout: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, COLUMNS), 1)
+    if _REINTERPRETS_WHOLE:
+        return held.reinterpret(DTYPE, [ROWS, 2 * COLUMNS], layout).slice(0, COLUMNS)
+    return held.slice(0, COLUMNS // 2)._reinterpret(DTYPE, [ROWS, COLUMNS], layout)

@@ -1,0 +1,139 @@
+"""The tile scheduler: which output tile, and which split of K, a work item is. Dense, or grouped by expert.
+
+`routing` is None for a dense problem. `lanes` counts from 0 to at least the number of experts: Gluon and plain Triton
+make such a range differently.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from warptune.kernels.common.constants import Constants
+
+
+@dataclass(frozen=True)
+class Tiling(Constants):
+    block_m: int
+    block_n: int
+    step_k: int
+    splits: int
+
+
+@triton.jit
+def grouped_tile(tile, tile_rows, tile_columns, group):
+    """Walks down bands of `group` tile rows, so that the tiles in flight share operands in L2."""
+    band_tiles = group * tile_columns
+    top = tile // band_tiles * group
+    height = tl.minimum(tile_rows - top, group)
+    inside = tile % band_tiles
+    return top + inside % height, inside // height
+
+
+@triton.jit
+def work_count(m, n, TILING: tl.constexpr):
+    return tl.cdiv(m, TILING.block_m) * tl.cdiv(n, TILING.block_n) * TILING.splits
+
+
+@triton.jit
+def steps_of_work(k, TILING: tl.constexpr):
+    """The same for every split. Steps past the end of K read zeros."""
+    return tl.cdiv(k, TILING.step_k * TILING.splits)
+
+
+@triton.jit
+def tile_and_split(work, m, n, TILING: tl.constexpr):
+    """Neighbouring programs get the same split: SMs side by side that ask for the same lines load them faster."""
+    if TILING.splits == 1:
+        return work, 0
+    tiles = tl.cdiv(m, TILING.block_m) * tl.cdiv(n, TILING.block_n)
+    return work % tiles, work // tiles
+
+
+@triton.jit
+def corner_of_work(work, m, n, k, group, TILING: tl.constexpr):
+    """Its first row, column and depth."""
+    tile, split = tile_and_split(work, m, n, TILING)
+    row, column = grouped_tile(tile, tl.cdiv(m, TILING.block_m), tl.cdiv(n, TILING.block_n), group)
+    return row * TILING.block_m, column * TILING.block_n, split * steps_of_work(k, TILING) * TILING.step_k
+
+
+@triton.jit
+def computed_here(value):
+    """The same 32-bit integer. The compiler would otherwise put its arithmetic off until it is used. NVIDIA only."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def on_tile_edge(column):
+    """The same column. Where the compiler has lost sight of what divides it, it would access one element at a time."""
+    return column // 16 * 16
+
+
+class Routing(NamedTuple):
+    """`ends` holds where each expert's rows end."""
+
+    ends: Any
+    experts: Any
+
+
+class Work(NamedTuple):
+    """One split of one tile. Its expert's rows go from `start` to `end`, and `tile` counts through all experts."""
+
+    expert: Any
+    start: Any
+    end: Any
+    top: Any
+    left: Any
+    depth: Any
+    tile: Any
+    split: Any
+
+
+@triton.jit
+def _rows_of_experts(routing, lanes, m):
+    ends = tl.minimum(tl.load(routing.ends + lanes, lanes < routing.experts, 0), m)
+    starts = tl.maximum(tl.load(routing.ends + lanes - 1, (lanes > 0) & (lanes < routing.experts), 0), 0)
+    return starts, tl.maximum(ends, starts) - starts
+
+
+@triton.jit
+def tile_count(routing, lanes, m, n, TILING: tl.constexpr):
+    if routing is None:
+        tile_rows = tl.cdiv(m, TILING.block_m)
+    else:
+        tile_rows = tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], TILING.block_m), 0)
+        # Only offsets that fall and rise again give more, and split-K's workspace has no room for those.
+        busy = tl.minimum(routing.experts, m)
+        tile_rows = tl.minimum(tile_rows, busy + (m - busy) // TILING.block_m)
+    return tile_rows * tl.cdiv(n, TILING.block_n)
+
+
+@triton.jit
+def _add(left, right):
+    return left + right
+
+
+@triton.jit
+def located(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr):
+    """`work` is below `tiles` times the splits."""
+    tile, split = (work, 0) if TILING.splits == 1 else (work % tiles, work // tiles)
+    columns = tl.cdiv(n, TILING.block_n)
+    if routing is None:
+        expert, start, end, own_tile = 0, 0, m, tile
+    else:
+        heights = tl.cdiv(_rows_of_experts(routing, lanes, m)[1], TILING.block_m)
+        passed = tl.associative_scan(heights, 0, _add) <= tile // columns
+        expert = tl.sum(passed.to(tl.int32), 0)
+        start, count = _rows_of_experts(routing, expert, m)
+        end, own_tile = start + count, tile - tl.sum(heights * passed.to(tl.int32), 0) * columns
+    row, column = grouped_tile(own_tile, tl.cdiv(end - start, TILING.block_m), columns, group)
+    depth = split * steps_of_work(k, TILING) * TILING.step_k
+    return Work(expert, start, end, start + row * TILING.block_m, column * TILING.block_n, depth, tile, split)
+
+
+@triton.jit
+def blocks_before(expert, routing, lanes, m, BLOCK: tl.constexpr):
+    """How many blocks the earlier experts' rows take, if each expert starts a new one."""
+    return tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], BLOCK) * (lanes < expert).to(tl.int32), 0)

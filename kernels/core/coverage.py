@@ -1,0 +1,24 @@
+"""A few configs that between them exercise a whole space."""
+
+from contextlib import suppress
+
+from warptune.errors import InvalidInput
+from warptune.kernels.core.space import Space, config_key
+from warptune.records import Config
+
+
+def covering_configs(space: Space, every_value: bool) -> list[Config]:
+    """A legal config of each implementation and, if asked, one with each value of each parameter that has any."""
+    found: dict[str, Config] = {}
+    for part in space.parts:
+        fixed = {name: values[0] for name, values in part.items() if len(values) == 1}
+        changes = [{name: value} for name, values in part.items() for value in values] if every_value else []
+        own: list[Config] = []
+        for change in ({}, *changes):
+            if not any(change.items() <= config.items() for config in own):
+                with suppress(InvalidInput):
+                    own.append(space.complete(fixed | change))
+            if not own:
+                break  # the implementation cannot run this problem
+        found |= {config_key(config): config for config in own}
+    return list(found.values())

@@ -1,0 +1,54 @@
+"""A kernel that has a table of implementations, each with its own launcher and configs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+from warptune.kernels.core.kernel import Choices, Kernel
+from warptune.records import Config, Device, Scalar
+
+
+class Implementation(NamedTuple):
+    # Takes the problem, the config and the tensors.
+    launch: Callable[[Any, dict[str, Any], Any], None]
+    # Has `space(device)`, which is empty where it cannot run, `rejects` and `skips`.
+    configs: ModuleType
+    starts: Callable[[Any, Device], Iterable[Config]]
+    # The targets on whose hardware it has been verified. For any other it has only been compiled.
+    ran_on: tuple[str, ...] = ()
+
+
+class ImplementedKernel(Kernel):
+    # The default is the first that can run the problem.
+    implementations: ClassVar[Mapping[Scalar, Implementation]]
+
+    def implementation(self, config: Config) -> Implementation:
+        return self.implementations[config["implementation"]]
+
+    def space(self, problem: Any, device: Device) -> list[Choices]:
+        return [space for each in self.implementations.values() if (space := each.configs.space(device))]
+
+    def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
+        reason: str | None = self.implementation(config).configs.rejects(problem, config, device)
+        return reason
+
+    def skips(self, problem: Any, config: Config, device: Device) -> bool:
+        return bool(self.implementation(config).configs.skips(problem, config, device))
+
+    def default(self, problem: Any, device: Device) -> Config:
+        return next(config for each in self._usable(device) for config in each.starts(problem, device))
+
+    def starts(self, problem: Any, device: Device) -> list[Config]:
+        """Each implementation's best, then each one's second best, and so on."""
+        ranks = zip_longest(*(each.starts(problem, device) for each in self._usable(device)))
+        return [config for rank in ranks for config in rank if config is not None]
+
+    def _usable(self, device: Device) -> list[Implementation]:
+        return [each for each in self.implementations.values() if each.configs.space(device)]
+
+    def code(self, problem: Any, config: Config) -> Sequence[object]:
+        return (self.implementation(config).launch,)
+
+    def run_on_hardware(self, implementation: str, target: str) -> bool:
+        return target in self.implementations[implementation].ran_on

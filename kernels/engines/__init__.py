@@ -1,0 +1,1 @@
+"""Inference engines whose own Triton kernels can be tuned."""

@@ -1,0 +1,112 @@
+"""`export --format vllm`: results as the config files that vLLM reads."""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from warptune._format import format_fields
+from warptune.errors import InvalidInput, WarptuneError
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.engines.vllm.adapter import FROM_FOLDER, Adapter
+from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
+from warptune.kernels.engines.vllm.moe import FusedMoe
+from warptune.kernels.engines.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE, Table, table_text
+from warptune.kernels.lookup.rank import choose
+from warptune.records import INTERPRETER, Config, Result
+
+ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for adapter in (FusedMoe(), BlockFp8Matmul())}
+_LEAST_NOISE = 0.005
+_OURS, _NOT_FASTER, _UNTUNED = "ours", "vLLM's, which was not beaten", "vLLM's, not tuned"
+_EXPORTED = f"ours, already in {FOLDER_VARIABLE}"
+_NOT_RACED = "vLLM's, from a file that the tuning did not race; tune again"
+_STALE = "vLLM's, as ours is from another Triton or kernel"
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    kernel: str
+    name: str
+    table: Table
+    # How many batch sizes have whose config, and why.
+    origins: Counter[str]
+
+    @property
+    def text(self) -> str:
+        return table_text(self.table)
+
+    @property
+    def summary(self) -> str:
+        return "; ".join(f"{times} {origin}" for origin, times in sorted(self.origins.items()))
+
+
+def config_files(results: Iterable[Result]) -> list[ConfigFile]:
+    grouped: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        if (adapter := ADAPTERS.get(result.kernel)) and result.eligible and result.device != INTERPRETER:
+            grouped[adapter.file_name(parse_problem(adapter, result.problem), result.provenance.device)].append(result)
+    if not grouped:
+        raise WarptuneError(
+            f"no GPU has such tuned results of {' or '.join(ADAPTERS)}; `warptune tune --model CONFIG --engine vllm` "
+            "makes them"
+        )
+    return [_config_file(name, grouped[name]) for name in sorted(grouped)]
+
+
+def advise(files: list[ConfigFile], folder: Path, say: Callable[[str], None]) -> None:
+    """Where the files go."""
+    kernels, place = {file.kernel for file in files}, shlex.quote(str(folder.resolve()))
+    if FusedMoe.name in kernels:
+        say("Restart the server with the folder of the E= files, and with the kernel that they are for:")
+        say(f"  {FOLDER_VARIABLE}={place} vllm serve MODEL --moe-backend triton")
+    if BlockFp8Matmul.name in kernels:
+        say("vLLM reads the N= files only inside its package. Copy them, and restart with --linear-backend triton:")
+        say(f"  cp {place}/N=*.json {shlex.quote(str(ADAPTERS[BlockFp8Matmul.name].shipped_folder()))}")
+
+
+def _config_file(name: str, results: list[Result]) -> ConfigFile:
+    """It replaces vLLM's file whole, so it also gives vLLM's config for the batch sizes that were not tuned."""
+    _check_one_layer(name, results)
+    first = results[0]
+    adapter, device = ADAPTERS[first.kernel], first.provenance.device
+    their_sizes = next(iter(adapter.tables(parse_problem(adapter, first.problem), device).values()), BATCH_SIZES)
+    tuned: dict[int, list[Result]] = defaultdict(list)
+    for result in results:
+        tuned[int(str(result.problem["m"]))].append(result)
+    entries = {size: _entry(adapter, first, size, tuned[size]) for size in {*their_sizes, *tuned}}
+    table = {size: config for size, (config, _) in entries.items()}
+    return ConfigFile(adapter.name, name, table, Counter(origin for _, origin in entries.values()))
+
+
+def _entry(adapter: Adapter, like: Result, batch_size: int, results: list[Result]) -> tuple[Config, str]:
+    problem, device = parse_problem(adapter, like.problem | {"m": batch_size}), like.provenance.device
+    source, theirs = next(iter(adapter.vllm_configs(problem, device).items()))
+    answer = choose(adapter, problem, device, results)
+    if answer.result is None:
+        return theirs, _UNTUNED
+    if answer.match != "exact":
+        return theirs, _STALE
+    origin = _verdict(answer.result, source)
+    if answer.config == theirs:
+        origin = _EXPORTED if source == FROM_FOLDER else _NOT_FASTER
+    return answer.config if origin == _OURS else theirs, origin
+
+
+def _verdict(result: Result, baseline: str) -> str:
+    if baseline in result.baselines:
+        noise = max(_LEAST_NOISE, result.spread or 0)
+        return _OURS if result.time_us * (1 + noise) < result.baselines[baseline] else _NOT_FASTER
+    failed = any(note.startswith(baseline) for note in result.notes)
+    return _OURS if failed else _NOT_RACED
+
+
+def _check_one_layer(name: str, results: list[Result]) -> None:
+    """A MoE file's name tells neither the hidden size nor top_k, and one name covers every H200."""
+    layers = {
+        f"{format_fields({field: value for field, value in result.problem.items() if field != 'm'})} on {result.device}"
+        for result in results
+    }
+    if len(layers) > 1:
+        listed = "; ".join(sorted(layers))
+        raise InvalidInput(f"vLLM reads one file, {name}, for all of these: {listed}. Choose with --job or --device")

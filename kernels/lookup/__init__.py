@@ -1,0 +1,1 @@
+"""Which config answers for a problem."""

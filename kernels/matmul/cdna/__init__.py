@@ -1,0 +1,1 @@
+"""The matmul for AMD CDNA, in Gluon. Compiled, not run on hardware."""

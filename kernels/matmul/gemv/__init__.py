@@ -1,0 +1,1 @@
+"""The matmul for one or two rows, which uses no tensor cores."""

@@ -1,0 +1,1 @@
+"""The warp-specialised matmul for Hopper, in Gluon."""

@@ -1,0 +1,1 @@
+"""The matmul for any target, in plain Triton."""

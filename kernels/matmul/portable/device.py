@@ -1,0 +1,76 @@
+"""The portable matmul, in plain Triton."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from warptune.kernels.common.addressing import Access, addressed
+from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.epilogue import Writing, plain_axes, write_tile
+from warptune.kernels.common.tile_scheduler import Tiling, corner_of_work, steps_of_work, tile_and_split, work_count
+
+
+@dataclass(frozen=True)
+class Plan(Constants):
+    """All that is fixed when the kernel is built."""
+
+    tiling: Tiling
+    writing: Writing
+    a: Access
+    b: Access
+    persistent: bool
+    ragged_k: bool
+    precision: str
+    upcast: bool  # the interpreter's bfloat16 dot is wrong
+
+
+@triton.jit
+def _put(out, staging, values, top, left, CHUNK: tl.constexpr, WRITING: tl.constexpr):
+    if WRITING.out.transposed:
+        out.store([left, top], values.T)
+    else:
+        out.store([top, left], values)
+
+
+@triton.jit
+def _load(operand, top, depth, height, k, ROWS: tl.constexpr, ACCESS: tl.constexpr, PLAN: tl.constexpr):
+    if ACCESS.tma:
+        tile = operand.load([depth, top]).T if ACCESS.transposed else operand.load([top, depth])
+    else:
+        rows, columns = top + tl.arange(0, ROWS)[:, None], depth + tl.arange(0, PLAN.tiling.step_k)[None, :]
+        pointers, inside, inside_k = addressed(operand, rows, columns, height, k, ACCESS)
+        tile = tl.load(pointers, inside & inside_k if PLAN.ragged_k else inside, 0.0)
+    return tile.to(tl.float32) if PLAN.upcast else tile
+
+
+@triton.jit
+def _compute(work, a, b, partner, out, finishing, m, n, k, group, PLAN: tl.constexpr):
+    TILING: tl.constexpr = PLAN.tiling
+    top, left, first = corner_of_work(work, m, n, k, group, TILING)
+    total = tl.zeros((TILING.block_m, TILING.block_n), tl.float32)
+    partner_total = tl.zeros((TILING.block_m, TILING.block_n), tl.float32)
+    for step in range(steps_of_work(k, TILING)):
+        depth = first + step * TILING.step_k
+        a_tile = _load(a, top, depth, m, k, TILING.block_m, PLAN.a, PLAN)
+        b_tile = _load(b, left, depth, n, k, TILING.block_n, PLAN.b, PLAN)
+        total = tl.dot(a_tile, b_tile.T, total, input_precision=PLAN.precision)
+        if partner is not None:
+            b_tile = _load(partner, left, depth, n, k, TILING.block_n, PLAN.b, PLAN)
+            partner_total = tl.dot(a_tile, b_tile.T, partner_total, input_precision=PLAN.precision)
+    tile, split = tile_and_split(work, m, n, TILING)
+    place = top, left, m, n, tile, split
+    totals = (total,) if partner is None else (total, partner_total)
+    write_tile(totals, place, out, finishing, None, plain_axes, _put, PLAN.writing)
+
+
+# Sizes are not specialised on, so that problems share builds.
+@triton.jit(do_not_specialize=["m", "n", "k", "group"])
+def portable_matmul(a, b, partner, out, finishing, m, n, k, group, PLAN: tl.constexpr):
+    if PLAN.persistent:
+        # Flattening lets the next tile's loads start under this tile's store.
+        FLATTEN: tl.constexpr = PLAN.tiling.splits == 1
+        for work in tl.range(tl.program_id(0), work_count(m, n, PLAN.tiling), tl.num_programs(0), flatten=FLATTEN):
+            _compute(work, a, b, partner, out, finishing, m, n, k, group, PLAN)
+    else:
+        _compute(tl.program_id(0), a, b, partner, out, finishing, m, n, k, group, PLAN)

@@ -1,1 +1,0 @@
-"""The parts that the built-in kernels share. Internal."""

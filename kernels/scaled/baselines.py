@@ -1,0 +1,93 @@
+"""The fastest that PyTorch offers for a scaled or grouped product, as baselines."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from warptune.kernels.core.baselines import accepted
+from warptune.kernels.scaled.formats.decoding import bits_of, decoded
+from warptune.kernels.scaled.formats.layouts import Layout
+from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.tensors import Tensors
+
+Call = Callable[[], object]
+
+
+def baselines(problem: Product, tensors: Tensors) -> dict[str, Call]:
+    """The vendor's own call if it takes this problem on this card, else a 16-bit product of dequantised operands."""
+    own = accepted(_own_calls(problem, tensors))
+    if own or problem.spec.scale is None:
+        return own
+    return {"dequantise+matmul": _dequantising(problem, tensors)}
+
+
+def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Call]:
+    a, scale_a, scale_b, dtype = tensors.a, tensors.scale_a, tensors.scale_b, problem.output_dtype
+    if scale_a is None or scale_b is None:
+        return {"torch._grouped_mm": partial(torch._grouped_mm, a, tensors.b, tensors.offsets, out_dtype=dtype)}
+    b = bits_of(tensors.b).mT.contiguous().mT.view(tensors.b.dtype)  # its only layout for narrow types
+    if problem.spec.is_microscaled:
+        return _microscaled_call(problem, tensors._replace(b=b))
+    if problem.grouped:
+        call = partial(torch._scaled_grouped_mm, a, b, scale_a, scale_b, tensors.offsets, out_dtype=dtype)
+        return {"torch._scaled_grouped_mm": call}
+    if problem.spec.block_k and (padding := problem.layouts[1].cublas_shape[0] - len(scale_b)):
+        # `torch._scaled_mm` itself takes only scales without the padding, and cuBLAS then reads past their end.
+        padded, kinds = functional.pad(scale_b.T, (0, padding)).contiguous().T, functional.ScalingType
+        scales = scale_a, kinds.BlockWise1x128, padded, kinds.BlockWise128x128
+        return {"torch._scaled_mm": partial(functional.scaled_mm, a, b, *scales, bias=tensors.bias, output_dtype=dtype)}
+    return {"torch._scaled_mm": partial(torch._scaled_mm, a, b, scale_a, scale_b, tensors.bias, out_dtype=dtype)}
+
+
+def _microscaled_call(problem: Product, tensors: Tensors) -> dict[str, Call]:
+    if not tensors.a.is_cuda:
+        return {}
+    kinds, swizzles = functional.ScalingType, functional.SwizzleType
+    recipe, swizzle = [kinds.BlockWise1x32], [swizzles.SWIZZLE_32_4_4 if problem.swizzled else swizzles.NO_SWIZZLE]
+    scale_a, scale_b = [tensors.scale_a], [tensors.scale_b]
+    if tensors.tensor_scale_a is not None:
+        recipe, swizzle = [kinds.BlockWise1x16, kinds.TensorWise], [*swizzle, swizzles.NO_SWIZZLE]
+        scale_a.append(tensors.tensor_scale_a.repeat(problem.groups))
+        scale_b.append(tensors.tensor_scale_b)
+    arguments = tensors.a, tensors.b, scale_a, recipe, scale_b, recipe, swizzle, swizzle, tensors.bias
+    if problem.grouped:
+        grouped = functional.scaled_grouped_mm  # type: ignore[attr-defined]  # torch's stubs lack it
+        return {"torch._scaled_grouped_mm": partial(grouped, *arguments, tensors.offsets, problem.output_dtype)}
+    dense: Callable[..., object] = functional.scaled_mm
+    return {"torch._scaled_mm": partial(dense, *arguments, problem.output_dtype)}
+
+
+def _dequantising(problem: Product, tensors: Tensors) -> Call:
+    """Both operands at every call: weights that were kept in 16 bits would be no quantised model."""
+    torch.compiler.reset()
+    widened = torch.compile(_widened, dynamic=False, options={"compile_threads": 1})
+    (a_layout, b_layout), offsets, dtype = problem.layouts, tensors.offsets, problem.output_dtype
+    scale_a, scale_b = (bits_of(scales) for scales in (tensors.scale_a, tensors.scale_b) if scales is not None)
+    a_bits, b_bits = bits_of(tensors.a), bits_of(tensors.b).mT.contiguous()
+    b_scales = b_layout.plain(scale_b).contiguous()
+
+    def run() -> torch.Tensor:
+        a = widened(a_layout, a_bits, scale_a, tensors.tensor_scale_a, offsets)
+        b = widened(b_layout, b_bits, b_scales, tensors.tensor_scale_b, plain=True)
+        if problem.grouped:
+            return torch._grouped_mm(a, b.mT, offsets).to(dtype)
+        return functional.linear(a, b, None if tensors.bias is None else tensors.bias.to(a.dtype)).to(dtype)
+
+    return run
+
+
+def _widened(
+    layout: Layout,
+    rows: torch.Tensor,
+    scales: torch.Tensor,
+    tensor_scale: torch.Tensor | None,
+    offsets: torch.Tensor | None = None,
+    plain: bool = False,
+) -> torch.Tensor:
+    values = decoded(layout, rows, scales if plain else layout.plain(scales, offsets))
+    if tensor_scale is not None:
+        values = values * tensor_scale.reshape(*layout.stack, 1, 1)
+    # Zeros up to whole 16 bytes, which the fast products need.
+    return functional.pad(values.bfloat16(), (0, -layout.k % 8))

@@ -1,0 +1,1 @@
+"""Device code that several scaled implementations share."""

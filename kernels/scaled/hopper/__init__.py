@@ -1,0 +1,1 @@
+"""The scaled and grouped matmul for Hopper, in Gluon."""

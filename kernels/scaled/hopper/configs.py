@@ -1,0 +1,206 @@
+"""Which configs exist, which are legal, which are worth a trial, and which come first."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice, product, tee
+from typing import Any
+
+from warptune.kernels.common.estimate import rough_cycles
+from warptune.kernels.common.sizes import ceil_div, covering_block
+from warptune.kernels.core.kernel import Choices
+from warptune.kernels.core.targets import target_of
+from warptune.kernels.matmul.hopper.configs import BLOCKS, WARPGROUP, Shape, exceeded_limit, programs_per_sm
+from warptune.kernels.matmul.schedule import GROUPS, SPLITS, is_wasteful, usual_group
+from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.tensors import most_tiles
+from warptune.records import Config, Device
+
+TILE_BYTES = 128  # of each row of a K tile: the widest swizzle, and one block of FP8
+_WIDEST_PIECE = 128  # one block of B's scales; a piece's product also needs registers beside the totals
+_BOOKKEEPING_BYTES = 640
+_STAGE_BYTES = 64  # barriers and notes
+
+
+def pieces_of(problem: Product, config: dict[str, Any]) -> int:
+    """How many products, side by side, make up a consumer's accumulator."""
+    return 1 if problem.spec.scale is None else ceil_div(Shape.of(config).columns, _WIDEST_PIECE)
+
+
+def accumulators(problem: Product, config: dict[str, Any]) -> int:
+    """For each thread: the totals, and for FP8 the products that are under way."""
+    shape, pieces = Shape.of(config), pieces_of(problem, config)
+    under_way = 0 if problem.spec.scale is None else min(1 + config["overlap"], pieces * config["k_tiles"])
+    return int((pieces + under_way) * shape.rows * shape.columns // pieces // WARPGROUP)
+
+
+def shared_bytes(problem: Product, config: dict[str, Any]) -> int:
+    shape = Shape.of(config)
+    scales = 4 * (config["block_m"] + 4) if problem.spec.block_k else 0
+    stage = ((config["block_m"] + config["block_n"]) * TILE_BYTES + scales) * config["k_tiles"] + _STAGE_BYTES
+    chunk = shape.rows * shape.columns // config["store_chunks"] * problem.output_dtype.itemsize
+    return int(config["num_stages"] * stage + shape.slabs * shape.store_buffers * chunk + _BOOKKEEPING_BYTES)
+
+
+def space(device: Device) -> Choices | None:
+    if "wgmma" not in target_of(device).features:
+        return None
+    return {
+        "implementation": ["hopper"],
+        "block_m": BLOCKS,
+        "block_n": BLOCKS,
+        "k_tiles": [1, 2, 4],
+        "num_stages": [2, 3, 4, 5, 6, 8, 12],
+        "swap": [False, True],
+        "consumers": [1, 2, 3],
+        "overlap": [False, True],
+        "consumer_registers": [104, 160, 232],
+        "group_m": GROUPS,
+        "persistent": [False, True],
+        "split_k": SPLITS,
+        "store": ["direct", "tma"],
+        "store_chunks": [1, 2, 4, 8],
+    }
+
+
+def steps_of(problem: Product, config: dict[str, Any]) -> int:
+    return ceil_div(problem.spec.row_bytes(problem.k), TILE_BYTES * config["k_tiles"])
+
+
+def obstacle(problem: Product) -> str | None:
+    """Why no config can run the problem."""
+    if problem.spec.is_microscaled:
+        return f"Hopper's matrix units have no {problem.format}; the portable and widened implementations convert it"
+    if not problem.b_transposed and problem.spec.scale is not None:
+        return "wgmma takes FP8 only with k contiguous"
+    return problem.tma_obstacle()
+
+
+def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | None:
+    if reason := obstacle(problem):
+        return reason
+    shape = Shape.of(config)
+    if shape.rows not in (64, 128) or config["block_m" if config["swap"] else "block_n"] == 192:
+        return "each consumer takes 64 or 128 rows of wgmma's left operand, and a power of two of its right"
+    if reason := exceeded_limit(config, shape, accumulators(problem, config), shared_bytes(problem, config), device):
+        return reason
+    whole_steps = problem.spec.row_bytes(problem.k) % (TILE_BYTES * config["k_tiles"] * config["split_k"]) == 0
+    if not problem.b_transposed and not whole_steps:
+        return "with layout nn, a step past the end of k would read the next expert's weights"
+    return problem.tma_store_obstacle() if config["store"] == "tma" else None
+
+
+def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:
+    shape, pieces = Shape.of(config), pieces_of(problem, config)
+    rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
+    least_m, least_n = (16, 64) if config["swap"] else (64, 16)
+    one_job = problem.spec.scale is not None and pieces * config["k_tiles"] == 1
+    return bool(
+        config["block_m"] > max(least_m, covering_block(rows))
+        or config["block_n"] > max(least_n, covering_block(problem.n))
+        or is_wasteful(config, device, most_tiles(problem, config), steps_of(problem, config), rows)
+        or (config["overlap"] and one_job)
+        or (config["store_chunks"] > 1 and (config["store"] == "direct" or shape.rows * shape.columns < 64 * 128))
+    )
+
+
+# block_m, block_n, consumers and swap.
+_TILES = [
+    (128, 256, 2, False),
+    (192, 128, 3, False),
+    (128, 192, 3, True),
+    (128, 128, 2, False),
+    (64, 256, 2, True),
+    (64, 192, 3, True),
+    (64, 128, 2, True),
+    (64, 128, 1, False),
+    (128, 64, 2, False),
+    (64, 64, 1, False),
+    (64, 32, 1, False),
+    *((rows, 64 * consumers, consumers, True) for rows in (32, 16) for consumers in (1, 2)),
+]
+_LEADING, _VARIED = 5, 3
+_MEMORY_BOUND_ROWS = 128  # of one expert
+
+
+def starts(problem: Product, device: Device) -> Iterator[Config]:
+    """A sound config for each shape of tile, the most promising first. Other rings for the best follow the leaders."""
+    if obstacle(problem):
+        return
+    outlines = [_outline(problem, device, *tile, splits) for tile, splits in product(_TILES, (1, 2, 4, 8))]
+    # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
+    covering = covering_block(_usual_height(problem))
+    outlines.sort(key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
+    configs, again = tee(filter(None, (next(_rings(problem, outline, device), None) for outline in outlines)))
+    yield from islice(configs, _LEADING)
+    for config in islice(again, _VARIED):
+        yield from filter(None, _variants(problem, config, device))
+    yield from configs
+
+
+def _usual_height(problem: Product) -> int:
+    """The rows of a busy expert."""
+    return min(problem.m, ceil_div(2 * problem.m, problem.groups))
+
+
+def _outline(
+    problem: Product, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
+) -> dict[str, Any]:
+    """A config without its ring."""
+    rows = block_m + block_n
+    config: dict[str, Any] = {
+        "implementation": "hopper",
+        "block_m": block_m,
+        "block_n": block_n,
+        "k_tiles": 1,
+        "swap": swap,
+        "consumers": consumers,
+        "consumer_registers": 160 if consumers == 3 else 232,
+        "group_m": usual_group(_usual_height(problem), block_m),
+        "split_k": splits,
+        "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
+    }
+    if steps_of(problem, config) >= 8:
+        config["k_tiles"] = _fewest_k_tiles(problem, config) if rows > 160 else 2 if rows > 96 else 4
+    config["persistent"] = most_tiles(problem, config) * splits > device.sm_count
+    return config
+
+
+def _fewest_k_tiles(problem: Product, config: dict[str, Any]) -> int:
+    """A lone FP8 consumer has nobody to multiply while it scales, so it needs a second product in the stage."""
+    return 2 if config["consumers"] == 1 and problem.spec.scale is not None else 1
+
+
+def _rings(
+    problem: Product, config: dict[str, Any], device: Device, store_chunks: Sequence[int] = (1, 2)
+) -> Iterator[dict[str, Any]]:
+    """The config with each ring that fits and is worth a trial, the deepest first."""
+    overlap = problem.spec.scale is None or config["k_tiles"] > 1
+    for stages, chunks in product((8, 6, 5, 4, 3), store_chunks):
+        filled = config | {"num_stages": stages, "store_chunks": chunks, "overlap": overlap}
+        if not rejects(problem, filled, device) and not skips(problem, filled, device):
+            yield filled
+
+
+def _variants(problem: Product, config: dict[str, Any], device: Device) -> Iterator[dict[str, Any] | None]:
+    """The choices that only a measurement can settle."""
+    if _usual_height(problem) > _MEMORY_BOUND_ROWS:
+        # Staged whole, a tile leaves without a wait for its first half. That costs a stage, and pays where k is short.
+        if config["store_chunks"] > 1:
+            yield next(_rings(problem, config, device, (1,)), None)
+        return
+    fewer = max(_fewest_k_tiles(problem, config), config["k_tiles"] // 2)
+    other = 2 * fewer if fewer == config["k_tiles"] else fewer
+    yield next(_rings(problem, config | {"k_tiles": other}, device), None)
+    # Programs that share an SM fill each other's pauses, and the GPU hands them to whichever SM is free.
+    registers = 160 if config["consumers"] == 1 else 104
+    rings = _rings(problem, config | {"persistent": False, "k_tiles": fewer, "consumer_registers": registers}, device)
+    yield next((ring for ring in rings if programs_per_sm(ring, shared_bytes(problem, ring)) > 1), None)
+
+
+def _rough_cycles(problem: Product, config: dict[str, Any], device: Device) -> float:
+    block_m, block_n, busy = config["block_m"], config["block_n"], min(problem.groups, problem.m)
+    # An expert's last tile is half full on average.
+    tile_rows = max(busy, problem.m // block_m + busy // 2) if problem.grouped else ceil_div(problem.m, block_m)
+    tiles, depth = tile_rows * ceil_div(problem.n, block_n), problem.spec.row_bytes(problem.k)
+    read = (problem.m + busy * problem.n) * depth
+    pauses = problem.m > 64 * busy  # with fewer rows memory is the limit, and loads go on while a tile is written
+    return rough_cycles((block_m, block_n), tiles, config["split_k"], depth, read, device.sm_count, pauses)

@@ -1,0 +1,1 @@
+"""The scaled and grouped matmul for any target, in plain Triton."""

@@ -1,0 +1,150 @@
+"""The names under which a call's winner is stored. They must be the same in every process.
+
+A call's place among the stored results.
+"""
+
+import enum
+import hashlib
+import json
+import math
+import numbers
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from warptune._version import VERSION
+from warptune.kernels.core.fingerprint import code_digest
+from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, Scalar
+from warptune.runtime._sources import source
+from warptune.runtime.autotuning.call import Call
+from warptune.runtime.autotuning.tune import Outcome
+
+# The number is the version of all that this file writes. The database knows the decorator's results by the word.
+_FORMAT = "autotune-1"
+
+
+class Nameless(Exception):
+    """A value that another process could not recognise."""
+
+
+def kernel_name(call: Call) -> str:
+    function = call.tuner.base_fn
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):  # A script goes by the name that importing it would give.
+        main = sys.modules.get(module)
+        spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
+        module = spec.name if spec else Path(file).stem if file else "__main__"
+    return f"triton:{module}.{function.__name__}"
+
+
+def problem_of(call: Call) -> Problem:
+    """Triton's key, with a name for each part."""
+    named = call.arguments
+    keys = {name: _scalar(name, named[name]) for name in call.tuner.keys if name in named}
+    typed = {name: value for name, value in (named | call.tensors).items() if hasattr(value, "dtype")}
+    return keys | {f"{name}:dtype": str(value.dtype).removeprefix("torch.") for name, value in typed.items()}
+
+
+def record_of(config: Any) -> Config:
+    hook = {"pre_hook": getattr(config.pre_hook, "__name__", type(config.pre_hook).__name__)} if config.pre_hook else {}
+    return {name: _scalar(name, value) for name, value in config.all_kwargs().items()} | hook
+
+
+def fingerprint_of(call: Call, candidates: Sequence[Config]) -> str:
+    """A winner stands for one kernel's code, one field of candidates and one way to check them."""
+    code = code_digest(None, (call.tuner.fn, call.tuner.base_fn))
+    reference = call.reference and _described(call.reference)
+    field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
+    text = json.dumps([code, field, reference, call.tolerance])
+    return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _described(value: Any) -> object:
+    """A reference, or an argument that `partial` binds to it."""
+    if isinstance(value, partial):
+        keywords = {name: _described(each) for name, each in sorted(value.keywords.items())}
+        return [_described(each) for each in (value.func, *value.args)], keywords
+    if callable(value):
+        return code_digest(None, (value,))
+    try:
+        return _scalar("", value)
+    except Nameless:
+        return type(value).__name__
+
+
+def _scalar(name: str, value: Any) -> Scalar:
+    if isinstance(value, tl.constexpr | enum.Enum):
+        return _scalar(name, value.value)
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, torch.dtype | tl.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, tuple | list):
+        return json.dumps([_scalar(name, item) for item in value], separators=(",", ":"))
+    if hasattr(value, "arg_names") and hasattr(value, "fn"):  # a jitted function
+        return f"{value.fn.__name__}:{code_digest(None, (value,))}"
+    raise Nameless(f"{name} is a {type(value).__name__}, which has no stored form")
+
+
+_MOST_RUNNERS_UP = 3
+_MOST_NOTES = 20
+
+
+class Place:
+    def __init__(self, call: Call, configs: Sequence[Any], device: Device) -> None:
+        self._call, self._device = call, device
+        self._kernel, self._problem = kernel_name(call), problem_of(call)
+        self._candidates = [(record_of(config), config) for config in configs]
+        self._fingerprint = fingerprint_of(call, [record for record, _ in self._candidates])
+
+    def winner(self) -> Any:
+        """One of the call's own configs, or None."""
+        for result in source().results(self._kernel, self._device.name, self._problem) or ():
+            if (result.provenance.triton, result.provenance.fingerprint) == (triton.__version__, self._fingerprint):
+                return next((config for record, config in self._candidates if record == result.config), None)
+        return None
+
+    def publish(self, outcome: Outcome) -> None:
+        """The first result for a place keeps it, so `winner` may then give another process's."""
+        # The caller's do_bench may give any figure, and a record holds only a time.
+        best, *others = outcome.ranked
+        if not 0 < best.time_us < math.inf:
+            return
+        origin = Provenance(
+            device=self._device,
+            triton=triton.__version__,
+            fingerprint=self._fingerprint,
+            measured_at=datetime.now(UTC),
+            torch=str(torch.__version__),
+            warptune=VERSION,
+            timing=outcome.method,
+            verified="reference" if self._call.reference else "consensus",
+        )
+        runners_up = [
+            Finalist(config=record_of(other.config), time_us=other.time_us)
+            for other in others[:_MOST_RUNNERS_UP]
+            if other.time_us < math.inf
+        ]
+        dropped = [*outcome.verdict.wrong, *outcome.unfit][:_MOST_NOTES]
+        result = Result(
+            kernel=self._kernel,
+            problem=self._problem,
+            device=self._device.name,
+            config=record_of(best.config),
+            time_us=best.time_us,
+            provenance=origin,
+            runners_up=runners_up,
+            notes=[f"{config} was dropped: {why[:500]}" for config, why in dropped],
+        )
+        source().publish(result)

@@ -1,0 +1,135 @@
+"""The dashboard's queries, against the same sums done in Python."""
+
+import math
+import random
+import statistics
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from typing import get_args
+
+import pytest
+from sqlalchemy import select, text, update
+from support.stored import CARD, OTHER_CARD, result_for
+
+from warptune.db.core import schema
+from warptune.db.core.database import Database
+from warptune.db.core.tables import figures
+from warptune.db.problems import KeyedProblem
+from warptune.db.reports import results as browsing
+from warptune.db.reports.compare import Side, compare
+from warptune.db.reports.results import extent
+from warptune.db.results import ResultFilter, publish_results
+
+EVERYTHING = ResultFilter(None, None, {}, False)
+ALL_ROWS = slice(0, 1000)
+
+
+@pytest.fixture
+def stored(database):
+    """Results of a few problems, which arrive out of the order in which they were measured."""
+    chance, results = random.Random(0), []
+    for day in chance.sample(range(150), 150):
+        fields = {
+            "device": chance.choice([CARD, OTHER_CARD]),
+            "triton": chance.choice(["3.5.0", "3.6.0"]),
+            "time_us": chance.uniform(9.5, 10),
+            "baselines": {"vendor": chance.uniform(9.7, 10.3)} if chance.random() < 0.9 else {},
+            "default_time_us": chance.choice([None, chance.uniform(10, 20)]),
+            "spread": chance.choice([None, chance.uniform(0, 0.03)]),
+            "flops": chance.uniform(1e8, 1e9),
+            "bytes_moved": chance.uniform(1e6, 1e7),
+            "eligible": chance.random() < 0.8,
+            "match": chance.choice([None, "exact"]),
+        }
+        results.append(result_for({"n": chance.randrange(20)}, {}, day=day, **fields))
+    for start in range(0, len(results), 15):
+        batch = [
+            (KeyedProblem("tiny", r.problem, str(r.problem), "", r.problem), r) for r in results[start : start + 15]
+        ]
+        publish_results(database, batch, lambda result: result.provenance.measured_at)
+        extent(database)  # It must keep up.
+    return results
+
+
+def newest(results, side):
+    in_order = sorted(results, key=lambda result: result.provenance.measured_at)
+    return {
+        result.problem["n"]: result
+        for result in in_order
+        if (result.eligible or result.match)
+        and result.device == side.device
+        and side.triton in (None, result.provenance.triton)
+        and (side.until is None or result.provenance.measured_at <= side.until)
+    }
+
+
+def verdict(a, b):
+    if not (a.speedup and b.speedup):
+        return "bare"
+    bound = 1 + max(0.02, (a.spread or 0) + (b.spread or 0))
+    return "slower" if a.speedup / b.speedup > bound else "faster" if b.speedup / a.speedup > bound else "level"
+
+
+def test_a_comparison_pairs_the_newest_result_of_each_side(database, stored):
+    midway, seen = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=75), set()
+    for sides in [
+        (Side(CARD.name), Side(OTHER_CARD.name)),
+        (Side(CARD.name, "3.5.0"), Side(CARD.name, "3.6.0")),
+        (Side(CARD.name, until=midway), Side(CARD.name)),
+    ]:
+        a, b = (newest(stored, side) for side in sides)
+        pairs = {n: (a[n], b[n], verdict(a[n], b[n])) for n in a.keys() & b.keys() if a[n] is not b[n]}
+        changes = sorted(b.speedup / a.speedup for a, b, word in pairs.values() if word != "bare")
+        found = compare(database, *sides, None, None, ALL_ROWS)
+        assert {p.a.result.problem["n"]: (p.a.result, p.b.result, p.verdict) for p in found.pairs} == pairs
+        assert [pair.change for pair in found.pairs[: len(changes)]] == pytest.approx(changes)
+        assert found.mean_change == pytest.approx(statistics.geometric_mean(changes))
+        for word, total in found.counts.items():
+            narrowed = compare(database, *sides, "tiny", word, slice(1, 3))
+            alike = [pair for pair in found.pairs if pair.verdict == word]
+            assert (len(alike), narrowed.pairs, narrowed.counts) == (total, alike[1:3], found.counts)
+        seen |= {pair.verdict for pair in found.pairs}
+    assert seen == {"slower", "faster", "level", "bare"}
+
+
+def test_results_are_sorted_averaged_and_bounded_by_their_figures(database, stored):
+    def figure(result, name):
+        special = {"measured_at": result.provenance.measured_at, "ratio": result.speedup}
+        special["gain"] = result.default_time_us and result.default_time_us / result.time_us
+        return special[name] if name in special else getattr(result, name)
+
+    for name in get_args(browsing.Order):
+        known = [value for result in stored if (value := figure(result, name))]
+        for descending in (False, True):
+            entries, total = browsing.sorted_entries(database, EVERYTHING, name, descending, ALL_ROWS)
+            expected = sorted(known, reverse=descending) + [None] * (total - len(known))
+            assert [figure(entry.result, name) for entry in entries] == expected
+
+    latest = newest(stored, Side(CARD.name)).values()
+    groups = [group for group in browsing.tallies(database) if group.device == "test card"]
+    assert sum(group.problems for group in groups) == len(latest)
+    assert sum(group.log_sum or 0 for group in groups) == pytest.approx(sum(math.log(r.speedup or 1) for r in latest))
+
+    times = [(r, t) for r in stored if r.device == CARD.name for t in (r.time_us, *r.baselines.values())]
+    highest = max(r.flops / t / 1e6 for r, t in times), max(r.bytes_moved / t / 1e3 for r, t in times)
+    known = extent(database)
+    tflops = max(speed for (_, device), speed in known.tflops.items() if device == "test card")
+    assert (tflops, known.gigabytes_per_s["test card"]) == pytest.approx(highest)
+
+
+def test_the_total_is_the_same_on_every_page_and_past_the_last(database, stored):
+    for start, size in [(0, 50), (100, 50), (140, 50), (150, 50), (900, 50), (0, 150), (0, 151)]:
+        entries, total = browsing.sorted_entries(database, EVERYTHING, "ratio", True, slice(start, start + size))
+        assert (len(entries), total) == (len(stored[start : start + size]), len(stored))
+
+
+def test_an_upgrade_gives_stored_results_their_figures(database, database_url, stored):
+    everything = select(figures).order_by(figures.c.id)
+    with database.write() as connection:
+        before = connection.execute(everything).all()
+        connection.execute(text("DROP TABLE figures"))
+        connection.execute(text("DROP INDEX trials_failed"))
+        connection.execute(update(schema.version).values(version_num="0001"))
+    with closing(Database(database_url)) as upgraded, upgraded.read() as connection:
+        assert connection.execute(everything).all() == before
+    assert len(before) == len(stored)

@@ -1,0 +1,113 @@
+"""Attention on a real GPU. Every config is built first, on all cores, and then runs in a child that can be replaced."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from support.cases import attention_gpu as on_gpu
+from support.cases.attention import CASES, case, decode
+from support.cases.attention_gpu import MEASURED, REPLAYED
+from support.gpu_child import GpuChild, build_all
+
+from warptune.kernels.core.coverage import covering_configs
+
+pytestmark = pytest.mark.gpu
+LOAD_S, RUN_S = 60, 10
+MOST_LOSSES = 3  # of the child. An implementation that always hangs would otherwise take minutes
+
+# More tiles than SMs and more blocks than stages, with a ragged edge on every axis.
+_RAGGED = {"batch": 5, "kv_heads": 4, "lengths": True, "lse": True}
+EVERY_VALUE = {
+    "prefill": case(heads=12, q_len=700, kv_len=900, causal=True, **_RAGGED),
+    "paged decode": decode(heads=16, kv_len=3000, head_dim=128, page_size=64, **_RAGGED),
+}
+_MANY = {"batch": 3, "heads": 16, "kv_heads": 4, "q_len": 700, "kv_len": 900, "head_dim": 128}
+_HUGE_CACHE = {"batch": 33, "heads": 8, "kv_heads": 8, "kv_len": 2**16, "head_dim": 128}
+LARGE = {
+    "causal, in whole blocks": case(**_MANY | {"q_len": 768, "kv_len": 1024}, causal=True),
+    "full, in whole blocks": case(**_MANY | {"kv_len": 1024, "head_dim": 64}, dtype="float16"),
+    "a ragged window": case(**_MANY | _RAGGED, causal=True, window=300, layout="bshd"),
+    "a window on both sides": case(**_MANY, window=200),
+    "more queries than keys": case(**_MANY | {"kv_len": 300}, causal=True, lse=True),
+    "large logits": case(**_MANY, twist="with_large_logits", causal=True, lse=True),
+    "head_dim 192 with 128": case(**_MANY | {"head_dim": 192}, v_head_dim=128, causal=True),
+    "head_dim 512": case(**_MANY | {"head_dim": 512}),
+    "70,000 short sequences": case(batch=70_000, heads=2, kv_heads=1, q_len=20, kv_len=24, causal=True, lengths=True),
+    "a cache past 2**31 elements": decode(**_HUGE_CACHE),
+    "a paged cache past 2**31 elements": decode(**_HUGE_CACHE, page_size=16),
+    "queries past 2**31 elements": case(batch=1030, heads=32, kv_heads=1, q_len=512, kv_len=16, head_dim=128),
+}
+
+
+def configs_of(case, device):
+    space = case.space(device)
+    configs = covering_configs(space, every_value=case in EVERY_VALUE.values())
+    if case in CASES.values():
+        return [case.portable_config(device), *(each for each in configs if each["implementation"] != "portable")]
+    if case in (*MEASURED.values(), *REPLAYED.values()):
+        configs.append(space.complete({"implementation": "portable", "merge": "last"}))
+    return configs
+
+
+@pytest.fixture(scope="module")
+def check(request):
+    """Calls a function with each config of a case, in the child. It reports every config that fails."""
+    tests = [item for item in request.session.items if item.module is request.module]
+    losses = Counter()
+
+    def check(case, function=on_gpu.trial, allowed_s=RUN_S):
+        results, failures, loaded = [], [], False
+        for config in configs_of(case, device):
+            if losses[config["implementation"]] >= MOST_LOSSES:
+                failures.append(f"not run, after {MOST_LOSSES} hangs or faults of its implementation\n{config}")
+                continue
+            if not loaded:
+                child.call(LOAD_S, on_gpu.load, case)
+            loaded, before = True, child.losses
+            try:
+                results.append((config, child.call(allowed_s, function, case, config)))
+            except Exception as error:
+                failures.append(f"{error!r}\n{config}")
+                print(failures[-1], flush=True)
+                loaded = False
+                losses[config["implementation"]] += child.losses - before
+        assert not failures, "\n".join(failures)
+        return results
+
+    with closing(GpuChild()) as child:
+        device = child.call(LOAD_S, on_gpu.device)
+        cases = [test.callspec.params["case"] for test in tests]
+        build_all(device, [(case, config) for case in cases for config in configs_of(case, device)])
+        yield check
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_case(check, case):
+    check(case)
+
+
+@pytest.mark.parametrize("case", EVERY_VALUE.values(), ids=EVERY_VALUE)
+def test_every_value_of_every_parameter(check, case):
+    check(case)
+
+
+@pytest.mark.parametrize("case", MEASURED.values(), ids=MEASURED)
+def test_the_error_is_at_most_twice_that_of_flash(check, case):
+    measured = [
+        (config["implementation"], deviation, *ratios)
+        for config, by_deviation in check(case, on_gpu.errors_against_flash, LOAD_S)
+        for deviation, ratios in by_deviation.items()
+    ]
+    for implementation, deviation, largest, typical in measured:
+        print(f"{implementation}, logits ±{deviation}: largest {largest:.2f}, rms {typical:.2f}")
+    assert [each for each in measured if not all(ratio <= 2 for ratio in each[2:])] == []
+
+
+@pytest.mark.parametrize("case", REPLAYED.values(), ids=REPLAYED)
+def test_a_captured_graph_follows_new_lengths_and_repeats_its_bits(check, case):
+    check(case, on_gpu.replay_with_new_lengths)
+
+
+@pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
+def test_a_large_case(check, case):
+    check(case)

@@ -1,0 +1,141 @@
+"""What attention's results are judged by, and its configs. Nothing here launches a kernel."""
+
+import math
+
+import pytest
+import torch
+from support.cases.attention import CASES, case, decode, registry
+
+from warptune.errors import InvalidInput
+from warptune.kernels.attention import reference
+from warptune.kernels.attention.hopper import configs as hopper_space
+from warptune.kernels.attention.inputs import random_tensors
+from warptune.kernels.attention.portable import configs as portable_space
+from warptune.kernels.attention.portable import configs as portable_starts
+from warptune.kernels.attention.portable.configs import split_count
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.targets import TARGETS, nominal_device
+from warptune.records import Device
+from warptune.tuner.measure.verify import Expectation
+
+PLAIN = {name: each for name, each in CASES.items() if "twist" not in each.fields}
+HOPPER = nominal_device("sm_90")
+
+
+@pytest.fixture
+def kernel():
+    return registry().get("attention")
+
+
+def made(each):
+    problem = parse_problem(registry().get("attention"), each.fields)
+    torch.manual_seed(0)
+    return problem, random_tensors(problem, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "picture"),
+    [
+        ({"q_len": 2, "kv_len": 4, "causal": True}, "xxx. xxxx"),
+        ({"q_len": 4, "kv_len": 2, "causal": True}, ".. .. x. xx"),
+        ({"q_len": 3, "kv_len": 5, "causal": True, "window": 2}, ".xx.. ..xx. ...xx"),
+        ({"q_len": 3, "kv_len": 5, "window": 2}, ".xxx. ..xxx ...xx"),
+    ],
+)
+def test_the_last_query_lines_up_with_the_last_key(fields, picture):
+    [seen] = reference.visible(*made(case(**fields))).tolist()
+    assert " ".join("".join(".x"[key] for key in row) for row in seen) == picture
+
+
+@pytest.mark.parametrize("each", PLAIN.values(), ids=PLAIN)
+def test_the_baselines_and_the_cost_agree_with_the_reference(kernel, each):
+    problem, tensors = made(each)
+    expected, _ = reference.attention(problem, tensors)
+    baselines = kernel.baselines(problem, *tensors[2:])
+    assert baselines
+    for call in baselines.values():
+        torch.testing.assert_close(call().float(), expected, atol=2**-6, rtol=2**-7)
+    pairs = problem.heads * int(reference.visible(problem, tensors).expand(problem.batch, -1, -1).sum())
+    assert kernel.cost(problem).flops == 2 * pairs * (problem.head_dim + problem.v_head_dim)
+
+
+def test_the_reference_is_the_same_in_pieces(monkeypatch):
+    problem, tensors = made(case(batch=4, heads=2, lengths=True, causal=True, page_size=16))
+    whole = reference.attention(problem, tensors)
+    monkeypatch.setattr(reference, "_ELEMENTS_AT_ONCE", 1000)
+    torch.testing.assert_close(reference.attention(problem, tensors), whole, atol=1e-4, rtol=0)
+
+
+def test_rows_that_see_no_key_are_zeros_and_unused_inputs_are_nan():
+    problem, tensors = made(case(batch=4, lengths=True, page_size=16))
+    out, lse = reference.attention(problem, tensors)
+    assert not out[2:].any()
+    assert (lse[2:] == -math.inf).all()
+    assert int(tensors.v[..., 0].isfinite().sum()) == int(tensors.kv_lengths.sum())
+    assert int(tensors.pages[2].min()) > len(tensors.k)
+
+
+@pytest.mark.parametrize("wrong", [{"window": 511}, {"window": 513}, {"causal": False}])
+def test_the_tolerance_catches_a_wrong_mask(kernel, wrong):
+    problem, tensors = made(case(q_len=512, kv_len=1200, causal=True, window=512))
+    right, other = (reference.attention(each, tensors)[0] for each in (problem, problem.model_copy(update=wrong)))
+    expectation = Expectation("out", right.bfloat16(), right, kernel.tolerance(problem))
+    assert expectation.mismatch(right.bfloat16()) is None
+    assert expectation.mismatch(other.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"heads": 8, "kv_heads": 3}, "kv_heads must divide heads"),
+        ({"v_head_dim": 128}, "v_head_dim may be at most head_dim"),
+        ({"head_dim": 36}, "head_dim is 36"),
+        ({"dtype": "fp32"}, "dtype is"),
+    ],
+)
+def test_a_bad_problem_is_refused(kernel, fields, message):
+    with pytest.raises(InvalidInput, match=message):
+        parse_problem(kernel, case(**fields).fields)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scale": 0}, "the scale must be positive, not 0"),
+        ({"k": torch.empty(1, 1, 72, 68, dtype=torch.bfloat16)[..., :64]}, "strides in whole 16 bytes"),
+    ],
+)
+def test_inputs_that_would_give_wrong_results_are_refused(kernel, change, message):
+    problem, tensors = made(case())
+    with pytest.raises(ValueError, match=message):
+        kernel.launch(problem, case().portable_config(HOPPER), tensors.out, *tensors._replace(**change)[2:])
+
+
+@pytest.mark.parametrize("device", [*map(nominal_device, TARGETS), Device(name="old", target="sm_75", sm_count=40)])
+def test_every_head_dim_has_a_legal_default(kernel, device):
+    for head_dim in range(32, 513, 24):
+        for q_len in 1, 4096:
+            space = decode(q_len=q_len, kv_len=4096, head_dim=head_dim, page_size=16).space(device)
+            assert space.rejects(kernel.default(space.problem, device)) is None, (head_dim, q_len)
+
+
+def test_decode_starts_with_many_candidates_that_occupy_the_sms(kernel):
+    for fields in kernel.suites()["decode"] + kernel.suites()["paged"]:
+        problem = parse_problem(kernel, fields)
+        starts = portable_starts.starts(problem, HOPPER)
+        assert len(starts) >= 8
+        for config in starts:
+            assert not portable_space.skips(problem, config, HOPPER)
+            assert problem.batch * problem.kv_heads * split_count(problem, config, HOPPER) >= 128
+
+
+def test_prefill_starts_with_orders_that_keep_all_sms_equally_busy(kernel):
+    for fields in kernel.suites()["prefill"][:3]:
+        problem = parse_problem(kernel, fields)
+        for config in hopper_space.starts(problem, HOPPER):
+            if config["order"] == "longest_first":
+                rows, steps = problem.q_len // (64 * config["consumers"]), [0] * HOPPER.sm_count
+                for tile in range(hopper_space.tile_count(problem, config)):
+                    turn, slot = divmod(tile, len(steps))
+                    steps[-1 - slot if turn % 2 else slot] += rows - tile // config["band"] % rows
+                assert max(steps) < 1.02 * sum(steps) / len(steps), (fields, config)

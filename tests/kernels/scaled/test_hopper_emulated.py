@@ -1,0 +1,84 @@
+"""The launcher and source of the scaled and grouped matmul for Hopper, on a model of an SM."""
+
+import random
+
+import pytest
+from support.cases.scaled import dense, grouped
+from support.emulator.hopper import Hopper
+from support.emulator.launch import check_scaled, on_the_model, small_device
+
+from warptune.kernels.scaled.hopper import launch as hopper
+
+ACTORS = [0, 1, 2, 3, 4, *Hopper.engines]
+USUAL = {
+    "implementation": "hopper",
+    "block_m": 128,
+    "block_n": 128,
+    "k_tiles": 1,
+    "num_stages": 2,
+    "swap": False,
+    "consumers": 2,
+    "overlap": False,
+    "consumer_registers": 232,
+    "group_m": 4,
+    "persistent": True,
+    "split_k": 1,
+    "store": "tma",
+    "store_chunks": 1,
+}
+THREE = {"consumers": 3, "consumer_registers": 160}
+CASES = {
+    "two pieces": (dense("fp8_block", m=70, bias=True), {"block_n": 256, "store_chunks": 4}),
+    "two pieces staged whole": (grouped("fp8_block", "64 3", m=67), {"block_m": 64, "consumers": 1, "block_n": 256}),
+    "two swapped pieces, split": (
+        dense("fp8_block", n=64, k=272),
+        {"swap": True, "block_m": 256, "block_n": 64, "consumers": 1, "split_k": 2, "store": "direct"},
+    ),
+    "overlapped K tiles, NaN around the scales": (
+        dense("fp8_block", m=60, k=400, twist="with_nan_around_scales"),
+        {"block_m": 64, "consumers": 1, "k_tiles": 2, "overlap": True, "store": "direct", "persistent": False},
+    ),
+    "swapped across two blocks of scales": (
+        grouped("fp8_block", "0 33 1 0", m=40),
+        {"swap": True, "block_m": 32, "block_n": 192, **THREE},
+    ),
+    "split, with a split past the end of k": (
+        grouped("fp8_block", "3 0 9", m=12, n=72),
+        {"swap": True, "block_m": 16, "split_k": 3, "store": "direct"},
+    ),
+    "row scales in swapped pieces": (
+        dense("fp8_row", n=72, bias=True, out_dtype="float16"),
+        {"swap": True, "block_m": 256, "store_chunks": 2},
+    ),
+    "row scales of experts": (grouped("fp8_row", "0 130 10", n=40), {"block_m": 192, "block_n": 64, **THREE}),
+    "layout nn": (grouped("bfloat16", "130 0 10", layout="nn", k=256, n=72), {"overlap": True, "k_tiles": 2}),
+    "layout nn, swapped and split": (
+        grouped("float16", "20 1", m=21, layout="nn", k=128, n=72),
+        {"swap": True, "block_m": 16, "split_k": 2},
+    ),
+    "all experts empty": (grouped("fp8_block", "0 0 0 0"), {}),
+}
+
+
+def check(case, changes, favourites, sm_count=2):
+    space = case.space(small_device("sm_90", sm_count))
+    with on_the_model(hopper, "hopper_scaled_matmul", Hopper, favourites, space.device):
+        check_scaled(space, USUAL | changes)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_result_is_right(name):
+    check(*CASES[name], random.Random(name).sample(ACTORS, len(ACTORS)))
+
+
+@pytest.mark.parametrize("slowest", [0, "small copies"])
+def test_swapped_scales_are_read_before_their_stage_is_released(slowest):
+    favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
+    check(dense("fp8_block", m=70, n=64, k=400), {"swap": True, "block_n": 64, "consumers": 1}, favourites)
+
+
+@pytest.mark.parametrize("slowest", [0, 1, 2, 3, *Hopper.engines])
+def test_the_barriers_hold_whoever_is_slowest(slowest):
+    """One program has a whole tile, one that leaves the second consumer no rows, and one that overhangs."""
+    favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
+    check(grouped("fp8_block", "129 0 70", m=199, n=32, k=272), {"block_n": 32}, favourites, sm_count=1)

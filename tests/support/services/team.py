@@ -1,0 +1,22 @@
+"""A service as a team runs it: replicas on one PostgreSQL, with tokens. No worker is attached, so jobs stay queued."""
+
+from support.services.server import SUPPORT, Server
+from support.stored import CARD
+
+WRITE, READ = "write-secret", "read-secret"
+JOB = {"kernel": "tiny", "problems": [{"n": 64}], "device": CARD.name}
+# A token read from a file often ends in a newline.
+_SETTINGS = {"WARPTUNE_TOKEN": WRITE + "\n", "WARPTUNE_READ_TOKEN": READ, "WARPTUNE_LOG_FORMAT": "json"}
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+def replica(folder, db):
+    return Server(folder, db=db, kernels=[SUPPORT / "kernels/tiny_kernel.py"], workers=False, env=_SETTINGS)
+
+
+def job_states(server):
+    listed = server.http.get("/v1/jobs?limit=1000", headers=bearer(READ)).json()["items"]
+    return {job["id"]: job["state"] for job in listed}

@@ -1,0 +1,1 @@
+"""Verifying and timing configs on a device."""

@@ -1,0 +1,152 @@
+"""What the GPU's child serves: it holds one problem's tensors, and verifies and times configs on them."""
+
+import os
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+import triton
+
+from warptune.errors import InvalidInput
+from warptune.kernels.core.faults import kernel_code
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.registry import Registry
+from warptune.kernels.core.space import config_key, implementation_of
+from warptune.records import Ceilings, Config, Device, Problem
+from warptune.tuner.measure.diagnosis import failure_of
+from warptune.tuner.measure.nvml import disturbances
+from warptune.tuner.measure.roofline import measured_ceilings
+from warptune.tuner.measure.timer import GpuStopwatch, InterpreterStopwatch
+from warptune.tuner.measure.verify import Candidate, Fixture
+from warptune.tuner.task import TaskFailed
+
+# A config, or a baseline's name.
+Contestant = Config | str
+
+_HOPELESS = 1.25  # times the best so far: one sample is enough
+_SAMPLING_US = 6_000
+
+
+class Runner:
+    def __init__(self, registry: Registry, device: Device, gpu: int | None) -> None:
+        # A baseline's torch.compile would otherwise move this process to a cache that the builders do not fill.
+        os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+        self._registry, self._device = registry, device
+        self._place = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        self._stopwatch = InterpreterStopwatch() if gpu is None else GpuStopwatch()
+        self._fixture: Fixture | None = None
+        self._baselines: Mapping[str, Callable[[], object]] | None = None
+        self._entered: dict[str, Candidate] = {}
+        self._interpreted: set[str] = set()
+        self._ceilings: Ceilings | None = None
+
+    def warm_up(self) -> None:
+        """Does the slow parts of a first launch, while there is nothing to time yet."""
+        if self._place.type == "cuda":
+            from triton.runtime import driver
+
+            driver.active.get_current_target()
+            for dtype in (torch.float32, torch.bfloat16):
+                square = torch.ones((64, 64), dtype=dtype, device=self._place)
+                square @ square
+
+    def load(self, kernel_name: str, fields: Problem, seed: int) -> None:
+        self._forget()
+        self._kernel = self._registry.get(kernel_name)
+        self._problem = parse_problem(self._kernel, fields)
+        try:
+            self._fixture = Fixture(self._kernel, self._problem, self._device, self._place, seed)
+        except (InvalidInput, torch.OutOfMemoryError) as error:
+            if isinstance(cause := error.__cause__ or error, torch.OutOfMemoryError):
+                raise TaskFailed(
+                    f"the problem does not fit in the free memory of {self._device.name}: {cause}"
+                ) from None
+            raise
+
+    def unload(self) -> None:
+        self._forget()
+        if self._place.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def trial(self, config: Config, best_us: float | None) -> float:
+        """Verifies the config, then times it."""
+        with self._judging() as fixture:
+            candidate = fixture.candidate(config)
+            if self._place.type == "cpu":
+                return self._verified_sample(fixture, candidate, implementation_of(config))
+            fixture.verify(candidate)
+            fixture.poison()  # or a config that does its work only once would pass, and be the fastest
+            times = self._stopwatch.samples(candidate.launch, fixture.restore, 1)
+            if best_us is None or times[0] < _HOPELESS * best_us:
+                more = max(2, min(8, int(_SAMPLING_US / times[0])))
+                times += self._stopwatch.samples(candidate.launch, fixture.restore, more)
+            fixture.check_outputs(candidate)
+            return statistics.median(times)
+
+    def baseline_names(self) -> list[str]:
+        return list(self._rivals())
+
+    def verify(self, contestant: Contestant) -> None:
+        """Runs it once. A baseline has outputs of its own, so it only has to leave ours and the inputs alone."""
+        with self._judging() as fixture:
+            candidate = self._entry(fixture, contestant)
+            if isinstance(contestant, str):
+                candidate.launch()
+                fixture.check_surroundings(candidate)
+            else:
+                fixture.verify(candidate)
+
+    def samples(self, contestant: Contestant, count: int) -> list[float]:
+        with self._judging() as fixture:
+            candidate = self._entry(fixture, contestant)
+            times = self._stopwatch.samples(candidate.launch, fixture.restore, count)
+            fixture.check_surroundings(candidate)  # or the next to be verified would take the blame
+            return times
+
+    def ceilings(self) -> Ceilings | None:
+        if self._ceilings is None and isinstance(self._stopwatch, GpuStopwatch):
+            self._ceilings = measured_ceilings(self._stopwatch)
+        return self._ceilings
+
+    def disturbances(self, seconds: float) -> list[str]:
+        if self._place.type == "cpu" or torch.version.hip:
+            return []
+        return disturbances(str(torch.cuda.get_device_properties(self._place).uuid), seconds)
+
+    def _verified_sample(self, fixture: Fixture, candidate: Candidate, implementation: str) -> float:
+        """An interpreted run is slow and its time means little, so one run serves for both."""
+        if implementation not in self._interpreted:  # the first run also pays for rewriting the kernel's source
+            fixture.verify(candidate)
+            self._interpreted.add(implementation)
+        [time_us] = self._stopwatch.samples(candidate.launch, fixture.poison, 1)
+        fixture.check_outputs(candidate)
+        return time_us
+
+    def _entry(self, fixture: Fixture, contestant: Contestant) -> Candidate:
+        if isinstance(contestant, str):
+            return Candidate(self._rivals()[contestant], prepared={})
+        if (key := config_key(contestant)) not in self._entered:
+            self._entered[key] = fixture.candidate(contestant)
+        return self._entered[key]
+
+    def _rivals(self) -> Mapping[str, Callable[[], object]]:
+        if self._baselines is None:
+            with self._judging() as fixture, kernel_code(self._kernel, "baselines"):
+                self._baselines = self._kernel.baselines(self._problem, *fixture.inputs)
+        return self._baselines
+
+    def _forget(self) -> None:
+        self._fixture, self._baselines, self._entered = None, None, {}
+        self._interpreted.clear()
+
+    @contextmanager
+    def _judging(self) -> Iterator[Fixture]:
+        if self._fixture is None:
+            raise TaskFailed("the GPU's process ended while it was idle; is the machine out of memory?")
+        try:
+            yield self._fixture
+        except Exception as error:
+            raise failure_of(error) from error

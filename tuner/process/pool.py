@@ -1,0 +1,126 @@
+"""One device's children: builders on every core, and the one process that runs candidates."""
+
+import math
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from warptune.kernels.core.registry import Registry
+from warptune.records import Device
+from warptune.tuner.compile import Builder
+from warptune.tuner.measure.runner import Runner
+from warptune.tuner.process.child import Cancelled, Child, Failure, first_ready
+from warptune.tuner.task import Task, TaskFailed
+
+_LOAD_S = 600.0
+_GRACE_S = 3.0
+# Triton never frees what it has compiled or loaded, so children are replaced after this many calls.
+_BUILDER_LIFE = 500
+_RUNNER_LIFE = 20_000
+
+
+class Rig:
+    """`gpu` is None for the interpreter. A wait raises `Cancelled` once `interrupt` has something to read."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        device: Device,
+        gpu: int | None,
+        builders: int,
+        interrupt: "Connection[Any, Any] | None" = None,
+    ) -> None:
+        self.registry, self.device, self.gpu = registry, device, gpu
+        self.builders = [Child(lambda: Builder(registry, device), "building") for _ in range(builders)]
+        self.runner = Child(lambda: Runner(registry, device, gpu), "running")
+        self._interrupt = interrupt
+        self._loaded: Task | None = None
+        self._chore: str | None = None
+        self._unwanted: set[Child] = set()
+
+    def warm_up(self) -> None:
+        self._start_chore("warm_up")
+
+    def runner_ready(self, task: Task) -> bool:
+        """Whether the runner is idle with this task's tensors. If it is idle without them, it starts making them."""
+        if self.runner.busy:
+            return False
+        self.runner.notice_idle_death()
+        if self._loaded is task and self.runner.alive:
+            return True
+        self._loaded = task
+        self._start_chore("load", task.kernel, task.problem, task.seed)
+        return False
+
+    def next_reply(self, until: float = math.inf) -> Child | None:
+        """A child whose reply the caller must receive. None if `until` has passed, or if a child became free."""
+        child = first_ready([self.runner, *self.builders], self._interrupt, until)
+        if child is not None and child in self._unwanted:
+            self._unwanted.remove(child)
+            with suppress(Failure, TaskFailed):
+                child.receive()
+            return None
+        if child is not self.runner or self._chore is None:
+            return child
+        chore, self._chore = self._chore, None
+        try:
+            self.runner.receive()
+        except Failure as failure:
+            if chore == "load":
+                raise TaskFailed(f"the inputs and the reference could not be made: {failure.detail}") from None
+        return None
+
+    def call(self, task: Task, allowed_s: float, method: str, *arguments: object) -> Any:
+        """Runs one of the runner's methods to its end. No build may be under way, other than dropped ones."""
+        while not self.runner_ready(task):
+            self.next_reply()
+        self.runner.send(allowed_s, method, *arguments)
+        while self.next_reply() is None:
+            pass
+        return self.runner.receive()
+
+    def drop_build(self, builder: Child) -> None:
+        """It gets a moment to end. That fills the cache for the next problem, and is quicker than a new process."""
+        builder.deadline = min(builder.deadline or math.inf, time.monotonic() + _GRACE_S)
+        self._unwanted.add(builder)
+
+    def idle_builder(self) -> Child | None:
+        """Dropped builds may hold half of the builders, and no more."""
+        idle = next((builder for builder in self.builders if not builder.busy), None)
+        if idle is None and len(self._unwanted) > len(self.builders) // 2:
+            (idle := self._unwanted.pop()).kill()
+        return idle
+
+    def settle(self) -> None:
+        """Waits until the dropped builds have ended or been stopped, or until `interrupt` has something to read."""
+        with suppress(Cancelled):
+            while self._unwanted:
+                self.next_reply()
+
+    def abandon(self) -> None:
+        """Stops the builds and the candidate that somebody waited for."""
+        for builder in self.builders:
+            if builder.calls > _BUILDER_LIFE or (builder.busy and builder not in self._unwanted):
+                builder.kill()
+                self._unwanted.discard(builder)
+        if self.runner.busy and self._chore in (None, "load"):
+            self.runner.kill()
+            self._chore = None
+
+    def release(self) -> None:
+        """Ends a task, and gives its GPU memory back."""
+        self.abandon()
+        self._loaded = None
+        if self.runner.calls > _RUNNER_LIFE and not self.runner.busy:
+            self.runner.kill()
+        if not self.runner.busy:
+            self._start_chore("unload" if self.runner.alive else "warm_up")
+
+    def close(self) -> None:
+        for child in (self.runner, *self.builders):
+            child.kill()
+
+    def _start_chore(self, method: str, *arguments: object) -> None:
+        self._chore = method
+        self.runner.send(_LOAD_S, method, *arguments)

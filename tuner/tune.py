@@ -1,0 +1,80 @@
+"""The tuner: a task goes in; trials and then a result come out."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from warptune.kernels.core.admission import admit
+from warptune.kernels.core.problems import parse_problem, problem_fields
+from warptune.kernels.core.space import Space, config_key
+from warptune.records import Config, Result, Trial
+from warptune.tuner.measure.final_round import decide
+from warptune.tuner.pipeline import Pipeline
+from warptune.tuner.process.pool import Rig
+from warptune.tuner.search.stopping import unbudgeted_trials
+from warptune.tuner.search.study import Search
+from warptune.tuner.task import Task, TaskFailed
+
+DEFAULT_INTERPRETER_TRIALS = 8
+
+
+def tune(task: Task, rig: Rig) -> Iterator[Trial | Result]:
+    kernel = rig.registry.get(task.kernel)
+    problem = parse_problem(kernel, task.problem)
+    admit(kernel, problem, rig.device)
+    space = Space(kernel, problem, rig.device, task.only)
+    checked = {"problem": problem_fields(problem), "configs": [space.complete(config) for config in task.configs]}
+    # The service may have loaded another version of the kernel than this worker has.
+    if task.incumbent is None or space.rejects(task.incumbent):
+        task = task.model_copy(update={**checked, "incumbent": None, "incumbent_match": "default"})
+    else:
+        task = task.model_copy(update={**checked, "incumbent": space.upgraded(task.incumbent)})
+    trials = list(task.resumed)
+    try:
+        for trial in _trials(task, rig, space):
+            trials.append(trial)
+            yield trial
+        if not task.races:
+            return
+        if not any(trial.status == "ok" for trial in trials):
+            raise TaskFailed(_why_none_passed(trials))
+        result = decide(task, rig, space, trials)
+    finally:
+        rig.release()
+    yield result
+
+
+def _trials(task: Task, rig: Rig, space: Space) -> Iterator[Trial]:
+    width = len(rig.builders) + 2 if rig.builders else 1
+    if task.mode == "bench":
+        listed = _Listed(task.configs or [task.incumbent or space.default()], task.resumed)
+        return Pipeline(rig, task, space, listed).trials(math.inf, width)
+    unbudgeted = DEFAULT_INTERPRETER_TRIALS if rig.gpu is None else unbudgeted_trials(task.sampler)
+    budget = task.trials or (math.inf if task.seconds else max(unbudgeted, len(task.configs)))
+    # A search learns nothing from the trials that are still under way, so a small budget is not spent all at once.
+    width = int(min(width, max(2, budget / 3)))
+    # However slow the default is to build, a short search must not end with something worse.
+    return Pipeline(rig, task, space, Search(space, task)).trials(budget - len(task.resumed), width, [space.default()])
+
+
+class _Listed:
+    """Proposes each of some configs once."""
+
+    is_content = False
+
+    def __init__(self, configs: list[Config], done: list[Trial]) -> None:
+        seen = {config_key(trial.config) for trial in done}
+        self._left = deque(config for key, config in {config_key(c): c for c in configs}.items() if key not in seen)
+
+    def ask(self) -> Config | None:
+        return self._left.popleft() if self._left else None
+
+    def tell(self, trial: Trial) -> None:
+        return None
+
+
+def _why_none_passed(trials: list[Trial]) -> str:
+    if not trials:
+        return "no config is legal"
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in trials).most_common())
+    return f"no config passed ({counts}). The first: {(trials[0].detail or '')[:500]}"
