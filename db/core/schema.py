@@ -10,7 +10,7 @@ from warptune.errors import InvalidInput
 
 # The newest migration. Revisions count up, so a greater one comes from a newer warptune.
 HEAD = "0002"
-MIGRATIONS = Path(__file__).parent / "migrations"
+MIGRATIONS = Path(__file__).parents[1] / "migrations"
 version = table("warptune_version", column("version_num"))
 
 _MIGRATION_LOCK = int.from_bytes(b"warptune")
