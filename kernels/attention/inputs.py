@@ -6,7 +6,7 @@ import torch
 
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.tensors import Tensors
-from warptune.kernels.common.addressing import filled_normally
+from warptune.kernels.common.addressing import fill_normal
 from warptune.kernels.common.sizes import ceil_div
 
 # A few keys then decide each row, as in a trained model. An even mean of many values would hide a wrong mask.
@@ -48,22 +48,22 @@ def random_tensors(problem: AttentionProblem, device: torch.device) -> Tensors:
     pages = ceil_div(problem.kv_len, page_size)
     q = empty_heads(problem, (batch, problem.heads, problem.q_len, problem.head_dim), device)
     k, v = (
-        filled_normally(empty_heads(problem, (batch * pages, problem.kv_heads, page_size, dim), device))
+        fill_normal(empty_heads(problem, (batch * pages, problem.kv_heads, page_size, dim), device))
         for dim in (problem.head_dim, problem.v_head_dim)
     )
     outputs = empty_outputs(problem, torch.device("meta"))
-    tensors = Tensors(*outputs, filled_normally(q, _LOGIT_DEVIATION), k, v, problem.head_dim**-0.5)
+    tensors = Tensors(*outputs, fill_normal(q, _LOGIT_DEVIATION), k, v, problem.head_dim**-0.5)
     if problem.lengths:
         q_lengths, kv_lengths = (lengths.to(device) for lengths in uneven_lengths(problem))
         tensors = tensors._replace(q_lengths=q_lengths, kv_lengths=kv_lengths)
     if problem.page_size:
         tensors = tensors._replace(pages=torch.empty(batch, pages, dtype=torch.int32, device=device))
     if not q.is_meta:
-        _spoil_the_unused(problem, tensors)
+        _poison_unused(problem, tensors)
     return tensors
 
 
-def _spoil_the_unused(problem: AttentionProblem, tensors: Tensors) -> None:
+def _poison_unused(problem: AttentionProblem, tensors: Tensors) -> None:
     """Also deals out the pages."""
     device, page_size, pages = tensors.q.device, tensors.k.shape[2], tensors.pages
     if tensors.q_lengths is not None:

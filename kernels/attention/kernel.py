@@ -5,16 +5,9 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.attention import baselines, reference
-from warptune.kernels.attention.blackwell import configs as blackwell_space
-from warptune.kernels.attention.blackwell import launch as blackwell
+from warptune.kernels.attention import baselines, blackwell, hopper, portable, reference
 from warptune.kernels.attention.cost import cost_of
-from warptune.kernels.attention.hopper import configs as hopper_space
-from warptune.kernels.attention.hopper import launch as hopper
 from warptune.kernels.attention.inputs import empty_outputs, random_tensors
-from warptune.kernels.attention.portable import configs as portable_space
-from warptune.kernels.attention.portable import configs as portable_starts
-from warptune.kernels.attention.portable import launch as portable
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.suites import SUITES
 from warptune.kernels.attention.tensors import Tensors
@@ -24,10 +17,10 @@ from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
-    "hopper": Implementation(hopper.launch, hopper_space, hopper_space.starts, ran_on=("sm_90",)),
-    "portable": Implementation(portable.launch, portable_space, portable_starts.starts, ran_on=("sm_90",)),
+    "hopper": hopper.IMPLEMENTATION,
+    "portable": portable.IMPLEMENTATION,
     # Never the default, as it has only been compiled.
-    "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),
+    "blackwell": blackwell.IMPLEMENTATION,
 }
 
 _LSE_TOLERANCE = Tolerance(relative=2**-18, absolute=2**-10)

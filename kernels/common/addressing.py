@@ -105,6 +105,6 @@ def empty_matrix(
     return memory.as_strided((rows, columns), (1, leading) if transposed else (leading, 1), offset)
 
 
-def filled_normally(tensor: torch.Tensor, deviation: float = 1.0) -> torch.Tensor:
+def fill_normal(tensor: torch.Tensor, deviation: float = 1.0) -> torch.Tensor:
     # Any arithmetic on a meta tensor first imports torch's compiler, which takes seconds.
     return tensor if tensor.is_meta else tensor.normal_(0.0, deviation)

@@ -1,7 +1,7 @@
 """The epilogue: from accumulators to memory, through the split-K reduction, the fused function and the conversion.
 
 It serves plain Triton and Gluon alike. The two things that differ come in as functions: `AXES(tile)` gives a column
-of the tile's row numbers and a row of its column numbers, and `PUT` sends a chunk out by TMA.
+of the tile's row numbers and a row of its column numbers, and `STORE` sends a chunk out by TMA.
 """
 
 from dataclasses import dataclass, replace
@@ -20,8 +20,8 @@ from warptune.kernels.common.compat import tma_store
 from warptune.kernels.common.constants import Constants
 
 
-class Finishing(NamedTuple):
-    """What the writer needs beside the output. What a problem does not have is None."""
+class EpilogueArgs(NamedTuple):
+    """What the epilogue needs beside the output. What a problem does not have is None."""
 
     scale: Any
     bias: Any
@@ -33,7 +33,7 @@ class Finishing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Writing(Constants):
+class EpiloguePlan(Constants):
     out: Access | None  # None where the epilogue does the storing
     bias: Access | None
     residual: Access | None
@@ -41,7 +41,7 @@ class Writing(Constants):
     chunks: int
     swapped: bool  # the accumulators hold the tile transposed
 
-    def through(self, out: Access) -> "Writing":
+    def through(self, out: Access) -> "EpiloguePlan":
         """The same, with another way to the output."""
         return replace(self, out=out)
 
@@ -52,79 +52,79 @@ def plain_axes(tile):
 
 
 @triton.jit
-def write_tile(
-    totals, place, out, finishing, staging, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr, biases=None
+def store_tile(
+    accs, coords, out, epi_args, staging, AXES: tl.constexpr, STORE: tl.constexpr, EPILOGUE: tl.constexpr, biases=None
 ):
-    """`totals` holds one accumulator, or a gate's and its partner's. `place` is (top, left, m, n, slot, split).
-    `biases` is for a caller that asked `biases_of` earlier, so as not to wait for them now.
+    """`accs` holds one accumulator, or a gate's and its partner's. `coords` is (top, left, m, n, slot, split).
+    `biases` is for a caller that asked `load_biases` earlier, so as not to wait for them now.
 
     With split-K each split leaves its sums in the slot. The last to arrive adds them all in a fixed order, so the
     result is the same in every run, and no program ever waits for another.
     """
-    top, left, m, n, slot, split = place
-    if WRITING.splits == 1:
-        _write_whole(totals, biases, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
+    top, left, m, n, slot, split = coords
+    if EPILOGUE.splits == 1:
+        _store_whole(accs, biases, top, left, m, n, out, epi_args, staging, AXES, STORE, EPILOGUE)
     else:
-        SIZE: tl.constexpr = totals[0].shape[0] * totals[0].shape[1]
-        STRIDE: tl.constexpr = SIZE * len(totals)
-        rows, columns = AXES(totals[0])
+        SIZE: tl.constexpr = accs[0].shape[0] * accs[0].shape[1]
+        STRIDE: tl.constexpr = SIZE * len(accs)
+        rows, columns = AXES(accs[0])
         # In strips of eight columns, as the matrix units hold them, so that a warp's accesses are contiguous.
-        offsets = columns // 8 * (8 * totals[0].shape[0]) + rows * 8 + columns % 8
-        sums = finishing.partials + tl.cast(slot, tl.int64) * (WRITING.splits * STRIDE) + offsets
-        for part in tl.static_range(len(totals)):
-            tl.store(sums + (split * STRIDE + part * SIZE), totals[part])
+        offsets = columns // 8 * (8 * accs[0].shape[0]) + rows * 8 + columns % 8
+        sums = epi_args.partials + tl.cast(slot, tl.int64) * (EPILOGUE.splits * STRIDE) + offsets
+        for part in tl.static_range(len(accs)):
+            tl.store(sums + (split * STRIDE + part * SIZE), accs[part])
         tl.debug_barrier()  # one thread signals for all
-        if tl.atomic_add(finishing.arrivals + slot, 1, sem="acq_rel") == WRITING.splits - 1:
-            summed = (_sum_of_splits(sums, STRIDE, WRITING.splits),)
-            if len(totals) == 2:
-                summed = (summed[0], _sum_of_splits(sums + SIZE, STRIDE, WRITING.splits))
-            _write_whole(summed, biases, top, left, m, n, out, finishing, staging, AXES, PUT, WRITING)
-            tl.store(finishing.arrivals + slot, 0)
+        if tl.atomic_add(epi_args.arrivals + slot, 1, sem="acq_rel") == EPILOGUE.splits - 1:
+            summed = (_sum_of_splits(sums, STRIDE, EPILOGUE.splits),)
+            if len(accs) == 2:
+                summed = (summed[0], _sum_of_splits(sums + SIZE, STRIDE, EPILOGUE.splits))
+            _store_whole(summed, biases, top, left, m, n, out, epi_args, staging, AXES, STORE, EPILOGUE)
+            tl.store(epi_args.arrivals + slot, 0)
 
 
 @triton.jit
 def _sum_of_splits(sums, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
-    total = tl.load(sums, cache_modifier=".cg")
+    acc = tl.load(sums, cache_modifier=".cg")
     for split in tl.static_range(1, SPLITS):
-        total += tl.load(sums + split * STRIDE, cache_modifier=".cg")
-    return total
+        acc += tl.load(sums + split * STRIDE, cache_modifier=".cg")
+    return acc
 
 
 @triton.jit
-def _write_whole(
-    totals, biases, top, left, m, n, out, finishing, staging,
-    AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr,
+def _store_whole(
+    accs, biases, top, left, m, n, out, epi_args, staging,
+    AXES: tl.constexpr, STORE: tl.constexpr, EPILOGUE: tl.constexpr,
 ):  # fmt: skip
     # The bias is added before the tile is cut up, so that its loads are waited for once and not for each chunk.
-    loaded = biases_of(totals[0], left, n, finishing, AXES, WRITING) if biases is None else biases
-    biased = [_scaled_and_biased(totals[part], loaded, part, finishing) for part in (0, 1)[: len(totals)]]
-    _write_chunks(biased, top, left, m, n, out, finishing, staging, 0, WRITING.chunks, AXES, PUT, WRITING)
+    loaded = load_biases(accs[0], left, n, epi_args, AXES, EPILOGUE) if biases is None else biases
+    biased = [_scaled_and_biased(accs[part], loaded, part, epi_args) for part in (0, 1)[: len(accs)]]
+    _store_chunks(biased, top, left, m, n, out, epi_args, staging, 0, EPILOGUE.chunks, AXES, STORE, EPILOGUE)
 
 
 @triton.jit
-def _write_chunks(
-    totals, top, left, m, n, out, finishing, staging,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, AXES: tl.constexpr, PUT: tl.constexpr, WRITING: tl.constexpr,
+def _store_chunks(
+    accs, top, left, m, n, out, epi_args, staging,
+    FIRST: tl.constexpr, COUNT: tl.constexpr, AXES: tl.constexpr, STORE: tl.constexpr, EPILOGUE: tl.constexpr,
 ):  # fmt: skip
     """Column chunks need less shared memory than a whole tile, which leaves room for more stages."""
     if COUNT > 1:
-        HALF: tl.constexpr = totals[0].shape[1] // 2
-        halves = [total.reshape(total.shape[0], 2, HALF).permute(0, 2, 1).split() for total in totals]
+        HALF: tl.constexpr = accs[0].shape[1] // 2
+        halves = [acc.reshape(acc.shape[0], 2, HALF).permute(0, 2, 1).split() for acc in accs]
         for side in tl.static_range(2):
-            down, across = top + side * HALF * WRITING.swapped, left + side * HALF * (1 - WRITING.swapped)
-            _write_chunks(
-                [pair[side] for pair in halves], down, across, m, n, out, finishing, staging,
-                FIRST + side * COUNT // 2, COUNT // 2, AXES, PUT, WRITING,
+            down, across = top + side * HALF * EPILOGUE.swapped, left + side * HALF * (1 - EPILOGUE.swapped)
+            _store_chunks(
+                [pair[side] for pair in halves], down, across, m, n, out, epi_args, staging,
+                FIRST + side * COUNT // 2, COUNT // 2, AXES, STORE, EPILOGUE,
             )  # fmt: skip
     else:
-        upright = [total.permute(1, 0) for total in totals] if WRITING.swapped else totals
+        upright = [acc.permute(1, 0) for acc in accs] if EPILOGUE.swapped else accs
         rows, columns = AXES(upright[0])
-        values = _finished(upright, top + rows, left + columns, m, n, out, finishing, WRITING)
-        if WRITING.out is not None:
-            if WRITING.out.tma:
-                PUT(out, staging, values.to(out.dtype), top, left, FIRST, WRITING)
+        values = _fused(upright, top + rows, left + columns, m, n, out, epi_args, EPILOGUE)
+        if EPILOGUE.out is not None:
+            if EPILOGUE.out.tma:
+                STORE(out, staging, values.to(out.dtype), top, left, FIRST, EPILOGUE)
             else:
-                pointers, in_m, in_n = addressed(out, top + rows, left + columns, m, n, WRITING.out)
+                pointers, in_m, in_n = addressed(out, top + rows, left + columns, m, n, EPILOGUE.out)
                 tl.store(pointers, _detached(values), in_m & in_n)
 
 
@@ -135,42 +135,42 @@ def _detached(values):
 
 
 @triton.jit
-def _finished(totals, rows, columns, m, n, out, finishing, WRITING: tl.constexpr):
+def _fused(accs, rows, columns, m, n, out, epi_args, EPILOGUE: tl.constexpr):
     """The function of the total, times its partner if it is a gate, plus the residual."""
-    values = totals[0]
+    values = accs[0]
     inside = (rows < m) & (columns < n)
-    if WRITING.out is None:
-        finishing.function(_detached(values), rows.to(tl.int64), columns.to(tl.int64), inside, out, finishing.extras)
-    elif finishing.function is not None:
-        values = finishing.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, finishing.extras)
-    if len(totals) == 2:
-        values *= totals[1]
-    if finishing.residual is not None:
-        pointers, in_m, in_n = addressed(finishing.residual, rows, columns, m, n, WRITING.residual)
+    if EPILOGUE.out is None:
+        epi_args.function(_detached(values), rows.to(tl.int64), columns.to(tl.int64), inside, out, epi_args.extras)
+    elif epi_args.function is not None:
+        values = epi_args.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, epi_args.extras)
+    if len(accs) == 2:
+        values *= accs[1]
+    if epi_args.residual is not None:
+        pointers, in_m, in_n = addressed(epi_args.residual, rows, columns, m, n, EPILOGUE.residual)
         values += tl.load(pointers, in_m & in_n).to(tl.float32)
     return values
 
 
 @triton.jit
-def biases_of(tile, left, n, finishing, AXES: tl.constexpr, WRITING: tl.constexpr):
+def load_biases(tile, left, n, epi_args, AXES: tl.constexpr, EPILOGUE: tl.constexpr):
     """One for each accumulator that is laid out like `tile`, or none."""
     biases = ()
-    if finishing.bias is not None:
+    if epi_args.bias is not None:
         rows, columns = AXES(tile)
-        along = left + (rows if WRITING.swapped else columns)
-        for part in tl.static_range(len(finishing.bias)):
-            pointers, _, inside = addressed(finishing.bias[part], tl.cast(0, tl.int32), along, 1, n, WRITING.bias)
+        along = left + (rows if EPILOGUE.swapped else columns)
+        for part in tl.static_range(len(epi_args.bias)):
+            pointers, _, inside = addressed(epi_args.bias[part], tl.cast(0, tl.int32), along, 1, n, EPILOGUE.bias)
             biases += (tl.load(pointers, inside),)
     return biases
 
 
 @triton.jit
-def _scaled_and_biased(total, biases, PART: tl.constexpr, finishing):
-    if finishing.scale is not None:
-        total *= tl.load(finishing.scale).to(tl.float32)
-    if finishing.bias is not None:
-        total += biases[PART].to(tl.float32)
-    return total
+def _scaled_and_biased(acc, biases, PART: tl.constexpr, epi_args):
+    if epi_args.scale is not None:
+        acc *= tl.load(epi_args.scale).to(tl.float32)
+    if epi_args.bias is not None:
+        acc += biases[PART].to(tl.float32)
+    return acc
 
 
 @gluon.jit
@@ -188,26 +188,26 @@ def staging_buffers(out, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def put_staged(out, staging, values, top, left, CHUNK: gl.constexpr, WRITING: gl.constexpr):
+def store_by_tma(out, staging, values, top, left, CHUNK: gl.constexpr, EPILOGUE: gl.constexpr):
     """`staging` is (buffers, which writer this is, how many buffers each has). The chunks take those in turn."""
     COUNT: gl.constexpr = staging[2]
     buffer = staging[0].index(staging[1] * COUNT + CHUNK % COUNT)
     hopper.tma.store_wait(COUNT - 1)
-    if WRITING.out.transposed:
+    if EPILOGUE.out.transposed:
         buffer.store(values.permute(1, 0))
     else:
         buffer.store(values)
     hopper.fence_async_shared()
-    tma_store(out, [left, top] if WRITING.out.transposed else [top, left], buffer)
+    tma_store(out, [left, top] if EPILOGUE.out.transposed else [top, left], buffer)
 
 
 @gluon.jit
-def write_rows(totals, place, out, edge, finishing, staging, WRITING: gl.constexpr, EDGE: gl.constexpr):
-    """`write_tile`, for rows that may end inside the output. TMA would not stop there, so `edge` takes those."""
-    if EDGE is None or place[0] + totals[0].shape[1 if WRITING.swapped else 0] <= place[2]:
-        write_tile(totals, place, out, finishing, staging, gluon_axes, put_staged, WRITING)
+def store_rows(accs, coords, out, edge, epi_args, staging, EPILOGUE: gl.constexpr, EDGE: gl.constexpr):
+    """`store_tile`, for rows that may end inside the output. TMA would not stop there, so `edge` takes those."""
+    if EDGE is None or coords[0] + accs[0].shape[1 if EPILOGUE.swapped else 0] <= coords[2]:
+        store_tile(accs, coords, out, epi_args, staging, gluon_axes, store_by_tma, EPILOGUE)
     else:
-        write_tile(totals, place, edge, finishing, staging, gluon_axes, put_staged, EDGE)
+        store_tile(accs, coords, edge, epi_args, staging, gluon_axes, store_by_tma, EDGE)
 
 
 def swizzled_descriptor(

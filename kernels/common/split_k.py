@@ -1,4 +1,4 @@
-"""Split-K's sums and arrival counters. The last program to arrive resets its counter, so no launch clears them."""
+"""Split-K's partial sums and arrival counters. The last program to arrive resets its counter, so none is cleared."""
 
 import threading
 from functools import cache

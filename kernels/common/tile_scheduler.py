@@ -60,7 +60,7 @@ def corner_of_work(work, m, n, k, group, TILING: tl.constexpr):
 
 
 @triton.jit
-def computed_here(value):
+def pinned_index(value):
     """The same 32-bit integer. The compiler would otherwise put its arithmetic off until it is used. NVIDIA only."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1)
 
@@ -116,7 +116,7 @@ def _add(left, right):
 
 
 @triton.jit
-def located(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr):
+def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr):
     """`work` is below `tiles` times the splits."""
     tile, split = (work, 0) if TILING.splits == 1 else (work % tiles, work // tiles)
     columns = tl.cdiv(n, TILING.block_n)

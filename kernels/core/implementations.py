@@ -2,19 +2,30 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
-from types import ModuleType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from warptune.kernels.core.kernel import Choices, Kernel
 from warptune.records import Config, Device, Scalar
 
 
+class ConfigRules(Protocol):
+    """An implementation's configs. The members mean what `Kernel`'s do."""
+
+    def space(self, device: Device, /) -> Choices | None:
+        """None for a device that it cannot run on."""
+
+    def rejects(self, problem: Any, config: Config, device: Device, /) -> str | None: ...
+
+    def skips(self, problem: Any, config: Config, device: Device, /) -> bool: ...
+
+    def starts(self, problem: Any, device: Device, /) -> Iterable[Config]:
+        """The first is its default."""
+
+
 class Implementation(NamedTuple):
     # Takes the problem, the config and the tensors.
-    launch: Callable[[Any, dict[str, Any], Any], None]
-    # Has `space(device)`, which is empty where it cannot run, `rejects` and `skips`.
-    configs: ModuleType
-    starts: Callable[[Any, Device], Iterable[Config]]
+    launch: Callable[[Any, Config, Any], None]
+    configs: ConfigRules
     # The targets on whose hardware it has been verified. For any other it has only been compiled.
     ran_on: tuple[str, ...] = ()
 
@@ -30,18 +41,17 @@ class ImplementedKernel(Kernel):
         return [space for each in self.implementations.values() if (space := each.configs.space(device))]
 
     def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
-        reason: str | None = self.implementation(config).configs.rejects(problem, config, device)
-        return reason
+        return self.implementation(config).configs.rejects(problem, config, device)
 
     def skips(self, problem: Any, config: Config, device: Device) -> bool:
-        return bool(self.implementation(config).configs.skips(problem, config, device))
+        return self.implementation(config).configs.skips(problem, config, device)
 
     def default(self, problem: Any, device: Device) -> Config:
-        return next(config for each in self._usable(device) for config in each.starts(problem, device))
+        return next(config for each in self._usable(device) for config in each.configs.starts(problem, device))
 
     def starts(self, problem: Any, device: Device) -> list[Config]:
         """Each implementation's best, then each one's second best, and so on."""
-        ranks = zip_longest(*(each.starts(problem, device) for each in self._usable(device)))
+        ranks = zip_longest(*(each.configs.starts(problem, device) for each in self._usable(device)))
         return [config for rank in ranks for config in rank if config is not None]
 
     def _usable(self, device: Device) -> list[Implementation]:

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+from warptune.kernels.core.baselines import Baseline
 from warptune.kernels.core.tensors import as_tuple
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import activated, finished
 from warptune.kernels.matmul.tensors import Tensors
 
-Call = Callable[[], object]
 _FUSED_BY_VENDOR = {"relu": False, "gelu": True, "gelu_tanh": True}  # whether it is GELU; the vendor's is the tanh form
 
 
-def baselines(problem: MatmulProblem, tensors: Tensors, like: Any) -> dict[str, Call]:
+def baselines(problem: MatmulProblem, tensors: Tensors, like: Any) -> dict[str, Baseline]:
     """Each leaves its result in memory, with the dtypes of `like`: the output, or the tuple of outputs."""
     blas, blas_lt = ("hipblas", "hipblaslt") if torch.version.hip else ("cublas", "cublaslt")
     if (one_call := _one_call(problem, tensors)) is not None:
@@ -43,7 +43,7 @@ def baselines(problem: MatmulProblem, tensors: Tensors, like: Any) -> dict[str, 
     }
 
 
-def _one_call(problem: MatmulProblem, tensors: Tensors) -> Call | None:
+def _one_call(problem: MatmulProblem, tensors: Tensors) -> Baseline | None:
     """The vendor's own kernel for the whole problem, where it has one."""
     a, b = tensors.a, tensors.b
     added = [tensor for tensor in (tensors.bias, tensors.residual) if tensor is not None]
@@ -71,7 +71,7 @@ def _product(problem: MatmulProblem, tensors: Tensors) -> Callable[[], torch.Ten
     return partial(torch.mm, tensors.a, tensors.b)
 
 
-def _with_settings(problem: MatmulProblem, library: str, call: Call) -> Call:
+def _with_settings(problem: MatmulProblem, library: str, call: Baseline) -> Baseline:
     def run() -> object:
         settings = torch.backends.cuda
         library_before, tf32_before = settings.preferred_blas_library(), settings.matmul.allow_tf32

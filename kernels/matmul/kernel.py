@@ -6,21 +6,12 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.common.addressing import empty_matrix, filled_normally
+from warptune.kernels.common.addressing import empty_matrix, fill_normal
 from warptune.kernels.core.dtypes import torch_dtype
 from warptune.kernels.core.epilogue import StoringEpilogue
 from warptune.kernels.core.implementations import Implementation, ImplementedKernel
 from warptune.kernels.core.kernel import Cost, Tolerance
-from warptune.kernels.matmul import baselines
-from warptune.kernels.matmul.cdna import configs as cdna_space
-from warptune.kernels.matmul.cdna import launch as cdna
-from warptune.kernels.matmul.gemv import configs as gemv_space
-from warptune.kernels.matmul.gemv import launch as gemv
-from warptune.kernels.matmul.hopper import configs as hopper_space
-from warptune.kernels.matmul.hopper import configs as hopper_starts
-from warptune.kernels.matmul.hopper import launch as hopper
-from warptune.kernels.matmul.portable import configs as portable_space
-from warptune.kernels.matmul.portable import launch as portable
+from warptune.kernels.matmul import baselines, cdna, gemv, hopper, portable
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import finished
 from warptune.kernels.matmul.suites import SUITES
@@ -29,11 +20,11 @@ from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
-    "gemv": Implementation(gemv.launch, gemv_space, gemv_space.starts, ran_on=("sm_90",)),
-    "hopper": Implementation(hopper.launch, hopper_space, hopper_starts.starts, ran_on=("sm_90",)),
-    "portable": Implementation(portable.launch, portable_space, portable_space.starts, ran_on=("sm_90",)),
+    "gemv": gemv.IMPLEMENTATION,
+    "hopper": hopper.IMPLEMENTATION,
+    "portable": portable.IMPLEMENTATION,
     # Never the default, as it has only been compiled.
-    "cdna": Implementation(cdna.launch, cdna_space, cdna_space.starts),
+    "cdna": cdna.IMPLEMENTATION,
 }
 
 
@@ -50,11 +41,11 @@ class Matmul(ImplementedKernel):
         a = empty_matrix(m, k, dtype, torch_device, transposed=problem.a_transposed, aligned=aligned)
         b = empty_matrix(k, n, dtype, torch_device, transposed=problem.b_transposed, aligned=aligned)
         return (
-            filled_normally(a, k**-0.25),
-            filled_normally(b, k**-0.25),
+            fill_normal(a, k**-0.25),
+            fill_normal(b, k**-0.25),
             torch.full((1,), 0.7, device=torch_device) if problem.scale else None,
-            filled_normally(torch.empty(n, dtype=dtype, device=torch_device), 0.5) if problem.bias else None,
-            filled_normally(self.output(problem, torch_device)) if problem.residual else None,
+            fill_normal(torch.empty(n, dtype=dtype, device=torch_device), 0.5) if problem.bias else None,
+            fill_normal(self.output(problem, torch_device)) if problem.residual else None,
             *(problem.fused.inputs(problem, torch_device) if problem.fused else ()),
         )
 

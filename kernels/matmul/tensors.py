@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 
 from warptune.kernels.common.addressing import Access, Describe, kernel_arguments
-from warptune.kernels.common.epilogue import Finishing, Writing
+from warptune.kernels.common.epilogue import EpilogueArgs, EpiloguePlan
+from warptune.kernels.common.heuristics import is_wasteful
 from warptune.kernels.common.repacking import on_cache_lines
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.split_k import split_workspace
 from warptune.kernels.matmul.problem import MatmulProblem
+from warptune.records import Device
 
 
 class Tensors(NamedTuple):
@@ -27,6 +29,10 @@ class Tensors(NamedTuple):
 
 def tile_count(problem: MatmulProblem, config: dict[str, Any]) -> int:
     return ceil_div(problem.m, config["block_m"]) * ceil_div(problem.width, config["block_n"])
+
+
+def wastes_schedule(problem: MatmulProblem, config: dict[str, Any], device: Device, step_k: int) -> bool:
+    return is_wasteful(config, device, tile_count(problem, config), ceil_div(problem.k, step_k), problem.m)
 
 
 def a_argument(
@@ -71,7 +77,7 @@ def output_arguments(
     describe: Describe | None = None,
     *,
     writers: int = 1,
-) -> tuple[object, Finishing, Writing]:
+) -> tuple[object, EpilogueArgs, EpiloguePlan]:
     """`chunk` is the shape of one TMA store. `writers` groups of warps each write their own share of a tile."""
     out, out_access = tensors.out, None
     if not problem.stores_itself:
@@ -84,7 +90,7 @@ def output_arguments(
         bias, bias_access = kernel_arguments([half[None, :] for half in _halves(problem, tensors.bias)], False)
     splits, tile = config["split_k"], problem.parts * config["block_m"] * config["block_n"]
     partials, arrivals = split_workspace(tile_count(problem, config), splits, tile, writers, tensors.a.device)
-    finishing = Finishing(
+    epi_args = EpilogueArgs(
         scale=tensors.scale,
         bias=bias,
         residual=residual,
@@ -93,7 +99,7 @@ def output_arguments(
         partials=partials,
         arrivals=arrivals,
     )
-    writing = Writing(
+    epilogue = EpiloguePlan(
         out_access, bias_access, residual_access, splits, config["store_chunks"], config.get("swap", False)
     )
-    return out, finishing, writing
+    return out, epi_args, epilogue

@@ -6,16 +6,14 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from warptune.kernels.core.baselines import accepted
+from warptune.kernels.core.baselines import Baseline, accepted
 from warptune.kernels.scaled.formats.decoding import bits_of, decoded
 from warptune.kernels.scaled.formats.layouts import Layout
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import Tensors
 
-Call = Callable[[], object]
 
-
-def baselines(problem: Product, tensors: Tensors) -> dict[str, Call]:
+def baselines(problem: Product, tensors: Tensors) -> dict[str, Baseline]:
     """The vendor's own call if it takes this problem on this card, else a 16-bit product of dequantised operands."""
     own = accepted(_own_calls(problem, tensors))
     if own or problem.spec.scale is None:
@@ -23,7 +21,7 @@ def baselines(problem: Product, tensors: Tensors) -> dict[str, Call]:
     return {"dequantise+matmul": _dequantising(problem, tensors)}
 
 
-def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Call]:
+def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Baseline]:
     a, scale_a, scale_b, dtype = tensors.a, tensors.scale_a, tensors.scale_b, problem.output_dtype
     if scale_a is None or scale_b is None:
         return {"torch._grouped_mm": partial(torch._grouped_mm, a, tensors.b, tensors.offsets, out_dtype=dtype)}
@@ -41,7 +39,7 @@ def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Call]:
     return {"torch._scaled_mm": partial(torch._scaled_mm, a, b, scale_a, scale_b, tensors.bias, out_dtype=dtype)}
 
 
-def _microscaled_call(problem: Product, tensors: Tensors) -> dict[str, Call]:
+def _microscaled_call(problem: Product, tensors: Tensors) -> dict[str, Baseline]:
     if not tensors.a.is_cuda:
         return {}
     kinds, swizzles = functional.ScalingType, functional.SwizzleType
@@ -59,7 +57,7 @@ def _microscaled_call(problem: Product, tensors: Tensors) -> dict[str, Call]:
     return {"torch._scaled_mm": partial(dense, *arguments, problem.output_dtype)}
 
 
-def _dequantising(problem: Product, tensors: Tensors) -> Call:
+def _dequantising(problem: Product, tensors: Tensors) -> Baseline:
     """Both operands at every call: weights that were kept in 16 bits would be no quantised model."""
     torch.compiler.reset()
     widened = torch.compile(_widened, dynamic=False, options={"compile_threads": 1})

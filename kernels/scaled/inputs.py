@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from warptune.kernels.common.addressing import filled_normally
+from warptune.kernels.common.addressing import fill_normal
 from warptune.kernels.scaled.formats.decoding import bits_of
 from warptune.kernels.scaled.formats.layouts import Layout
 from warptune.kernels.scaled.problem import Product, ScaledProblem
@@ -29,7 +29,7 @@ def random_inputs(problem: Product, offsets: torch.Tensor | None, device: torch.
     a, b = _operand(a_layout, True, offsets, device), _operand(b_layout, problem.b_transposed, None, device)
     bias = None
     if isinstance(problem, ScaledProblem) and problem.bias:
-        bias = filled_normally(torch.empty(problem.n, dtype=problem.output_dtype, device=device), 0.5)
+        bias = fill_normal(torch.empty(problem.n, dtype=problem.output_dtype, device=device), 0.5)
     return [a.data, b.data.mT, a.scales, b.scales, a.tensor_scale, b.tensor_scale, bias, offsets]
 
 
@@ -57,7 +57,7 @@ def _operand(layout: Layout, k_contiguous: bool, offsets: torch.Tensor | None, d
     memory = torch.empty(*layout.stack, *(shape if k_contiguous else shape[::-1]), dtype=spec.data, device=device)
     data = memory if k_contiguous else memory.mT
     if spec.scale is None:
-        filled_normally(memory, deviation)
+        fill_normal(memory, deviation)
         return _Operand(data)
     tensor_scale = torch.empty(layout.stack or 1, device=device) if spec.has_tensor_scale else None
     if memory.is_meta:
@@ -80,7 +80,7 @@ def _fill_with_codes(memory: torch.Tensor) -> float:
         bits_of(memory).random_(256)
         return _E2M1_DEVIATION
     for piece in torch.split(memory.view(-1), _DRAWN_AT_ONCE):
-        piece.copy_(filled_normally(torch.empty_like(piece, dtype=torch.float32), _E4M3_DEVIATION))
+        piece.copy_(fill_normal(torch.empty_like(piece, dtype=torch.float32), _E4M3_DEVIATION))
     return _E4M3_DEVIATION
 
 

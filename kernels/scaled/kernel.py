@@ -8,29 +8,20 @@ import torch
 
 from warptune.kernels.core.implementations import Implementation, ImplementedKernel
 from warptune.kernels.core.kernel import Cost, Tolerance
-from warptune.kernels.scaled import baselines, reference
-from warptune.kernels.scaled.blackwell import configs as blackwell_space
-from warptune.kernels.scaled.blackwell import launch as blackwell
-from warptune.kernels.scaled.hopper import configs as hopper_space
-from warptune.kernels.scaled.hopper import configs as hopper_starts
-from warptune.kernels.scaled.hopper import launch as hopper
+from warptune.kernels.scaled import baselines, blackwell, hopper, portable, reference, widened
 from warptune.kernels.scaled.inputs import busy_experts, random_inputs, uneven_offsets
-from warptune.kernels.scaled.portable import configs as portable_space
-from warptune.kernels.scaled.portable import launch as portable
 from warptune.kernels.scaled.problem import GroupedProblem, Product, ScaledProblem
 from warptune.kernels.scaled.suites import GROUPED_SUITES, SCALED_SUITES
 from warptune.kernels.scaled.tensors import Tensors
-from warptune.kernels.scaled.widened import configs as widened_space
-from warptune.kernels.scaled.widened import launch as widened
 from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
-    "hopper": Implementation(hopper.launch, hopper_space, hopper_starts.starts, ran_on=("sm_90",)),
-    "widened": Implementation(widened.launch, widened_space, widened_space.starts, ran_on=("sm_90",)),
-    "portable": Implementation(portable.launch, portable_space, portable_space.starts, ran_on=("sm_90",)),
+    "hopper": hopper.IMPLEMENTATION,
+    "widened": widened.IMPLEMENTATION,
+    "portable": portable.IMPLEMENTATION,
     # Never the default, as it has only been compiled.
-    "blackwell": Implementation(blackwell.launch, blackwell_space, blackwell_space.starts),
+    "blackwell": blackwell.IMPLEMENTATION,
 }
 
 # Hopper's fp8 matrix units keep about 14 bits while they sum 128 products.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warptune.kernels.common.addressing import Describe, kernel_arguments
-from warptune.kernels.common.epilogue import Finishing, Writing
+from warptune.kernels.common.epilogue import EpilogueArgs, EpiloguePlan
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.common.split_k import split_workspace
 from warptune.kernels.common.tile_scheduler import Routing
@@ -72,11 +72,13 @@ def output_arguments(
     describe: Describe | None = None,
     *,
     writers: int = 1,
-) -> tuple[object, Finishing, Writing]:
+) -> tuple[object, EpilogueArgs, EpiloguePlan]:
     """`chunk` is the shape of one TMA store. `writers` shares of a tile are each written on their own."""
     (out,), out_access = kernel_arguments([tensors.out], False, chunk, describe)
     bias, bias_access = (None, None) if tensors.bias is None else kernel_arguments([tensors.bias[None, :]], False)
     splits, tile = config.get("split_k", 1), config["block_m"] * config["block_n"]
     workspace = split_workspace(most_tiles(problem, config), splits, tile, writers, tensors.a.device)
-    writing = Writing(out_access, bias_access, None, splits, config.get("store_chunks", 1), config.get("swap", False))
-    return out, Finishing(None, bias, None, None, None, *workspace), writing
+    epilogue = EpiloguePlan(
+        out_access, bias_access, None, splits, config.get("store_chunks", 1), config.get("swap", False)
+    )
+    return out, EpilogueArgs(None, bias, None, None, None, *workspace), epilogue

@@ -8,11 +8,11 @@ same tiles and count the same blocks of keys, which gives every barrier's phase.
 one block, wholly masked, so none is a special case. Each phase takes one arrival:
 
     barrier        who arrives                                            who waits
-    Q, K, V full   the loader, whose copies complete it                   the multiplier
+    Q, K, V full   the loader, whose copies complete it                   the MMA warp
     Q, K, V empty  the matrix unit, after the last product that reads it  the loader
     scores full    the matrix unit, after Q times K                       the slab's softmax
-    scores empty   that softmax: the weights are in, the total rescaled   the multiplier
-    added          the matrix unit, after the weights times V             the slab's softmax
+    scores empty   that softmax: the probabilities are in, the total rescaled   the MMA warp
+    added          the matrix unit, after the probabilities times V             the slab's softmax
 """
 
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 
 from warptune.kernels.attention.common import tile_scheduler as schedule
-from warptune.kernels.attention.common.loads import Feed, buffers_for, load, matrix
-from warptune.kernels.attention.common.softmax import LN_2, NO_PEAK
+from warptune.kernels.attention.common.loads import Loader, buffers_for, load, matrix
+from warptune.kernels.attention.common.softmax import LN_2, NO_MAX
 from warptune.kernels.attention.common.tile_scheduler import Schedule, Sizes
 from warptune.kernels.common import clusters, pipeline, tensor_memory
 from warptune.kernels.common.compat import narrower_view, tma_store
@@ -33,7 +33,7 @@ from warptune.kernels.common.epilogue import gluon_axes
 from warptune.kernels.common.tensor_memory import read_columns, write_columns, zeros_like_columns
 
 ROWS = gl.constexpr(128)  # the lanes of tensor memory
-_SLACK = gl.constexpr(8.0)  # a lazy peak may lag by so many doublings, which float16 has room for
+_SLACK = gl.constexpr(8.0)  # a lazy maximum may lag by so many doublings, which float16 has room for
 
 
 @gluon.jit
@@ -42,7 +42,7 @@ def _times_rows(chunk, factors):
 
 
 @gluon.jit
-def _seen_scores(held, key, tile, top, clear, window, PLAN: gl.constexpr):
+def _visible_scores(held, key, tile, top, clear, window, PLAN: gl.constexpr):
     WIDTH: gl.constexpr = PLAN.schedule.block_n // PLAN.score_chunks
     chunks = [read_columns(held, each * WIDTH, WIDTH) for each in (0, 1, 2, 3, 4, 5, 6, 7)[: PLAN.score_chunks]]
     if (key < clear[0]) | (key + PLAN.schedule.block_n > clear[1]):
@@ -55,30 +55,30 @@ def _seen_scores(held, key, tile, top, clear, window, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _next_peak(chunks, peak, scale, LAZY: gl.constexpr):
-    """Also whether it has moved. A lazy peak stays until some row of the slab has outgrown its own."""
+def _next_max(chunks, row_max, scale, LAZY: gl.constexpr):
+    """Also whether it has moved. A lazy maximum stays until some row of the slab has outgrown its own."""
     highest = gl.max(chunks[0], 1)
     for each in gl.static_range(1, len(chunks)):
         highest = gl.maximum(highest, gl.max(chunks[each], 1))
-    risen = gl.maximum(peak, highest * scale)
+    risen = gl.maximum(row_max, highest * scale)
     if LAZY:
-        moves = gl.max((risen - peak > _SLACK).to(gl.int32), 0) > 0
-        return gl.where(moves, risen, peak), moves
+        moves = gl.max((risen - row_max > _SLACK).to(gl.int32), 0) > 0
+        return gl.where(moves, risen, row_max), moves
     return risen, True
 
 
 @gluon.jit
-def _weigh(chunks, held, peak, scale, sums, DTYPE: gl.constexpr):
-    """Writes the weights over the scores, and adds them to each row's sum."""
+def _exponentiate(chunks, held, row_max, scale, sums, DTYPE: gl.constexpr):
+    """Writes the probabilities over the scores, and adds them to each row's sum."""
     for each in gl.static_range(len(chunks)):
-        weights = gl.exp2(chunks[each] * scale - peak[:, None])
-        write_columns(narrower_view(held, DTYPE), each * weights.shape[1], weights.to(DTYPE))
-        sums += gl.sum(weights, 1)
+        probs = gl.exp2(chunks[each] * scale - row_max[:, None])
+        write_columns(narrower_view(held, DTYPE), each * probs.shape[1], probs.to(DTYPE))
+        sums += gl.sum(probs, 1)
     return sums
 
 
 @gluon.jit
-def _wait_for_total(slab, blocks):
+def _wait_for_acc(slab, blocks):
     """Until so many of this program's blocks have been added. A new barrier has passed the odd phase, for none.
 
     The parity is enough: all but the last were waited for before, and no later one has its weights yet.
@@ -87,14 +87,14 @@ def _wait_for_total(slab, blocks):
 
 
 @gluon.jit
-def _write_output(SLAB: gl.constexpr, total, sums, peak, output, tile, sizes, PLAN: gl.constexpr):
+def _write_output(SLAB: gl.constexpr, acc, sums, row_max, output, tile, sizes, PLAN: gl.constexpr):
     out, staging, lse = output
     WIDTH: gl.constexpr = staging.shape[4]
     top = tile.top + SLAB * ROWS
-    rows = top + gl.arange(0, ROWS, peak.type.layout)
+    rows = top + gl.arange(0, ROWS, row_max.type.layout)
     empty = (sums == 0) | (rows >= tile.queries)
     for each in gl.static_range(PLAN.out_chunks):
-        values = _times_rows(read_columns(total, each * WIDTH, WIDTH), gl.where(empty, 0.0, 1 / sums))
+        values = _times_rows(read_columns(acc, each * WIDTH, WIDTH), gl.where(empty, 0.0, 1 / sums))
         # Past a sequence's queries Q may hold NaN, which no factor removes.
         values = gl.where(top + gluon_axes(values)[0] < tile.queries, values.to(out.dtype), 0.0)
         blackwell.tma.store_wait(0)
@@ -103,7 +103,7 @@ def _write_output(SLAB: gl.constexpr, total, sums, peak, output, tile, sizes, PL
         tma_store(out, [tile.batch, tile.head, top, each * WIDTH], staging.index(SLAB))
     if lse is not None:
         first = lse + (tile.batch * sizes.heads + tile.head).to(gl.int64) * sizes.q_len
-        gl.store(first + rows, gl.where(empty, float("-inf"), (peak + gl.log2(sums)) * LN_2), rows < sizes.q_len)
+        gl.store(first + rows, gl.where(empty, float("-inf"), (row_max + gl.log2(sums)) * LN_2), rows < sizes.q_len)
 
 
 @gluon.jit
@@ -115,28 +115,28 @@ def attend(SLAB: gl.constexpr, slab, output, scale, sizes, q_lengths, kv_lengths
     for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
         tile = schedule.tile_at(turn, sizes, q_lengths, kv_lengths, PLAN.schedule)
         top = tile.top + SLAB * ROWS
-        clear = schedule.clear_keys(tile, top, ROWS, sizes.window, PLAN.schedule)
-        sums, peak = zeros, zeros + NO_PEAK
+        clear = schedule.unmasked_keys(tile, top, ROWS, sizes.window, PLAN.schedule)
+        sums, row_max = zeros, zeros + NO_MAX
         for step in range(tile.steps):
             key = schedule.first_key(tile, step, PLAN.schedule)
             held = slab.scores.index(pipeline.wait(slab.stages, position))
-            chunks = _seen_scores(held, key, tile, top, clear, sizes.window, PLAN)
-            new_peak, moves = _next_peak(chunks, peak, scale, PLAN.lazy)
-            fade = gl.exp2(peak - new_peak)
-            sums, peak = _weigh(chunks, held, new_peak, scale, sums * fade, output[0].dtype), new_peak
-            _wait_for_total(slab, position)
+            chunks = _visible_scores(held, key, tile, top, clear, sizes.window, PLAN)
+            new_max, moves = _next_max(chunks, row_max, scale, PLAN.lazy)
+            rescale = gl.exp2(row_max - new_max)
+            sums, row_max = _exponentiate(chunks, held, new_max, scale, sums * rescale, output[0].dtype), new_max
+            _wait_for_acc(slab, position)
             if (step > 0) & moves:
                 for each in gl.static_range(PLAN.out_chunks):
-                    faded = _times_rows(read_columns(slab.total, each * WIDTH, WIDTH), fade)
-                    write_columns(slab.total, each * WIDTH, faded)
+                    faded = _times_rows(read_columns(slab.acc, each * WIDTH, WIDTH), rescale)
+                    write_columns(slab.acc, each * WIDTH, faded)
             pipeline.release(slab.stages, position)
             position += 1
-        _wait_for_total(slab, position)
-        _write_output(SLAB, slab.total, sums, peak, output, tile, sizes, PLAN)
+        _wait_for_acc(slab, position)
+        _write_output(SLAB, slab.acc, sums, row_max, output, tile, sizes, PLAN)
     blackwell.tma.store_wait(0)
 
 
-# Three warpgroups share 64K registers, and the loader and the multiplier are in the third.
+# Three warpgroups share 64K registers, and the loader and the MMA warp are in the third.
 _SOFTMAX_REGISTERS = gl.constexpr(224)
 _WARP_REGISTERS = gl.constexpr(56)
 
@@ -155,11 +155,11 @@ class Plan(Constants):
 
 
 class Slab(NamedTuple):
-    """What the multiplier and one softmax share: tensor memory, and its barriers."""
+    """What the MMA warp and one softmax share: tensor memory, and its barriers."""
 
     scores: Any
     stages: Any
-    total: Any
+    acc: Any
     added: Any
 
 
@@ -177,7 +177,7 @@ def _slab(WIDTH: gl.constexpr, PLAN: gl.constexpr):
 
 @gluon.jit
 def _produce(q, k, v, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
-    """In the order in which the multiplier needs them."""
+    """In the order in which the MMA warp needs them."""
     position = 0
     for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
         tile = schedule.tile_at(turn, sizes, q_lengths, kv_lengths, PLAN.schedule)
@@ -196,7 +196,7 @@ def _produce(q, k, v, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
 
 @gluon.jit
 def _start_scores(slab, q, q_slab, k, position, LAST_SLAB: gl.constexpr, PLAN: gl.constexpr):
-    """They overwrite weights whose product has only been started. The matrix unit takes its work in order."""
+    """They overwrite probabilities whose product has only been started. The matrix unit takes its work in order."""
     k_stage, stage = pipeline.wait(k.stages, position), position % PLAN.score_stages
     for strip in gl.static_range(PLAN.strips):
         queries = matrix(q.buffers, q_slab * PLAN.strips + strip)
@@ -209,11 +209,11 @@ def _start_scores(slab, q, q_slab, k, position, LAST_SLAB: gl.constexpr, PLAN: g
 
 @gluon.jit
 def _start_values(slab, v, position, adds, LAST_SLAB: gl.constexpr, PLAN: gl.constexpr):
-    """A softmax releases a tile's first weights after it has read the tile before's total, so that is free too."""
+    """A softmax releases a tile's first probabilities after reading the last tile's accumulator, so that is free."""
     v_stage = pipeline.wait(v.stages, position)
     stage = pipeline.wait_empty(slab.stages, position + PLAN.score_stages)  # a lap on: until `position` is released
-    weights = narrower_view(slab.scores.index(stage), v.source.dtype)
-    blackwell.tcgen05_mma(weights, matrix(v.buffers, v_stage), slab.total, use_acc=adds)
+    probs = narrower_view(slab.scores.index(stage), v.source.dtype)
+    blackwell.tcgen05_mma(probs, matrix(v.buffers, v_stage), slab.acc, use_acc=adds)
     if LAST_SLAB:
         tensor_memory.release_when_read(v.stages, v_stage, ())
     # The softmax waits for this one, so it comes last: no commit may land after the program has ended.
@@ -241,7 +241,7 @@ def _multiply(q, k, v, slabs, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _play(ROLE: gl.constexpr, q, k, v, slabs, output, scale, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
+def _run_role(ROLE: gl.constexpr, q, k, v, slabs, output, scale, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
     if PLAN.slabs > ROLE:
         attend(ROLE, slabs[ROLE], output, scale, sizes, q_lengths, kv_lengths, PLAN)
     elif PLAN.slabs == ROLE:
@@ -257,9 +257,9 @@ def blackwell_attention(
 ):  # fmt: skip
     """`scale` includes log2(e), and is positive."""
     Q_BLOCKS: gl.constexpr = PLAN.q_stages * PLAN.slabs * PLAN.strips
-    qs = Feed(q, buffers_for(q, Q_BLOCKS), tensor_memory.make_operand_ring(PLAN.q_stages))
-    ks = Feed(k, buffers_for(k, PLAN.stages * PLAN.strips), tensor_memory.make_operand_ring(PLAN.stages))
-    vs = Feed(v, buffers_for(v, PLAN.stages), tensor_memory.make_operand_ring(PLAN.stages))
+    qs = Loader(q, buffers_for(q, Q_BLOCKS), tensor_memory.make_operand_ring(PLAN.q_stages))
+    ks = Loader(k, buffers_for(k, PLAN.stages * PLAN.strips), tensor_memory.make_operand_ring(PLAN.stages))
+    vs = Loader(v, buffers_for(v, PLAN.stages), tensor_memory.make_operand_ring(PLAN.stages))
     staging = buffers_for(out, PLAN.slabs)
     slabs = [_slab(v.block_type.shape[3], PLAN) for _ in (0, 1)[: PLAN.slabs]]
     blackwell.fence_async_shared()  # the copy engine must see the barriers initialised
@@ -267,7 +267,7 @@ def blackwell_attention(
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
-            (_play, (role, qs, ks, vs, slabs, (out, staging, lse), scale, sizes, q_lengths, kv_lengths, PLAN))
+            (_run_role, (role, qs, ks, vs, slabs, (out, staging, lse), scale, sizes, q_lengths, kv_lengths, PLAN))
             for role in (0, 1, 2, 3)[: PLAN.slabs + 2]
         ],
         (4,) * (PLAN.slabs - 1) + (1, 1),

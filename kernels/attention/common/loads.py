@@ -19,7 +19,7 @@ def head_descriptor(tensor: torch.Tensor, rows: int, columns: int, swizzle: int 
     return TensorDescriptor(tensor, list(tensor.shape), [*aligned_strides(tensor), 1], [1, 1, rows, columns], layout)
 
 
-class Feed(NamedTuple):
+class Loader(NamedTuple):
     """A tensor's descriptor, its buffers and their ring."""
 
     source: Any
@@ -39,11 +39,11 @@ def matrix(buffers, index):
 
 
 @gluon.jit
-def load(feed, position, batch, head, top, SLABS: gl.constexpr, STRIPS: gl.constexpr):
+def load(loader, position, batch, head, top, SLABS: gl.constexpr, STRIPS: gl.constexpr):
     """Fills a stage with so many blocks down, and so many across."""
-    block: gl.constexpr = feed.source.block_type.shape
-    stage, barrier = pipeline.acquire(feed.stages, position, SLABS * STRIPS * feed.source.block_type.nbytes)
+    block: gl.constexpr = loader.source.block_type.shape
+    stage, barrier = pipeline.acquire(loader.stages, position, SLABS * STRIPS * loader.source.block_type.nbytes)
     for slab in gl.static_range(SLABS):
         for strip in gl.static_range(STRIPS):
-            buffer = feed.buffers.index((stage * SLABS + slab) * STRIPS + strip)
-            tma_load(feed.source, [batch, head, top + slab * block[2], strip * block[3]], barrier, buffer)
+            buffer = loader.buffers.index((stage * SLABS + slab) * STRIPS + strip)
+            tma_load(loader.source, [batch, head, top + slab * block[2], strip * block[3]], barrier, buffer)

@@ -75,7 +75,7 @@ def _head_and_row(turn, sizes, SCHEDULE: tl.constexpr):
 
 
 @triton.jit
-def seen_keys(row, queries, keys, window, SCHEDULE: tl.constexpr):
+def visible_keys(row, queries, keys, window, SCHEDULE: tl.constexpr):
     """The first key that the query sees, and the one after its last. Both grow with `row`."""
     behind = queries - 1 - row  # how far its position lies before the last key
     first, end = behind * 0, behind * 0 + keys
@@ -101,8 +101,8 @@ def tile_at(turn, sizes, q_lengths, kv_lengths, SCHEDULE: tl.constexpr):
     head, row = _head_and_row(turn, sizes, SCHEDULE)
     batch, top = head // sizes.heads, row * SCHEDULE.block_m
     queries, keys = length_of(q_lengths, batch, sizes.q_len), length_of(kv_lengths, batch, sizes.kv_len)
-    first, _ = seen_keys(top, queries, keys, sizes.window, SCHEDULE)
-    _, end = seen_keys(top + SCHEDULE.block_m - 1, queries, keys, sizes.window, SCHEDULE)
+    first, _ = visible_keys(top, queries, keys, sizes.window, SCHEDULE)
+    _, end = visible_keys(top + SCHEDULE.block_m - 1, queries, keys, sizes.window, SCHEDULE)
     end = tl.where(top < queries, tl.maximum(end, 0), 0)
     steps = tl.maximum(tl.cdiv(tl.maximum(end - first, 0), SCHEDULE.block_n), 1)
     return Tile(batch, head % sizes.heads, top, queries, keys, end, steps)
@@ -114,15 +114,15 @@ def first_key(tile, step, SCHEDULE: tl.constexpr):
 
 
 @triton.jit
-def clear_keys(tile, top, ROWS: tl.constexpr, window, SCHEDULE: tl.constexpr):
+def unmasked_keys(tile, top, ROWS: tl.constexpr, window, SCHEDULE: tl.constexpr):
     """The range of keys that all of these rows see. A block inside it needs no mask."""
-    first, _ = seen_keys(top + ROWS - 1, tile.queries, tile.keys, window, SCHEDULE)
-    _, end = seen_keys(top, tile.queries, tile.keys, window, SCHEDULE)
+    first, _ = visible_keys(top + ROWS - 1, tile.queries, tile.keys, window, SCHEDULE)
+    _, end = visible_keys(top, tile.queries, tile.keys, window, SCHEDULE)
     return first, end
 
 
 @triton.jit
 def masked(scores, rows, columns, key, tile, window, SCHEDULE: tl.constexpr):
     """`rows` count from the sequence's start, and `columns` from `key`. Rows past its queries are left undefined."""
-    first, end = seen_keys(rows, tile.queries, tile.keys, window, SCHEDULE)
+    first, end = visible_keys(rows, tile.queries, tile.keys, window, SCHEDULE)
     return tl.where((columns >= first - key) & (columns < end - key), scores, float("-inf"))

@@ -67,7 +67,7 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any]) -> int:
 def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
     if problem.page_size:
         return "a paged cache is read by the portable implementation"
-    # The output, the scores, and the weights of the block before in 16 bits.
+    # The output, the scores, and the probabilities of the block before in 16 bits.
     held = next_power_of_two(problem.v_head_dim) // 2 + config["block_n"] * 3 // 4
     held += _depth(problem, config) // 4 if config["hold_q"] else 0
     if held + _WORKING_REGISTERS > consumer_registers(config):

@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from warptune.kernels.attention.common import tile_scheduler as schedule
-from warptune.kernels.attention.common.loads import Feed, buffers_for, load, matrix
-from warptune.kernels.attention.common.softmax import LN_2, NO_PEAK
+from warptune.kernels.attention.common.loads import Loader, buffers_for, load, matrix
+from warptune.kernels.attention.common.softmax import LN_2, NO_MAX
 from warptune.kernels.attention.common.tile_scheduler import Schedule, Sizes, Tile
 from warptune.kernels.common import pipeline
 from warptune.kernels.common.compat import tma_store
@@ -27,18 +27,18 @@ _WHILE_NEGATIVE = gl.constexpr(
 
 
 @gluon.jit
-def lane_sums(weights):
+def lane_sums(probs):
     """Each row's sum, still spread over the four threads that hold the row. They are added once, at the tile's end."""
-    return gl.sum(gl.sum(weights.reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
+    return gl.sum(gl.sum(probs.reshape(probs.shape[0], probs.shape[1] // 8, 4, 2), 3), 1)
 
 
 @gluon.jit
-def weighed(scores, peak, scale):
-    """The weights, the new peak, and the factor by which all that came before fades."""
+def online_softmax(scores, row_max, scale):
+    """The probabilities, the new row maximum, and the factor that rescales all that came before."""
     # In two rounds, as one long chain of maxima would wait for each link.
     highest = gl.max(gl.max(scores.reshape(scores.shape[0], scores.shape[1] // 16, 16), 1), 1)
-    new_peak = gl.maximum(peak, gl.convert_layout(highest, peak.type.layout) * scale)
-    return gl.exp2(scores * scale - new_peak[:, None]), new_peak, gl.exp2(peak - new_peak)
+    new_max = gl.maximum(row_max, gl.convert_layout(highest, row_max.type.layout) * scale)
+    return gl.exp2(scores * scale - new_max[:, None]), new_max, gl.exp2(row_max - new_max)
 
 
 @gluon.jit
@@ -66,19 +66,19 @@ class Plan(Constants):
     registers: int
     overlap: bool
     hold_q: bool
-    rounding: str  # the instruction that rounds two weights
+    rounding: str  # the instruction that rounds two probabilities
     whole_blocks: bool  # none starts before a row's first key
 
 
 @gluon.jit
-def _produce(q, k, v, places, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
+def _produce(q, k, v, tile_info, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
     """In the order of their use: each block of K goes ahead of the block of V before it."""
     position = 0
     for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
         tile = schedule.tile_at(turn, sizes, q_lengths, kv_lengths, PLAN.schedule)
         kv_head = tile.head // sizes.group
         load(k, position, tile.batch, kv_head, schedule.first_key(tile, 0, PLAN.schedule), 1, PLAN.strips)
-        pipeline.post(places, pipeline.wait_empty(q.stages, turn), tile)
+        pipeline.write_tile_info(tile_info, pipeline.wait_empty(q.stages, turn), tile)
         load(q, turn, tile.batch, tile.head, tile.top, PLAN.consumers, PLAN.strips)
         for step in range(tile.steps):
             key = schedule.first_key(tile, step, PLAN.schedule)
@@ -114,19 +114,19 @@ def _start_scores(queries, k, position, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _finish_scores(coming, k, position, LATER_PRODUCTS: gl.constexpr):
-    scores = hopper.warpgroup_mma_wait(LATER_PRODUCTS, deps=[coming])
+def _finish_scores(pending_qk, k, position, LATER_PRODUCTS: gl.constexpr):
+    scores = hopper.warpgroup_mma_wait(LATER_PRODUCTS, deps=[pending_qk])
     pipeline.release(k.stages, position)
     return scores
 
 
 @gluon.jit
-def _seen(scores, step, tile, top, window, DIAGONAL: gl.constexpr, PLAN: gl.constexpr):
+def _visible(scores, step, tile, top, window, DIAGONAL: gl.constexpr, PLAN: gl.constexpr):
     """Each side of the mask takes two instructions a score, so it is applied only where it cuts the block."""
     key = schedule.first_key(tile, step, PLAN.schedule)
-    clear = schedule.clear_keys(tile, top, ROWS, window, PLAN.schedule)
+    clear = schedule.unmasked_keys(tile, top, ROWS, window, PLAN.schedule)
     rows, columns = gluon_axes(scores)
-    first, end = schedule.seen_keys(top + rows, tile.queries, tile.keys, window, PLAN.schedule)
+    first, end = schedule.visible_keys(top + rows, tile.queries, tile.keys, window, PLAN.schedule)
     # Only these bits of a column differ between threads. The rest is then a constant, and takes no register.
     own, common = key + (columns & 6), columns & ~6
     if DIAGONAL and (PLAN.schedule.causal or PLAN.schedule.windowed) and key + PLAN.schedule.block_n > clear[1]:
@@ -137,41 +137,41 @@ def _seen(scores, step, tile, top, window, DIAGONAL: gl.constexpr, PLAN: gl.cons
 
 
 @gluon.jit
-def _as_operand(weights, v, total, PLAN: gl.constexpr):
+def _as_operand(probs, v, acc, PLAN: gl.constexpr):
     """Rounded in pairs by hand. Triton rounds each on its own, and ptxas may then spend as much again on packing."""
-    rounded = gl.inline_asm_elementwise(PLAN.rounding, "=r,f,f", [weights], v.source.dtype, is_pure=True, pack=2)
-    return gl.convert_layout(rounded, gl.DotOperandLayout(0, total.type.layout, 2))
+    rounded = gl.inline_asm_elementwise(PLAN.rounding, "=r,f,f", [probs], v.source.dtype, is_pure=True, pack=2)
+    return gl.convert_layout(rounded, gl.DotOperandLayout(0, acc.type.layout, 2))
 
 
 @gluon.jit
 def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.constexpr):
-    """From the first block's scores to the last block's weights. `position` is that of K's and V's rings."""
+    """From the first block's scores to the last block's probabilities. `position` is that of K's and V's rings."""
     LONG_DIAGONAL: gl.constexpr = PLAN.schedule.block_m > PLAN.schedule.block_n
-    lowest = gl.full([ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, scores.type.layout))
-    weights, peak, _ = weighed(_seen(scores, 0, tile, top, window, True, PLAN), lowest, scale)
-    total = _zeros(v.buffers.shape[4])
-    sums, operand = lane_sums(weights), _as_operand(weights, v, total, PLAN)
+    lowest = gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, scores.type.layout))
+    probs, row_max, _ = online_softmax(_visible(scores, 0, tile, top, window, True, PLAN), lowest, scale)
+    acc = _zeros(v.buffers.shape[4])
+    sums, operand = lane_sums(probs), _as_operand(probs, v, acc, PLAN)
     for later in range(position + 1, position + tile.steps):
         gl.assume(later > 0)  # which makes a stage and its phase cheaper to find
         pipeline.wait(k.stages, later)
         values = matrix(v.buffers, pipeline.wait(v.stages, later - 1))
-        coming = _start_scores(queries, k, later, PLAN)
-        growing = hopper.warpgroup_mma(operand, values, total, is_async=True)
-        new_scores = _finish_scores(coming, k, later, 1)
-        new_scores = _seen(new_scores, later - position, tile, top, window, LONG_DIAGONAL, PLAN)
-        new_weights, peak, fade = weighed(new_scores, peak, scale)
-        sums = times_rows(sums, fade) + lane_sums(new_weights)
+        pending_qk = _start_scores(queries, k, later, PLAN)
+        pending_pv = hopper.warpgroup_mma(operand, values, acc, is_async=True)
+        new_scores = _finish_scores(pending_qk, k, later, 1)
+        new_scores = _visible(new_scores, later - position, tile, top, window, LONG_DIAGONAL, PLAN)
+        new_probs, row_max, rescale = online_softmax(new_scores, row_max, scale)
+        sums = times_rows(sums, rescale) + lane_sums(new_probs)
         if PLAN.overlap:
             sums = finished_first(sums)
-        total, operand = hopper.warpgroup_mma_wait(0, deps=[growing, operand])
+        acc, operand = hopper.warpgroup_mma_wait(0, deps=[pending_pv, operand])
         pipeline.release(v.stages, later - 1)
-        total, operand = times_rows(total, fade), _as_operand(new_weights, v, total, PLAN)
-    return total, operand, sums, peak
+        acc, operand = times_rows(acc, rescale), _as_operand(new_probs, v, acc, PLAN)
+    return acc, operand, sums, row_max
 
 
 @gluon.jit
-def _write(total, sums, peak, tile, top, out, staging, lse, sizes, WHO: gl.constexpr, PADDED: gl.constexpr):
-    values = times_rows(total, gl.where(sums == 0, 0.0, 1 / sums))
+def _write(acc, sums, row_max, tile, top, out, staging, lse, sizes, WHO: gl.constexpr, PADDED: gl.constexpr):
+    values = times_rows(acc, gl.where(sums == 0, 0.0, 1 / sums))
     if PADDED:
         values = gl.where(top + gluon_axes(values)[0] < tile.queries, values, 0.0)
     hopper.tma.store_wait(0)
@@ -179,15 +179,15 @@ def _write(total, sums, peak, tile, top, out, staging, lse, sizes, WHO: gl.const
     hopper.fence_async_shared()
     tma_store(out, [tile.batch, tile.head, top, 0], staging.index(WHO))
     if lse is not None:
-        rows = top + gl.arange(0, ROWS, peak.type.layout)
-        logs = gl.where((sums == 0) | (rows >= tile.queries), float("-inf"), (peak + gl.log2(sums)) * LN_2)
+        rows = top + gl.arange(0, ROWS, row_max.type.layout)
+        logs = gl.where((sums == 0) | (rows >= tile.queries), float("-inf"), (row_max + gl.log2(sums)) * LN_2)
         head = (tile.batch * sizes.heads + tile.head).to(gl.int64)
         gl.store(lse + head * sizes.q_len + rows, logs, rows < sizes.q_len)
 
 
 @gluon.jit
 def _consume(
-    WHO: gl.constexpr, q, k, v, places, out, staging, lse, sizes, scale, PADDED: gl.constexpr, PLAN: gl.constexpr
+    WHO: gl.constexpr, q, k, v, tile_info, out, staging, lse, sizes, scale, PADDED: gl.constexpr, PLAN: gl.constexpr
 ):
     position = 0
     for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
@@ -195,30 +195,32 @@ def _consume(
         pipeline.wait(q.stages, turn)
         pipeline.wait(k.stages, position)
         scores = _finish_scores(_start_scores(_queries(q, turn, WHO, False, PLAN), k, position, PLAN), k, position, 0)
-        batch, head, tile_top, q_length, kv_length, key_end, steps = pipeline.read(places, turn % PLAN.q_stages, 7)
+        batch, head, tile_top, q_length, kv_length, key_end, steps = pipeline.read_tile_info(
+            tile_info, turn % PLAN.q_stages, 7
+        )
         tile, top = Tile(batch, head, tile_top, q_length, kv_length, key_end, steps), tile_top + WHO * ROWS
         queries = _queries(q, turn, WHO, PLAN.hold_q, PLAN)
-        total, operand, sums, peak = _attend(scores, queries, k, v, position, tile, top, sizes.window, scale, PLAN)
+        acc, operand, sums, row_max = _attend(scores, queries, k, v, position, tile, top, sizes.window, scale, PLAN)
         pipeline.release(q.stages, turn)
         position += steps
         gl.assume(position > 0)
         values = matrix(v.buffers, pipeline.wait(v.stages, position - 1))
-        growing = hopper.warpgroup_mma(operand, values, total, is_async=True)
-        row_sums = gl.convert_layout(gl.sum(sums, 1), peak.type.layout)
-        total, operand = hopper.warpgroup_mma_wait(0, deps=[growing, operand])
+        pending_pv = hopper.warpgroup_mma(operand, values, acc, is_async=True)
+        row_sums = gl.convert_layout(gl.sum(sums, 1), row_max.type.layout)
+        acc, operand = hopper.warpgroup_mma_wait(0, deps=[pending_pv, operand])
         pipeline.release(v.stages, position - 1)
-        _write(total, row_sums, peak, tile, top, out, staging, lse, sizes, WHO, PADDED)
+        _write(acc, row_sums, row_max, tile, top, out, staging, lse, sizes, WHO, PADDED)
     hopper.tma.store_wait(0)
 
 
 @gluon.jit
-def _play(
-    ROLE: gl.constexpr, q, k, v, places, out, staging, lse, sizes, scale, q_lengths, kv_lengths, PLAN: gl.constexpr
+def _run_role(
+    ROLE: gl.constexpr, q, k, v, tile_info, out, staging, lse, sizes, scale, q_lengths, kv_lengths, PLAN: gl.constexpr
 ):
     if PLAN.consumers > ROLE:
-        _consume(ROLE, q, k, v, places, out, staging, lse, sizes, scale, q_lengths is not None, PLAN)
+        _consume(ROLE, q, k, v, tile_info, out, staging, lse, sizes, scale, q_lengths is not None, PLAN)
     else:
-        _produce(q, k, v, places, sizes, q_lengths, kv_lengths, PLAN)
+        _produce(q, k, v, tile_info, sizes, q_lengths, kv_lengths, PLAN)
 
 
 @gluon.jit(do_not_specialize=["batch", "heads", "group", "q_len", "kv_len", "window", "band"])
@@ -228,18 +230,18 @@ def hopper_attention(
 ):  # fmt: skip
     """`scale` includes log2(e), and is positive."""
     CONSUMERS: gl.constexpr = PLAN.consumers
-    qs = Feed(
+    qs = Loader(
         q, buffers_for(q, PLAN.q_stages * CONSUMERS * PLAN.strips), pipeline.make_ring(PLAN.q_stages, 1, CONSUMERS)
     )
-    ks = Feed(k, buffers_for(k, PLAN.stages * PLAN.strips), pipeline.make_ring(PLAN.stages, 1, CONSUMERS))
-    vs = Feed(v, buffers_for(v, PLAN.stages), pipeline.make_ring(PLAN.stages, 1, CONSUMERS))
-    staging, places = buffers_for(out, CONSUMERS), pipeline.make_notes(PLAN.q_stages)
+    ks = Loader(k, buffers_for(k, PLAN.stages * PLAN.strips), pipeline.make_ring(PLAN.stages, 1, CONSUMERS))
+    vs = Loader(v, buffers_for(v, PLAN.stages), pipeline.make_ring(PLAN.stages, 1, CONSUMERS))
+    staging, tile_info = buffers_for(out, CONSUMERS), pipeline.make_tile_info(PLAN.q_stages)
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     sizes = Sizes(batch, heads, group, q_len, kv_len, window, band)
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
-            (_play, (role, qs, ks, vs, places, out, staging, lse, sizes, scale, q_lengths, kv_lengths, PLAN))
+            (_run_role, (role, qs, ks, vs, tile_info, out, staging, lse, sizes, scale, q_lengths, kv_lengths, PLAN))
             for role in (0, 1, 2, 3)[: CONSUMERS + 1]
         ],
         (4,) * (CONSUMERS - 1) + (1,),

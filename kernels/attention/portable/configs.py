@@ -87,7 +87,7 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
     q, k, v = 2 * block_m * k_width, 2 * block_n * k_width, 2 * block_n * v_width
     tall = block_m >= max(16 * config["num_warps"], block_n, v_width)
     own_rows = tall and target.backend != "hip" and not config["swap"]
-    # Warps that share rows exchange the weights, and each row's largest score.
+    # Warps that share rows exchange the probabilities, and each row's largest score.
     weights = 0 if own_rows else block_m * (2 * block_n + 4 * config["num_warps"])
     if config["num_stages"] == 1 and target.backend == "hip":  # each strip passes through on its way to registers
         loop = max(q + k, v + weights)
@@ -97,8 +97,8 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
         loop = stages * (q + k + v) + weights
     else:
         loop = max(stages * (q + k), v_strips * v + weights)
-    writing = block_m * v_width * (4 if config["programs_per_sm"] else 2)
-    return int(max(loop, writing) + _BARRIER_BYTES)
+    epilogue = block_m * v_width * (4 if config["programs_per_sm"] else 2)
+    return int(max(loop, epilogue) + _BARRIER_BYTES)
 
 
 def _stages_in_shared(config: dict[str, Any], target: Target) -> float:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from warptune.kernels.attention.common.softmax import LN_2, NO_PEAK
+from warptune.kernels.attention.common.softmax import LN_2, NO_MAX
 from warptune.kernels.attention.common.tile_scheduler import length_of
 from warptune.kernels.common.constants import Constants
 
@@ -103,13 +103,13 @@ class Strided(NamedTuple):
 
 
 class Results(NamedTuple):
-    """With splits, `sums` is [units, rows, splits, v_dim], and `peaks` and `totals` lack the last axis."""
+    """With splits, `sums` is [units, rows, splits, v_dim], and `row_maxes` and `row_sums` lack the last axis."""
 
     out: Strided
     lse: Any
     sums: Any
-    peaks: Any
-    totals: Any
+    row_maxes: Any
+    row_sums: Any
 
 
 @triton.jit
@@ -125,18 +125,18 @@ def packed_pointers(tensor, unit, rows, HEADS: tl.constexpr):
 
 
 @triton.jit
-def write_out(results, unit, rows, left, sums, total, q_len, HEADS: tl.constexpr):
-    """`sums` is [rows, columns from `left`], and is yet to be divided by `total`."""
+def write_out(results, unit, rows, left, sums, row_sum, q_len, HEADS: tl.constexpr):
+    """`sums` is [rows, columns from `left`], and is yet to be divided by `row_sum`."""
     columns = left + tl.arange(0, sums.shape[1])[None, :]
-    values = sums * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+    values = sums * (1.0 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
     inside = (rows < q_len * HEADS.group)[:, None] & (columns < HEADS.v_dim)
     tl.store(packed_pointers(results.out, unit, rows, HEADS)[:, None] + columns, values, inside)
 
 
 @triton.jit
-def write_lse(results, unit, rows, peak, total, q_len, HEADS: tl.constexpr):
+def write_lse(results, unit, rows, row_max, row_sum, q_len, HEADS: tl.constexpr):
     if results.lse is not None:
-        lse = tl.where(total == 0, float("-inf"), (peak + tl.log2(tl.where(total == 0, 1.0, total))) * LN_2)
+        lse = tl.where(row_sum == 0, float("-inf"), (row_max + tl.log2(tl.where(row_sum == 0, 1.0, row_sum))) * LN_2)
         head = tl.cast(unit, tl.int64) * HEADS.group + rows % HEADS.group
         tl.store(results.lse + head * q_len + rows // HEADS.group, lse, rows < q_len * HEADS.group)
 
@@ -151,7 +151,7 @@ def first_slots(unit, rows, q_len, splits, HEADS: tl.constexpr):
 def merge(results, unit, top, q_len, splits, HEADS: tl.constexpr, MERGING: tl.constexpr):
     """Sums the splits of the rows from `top` in a fixed order, so every run gives the same bits."""
     rows, columns = top + tl.arange(0, MERGING.rows), tl.arange(0, MERGING.columns)[None, None, :]
-    peak, total = tl.full([MERGING.rows], NO_PEAK, tl.float32), tl.zeros([MERGING.rows], tl.float32)
+    row_max, row_sum = tl.full([MERGING.rows], NO_MAX, tl.float32), tl.zeros([MERGING.rows], tl.float32)
     sums = tl.zeros([MERGING.rows, MERGING.columns], tl.float32)
     for first in range(0, splits, MERGING.splits):
         split = first + tl.arange(0, MERGING.splits)[None, :]
@@ -160,14 +160,14 @@ def merge(results, unit, top, q_len, splits, HEADS: tl.constexpr, MERGING: tl.co
         # Past the L1 cache, which does not see other SMs' writes.
         at = results.sums + slots[:, :, None] * HEADS.v_dim + columns
         parts = tl.load(at, inside[:, :, None] & (columns < HEADS.v_dim), 0.0, cache_modifier=".cg")
-        peaks = tl.load(results.peaks + slots, inside, NO_PEAK, cache_modifier=".cg")
-        totals = tl.load(results.totals + slots, inside, 0.0, cache_modifier=".cg")
-        higher = tl.maximum(peak, tl.max(peaks, 1))
-        kept, weights = tl.exp2(peak - higher), tl.exp2(peaks - higher[:, None])
-        sums = sums * kept[:, None] + tl.sum(parts * weights[:, :, None], 1)
-        peak, total = higher, total * kept + tl.sum(totals * weights, 1)
-    write_out(results, unit, rows, 0, sums, total, q_len, HEADS)
-    write_lse(results, unit, rows, peak, total, q_len, HEADS)
+        row_maxes = tl.load(results.row_maxes + slots, inside, NO_MAX, cache_modifier=".cg")
+        row_sums = tl.load(results.row_sums + slots, inside, 0.0, cache_modifier=".cg")
+        higher = tl.maximum(row_max, tl.max(row_maxes, 1))
+        kept, probs = tl.exp2(row_max - higher), tl.exp2(row_maxes - higher[:, None])
+        sums = sums * kept[:, None] + tl.sum(parts * probs[:, :, None], 1)
+        row_max, row_sum = higher, row_sum * kept + tl.sum(row_sums * probs, 1)
+    write_out(results, unit, rows, 0, sums, row_sum, q_len, HEADS)
+    write_lse(results, unit, rows, row_max, row_sum, q_len, HEADS)
 
 
 @triton.jit(do_not_specialize=["q_len", "splits"])
@@ -197,7 +197,7 @@ class Plan(Constants):
 
 
 @triton.jit
-def _seen(position, keys, PLAN: tl.constexpr):
+def _visible(position, keys, PLAN: tl.constexpr):
     """The first key that a query sees, and the end of them. Written so that no sum passes 32 bits."""
     first, end = position * 0, position * 0 + keys
     if PLAN.window > 0:
@@ -246,7 +246,7 @@ def _scores(scores, query, held, k, sequence, pages, start, PLAN: tl.constexpr):
 @triton.jit
 def _mask(positions, sequence, start, PLAN: tl.constexpr):
     keys = tl.expand_dims(first_key(sequence, start, PLAN.k) + tl.arange(0, PLAN.k.block_n), 1 - PLAN.key_axis)
-    first, end = _seen(tl.expand_dims(positions, PLAN.key_axis), sequence.keys, PLAN)
+    first, end = _visible(tl.expand_dims(positions, PLAN.key_axis), sequence.keys, PLAN)
     seen = keys < end
     if PLAN.window > 0 or (PLAN.k.tma and PLAN.k.ragged):
         seen &= keys >= tl.maximum(first, start)
@@ -258,34 +258,34 @@ def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.const
     """The online softmax over the keys of `span`. All rows see those of `whole`, which therefore need no mask."""
     AXIS: tl.constexpr = PLAN.key_axis
     BLOCK: tl.constexpr = PLAN.k.block_n
-    # With few rows, the warps share them. Summing the weights once, at the end, then saves a barrier in each step.
-    LATE_TOTAL: tl.constexpr = PLAN.block_m == 16
+    # With few rows, the warps share them. Summing the probabilities once, at the end, saves a barrier in each step.
+    LATE_SUM: tl.constexpr = PLAN.block_m == 16
     pages, held, sums = pages_of(sequence, span[0], PLAN.k), (), ()
     for strip in tl.static_range(PLAN.k.strips if PLAN.hold_q else 0):
         held += (_query_strip(query, strip * PLAN.k.strip, PLAN),)
     for _ in tl.static_range(PLAN.v.strips):
         sums += (_zeros(PLAN.v.strip, PLAN),)
-    peak = tl.full([PLAN.block_m], NO_PEAK, tl.float32)
-    total = _zeros(BLOCK, PLAN) if LATE_TOTAL else tl.zeros([PLAN.block_m], tl.float32)
+    row_max = tl.full([PLAN.block_m], NO_MAX, tl.float32)
+    row_sum = _zeros(BLOCK, PLAN) if LATE_SUM else tl.zeros([PLAN.block_m], tl.float32)
     for start in range(span[0], span[1], BLOCK):
         # The scores start from the mask. A branch between the two products would hide from Triton that one feeds
-        # the other, and the weights would pass through shared memory.
+        # the other, and the probabilities would pass through shared memory.
         mask = _zeros(BLOCK, PLAN)
         if PLAN.causal or PLAN.window > 0 or PLAN.k.ragged:  # noqa: SIM102 (decided when it is built)
             if (start < whole[0]) | (start + BLOCK > whole[1]):
                 mask = _mask(positions, sequence, start, PLAN)
         scores = _scores(mask, query, held, k, sequence, pages, start, PLAN)
-        higher = tl.maximum(peak, tl.max(scores, AXIS) * scale)
-        kept, weights = tl.exp2(peak - higher), tl.exp2(scores * scale - tl.expand_dims(higher, AXIS))
-        total = total * tl.expand_dims(kept, AXIS) + weights if LATE_TOTAL else total * kept + tl.sum(weights, AXIS)
+        higher = tl.maximum(row_max, tl.max(scores, AXIS) * scale)
+        kept, probs = tl.exp2(row_max - higher), tl.exp2(scores * scale - tl.expand_dims(higher, AXIS))
+        row_sum = row_sum * tl.expand_dims(kept, AXIS) + probs if LATE_SUM else row_sum * kept + tl.sum(probs, AXIS)
         added = ()
         for strip in tl.static_range(PLAN.v.strips):
             values = load_strip(v, sequence, pages, start, strip * PLAN.v.strip, PLAN.v)
-            before, rounded = sums[strip] * tl.expand_dims(kept, AXIS), weights.to(values.dtype)
+            before, rounded = sums[strip] * tl.expand_dims(kept, AXIS), probs.to(values.dtype)
             added += (tl.dot(rounded, values, before) if AXIS == 1 else tl.dot(values.T, rounded, before),)
         # The pages are looked up a step ahead, or the pipeline would spend half of its stages on them.
-        sums, peak, pages = added, higher, pages_of(sequence, start + BLOCK, PLAN.k)
-    return sums, peak, tl.sum(total, AXIS) if LATE_TOTAL else total
+        sums, row_max, pages = added, higher, pages_of(sequence, start + BLOCK, PLAN.k)
+    return sums, row_max, tl.sum(row_sum, AXIS) if LATE_SUM else row_sum
 
 
 @triton.jit
@@ -321,15 +321,15 @@ def portable_attention(
     rows = top + tl.arange(0, PLAN.block_m)
     asked = rows // HEADS.group < queries
     last = tl.minimum((top + PLAN.block_m - 1) // HEADS.group, queries - 1)
-    top_first, top_end = _seen(top // HEADS.group - queries + keys, keys, PLAN)
-    last_first, last_end = _seen(last - queries + keys, keys, PLAN)
+    top_first, top_end = _visible(top // HEADS.group - queries + keys, keys, PLAN)
+    last_first, last_end = _visible(last - queries + keys, keys, PLAN)
     span = _share(top_first, tl.where(top // HEADS.group < queries, last_end, 0), split, splits, PLAN.k.block_n)
 
     query = packed_pointers(q, unit, rows, HEADS), rows // HEADS.group, queries
     positions = rows // HEADS.group - queries + keys
-    sums, peak, total = _attend(query, k, v, sequence, positions, span, (last_first, top_end), scale, PLAN)
+    sums, row_max, row_sum = _attend(query, k, v, sequence, positions, span, (last_first, top_end), scale, PLAN)
     if q_lengths is not None:
-        total = tl.where(asked, total, 0.0)
+        row_sum = tl.where(asked, row_sum, 0.0)
 
     slots, inside = first_slots(unit, rows, q_len, splits, HEADS) + split, rows < q_len * HEADS.group
     for strip in tl.static_range(PLAN.v.strips):
@@ -337,16 +337,16 @@ def portable_attention(
         if q_lengths is not None:
             upright = tl.where(asked[:, None], upright, 0.0)
         if results.sums is None:
-            write_out(results, unit, rows, strip * PLAN.v.strip, upright, total, q_len, HEADS)
+            write_out(results, unit, rows, strip * PLAN.v.strip, upright, row_sum, q_len, HEADS)
         else:
             columns = strip * PLAN.v.strip + tl.arange(0, PLAN.v.strip)[None, :]
             at = results.sums + slots[:, None] * HEADS.v_dim + columns
             tl.store(at, upright, inside[:, None] & (columns < HEADS.v_dim))
     if results.sums is None:
-        write_lse(results, unit, rows, peak, total, q_len, HEADS)
+        write_lse(results, unit, rows, row_max, row_sum, q_len, HEADS)
     else:
-        tl.store(results.peaks + slots, peak, inside)
-        tl.store(results.totals + slots, total, inside)
+        tl.store(results.row_maxes + slots, row_max, inside)
+        tl.store(results.row_sums + slots, row_sum, inside)
     if arrivals is not None:
         tl.debug_barrier()  # one thread signals for all
         if tl.atomic_add(arrivals + unit * tiles + tile, 1, sem="acq_rel") == splits - 1:

@@ -4,12 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 from warptune.kernels.common.addressing import VECTOR_BYTES
+from warptune.kernels.common.heuristics import GROUPS, SPLITS
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import shared_memory_shortage
 from warptune.kernels.matmul.problem import MatmulProblem
-from warptune.kernels.matmul.schedule import GROUPS, SPLITS, wastes_schedule
-from warptune.kernels.matmul.tensors import tile_count
+from warptune.kernels.matmul.tensors import tile_count, wastes_schedule
 from warptune.records import Config, Device
 
 LANES = 64

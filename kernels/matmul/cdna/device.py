@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.amd.cdna4 import async_copy
 from warptune.kernels.common.addressing import Access, addressed
 from warptune.kernels.common.compat import barrier
 from warptune.kernels.common.constants import Constants
-from warptune.kernels.common.epilogue import Writing, gluon_axes, write_tile
+from warptune.kernels.common.epilogue import EpiloguePlan, gluon_axes, store_tile
 from warptune.kernels.common.tile_scheduler import Tiling, corner_of_work, steps_of_work, tile_and_split, work_count
 
 
@@ -34,7 +34,7 @@ class Side(Constants):
 @dataclass(frozen=True)
 class Plan(Constants):
     tiling: Tiling
-    writing: Writing
+    epilogue: EpiloguePlan
     a: Side
     b: Side
     sums: Any  # the accumulators' layout
@@ -110,11 +110,11 @@ def _read(buffer, SIDE: gl.constexpr, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(stage, totals, PLAN: gl.constexpr):
+def _multiply(stage, accs, PLAN: gl.constexpr):
     a = _read(stage[0], PLAN.a, PLAN)
     sums = ()
-    for part in gl.static_range(len(totals)):
-        sums += (cdna3.mfma(a, _read(stage[1 + part].permute((1, 0)), PLAN.b, PLAN), totals[part]),)
+    for part in gl.static_range(len(accs)):
+        sums += (cdna3.mfma(a, _read(stage[1 + part].permute((1, 0)), PLAN.b, PLAN), accs[part]),)
     return sums
 
 
@@ -130,7 +130,7 @@ def _accumulate(sources, depth, steps, PLAN: gl.constexpr):
             stage += (_buffer(sources[index], PLAN.a if index == 0 else PLAN.b),)
         ring += (stage,)
     zeros = gl.zeros([PLAN.a.rows, PLAN.b.rows], gl.float32, PLAN.sums)
-    totals = (zeros, zeros) if len(sources) == 3 else (zeros,)
+    accs = (zeros, zeros) if len(sources) == 3 else (zeros,)
 
     fetched = _fetch(sources, depth, PLAN)
     for slot in gl.static_range(AHEAD):
@@ -143,13 +143,13 @@ def _accumulate(sources, depth, steps, PLAN: gl.constexpr):
             depth += PLAN.tiling.step_k
             if AHEAD == 0:
                 barrier()
-            totals = _multiply(ring[slot], totals, PLAN)
+            accs = _multiply(ring[slot], accs, PLAN)
     # What is left of a lap is in the ring already. Fills past the end must land too, before the LDS is used again.
     _settle(0, PLAN)
     for slot in gl.static_range(AHEAD):
         if slot < steps % PLAN.stages:
-            totals = _multiply(ring[slot], totals, PLAN)
-    return totals
+            accs = _multiply(ring[slot], accs, PLAN)
+    return accs
 
 
 @gluon.jit
@@ -158,7 +158,7 @@ def _buffer(source, SIDE: gl.constexpr):
 
 
 @gluon.jit
-def _compute(work, a, b, partner, out, finishing, sizes, PLAN: gl.constexpr):
+def _compute(work, a, b, partner, out, epi_args, sizes, PLAN: gl.constexpr):
     m, n, k, group = sizes
     TILING: gl.constexpr = PLAN.tiling
     top, left, depth = corner_of_work(work, m, n, k, group, TILING)
@@ -167,18 +167,18 @@ def _compute(work, a, b, partner, out, finishing, sizes, PLAN: gl.constexpr):
     sources = Source(a, top, m, end), Source(b, left, n, end)
     if partner is not None:
         sources += (Source(partner, left, n, end),)
-    totals = _accumulate(sources, depth, steps, PLAN)
+    accs = _accumulate(sources, depth, steps, PLAN)
     tile, split = tile_and_split(work, m, n, TILING)
-    place = top, left, m, n, tile, split
-    write_tile(totals, place, out, finishing, None, gluon_axes, None, PLAN.writing)
+    coords = top, left, m, n, tile, split
+    store_tile(accs, coords, out, epi_args, None, gluon_axes, None, PLAN.epilogue)
 
 
 @gluon.jit(do_not_specialize=["m", "n", "k", "group"])
-def cdna_matmul(a, b, partner, out, finishing, m, n, k, group, PLAN: gl.constexpr):
+def cdna_matmul(a, b, partner, out, epi_args, m, n, k, group, PLAN: gl.constexpr):
     sizes = m, n, k, group
     if PLAN.persistent:
         for work in range(gl.program_id(0), work_count(m, n, PLAN.tiling), gl.num_programs(0)):
-            _compute(work, a, b, partner, out, finishing, sizes, PLAN)
+            _compute(work, a, b, partner, out, epi_args, sizes, PLAN)
             barrier()  # the next tile's first fills overwrite what slower waves may still be reading
     else:
-        _compute(gl.program_id(0), a, b, partner, out, finishing, sizes, PLAN)
+        _compute(gl.program_id(0), a, b, partner, out, epi_args, sizes, PLAN)

@@ -35,13 +35,13 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     _check_reach("B", tensors.b, config["block_k"], config["block_n"])
     a, a_access = a_argument(problem, tensors)
     b, partner, b_access = b_arguments(problem, tensors)
-    out, finishing, writing = output_arguments(problem, config, tensors)
+    out, epi_args, epilogue = output_arguments(problem, config, tensors)
     # Transposed, a lane holds neighbours in a row of the output, and stores them together.
     instruction = [size, size, generation.mfma_elements * LANES // size]
     sums = AMDMFMALayout(generation.version, instruction, transposed=True, warps_per_cta=wave_grid(config))
     plan = Plan(
         tiling=Tiling(config["block_m"], config["block_n"], config["block_k"], config["split_k"]),
-        writing=writing,
+        epilogue=epilogue,
         a=_side(config["block_m"], a_access, gl.DotOperandLayout(0, sums, _VECTOR), config, generation),
         b=_side(config["block_n"], b_access, gl.DotOperandLayout(1, sums, _VECTOR), config, generation),
         sums=sums,
@@ -53,7 +53,7 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     if config["persistent"]:
         programs = min(programs, device.sm_count * programs_per_cu(problem, config, target_of(device).shared_bytes))
     sizes = problem.m, problem.width, problem.k
-    cdna_matmul[(programs,)](a, b, partner, out, finishing, *sizes, config["group_m"], plan, num_warps=waves(config))
+    cdna_matmul[(programs,)](a, b, partner, out, epi_args, *sizes, config["group_m"], plan, num_warps=waves(config))
 
 
 def _check_reach(name: str, matrix: torch.Tensor, *block: int) -> None:

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from warptune.kernels.common.addressing import Access, addressed
 from warptune.kernels.common.constants import Constants
-from warptune.kernels.common.epilogue import Writing, plain_axes, write_tile
+from warptune.kernels.common.epilogue import EpiloguePlan, plain_axes, store_tile
 from warptune.kernels.common.tile_scheduler import Tiling
 
 RUN = tl.constexpr(8)  # neighbours along K that one thread loads, and adds up at once
@@ -20,7 +20,7 @@ RUN = tl.constexpr(8)  # neighbours along K that one thread loads, and adds up a
 @dataclass(frozen=True)
 class Plan(Constants):
     tiling: Tiling
-    writing: Writing
+    epilogue: EpiloguePlan
     a: Access
     b: Access
 
@@ -37,19 +37,19 @@ def _summed_runs(products):
 
 
 @triton.jit(do_not_specialize=["m", "n", "k"])
-def gemv_matmul(a, b, partner, out, finishing, m, n, k, PLAN: tl.constexpr):
+def gemv_matmul(a, b, partner, out, epi_args, m, n, k, PLAN: tl.constexpr):
     TILING: tl.constexpr = PLAN.tiling
     left = tl.program_id(0) * TILING.block_n
     rows = tl.arange(0, TILING.block_m)[:, None, None]
     columns = left + tl.arange(0, TILING.block_n)[None, :, None]
-    total = tl.zeros((TILING.block_m, TILING.block_n, TILING.step_k // RUN), tl.float32)
-    partner_total = total
+    acc = tl.zeros((TILING.block_m, TILING.block_n, TILING.step_k // RUN), tl.float32)
+    partner_total = acc
     for depth in range(0, k, TILING.step_k):
         depths = depth + tl.arange(0, TILING.step_k)[None, None, :]
         b_tile = _load(b, columns, depths, n, k, PLAN.b)
         a_tile = _load(a, rows, depths, m, k, PLAN.a)
-        total += _summed_runs(a_tile * b_tile)
+        acc += _summed_runs(a_tile * b_tile)
         if partner is not None:
             partner_total += _summed_runs(a_tile * _load(partner, columns, depths, n, k, PLAN.b))
-    totals = (tl.sum(total, 2),) if partner is None else (tl.sum(total, 2), tl.sum(partner_total, 2))
-    write_tile(totals, (0, left, m, n, 0, 0), out, finishing, None, plain_axes, None, PLAN.writing)
+    accs = (tl.sum(acc, 2),) if partner is None else (tl.sum(acc, 2), tl.sum(partner_total, 2))
+    store_tile(accs, (0, left, m, n, 0, 0), out, epi_args, None, plain_axes, None, PLAN.epilogue)

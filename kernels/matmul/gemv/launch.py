@@ -11,8 +11,8 @@ from warptune.kernels.matmul.tensors import Tensors, a_argument, b_arguments, ou
 def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> None:
     a, a_access = a_argument(problem, tensors)
     b, partner, b_access = b_arguments(problem, tensors)
-    out, finishing, writing = output_arguments(problem, config | {"split_k": 1, "store_chunks": 1}, tensors)
-    plan = Plan(Tiling(config["block_m"], config["block_n"], config["block_k"], 1), writing, a_access, b_access)
+    out, epi_args, epilogue = output_arguments(problem, config | {"split_k": 1, "store_chunks": 1}, tensors)
+    plan = Plan(Tiling(config["block_m"], config["block_n"], config["block_k"], 1), epilogue, a_access, b_access)
     gemv_matmul[(tile_count(problem, config),)](
-        a, b, partner, out, finishing, problem.m, problem.width, problem.k, plan, num_warps=config["num_warps"]
+        a, b, partner, out, epi_args, problem.m, problem.width, problem.k, plan, num_warps=config["num_warps"]
     )

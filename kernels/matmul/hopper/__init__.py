@@ -1,1 +1,6 @@
 """The warp-specialised matmul for Hopper, in Gluon."""
+
+from warptune.kernels.core.implementations import Implementation
+from warptune.kernels.matmul.hopper import configs, launch
+
+IMPLEMENTATION = Implementation(launch.launch, configs, ran_on=("sm_90",))

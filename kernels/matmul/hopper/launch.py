@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 from warptune.kernels.common.epilogue import swizzled_descriptor
+from warptune.kernels.common.occupancy import Shape, programs_per_sm, registers_at_launch
 from warptune.kernels.common.tile_scheduler import Tiling
-from warptune.kernels.common.wgmma import Side
+from warptune.kernels.common.wgmma import OperandPlan
 from warptune.kernels.core.launching import device_of
-from warptune.kernels.matmul.hopper.configs import Shape, programs_per_sm, registers_at_launch, shared_bytes
+from warptune.kernels.matmul.hopper.configs import shared_bytes
 from warptune.kernels.matmul.hopper.device import Plan, hopper_matmul
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.tensors import Tensors, a_argument, b_arguments, output_arguments, tile_count
@@ -25,21 +26,21 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
 
     chunk = shape.rows, shape.columns // config["store_chunks"]
     describe_out = partial(swizzled_descriptor, 128) if config["store"] == "tma" else None
-    out, finishing, writing = output_arguments(
+    out, epi_args, epilogue = output_arguments(
         problem, config, tensors, chunk[::-1] if swap else chunk, describe_out, writers=shape.slabs
     )
     if describe_out and isinstance(out, tuple):
         raise ValueError("the output is not aligned as the problem says, so TMA cannot store it")
     plan = Plan(
         tiling=Tiling(config["block_m"], config["block_n"], block_k * config["k_tiles"], config["split_k"]),
-        writing=writing,
-        left=Side(shape.rows, shape.slabs, left_access.transposed),
-        right=Side(shape.columns, 1, right_access.transposed),
+        epilogue=epilogue,
+        left=OperandPlan(shape.rows, shape.slabs, left_access.transposed),
+        right=OperandPlan(shape.columns, 1, right_access.transposed),
         stages=config["num_stages"],
         k_tiles=config["k_tiles"],
         producers=config["producers"],
         consumers=config["consumers"],
-        take_turns=config["take_turns"],
+        ping_pong=config["take_turns"],
         overlap=int(config["overlap"]),
         registers=config["consumer_registers"],
         store_buffers=shape.store_buffers,
@@ -49,5 +50,5 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
         programs = min(programs, device_of(tensors.a).sm_count * programs_per_sm(config, shared_bytes(problem, config)))
     sizes = problem.m, problem.width, problem.k
     hopper_matmul[(programs,)](
-        a, b, partner, out, finishing, *sizes, config["group_m"], plan, num_warps=4, maxnreg=registers_at_launch(config)
+        a, b, partner, out, epi_args, *sizes, config["group_m"], plan, num_warps=4, maxnreg=registers_at_launch(config)
     )

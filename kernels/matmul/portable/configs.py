@@ -3,13 +3,13 @@
 from typing import Any
 
 from warptune.kernels.common.activations import BUILT_IN
+from warptune.kernels.common.heuristics import GROUPS, SPLITS, usual_group
 from warptune.kernels.common.num_stages import stages_held
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import Target, target_of
 from warptune.kernels.matmul.problem import MatmulProblem
-from warptune.kernels.matmul.schedule import GROUPS, SPLITS, usual_group, wastes_schedule
-from warptune.kernels.matmul.tensors import tile_count
+from warptune.kernels.matmul.tensors import tile_count, wastes_schedule
 from warptune.records import Config, Device, Scalar
 
 _MOST_ACCUMULATORS = 128  # for each thread; twice as many spill
@@ -62,17 +62,17 @@ def shared_bytes(problem: MatmulProblem, config: dict[str, Any], target: Target)
     stage = (block_m + block_n * problem.parts) * config["block_k"] * size
     stages = stages_held(target, config["num_stages"])
     chunk = block_m * block_n // config["store_chunks"]
-    writing = block_m * block_n * 4 if config["split_k"] > 1 else chunk * problem.output_dtype.itemsize
+    epilogue = block_m * block_n * 4 if config["split_k"] > 1 else chunk * problem.output_dtype.itemsize
     if problem.residual or problem.stores_itself or problem.epilogue not in BUILT_IN:  # more tiles change layout
-        writing += chunk * 4
+        epilogue += chunk * 4
     whole_rows = target.features & {"wgmma", "tcgen05"} and block_m >= max(64, 16 * config["num_warps"])
     if config["store_chunks"] > 1 and not whole_rows:  # splitting the columns then moves data between warps
-        writing += block_m * block_n * 2
+        epilogue += block_m * block_n * 2
     barriers = _BARRIER_BYTES if target.backend == "cuda" else 0
     # A persistent program writes one tile while it loads the next. Triton also stages a float32 tile for TMA before it
     # frees the stages. Otherwise the two share memory.
     apart = config["persistent"] or (config["loads"] == "tma" and problem.output_dtype.itemsize == 4)
-    return barriers + int(stages * stage + writing if apart else max(stages * stage, writing))
+    return barriers + int(stages * stage + epilogue if apart else max(stages * stage, epilogue))
 
 
 def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> bool:

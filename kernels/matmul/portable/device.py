@@ -7,7 +7,7 @@ import triton.language as tl
 
 from warptune.kernels.common.addressing import Access, addressed
 from warptune.kernels.common.constants import Constants
-from warptune.kernels.common.epilogue import Writing, plain_axes, write_tile
+from warptune.kernels.common.epilogue import EpiloguePlan, plain_axes, store_tile
 from warptune.kernels.common.tile_scheduler import Tiling, corner_of_work, steps_of_work, tile_and_split, work_count
 
 
@@ -16,7 +16,7 @@ class Plan(Constants):
     """All that is fixed when the kernel is built."""
 
     tiling: Tiling
-    writing: Writing
+    epilogue: EpiloguePlan
     a: Access
     b: Access
     persistent: bool
@@ -26,8 +26,8 @@ class Plan(Constants):
 
 
 @triton.jit
-def _put(out, staging, values, top, left, CHUNK: tl.constexpr, WRITING: tl.constexpr):
-    if WRITING.out.transposed:
+def _store_by_tma(out, staging, values, top, left, CHUNK: tl.constexpr, EPILOGUE: tl.constexpr):
+    if EPILOGUE.out.transposed:
         out.store([left, top], values.T)
     else:
         out.store([top, left], values)
@@ -45,32 +45,32 @@ def _load(operand, top, depth, height, k, ROWS: tl.constexpr, ACCESS: tl.constex
 
 
 @triton.jit
-def _compute(work, a, b, partner, out, finishing, m, n, k, group, PLAN: tl.constexpr):
+def _compute(work, a, b, partner, out, epi_args, m, n, k, group, PLAN: tl.constexpr):
     TILING: tl.constexpr = PLAN.tiling
     top, left, first = corner_of_work(work, m, n, k, group, TILING)
-    total = tl.zeros((TILING.block_m, TILING.block_n), tl.float32)
+    acc = tl.zeros((TILING.block_m, TILING.block_n), tl.float32)
     partner_total = tl.zeros((TILING.block_m, TILING.block_n), tl.float32)
     for step in range(steps_of_work(k, TILING)):
         depth = first + step * TILING.step_k
         a_tile = _load(a, top, depth, m, k, TILING.block_m, PLAN.a, PLAN)
         b_tile = _load(b, left, depth, n, k, TILING.block_n, PLAN.b, PLAN)
-        total = tl.dot(a_tile, b_tile.T, total, input_precision=PLAN.precision)
+        acc = tl.dot(a_tile, b_tile.T, acc, input_precision=PLAN.precision)
         if partner is not None:
             b_tile = _load(partner, left, depth, n, k, TILING.block_n, PLAN.b, PLAN)
             partner_total = tl.dot(a_tile, b_tile.T, partner_total, input_precision=PLAN.precision)
     tile, split = tile_and_split(work, m, n, TILING)
-    place = top, left, m, n, tile, split
-    totals = (total,) if partner is None else (total, partner_total)
-    write_tile(totals, place, out, finishing, None, plain_axes, _put, PLAN.writing)
+    coords = top, left, m, n, tile, split
+    accs = (acc,) if partner is None else (acc, partner_total)
+    store_tile(accs, coords, out, epi_args, None, plain_axes, _store_by_tma, PLAN.epilogue)
 
 
 # Sizes are not specialised on, so that problems share builds.
 @triton.jit(do_not_specialize=["m", "n", "k", "group"])
-def portable_matmul(a, b, partner, out, finishing, m, n, k, group, PLAN: tl.constexpr):
+def portable_matmul(a, b, partner, out, epi_args, m, n, k, group, PLAN: tl.constexpr):
     if PLAN.persistent:
         # Flattening lets the next tile's loads start under this tile's store.
         FLATTEN: tl.constexpr = PLAN.tiling.splits == 1
         for work in tl.range(tl.program_id(0), work_count(m, n, PLAN.tiling), tl.num_programs(0), flatten=FLATTEN):
-            _compute(work, a, b, partner, out, finishing, m, n, k, group, PLAN)
+            _compute(work, a, b, partner, out, epi_args, m, n, k, group, PLAN)
     else:
-        _compute(tl.program_id(0), a, b, partner, out, finishing, m, n, k, group, PLAN)
+        _compute(tl.program_id(0), a, b, partner, out, epi_args, m, n, k, group, PLAN)

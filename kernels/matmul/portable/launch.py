@@ -22,10 +22,10 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     a, a_access = a_argument(problem, tensors, (block_m, block_k), describe)
     b, partner, b_access = b_arguments(problem, tensors, (block_n, block_k), describe)
     chunk = block_m, block_n // config["store_chunks"]
-    out, finishing, writing = output_arguments(problem, config, tensors, chunk, describe if splits == 1 else None)
+    out, epi_args, epilogue = output_arguments(problem, config, tensors, chunk, describe if splits == 1 else None)
     plan = Plan(
         tiling=Tiling(block_m, block_n, block_k, splits),
-        writing=writing,
+        epilogue=epilogue,
         a=a_access,
         b=b_access,
         persistent=config["persistent"],
@@ -37,4 +37,4 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     programs = min(works, device.sm_count) if config["persistent"] else works
     options = {name: config[name] for name in _COMPILER_OPTIONS if name in config}
     sizes = problem.m, problem.width, problem.k
-    portable_matmul[(programs,)](a, b, partner, out, finishing, *sizes, config["group_m"], plan, **options)
+    portable_matmul[(programs,)](a, b, partner, out, epi_args, *sizes, config["group_m"], plan, **options)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from warptune.kernels.common import compat
+from warptune.kernels.common.heuristics import GROUPS
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import TENSOR_MEMORY_COLUMNS, shared_memory_shortage, target_of
-from warptune.kernels.matmul.schedule import GROUPS
 from warptune.kernels.scaled.formats.layouts import TILE_COLUMNS, TILE_ROWS
 from warptune.kernels.scaled.problem import Product
 from warptune.records import Config, Device

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 from warptune.kernels.common import clusters, pipeline, tensor_memory, tile_scheduler
 from warptune.kernels.common.compat import tma_load
 from warptune.kernels.common.constants import Constants
-from warptune.kernels.common.epilogue import Writing, gluon_axes, staging_buffers, write_rows
+from warptune.kernels.common.epilogue import EpiloguePlan, gluon_axes, staging_buffers, store_rows
 from warptune.kernels.common.tensor_memory import read_columns, zeros_like_columns
 from warptune.kernels.common.tile_scheduler import Tiling, steps_of_work
 from warptune.kernels.scaled.formats import layouts
@@ -85,7 +85,7 @@ def _scaled(strip, left, work, factors, n, PLAN: gl.constexpr):
 @gluon.jit
 def finish_tile(index, work, accumulators, sums, factors, output, n, k, PLAN: gl.constexpr):
     """`index` counts this program's tiles."""
-    out, edge, finishing, staging = output
+    out, edge, epi_args, staging = output
     WIDTH: gl.constexpr = PLAN.tiling.block_n // PLAN.strips
     if PLAN.promotes:
         strips = _promoted(index, work, accumulators, sums, factors, n, k, PLAN)
@@ -98,7 +98,7 @@ def finish_tile(index, work, accumulators, sums, factors, output, n, k, PLAN: gl
         if factors is not None and not PLAN.promotes:
             strip = _scaled(strip, left, work, factors, n, PLAN)
         place = work.top, left, work.end, n, 0, 0
-        write_rows((strip,), place, out, edge, finishing, (staging, 0, 1), PLAN.writing, PLAN.edge_writing)
+        store_rows((strip,), place, out, edge, epi_args, (staging, 0, 1), PLAN.epilogue, PLAN.edge_epilogue)
 
 
 SCALE_ROWS = gl.constexpr(layouts.TILE_ROWS)
@@ -108,8 +108,8 @@ SCALE_BLOCKS = gl.constexpr(layouts.TILE_COLUMNS)
 @dataclass(frozen=True)
 class Plan(Constants):
     tiling: Tiling
-    writing: Writing
-    edge_writing: Writing | None  # for a tile that overhangs its expert's rows, if TMA stores the others
+    epilogue: EpiloguePlan
+    edge_epilogue: EpiloguePlan | None  # for a tile that overhangs its expert's rows, if TMA stores the others
     stages: int
     k_tiles: int
     accumulator_stages: int
@@ -156,7 +156,7 @@ def _produce(operands, streams, routing, sizes, PLAN: gl.constexpr):
     lanes, tiles = _schedule(routing, sizes, PLAN)
     position = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        work = tile_scheduler.located(tile, tiles, routing, lanes, m, n, k, group, PLAN.tiling)
+        work = tile_scheduler.work_at(tile, tiles, routing, lanes, m, n, k, group, PLAN.tiling)
         scale_top = (work.top - work.start) // SCALE_ROWS
         if routing is not None and PLAN.element is not None:
             scale_top += tile_scheduler.blocks_before(work.expert, routing, lanes, m, SCALE_ROWS)
@@ -226,9 +226,9 @@ def _finish(accumulators, sums, factors, output, routing, sizes, PLAN: gl.conste
     lanes, tiles = _schedule(routing, sizes, PLAN)
     for index in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
         tile = gl.program_id(0) + index * gl.num_programs(0)
-        work = tile_scheduler.located(tile, tiles, routing, lanes, m, n, k, group, PLAN.tiling)
+        work = tile_scheduler.work_at(tile, tiles, routing, lanes, m, n, k, group, PLAN.tiling)
         finish_tile(index, work, accumulators, sums, factors, output, n, k, PLAN)
-    if PLAN.writing.out.tma:
+    if PLAN.epilogue.out.tma:
         blackwell.tma.store_wait(0)
 
 
@@ -239,9 +239,7 @@ def _held_scales(source, OF_A: gl.constexpr):
 
 
 @gluon.jit(do_not_specialize=["m", "n", "k", "group"])
-def blackwell_matmul(
-    a, b, scale_a, scale_b, factors, out, edge, finishing, routing, m, n, k, group, PLAN: gl.constexpr
-):
+def blackwell_matmul(a, b, scale_a, scale_b, factors, out, edge, epi_args, routing, m, n, k, group, PLAN: gl.constexpr):
     """`scale_a` and `scale_b` are the matrix unit's scales, and `factors` the epilogue's."""
     shape: gl.constexpr = [PLAN.accumulator_stages, PLAN.tiling.block_m, PLAN.tiling.block_n]
     sums = blackwell.allocate_tensor_memory(gl.float32, shape, clusters.accumulator_layout(gl.num_ctas(), shape[2]))
@@ -250,7 +248,7 @@ def blackwell_matmul(
     else:
         streams = _stream(a, PLAN), _stream(b, PLAN), _stream(scale_a, PLAN), _stream(scale_b, PLAN)
         held_scales = _held_scales(scale_a, True), _held_scales(scale_b, False)
-    output = out, edge, finishing, staging_buffers(out, 1 if PLAN.writing.out.tma else 0)
+    output = out, edge, epi_args, staging_buffers(out, 1 if PLAN.epilogue.out.tma else 0)
     operands = tensor_memory.make_operand_ring(PLAN.stages)
     accumulators = tensor_memory.make_accumulator_ring(PLAN.accumulator_stages)
     blackwell.fence_async_shared()  # the copy engine must see the barriers initialised

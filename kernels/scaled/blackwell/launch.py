@@ -37,7 +37,7 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     scale_a, scale_b = scale_descriptors(problem, config, tensors) if spec.is_microscaled else (None, None)
     describe_out = partial(_descriptor, 128, by_rows) if config["store"] == "tma" else None
     strip = config["block_m"], config["store_columns"]
-    out, finishing, writing = output_arguments(problem, config, tensors, strip, describe_out)
+    out, epi_args, epilogue = output_arguments(problem, config, tensors, strip, describe_out)
     if describe_out and isinstance(out, tuple):
         raise ValueError("the output's rows do not start on 16 bytes, so TMA cannot store them")
     has_edges = describe_out and problem.grouped
@@ -45,8 +45,8 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     routing, lanes = routing_of(problem, tensors)
     plan = Plan(
         tiling=Tiling(config["block_m"], config["block_n"], config["block_k"] * config["k_tiles"], 1),
-        writing=writing,
-        edge_writing=writing.through(edge_access) if edge_access else None,
+        epilogue=epilogue,
+        edge_epilogue=epilogue.through(edge_access) if edge_access else None,
         stages=config["num_stages"],
         k_tiles=config["k_tiles"],
         accumulator_stages=config["accumulator_stages"],
@@ -61,7 +61,7 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     programs = min(most_tiles(problem, config), device_of(tensors.a).sm_count // ctas)
     sizes = problem.m, problem.n, problem.k, config["group_m"]
     blackwell_matmul[(programs,)](
-        a, b, scale_a, scale_b, _factors(problem, tensors), out, edge, finishing, routing, *sizes, plan,
+        a, b, scale_a, scale_b, _factors(problem, tensors), out, edge, epi_args, routing, *sizes, plan,
         num_warps=budget.epilogue_warps(config), num_ctas=ctas,
     )  # fmt: skip
 

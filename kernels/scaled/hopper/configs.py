@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product, tee
 from typing import Any
 
-from warptune.kernels.common.estimate import rough_cycles
+from warptune.kernels.common.heuristics import GROUPS, SPLITS, is_wasteful, rough_cycles, usual_group
+from warptune.kernels.common.occupancy import BLOCKS, WARPGROUP, Shape, exceeded_limit, programs_per_sm
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
-from warptune.kernels.matmul.hopper.configs import BLOCKS, WARPGROUP, Shape, exceeded_limit, programs_per_sm
-from warptune.kernels.matmul.schedule import GROUPS, SPLITS, is_wasteful, usual_group
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import most_tiles
 from warptune.records import Config, Device

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from warptune.kernels.common import pipeline, tile_scheduler, wgmma
 from warptune.kernels.common.compat import copy_async
-from warptune.kernels.common.epilogue import Writing, gluon_axes, staging_buffers, write_rows
+from warptune.kernels.common.epilogue import EpiloguePlan, gluon_axes, staging_buffers, store_rows
 from warptune.kernels.common.tile_scheduler import on_tile_edge, steps_of_work
 from warptune.kernels.common.wgmma import PRODUCER_REGISTERS, RingPlan
 from warptune.kernels.scaled.common.upcast import tensor_factor
@@ -76,7 +76,7 @@ def fill_scales(
 @gluon.jit
 def _factors(buffers, k_tile, total, SLAB: gl.constexpr, PIECE: gl.constexpr, PLAN: gl.constexpr):
     left, right = k_tile * PLAN.left.slabs + SLAB, k_tile * PLAN.right.slabs + PIECE
-    if PLAN.writing.swapped:
+    if PLAN.epilogue.swapped:
         across: gl.constexpr = gl.SliceLayout(0, total.type.layout)
         return (buffers[0].index(right).load(across) * buffers[1].index(left).load(across))[None, :]
     down: gl.constexpr = gl.SliceLayout(1, total.type.layout)
@@ -89,7 +89,7 @@ def _start(after, left, right, stage, SLAB: gl.constexpr, JOB: gl.constexpr, PLA
     PIECE: gl.constexpr = JOB % PLAN.right.slabs
     k_tile = stage * PLAN.k_tiles + JOB // PLAN.right.slabs
     if after is None:
-        return wgmma.multiply(wgmma.zero_total(left, PLAN), left, right, k_tile, False, 0, SLAB, PIECE, PLAN)
+        return wgmma.multiply(wgmma.zero_accumulator(left, PLAN), left, right, k_tile, False, 0, SLAB, PIECE, PLAN)
     never = gl.num_programs(1) > 1  # which the compiler cannot know
     return wgmma.multiply(after, left, right, k_tile, never, 0, SLAB, PIECE, PLAN)
 
@@ -105,7 +105,7 @@ def _add_jobs(
     if PLAN.overlap and not LAST:
         following = _start(None, left, right, stage, SLAB, JOB + 1, PLAN)
     # Swapped, a thread has a factor for each of its columns. Too many to hold are read as they are used.
-    LATE: gl.constexpr = buffers is not None and PLAN.writing.swapped and PLAN.right.rows == BLOCK
+    LATE: gl.constexpr = buffers is not None and PLAN.epilogue.swapped and PLAN.right.rows == BLOCK
     k_tile = stage * PLAN.k_tiles + JOB // PLAN.right.slabs
     if buffers is not None and not LATE:
         factors = _factors(buffers, k_tile, totals[0], SLAB, PIECE, PLAN)
@@ -114,7 +114,7 @@ def _add_jobs(
         factors = _factors(buffers, k_tile, totals[0], SLAB, PIECE, PLAN)
     elif LAST:
         pipeline.release(stages, position)
-    total = wgmma.done_here(totals[PIECE] + (product if buffers is None else product * factors))
+    total = wgmma.pinned(totals[PIECE] + (product if buffers is None else product * factors))
     if LATE and LAST:
         pipeline.release(stages, position)
     totals = [total if piece == PIECE else totals[piece] for piece in (0, 1)[: len(totals)]]
@@ -128,7 +128,7 @@ def _add_jobs(
 @gluon.jit
 def summed(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
     """The consumer's whole accumulator. `buffers` is None where the scales do not change along K."""
-    totals = [wgmma.zero_total(left, PLAN) for _ in (0, 1)[: PLAN.right.slabs]]
+    totals = [wgmma.zero_accumulator(left, PLAN) for _ in (0, 1)[: PLAN.right.slabs]]
     for position in range(first, first + steps):
         running = _start(None, left, right, pipeline.wait(stages, position), SLAB, 0, PLAN)
         totals = _add_jobs(totals, running, stages, position, left, right, buffers, SLAB, 0, PLAN)
@@ -148,8 +148,10 @@ def scaled_by_rows(total, scales, expert, top, left, end, n, SWAPPED: gl.constex
 
 @dataclass(frozen=True)
 class Plan(RingPlan):
-    writing: Writing
-    edge_writing: Writing | None  # for a tile that overhangs its expert's rows, if `writing` would not stop there
+    epilogue: EpiloguePlan
+    edge_epilogue: (
+        EpiloguePlan | None
+    )  # for a tile that overhangs its expert's rows, if `epilogue` would not stop there
     scaling: str  # in 16 bits "none" or "tensor", in FP8 "row" or "block"
     lanes: int
     registers: int
@@ -164,19 +166,19 @@ def _lanes(PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _produce(stages, places, left, right, routing, sizes, PLAN: gl.constexpr):
+def _produce(stages, tile_info, left, right, routing, sizes, PLAN: gl.constexpr):
     m, n, k, group = sizes
     BYTES: gl.constexpr = PLAN.k_tiles * (
         PLAN.left.slabs * left.matrices[0].block_type.nbytes + PLAN.right.slabs * right.matrices[0].block_type.nbytes
     )
-    B: gl.constexpr = PLAN.left if PLAN.writing.swapped else PLAN.right
-    A: gl.constexpr = PLAN.right if PLAN.writing.swapped else PLAN.left
-    a, b = (right, left) if PLAN.writing.swapped else (left, right)
+    B: gl.constexpr = PLAN.left if PLAN.epilogue.swapped else PLAN.right
+    A: gl.constexpr = PLAN.right if PLAN.epilogue.swapped else PLAN.left
+    a, b = (right, left) if PLAN.epilogue.swapped else (left, right)
     tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = tile_scheduler.located(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling)
+        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling)
         place = work.top, work.left, work.end, work.tile, work.split, work.expert
-        pipeline.post(places, pipeline.wait_empty(stages, position), place)
+        pipeline.write_tile_info(tile_info, pipeline.wait_empty(stages, position), place)
         b_top, b_depth = (work.left, work.expert * k) if B.transposed else (work.expert * n + work.left, 0)
         for step in range(steps_of_work(k, PLAN.tiling)):
             stage, barrier = pipeline.acquire(stages, position, BYTES)
@@ -189,11 +191,11 @@ def _produce(stages, places, left, right, routing, sizes, PLAN: gl.constexpr):
 @gluon.jit
 def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr):
     m, n, k, group = sizes
-    B: gl.constexpr = PLAN.left if PLAN.writing.swapped else PLAN.right
-    A: gl.constexpr = PLAN.right if PLAN.writing.swapped else PLAN.left
+    B: gl.constexpr = PLAN.left if PLAN.epilogue.swapped else PLAN.right
+    A: gl.constexpr = PLAN.right if PLAN.epilogue.swapped else PLAN.left
     tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = tile_scheduler.located(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling)
+        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling)
         for step in range(steps_of_work(k, PLAN.tiling)):
             block = work.depth // BLOCK + step * PLAN.k_tiles
             fill_scales(stages, position, buffers, scales, work, block, n, k, A, B, PLAN)
@@ -206,20 +208,22 @@ def _total(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN:
         pending = wgmma.first_step(stages, first, left, right, SLAB, PLAN)
         for position in range(first + 1, first + steps):
             pending = wgmma.step(pending, stages, position, left, right, SLAB, False, PLAN)
-        return wgmma.finished(pending, stages, first + steps - 1, PLAN)[0]
+        return wgmma.drain(pending, stages, first + steps - 1, PLAN)[0]
     return summed(stages, first, steps, left, right, buffers if PLAN.scaling == "block" else None, SLAB, PLAN)
 
 
 @gluon.jit
-def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge, finishing, sizes, PLAN: gl.constexpr):
-    stages, places, buffers, staging = shared
+def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge, epi_args, sizes, PLAN: gl.constexpr):
+    stages, tile_info, buffers, staging = shared
     m, n, k, _ = sizes
-    SWAPPED: gl.constexpr = PLAN.writing.swapped
+    SWAPPED: gl.constexpr = PLAN.epilogue.swapped
     steps = steps_of_work(k, PLAN.tiling)
     gl.assume(steps > 0)
     works = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling) * PLAN.tiling.splits
     for index in range(gl.cdiv(works - gl.program_id(0), gl.num_programs(0))):
-        top, column, end, tile, split, expert = pipeline.read(places, pipeline.wait(stages, index * steps), 6)
+        top, column, end, tile, split, expert = pipeline.read_tile_info(
+            tile_info, pipeline.wait(stages, index * steps), 6
+        )
         top, column = top + SLAB * PLAN.left.rows * (1 - SWAPPED), column + SLAB * PLAN.left.rows * SWAPPED
         # Also where none of these rows is the expert's: skipping those gained nothing clear on an H100.
         total = _total(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
@@ -228,17 +232,17 @@ def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge
         elif PLAN.scaling == "tensor":
             total *= tensor_factor(scales, expert)
         place = top, on_tile_edge(column), end, n, tile * PLAN.left.slabs + SLAB, split
-        write_rows(
-            (total,), place, out, edge, finishing, (staging, SLAB, PLAN.store_buffers), PLAN.writing, PLAN.edge_writing
+        store_rows(
+            (total,), place, out, edge, epi_args, (staging, SLAB, PLAN.store_buffers), PLAN.epilogue, PLAN.edge_epilogue
         )
     if PLAN.store_buffers > 0:
         hopper.tma.store_wait(0)
 
 
 @gluon.jit
-def _play(ROLE: gl.constexpr, shared, left, right, scales, routing, out, edge, finishing, sizes, PLAN: gl.constexpr):
+def _run_role(ROLE: gl.constexpr, shared, left, right, scales, routing, out, edge, epi_args, sizes, PLAN: gl.constexpr):
     if PLAN.left.slabs > ROLE:
-        _consume(ROLE, shared, left, right, scales, routing, out, edge, finishing, sizes, PLAN)
+        _consume(ROLE, shared, left, right, scales, routing, out, edge, epi_args, sizes, PLAN)
     elif PLAN.left.slabs == ROLE:
         _produce(shared[0], shared[1], left, right, routing, sizes, PLAN)
     else:
@@ -247,13 +251,13 @@ def _play(ROLE: gl.constexpr, shared, left, right, scales, routing, out, edge, f
 
 @gluon.jit(do_not_specialize=["m", "n", "k", "group", "a_outer", "b_outer", "b_expert"])
 def hopper_scaled_matmul(
-    a, b, out, edge, scales, a_outer, b_outer, b_expert, routing, finishing, m, n, k, group, PLAN: gl.constexpr
+    a, b, out, edge, scales, a_outer, b_outer, b_expert, routing, epi_args, m, n, k, group, PLAN: gl.constexpr
 ):
-    SWAPPED: gl.constexpr = PLAN.writing.swapped
+    SWAPPED: gl.constexpr = PLAN.epilogue.swapped
     CONSUMERS: gl.constexpr = PLAN.left.slabs
     BLOCKS: gl.constexpr = 1 if PLAN.scaling == "block" else 0
-    left = wgmma.allocated((b,) if SWAPPED else (a,), PLAN.left, PLAN)
-    right = wgmma.allocated((a,) if SWAPPED else (b,), PLAN.right, PLAN)
+    left = wgmma.allocate((b,) if SWAPPED else (a,), PLAN.left, PLAN)
+    right = wgmma.allocate((a,) if SWAPPED else (b,), PLAN.right, PLAN)
     staging = staging_buffers(out, CONSUMERS * PLAN.store_buffers)
     buffers = ()
     if BLOCKS:
@@ -261,7 +265,7 @@ def hopper_scaled_matmul(
     # Each lane of the scales' warp arrives once its own copies have landed.
     shared = (
         pipeline.make_ring(PLAN.stages, 1 + 32 * BLOCKS, CONSUMERS),
-        pipeline.make_notes(PLAN.stages),
+        pipeline.make_tile_info(PLAN.stages),
         buffers,
         staging,
     )
@@ -273,7 +277,7 @@ def hopper_scaled_matmul(
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
-            (_play, (role, shared, left, right, factors, routing, out, edge, finishing, sizes, PLAN))
+            (_run_role, (role, shared, left, right, factors, routing, out, edge, epi_args, sizes, PLAN))
             for role in (0, 1, 2, 3, 4)[: CONSUMERS + 1 + BLOCKS]
         ],
         (4,) * (CONSUMERS - 1) + (1,) * (1 + BLOCKS),

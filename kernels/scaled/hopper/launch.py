@@ -5,10 +5,10 @@ from typing import Any
 
 from warptune.kernels.common.addressing import kernel_arguments
 from warptune.kernels.common.epilogue import swizzled_descriptor
+from warptune.kernels.common.occupancy import Shape, programs_per_sm, registers_at_launch
 from warptune.kernels.common.tile_scheduler import Tiling
-from warptune.kernels.common.wgmma import Side
+from warptune.kernels.common.wgmma import OperandPlan
 from warptune.kernels.core.launching import device_of
-from warptune.kernels.matmul.hopper.configs import Shape, programs_per_sm, registers_at_launch
 from warptune.kernels.scaled.hopper.configs import TILE_BYTES, pieces_of, shared_bytes
 from warptune.kernels.scaled.hopper.device import Plan, hopper_scaled_matmul
 from warptune.kernels.scaled.problem import Product
@@ -36,7 +36,7 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
         raise ValueError("the operands are not aligned and laid out as the problem says, so TMA cannot load them")
 
     chunk, by_tma = (shape.rows, shape.columns // config["store_chunks"]), config["store"] == "tma"
-    out, finishing, writing = output_arguments(
+    out, epi_args, epilogue = output_arguments(
         problem, config, tensors, chunk[::-1] if swap else chunk, _describe if by_tma else None, writers=shape.slabs
     )
     if by_tma and isinstance(out, tuple):
@@ -45,13 +45,13 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     routing, lanes = routing_of(problem, tensors)
     plan = Plan(
         tiling=Tiling(config["block_m"], config["block_n"], block_k * config["k_tiles"], config["split_k"]),
-        left=Side(shape.rows, shape.slabs, swap and b_access.transposed),
-        right=Side(columns, pieces, not swap and b_access.transposed),
+        left=OperandPlan(shape.rows, shape.slabs, swap and b_access.transposed),
+        right=OperandPlan(columns, pieces, not swap and b_access.transposed),
         stages=config["num_stages"],
         k_tiles=config["k_tiles"],
         overlap=int(config["overlap"]),
-        writing=writing,
-        edge_writing=writing.through(edge_access) if edge_access else None,
+        epilogue=epilogue,
+        edge_epilogue=epilogue.through(edge_access) if edge_access else None,
         scaling=_scaling(problem, tensors),
         lanes=lanes,
         registers=config["consumer_registers"],
@@ -62,7 +62,7 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
         programs = min(programs, device_of(tensors.a).sm_count * programs_per_sm(config, shared_bytes(problem, config)))
     sizes = problem.m, problem.n, problem.k, config["group_m"]
     hopper_scaled_matmul[(programs,)](
-        a, b, out, edge, *_scales(problem, tensors), routing, finishing, *sizes, plan,
+        a, b, out, edge, *_scales(problem, tensors), routing, epi_args, *sizes, plan,
         num_warps=4, maxnreg=registers_at_launch(config),
     )  # fmt: skip
 

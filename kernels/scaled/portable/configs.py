@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from warptune.kernels.common.heuristics import GROUPS, SPLITS
 from warptune.kernels.common.num_stages import stages_held
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import Target, target_of
-from warptune.kernels.matmul.schedule import GROUPS, SPLITS
 from warptune.kernels.scaled.problem import Product
 from warptune.kernels.scaled.tensors import most_tiles
 from warptune.records import Config, Device
@@ -65,8 +65,8 @@ def shared_bytes(problem: Product, config: dict[str, Any], target: Target) -> in
         loop += rows * block_k * 2
     elif spec.scale is not None and not problem.b_transposed:  # fp8 units want K contiguous, so B is transposed
         loop += config["block_n"] * block_k
-    writing = config["block_m"] * config["block_n"] * (4 if config["split_k"] > 1 else problem.output_dtype.itemsize)
-    return int(max(loop, writing)) + _BARRIER_BYTES
+    epilogue = config["block_m"] * config["block_n"] * (4 if config["split_k"] > 1 else problem.output_dtype.itemsize)
+    return int(max(loop, epilogue)) + _BARRIER_BYTES
 
 
 def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.common.addressing import Access
-from warptune.kernels.common.epilogue import Writing, plain_axes, write_tile
-from warptune.kernels.common.tile_scheduler import Tiling, located, steps_of_work, tile_count
+from warptune.kernels.common.epilogue import EpiloguePlan, plain_axes, store_tile
+from warptune.kernels.common.tile_scheduler import Tiling, steps_of_work, tile_count, work_at
 from warptune.kernels.scaled.common.strips import (
     Loading,
     byte_scales_of,
@@ -24,7 +24,7 @@ class Plan(Loading):
     """All that is fixed when the kernel is built."""
 
     tiling: Tiling
-    writing: Writing
+    epilogue: EpiloguePlan
     a: Access
     b: Access
     scale_n: int
@@ -77,7 +77,7 @@ def _accumulated(total, a_strip, b_strip, depth, k, PLAN: tl.constexpr):
 # Sizes are not specialised on, so that problems share builds.
 @triton.jit(do_not_specialize=["m", "n", "k", "group"])
 def portable_scaled_matmul(
-    a, b, expert_stride, a_scales, b_scales, tensor_scales, routing, out, finishing, m, n, k, group, PLAN: tl.constexpr
+    a, b, expert_stride, a_scales, b_scales, tensor_scales, routing, out, epi_args, m, n, k, group, PLAN: tl.constexpr
 ):
     TILING: tl.constexpr = PLAN.tiling
     lanes = tl.arange(0, PLAN.lanes)
@@ -85,7 +85,7 @@ def portable_scaled_matmul(
     # The grid is large enough for any routing.
     if tl.program_id(0) >= tiles * TILING.splits:
         return
-    work = located(tl.program_id(0), tiles, routing, lanes, m, n, k, group, TILING)
+    work = work_at(tl.program_id(0), tiles, routing, lanes, m, n, k, group, TILING)
 
     rows = work.top + tl.arange(0, TILING.block_m)[:, None]
     scale_rows = rows_of_scales(rows, work, routing, lanes, m, PLAN)
@@ -105,4 +105,4 @@ def portable_scaled_matmul(
     if tensor_scales is not None:
         total *= tensor_factor(tensor_scales, work.expert)
     place = work.top, work.left, work.end, n, work.tile, work.split
-    write_tile((total,), place, out, finishing, None, plain_axes, None, PLAN.writing)
+    store_tile((total,), place, out, epi_args, None, plain_axes, None, PLAN.epilogue)

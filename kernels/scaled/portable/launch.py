@@ -18,14 +18,14 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     spec, block_k, splits = problem.spec, config["block_k"], config["split_k"]
     a, b = operands_of(problem, tensors)
     routing, _ = routing_of(problem, tensors)
-    out, finishing, writing = output_arguments(problem, config, tensors)
+    out, epi_args, epilogue = output_arguments(problem, config, tensors)
     plan = Plan(
         **loading_of(problem, tensors),
         # A step is several products where it is wider than a float scale's block.
         load_k=block_k if spec.is_microscaled else min(block_k, spec.block_k or block_k),
         ragged_k=problem.k % (block_k * splits) != 0,
         tiling=Tiling(config["block_m"], config["block_n"], block_k, splits),
-        writing=writing,
+        epilogue=epilogue,
         a=a.access,
         b=b.access,
         scale_n=spec.block_n,
@@ -36,5 +36,5 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     sizes = problem.m, problem.n, problem.k
     options = {name: config[name] for name in _COMPILER_OPTIONS}
     portable_scaled_matmul[(most_tiles(problem, config) * splits,)](
-        *operands, routing, out, finishing, *sizes, config["group_m"], plan, **options
+        *operands, routing, out, epi_args, *sizes, config["group_m"], plan, **options
     )

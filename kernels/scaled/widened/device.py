@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.common.addressing import Access
-from warptune.kernels.common.tile_scheduler import Tiling, located, tile_count
+from warptune.kernels.common.tile_scheduler import Tiling, tile_count, work_at
 from warptune.kernels.scaled.common.strips import Loading, byte_scales_of, rows_of_scales, strip_of, values_of
 from warptune.kernels.scaled.common.upcast import as_bfloat16, e2m1, e4m3, e8m0, times_scales
 
@@ -27,7 +27,7 @@ def widen(matrix, expert_stride, scales, routing, wide, height, k, PLAN: tl.cons
     tiles = tile_count(routing, lanes, height, k, PLAN.tiling)
     if tl.program_id(0) >= tiles:
         return
-    work = located(tl.program_id(0), tiles, routing, lanes, height, k, 1, 1, PLAN.tiling)
+    work = work_at(tl.program_id(0), tiles, routing, lanes, height, k, 1, 1, PLAN.tiling)
     rows = work.top + tl.arange(0, PLAN.tiling.block_m)[:, None]
     own = matrix[0] + stacked * expert_stride, matrix[1], matrix[2]
     scale_rows = rows_of_scales(rows, work, routing, lanes, height, PLAN)

@@ -18,7 +18,7 @@ def walk(visits, seen, q_lengths, kv_lengths, batch, heads, q_len, kv_len, windo
         rows, columns = tile.top + tl.arange(0, SCHEDULE.block_m)[:, None], tl.arange(0, SCHEDULE.block_n)[None, :]
         at = (tile.batch * heads + tile.head) * q_len + rows
         tl.atomic_add(visits + at, 1, rows < q_len)
-        first, end = schedule.clear_keys(tile, tile.top, SCHEDULE.block_m, window, SCHEDULE)
+        first, end = schedule.unmasked_keys(tile, tile.top, SCHEDULE.block_m, window, SCHEDULE)
         for step in range(tile.steps):
             key = schedule.first_key(tile, step, SCHEDULE)
             assert key + SCHEDULE.block_n <= tile.keys
