@@ -1,4 +1,4 @@
-"""The Blackwell attention, never run on hardware: its instructions, its budgets, and its source on a model of an SM."""
+"""The Blackwell attention, never run on hardware: its instructions, its budgets, and its source on the emulator."""
 
 import functools
 import random
@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.cases.matmul_builds import built
 from support.emulator.blackwell import Blackwell
-from support.emulator.launch import check_attention, on_the_model, small_device
+from support.emulator.launch import check_attention, emulating, small_device
 
 from warptune.kernels.attention.blackwell import configs as blackwell_budget
 from warptune.kernels.attention.blackwell import configs as blackwell_space
@@ -167,8 +167,8 @@ def test_a_scale_that_is_not_positive_is_refused():
         blackwell.launch(problem, TWO_SLABS, random_tensors(problem, torch.device("meta"))._replace(scale=0.0))
 
 
-def check_on_the_model(fields, config, favourites, sm_count=2, logit_gain=1.0):
-    with on_the_model(blackwell, "blackwell_attention", Blackwell, favourites, small_device("sm_100", sm_count)):
+def check_emulated(fields, config, priorities, sm_count=2, logit_gain=1.0):
+    with emulating(blackwell, "blackwell_attention", Blackwell, priorities, small_device("sm_100", sm_count)):
         check_attention(blackwell.launch, problem_of(**SMALL | fields | {"lse": True}), config, logit_gain)
 
 
@@ -182,7 +182,7 @@ def test_the_barriers_hold_whoever_is_slowest(score_stages, slowest):
     others = [actor for actor in ACTORS if actor != slowest]
     random.Random(f"{score_stages} {slowest}").shuffle(others)
     config = TWO_SLABS | {"block_n": 64, "chunk_columns": 64, "score_stages": score_stages, "lazy_rescale": False}
-    check_on_the_model({"q_len": 600, "kv_len": 250, "causal": True}, config, [*others, slowest], 1)
+    check_emulated({"q_len": 600, "kv_len": 250, "causal": True}, config, [*others, slowest], 1)
 
 
 @pytest.mark.parametrize(
@@ -199,10 +199,10 @@ def test_the_barriers_hold_whoever_is_slowest(score_stages, slowest):
     ids=lambda each: str(each.get("block_m", each)),
 )
 def test_the_result_is_right_and_takes_in_no_nan_from_past_an_end(fields, config):
-    check_on_the_model(fields, config, ACTORS)
+    check_emulated(fields, config, ACTORS)
 
 
 @pytest.mark.parametrize("logit_gain", [0.1, 1.0, 30.0])
 def test_a_lazy_peak_keeps_float16_weights_in_range(logit_gain):
     fields = {"dtype": "float16", "q_len": 128, "kv_len": 512}
-    check_on_the_model(fields, ONE_SLAB | {"lazy_rescale": True}, ACTORS, logit_gain=logit_gain)
+    check_emulated(fields, ONE_SLAB | {"lazy_rescale": True}, ACTORS, logit_gain=logit_gain)

@@ -1,10 +1,10 @@
-"""The Hopper attention's launcher and source, on a model of an SM."""
+"""The Hopper attention's launcher and source, on the emulator."""
 
 import random
 
 import pytest
 from support.emulator.hopper import Hopper
-from support.emulator.launch import check_attention, on_the_model, small_device
+from support.emulator.launch import check_attention, emulating, small_device
 
 from warptune.kernels.attention.hopper import launch as hopper
 from warptune.kernels.attention.kernel import Attention
@@ -46,14 +46,14 @@ CASES = {
 }
 
 
-def check(fields, changes, favourites=ACTORS, sm_count=2, logit_gain=1.0):
+def check(fields, changes, priorities=ACTORS, sm_count=2, logit_gain=1.0):
     problem, config, device = (
         parse_problem(Attention(), SMALL | fields),
         USUAL | changes,
         small_device("sm_90", sm_count),
     )
     assert Space(Attention(), problem, device).rejects(config) is None
-    with on_the_model(hopper, "hopper_attention", Hopper, favourites, device):
+    with emulating(hopper, "hopper_attention", Hopper, priorities, device):
         check_attention(hopper.launch, problem, config, logit_gain)
 
 
@@ -66,8 +66,8 @@ def test_the_result_is_right(name):
 @pytest.mark.parametrize("slowest", [0, 1, 2, "copies"])
 def test_the_barriers_hold_whoever_is_slowest(slowest, q_stages):
     """One program has a tile of three blocks, one that sees no key, and one in which only some rows do."""
-    favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
-    check({"q_len": 330, "causal": True}, {"order": "paired", "q_stages": q_stages}, favourites, sm_count=1)
+    priorities = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
+    check({"q_len": 330, "causal": True}, {"order": "paired", "q_stages": q_stages}, priorities, sm_count=1)
 
 
 @pytest.mark.parametrize("logit_gain", [0.1, 30.0])

@@ -1,11 +1,11 @@
-"""The launcher and source of the scaled and grouped matmul for Blackwell, on a model of an SM. It has no CTA pairs."""
+"""The launcher and source of the scaled and grouped matmul for Blackwell, on the emulator. It has no CTA pairs."""
 
 import random
 
 import pytest
 from support.cases.scaled import dense, grouped
 from support.emulator.blackwell import ScaledBlackwell
-from support.emulator.launch import check_scaled, on_the_model, small_device
+from support.emulator.launch import check_scaled, emulating, small_device
 
 from warptune.kernels.scaled.blackwell import launch as blackwell
 
@@ -47,9 +47,9 @@ CASES = {
 }
 
 
-def check(case, changes, favourites, sm_count=2):
+def check(case, changes, priorities, sm_count=2):
     space = case.space(small_device("sm_100", sm_count))
-    with on_the_model(blackwell, "blackwell_matmul", ScaledBlackwell, favourites, space.device):
+    with emulating(blackwell, "blackwell_matmul", ScaledBlackwell, priorities, space.device):
         check_scaled(space, USUAL | changes)
 
 

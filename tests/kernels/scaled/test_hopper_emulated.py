@@ -1,11 +1,11 @@
-"""The launcher and source of the scaled and grouped matmul for Hopper, on a model of an SM."""
+"""The launcher and source of the scaled and grouped matmul for Hopper, on the emulator."""
 
 import random
 
 import pytest
 from support.cases.scaled import dense, grouped
 from support.emulator.hopper import Hopper
-from support.emulator.launch import check_scaled, on_the_model, small_device
+from support.emulator.launch import check_scaled, emulating, small_device
 
 from warptune.kernels.scaled.hopper import launch as hopper
 
@@ -60,9 +60,9 @@ CASES = {
 }
 
 
-def check(case, changes, favourites, sm_count=2):
+def check(case, changes, priorities, sm_count=2):
     space = case.space(small_device("sm_90", sm_count))
-    with on_the_model(hopper, "hopper_scaled_matmul", Hopper, favourites, space.device):
+    with emulating(hopper, "hopper_scaled_matmul", Hopper, priorities, space.device):
         check_scaled(space, USUAL | changes)
 
 
@@ -73,12 +73,12 @@ def test_the_result_is_right(name):
 
 @pytest.mark.parametrize("slowest", [0, "small copies"])
 def test_swapped_scales_are_read_before_their_stage_is_released(slowest):
-    favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
-    check(dense("fp8_block", m=70, n=64, k=400), {"swap": True, "block_n": 64, "consumers": 1}, favourites)
+    priorities = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
+    check(dense("fp8_block", m=70, n=64, k=400), {"swap": True, "block_n": 64, "consumers": 1}, priorities)
 
 
 @pytest.mark.parametrize("slowest", [0, 1, 2, 3, *Hopper.engines])
 def test_the_barriers_hold_whoever_is_slowest(slowest):
     """One program has a whole tile, one that leaves the second consumer no rows, and one that overhangs."""
-    favourites = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
-    check(grouped("fp8_block", "129 0 70", m=199, n=32, k=272), {"block_n": 32}, favourites, sm_count=1)
+    priorities = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
+    check(grouped("fp8_block", "129 0 70", m=199, n=32, k=272), {"block_n": 32}, priorities, sm_count=1)

@@ -1,4 +1,4 @@
-"""The `widened` implementation: its conversion in the interpreter, its product on a model of an SM, and its builds."""
+"""The `widened` implementation: its conversion in the interpreter, its product on the emulator, and its builds."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from support.cases.scaled import CASES, dense, grouped, large_space
 from support.cases.scaled_widening import converted_and_decoded, converted_and_product
 from support.child import child_python
 from support.emulator.hopper import Hopper
-from support.emulator.launch import assert_within, on_the_model, small_device
+from support.emulator.launch import assert_within, emulating, small_device
 
 from warptune.kernels.scaled.formats import FORMATS
 from warptune.kernels.scaled.hopper import launch as hopper
@@ -51,7 +51,7 @@ def test_the_product_is_right(interpreted, name):
     space = MULTIPLIED[name].space(small_device("sm_90", 2))
     config = space.complete({"implementation": "widened", "block_m": 64, "block_n": 64, "split_k": 2})
     tensors, wanted = interpreted(converted_and_product, MULTIPLIED[name])
-    with on_the_model(hopper, "hopper_scaled_matmul", Hopper, [0, 1, 2, *Hopper.engines], space.device):
+    with emulating(hopper, "hopper_scaled_matmul", Hopper, [0, 1, 2, *Hopper.engines], space.device):
         hopper.launch(widened.in_bfloat16(space.problem), config, tensors)
     assert_within(tensors.out, wanted, space.kernel.tolerance(space.problem))
 

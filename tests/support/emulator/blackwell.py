@@ -1,19 +1,16 @@
-"""The model of an SM, with Blackwell's tensor memory and its matrix unit, which works through one queue.
-
-The model of a Blackwell SM, with block-scaled products and the bytes that they read.
-"""
+"""Emulates a Blackwell SM: tensor memory, and the one queue of `tcgen05` copies and MMAs, block-scaled ones too."""
 
 import threading
 from types import SimpleNamespace
 
 import torch
-from support.emulator.sm import ASYNC_PROXY, Machine, allocate
+from support.emulator.sm import ASYNC_PROXY, Emulator, allocate
 from support.emulator.values import Memory, nothing
 
 from warptune.kernels.scaled.formats.decoding import bits_of, e2m1, e4m3, e8m0
 
 
-class Blackwell(Machine):
+class Blackwell(Emulator):
     engines = ("copies", "products")
 
     def builtins(self):

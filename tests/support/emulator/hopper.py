@@ -1,11 +1,11 @@
-"""The model of an SM, with Hopper's `wgmma`, its `cp.async`, and what the kernels' inline assembly computes."""
+"""Emulates a Hopper SM: `wgmma`, `cp.async`, and what the kernels' inline assembly computes."""
 
 import threading
 from types import SimpleNamespace
 
 import torch
-from support.emulator.sm import ASYNC_PROXY, Machine
-from support.emulator.values import Memory, spoil, value
+from support.emulator.sm import ASYNC_PROXY, Emulator
+from support.emulator.values import Memory, poison, value
 
 _LANES = 32
 
@@ -54,11 +54,11 @@ def _assembly(code, constraints, operands, dtype, is_pure, pack):
         assert code == f"cvt.rn.{'bf16' if dtype == torch.bfloat16 else 'f16'}x2.f32 $0, $2, $1;"
         return values.to(dtype)
     else:
-        assert code == "", f"the model does not know {code!r}"
+        assert code == "", f"the emulator does not know {code!r}"
     return values + 0
 
 
-class Hopper(Machine):
+class Hopper(Emulator):
     """`cp.async` is an engine apart from TMA's, as neither keeps order with the other."""
 
     engines = ("copies", "small copies")
@@ -76,7 +76,7 @@ class Hopper(Machine):
     def _copy(self, buffer, pointers, mask):
         values = pointers.load(mask, 0)  # `cp.async` fills what is masked with zeros
         assert values.shape == buffer.shape
-        spoil(buffer.data)
+        poison(buffer.data)
         self._engines["small copies"].append(lambda: buffer.data.copy_(values))
 
     def _arrive_after_copies(self, barrier, increment_count=True):

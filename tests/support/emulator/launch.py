@@ -1,4 +1,4 @@
-"""A kernel's real launcher on the model of an SM, checked against the kernel's reference."""
+"""A kernel's real launcher on the emulator, checked against the kernel's reference."""
 
 import math
 from contextlib import contextmanager
@@ -16,15 +16,15 @@ CPU = torch.device("cpu")
 
 
 @contextmanager
-def on_the_model(launcher, name, model, favourites, device):
-    """The kernel that the module `launcher` knows as `name` then runs on `model`."""
-    with mock.patch.object(launcher, name, model(getattr(launcher, name), favourites)), standing_in_for(device):
+def emulating(launcher, name, emulator, priorities, device):
+    """The kernel that the module `launcher` knows as `name` then runs on `emulator`."""
+    with mock.patch.object(launcher, name, emulator(getattr(launcher, name), priorities)), standing_in_for(device):
         yield
 
 
 def small_device(target, sm_count):
     """With so few SMs a persistent program has several tiles of a small problem."""
-    return Device(name="model", target=target, sm_count=sm_count)
+    return Device(name="emulator", target=target, sm_count=sm_count)
 
 
 def assert_within(got, wanted, tolerance):
@@ -32,7 +32,7 @@ def assert_within(got, wanted, tolerance):
 
 
 def check_scaled(space, config):
-    """Inside `on_the_model`."""
+    """Inside `emulating`."""
     kernel, problem = space.kernel, space.problem
     assert space.rejects(config) is None
     torch.manual_seed(0)

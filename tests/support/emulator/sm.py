@@ -1,7 +1,7 @@
-"""A model of one SM, on which a Gluon kernel's own Python runs with torch tensors for values.
+"""An emulator of one SM. Triton's interpreter does not run Gluon, so a kernel's own Python runs on torch tensors.
 
 The roles and the engines take turns in an order that the test chooses, so that a missing wait shows as a wrong result
-or a deadlock. Memory starts as NaN, and a copy spoils its buffer as soon as it is started. A role stands for all its
+or a deadlock. Memory starts as NaN, and a copy poisons its buffer as soon as it is started. A role stands for all its
 warps. Layouts, and the barriers between a role's warps, are left to the tests that compile.
 """
 
@@ -12,7 +12,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 
 import torch
 import triton.language as tl
-from support.emulator.values import OPERATIONS, Barrier, Descriptor, Memory, Pointer, integer, nothing, spoil
+from support.emulator.values import OPERATIONS, Barrier, Descriptor, Memory, Pointer, integer, nothing, poison
 from triton.runtime.jit import JITFunction
 
 from warptune.kernels.scaled.formats.decoding import bits_of
@@ -63,16 +63,16 @@ class Engine(deque):
         self.popleft()()
 
 
-class Machine:
-    """Stands in for `kernel`. The first of `favourites` that can go on does: a role's number, or an engine's name.
+class Emulator:
+    """Stands in for `kernel`. The first of `priorities` that can go on does: a role's number, or an engine's name.
 
     A subclass names its `engines`, and adds its architecture's instructions in `builtins`.
     """
 
     engines = ("copies",)
 
-    def __init__(self, kernel, favourites):
-        self._favourites, self._engines = favourites, {name: Engine() for name in self.engines}
+    def __init__(self, kernel, priorities):
+        self._priorities, self._engines = priorities, {name: Engine() for name in self.engines}
         self._program = self._programs = self._warps = 0
         self._modules, self._builtins = {}, self.builtins()
         self._kernel = self._lowered(kernel)
@@ -83,11 +83,14 @@ class Machine:
             try:
                 for program in range(self._programs):
                     self._program = program
-                    self._kernel(*map(_argument, arguments))
+                    self.run_program(*map(self._argument, arguments))
             finally:
                 torch.set_num_threads(threads)
 
         return launch
+
+    def run_program(self, *arguments):
+        self._kernel(*arguments)
 
     def builtins(self):
         """What the kernel's modules find under these names."""
@@ -101,6 +104,19 @@ class Machine:
             expect=lambda barrier, size: barrier.arrive(1, size),
         )  # fmt: skip
         return {"gl": language, "tl": language, "mbarrier": mbarrier, "tma_load": self._load, "tma_store": _store}
+
+    def _argument(self, given):
+        if isinstance(given, tl.constexpr):
+            return self._argument(given.value)
+        if hasattr(given, "block_shape"):
+            return Descriptor(given)
+        if is_dataclass(given):
+            return SimpleNamespace(**{name: self._argument(field) for name, field in vars(given).items()})
+        if isinstance(given, tuple):
+            parts = [self._argument(part) for part in given]
+            assert Descriptor not in map(type, parts), "Triton 3.6 launches no descriptor in a tuple"
+            return getattr(given, "_make", tuple)(parts)
+        return Pointer.to(given) if isinstance(given, torch.Tensor) else self._lowered(given)
 
     def _lowered(self, thing):
         if isinstance(thing, tl.constexpr):
@@ -121,7 +137,7 @@ class Machine:
         roles = [Role(*role, count) for role, count in zip(roles, (self._warps, *warps), strict=True)]
         actors = dict(enumerate(roles)) | self._engines
         while not all(role.done for role in roles):
-            ready = next((actors[name] for name in self._favourites if name in actors and actors[name].ready()), None)
+            ready = next((actors[name] for name in self._priorities if name in actors and actors[name].ready()), None)
             assert ready is not None, "deadlock"
             ready.step()
         for name, engine in self._engines.items():
@@ -135,7 +151,7 @@ class Machine:
             held.copy_(inside)
             barrier.arrive(0, -source.block_type.nbytes)
 
-        spoil(buffer.data)
+        poison(buffer.data)
         self._engines["copies"].append(land)
 
 
@@ -143,7 +159,7 @@ def allocate(dtype, shape, layout):
     if dtype == torch.int64:
         barriers = [Barrier() for _ in range(shape[0])]
         return SimpleNamespace(shape=shape, index=barriers.__getitem__)
-    return Memory(spoil(torch.empty(shape, dtype=dtype)))
+    return Memory(poison(torch.empty(shape, dtype=dtype)))
 
 
 def _range(*limits):
@@ -181,17 +197,3 @@ def _fence():
 
 # What the `hopper` and `blackwell` modules have in common.
 ASYNC_PROXY = {"tma": SimpleNamespace(store_wait=_store_wait), "fence_async_shared": _fence}
-
-
-def _argument(given):
-    if isinstance(given, tl.constexpr):
-        return _argument(given.value)
-    if hasattr(given, "block_shape"):
-        return Descriptor(given)
-    if is_dataclass(given):
-        return SimpleNamespace(**{name: _argument(field) for name, field in vars(given).items()})
-    if isinstance(given, tuple):
-        parts = [_argument(part) for part in given]
-        assert not any(isinstance(part, Descriptor) for part in parts), "Triton 3.6 launches no descriptor in a tuple"
-        return getattr(given, "_make", tuple)(parts)
-    return Pointer.to(given) if isinstance(given, torch.Tensor) else given

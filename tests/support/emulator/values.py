@@ -1,10 +1,11 @@
-"""What a kernel handles on the model of an SM: values, pointers, shared memory, barriers and descriptors."""
+"""What a kernel handles on the emulator: values, pointers, shared memory, barriers and descriptors."""
 
 import math
 import threading
 from types import SimpleNamespace
 
 import torch
+import triton.language as tl
 
 _TMA_ALIGNMENT = 16
 
@@ -42,7 +43,7 @@ def _operand(data):
     return integer(data) if isinstance(data, int) else value(data)
 
 
-def spoil(data):
+def poison(data):
     if data.dtype in (torch.uint8, torch.float8_e4m3fn, torch.float4_e2m1fn_x2):
         data.view(torch.uint8).fill_(255)  # NaN as an e4m3 and as an e8m0
         return data
@@ -133,16 +134,20 @@ class Descriptor:
 class Pointer:
     """It reaches from a tensor's first element to its last, and no further."""
 
-    def __init__(self, data, offset):
-        self.data, self.offset = data, offset
+    def __init__(self, tensor, data, offset):
+        self.tensor, self.data, self.offset = tensor, data, offset
+
+    @property
+    def dtype(self):
+        return SimpleNamespace(element_ty=self.data.dtype)
 
     @classmethod
     def to(cls, tensor):
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return cls(tensor.as_strided([span], [1]), torch.tensor(0))
+        return cls(tensor, tensor.as_strided([span], [1]), torch.tensor(0))
 
     def __add__(self, offset):
-        return Pointer(self.data, self.offset + torch.as_tensor(offset).as_subclass(torch.Tensor).long())
+        return Pointer(self.tensor, self.data, self.offset + torch.as_tensor(offset).as_subclass(torch.Tensor).long())
 
     def __sub__(self, offset):
         return self + -offset
@@ -151,7 +156,7 @@ class Pointer:
         """What is masked is undefined, unless `other` is given."""
         offsets, mask = self._reached(mask)
         values = torch.empty(mask.shape, dtype=self.data.dtype)
-        values = spoil(values) if other is None else values.fill_(other)
+        values = poison(values) if other is None else values.fill_(other)
         return value(values.masked_scatter_(mask, self.data[offsets]))
 
     def store(self, values, mask=True):
@@ -173,6 +178,16 @@ def _assume(condition):
     assert condition
 
 
+def _multiple_of(pointer, size):
+    address = pointer.data.data_ptr() + int(pointer.offset) * pointer.data.itemsize
+    assert address % size == 0, "the compiler is promised an alignment that does not hold"
+    return pointer
+
+
+def _maximum(a, b, propagate_nan=tl.PropagateNan.NONE):
+    return (torch.maximum if propagate_nan == tl.PropagateNan.ALL else torch.fmax)(_operand(a), _operand(b))
+
+
 def _scan(values, axis, combine):
     totals = list(values.as_subclass(torch.Tensor).unbind(axis))
     for place in range(1, len(totals)):
@@ -182,7 +197,7 @@ def _scan(values, axis, combine):
 
 _LAYOUTS = "SliceLayout", "BlockedLayout", "NVMMADistributedLayout", "DotOperandLayout", "SwizzledSharedLayout"
 
-# The part of `gl` and `tl` that needs no machine.
+# The part of `gl` and `tl` that needs no state.
 OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "float32": torch.float32,
     "int32": torch.int32,
@@ -192,6 +207,7 @@ OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "num_warps": nothing,
     "debug_barrier": nothing,
     "assume": _assume,
+    "multiple_of": _multiple_of,
     "convert_layout": lambda data, *_, **__: data,
     "cast": lambda data, dtype: value(data).to(dtype),
     "load": Pointer.load,
@@ -203,11 +219,14 @@ OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "full": lambda shape, fill, dtype, layout: value(torch.full(shape, fill, dtype=dtype)),
     "where": lambda chosen, a, b: torch.where(value(chosen), a, b),
     "minimum": lambda a, b: torch.fmin(_operand(a), _operand(b)),
-    "maximum": lambda a, b: torch.fmax(_operand(a), _operand(b)),
+    "maximum": _maximum,
+    "PropagateNan": tl.PropagateNan,
     "join": lambda a, b: torch.stack((a, b), -1),
     "max": torch.amax,
     "sum": lambda values, axis: values.sum(axis, dtype=values.dtype),
     "associative_scan": _scan,
     "exp2": torch.exp2,
     "log2": torch.log2,
+    "rsqrt": torch.rsqrt,
+    "abs": torch.abs,
 }
