@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 import triton
+from support.cases.stored import CARD, result_for
 from support.services.command import Command
 from support.services.fleet import FAULTS, Fleet
 from support.services.server import SUPPORT, wait_until
-from support.stored import CARD, result_for
 
 import warptune
 
 ROOT = Path(__file__).parents[2]
 USERS_FILES = {
-    "files/base.py": (SUPPORT / "kernels/tiny_kernel.py").read_text(),
+    "files/base.py": (SUPPORT / "kernels/tiny.py").read_text(),
     "files/lazy.py": "def copy(out, x, config):\n    out.copy_(x * config['unroll'])\n",
     "files/mine.py": (
         "import base\n"
@@ -29,7 +29,7 @@ USERS_FILES = {
     ),
     "modules/team/__init__.py": "",
     "modules/team/name.txt": "teams",
-    "modules/team/kernel.py": (SUPPORT / "kernels/paced_kernel.py")
+    "modules/team/kernel.py": (SUPPORT / "kernels/paced.py")
     .read_text()
     .replace('"paced"', "open(__file__.replace('kernel.py', 'name.txt')).read()"),
 }

@@ -16,7 +16,7 @@ EXAMPLE = SUPPORT.parents[1] / "examples" / "add_rmsnorm.py"
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    kernels = (*TEST_KERNELS, SUPPORT / "kernels/faulting_kernel.py", EXAMPLE)
+    kernels = (*TEST_KERNELS, SUPPORT / "kernels/faulting.py", EXAMPLE)
     with Server(tmp_path_factory.mktemp("gpu"), kernels=kernels) as running:
         yield running
 
@@ -29,7 +29,7 @@ def tuned(service, kernel, problem, **options):
 
 @pytest.mark.parametrize("kernel", ["hostile", "faulting"])
 def test_each_bad_config_gets_its_status_and_none_wins(service, kernel):
-    statuses = pytest.importorskip(f"support.kernels.{kernel}_kernel").STATUSES
+    statuses = pytest.importorskip(f"support.kernels.{kernel}").STATUSES
     result, trials = tuned(service, kernel, {"n": 100_000}, trial_timeout_s=6)
     assert {trial.config["behaviour"]: trial.status for trial in trials} == statuses, [t.detail for t in trials]
     assert statuses[result.config["behaviour"]] == "ok"

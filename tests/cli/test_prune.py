@@ -1,4 +1,4 @@
-from support.finished_jobs import run_job
+from support.cases.finished_jobs import run_job
 from support.services.command import Command
 
 from warptune.db.core.database import Database

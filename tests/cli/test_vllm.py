@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from support.stored import result_for
-from support.vllm_stand_in import H100, MIXTRAL_FILE, config, mixtral, vllm, write_table  # noqa: F401
+from support.cases.stored import result_for
+from support.cases.vllm import H100, MIXTRAL_FILE, config, mixtral, vllm, write_table  # noqa: F401
 from triton import __version__ as triton_version
 
 from warptune import InvalidInput, WarptuneError

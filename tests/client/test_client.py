@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
 
 from warptune import Client, InvalidInput, NotFound, Unavailable
 

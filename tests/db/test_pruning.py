@@ -1,7 +1,7 @@
 from datetime import timedelta
 
-from support.finished_jobs import keyed, run_job
-from support.stored import CARD
+from support.cases.finished_jobs import keyed, run_job
+from support.cases.stored import CARD
 
 from warptune.db import pruning
 from warptune.db.core.columns import now

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import select, update
 from sqlalchemy.exc import IntegrityError
-from support.finished_jobs import claim, record_trial
-from support.stored import CARD, result_for
+from support.cases.finished_jobs import claim, record_trial
+from support.cases.stored import CARD, result_for
 
 from warptune import DeviceInfo, InvalidInput, NotFound, Trial
 from warptune.db.core import tables

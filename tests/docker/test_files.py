@@ -8,7 +8,7 @@ import sys
 
 import kubernetes_validate
 from sqlalchemy import make_url
-from support.manual import DOCS
+from support.cases.manual import DOCS
 from support.services.containers import (
     BIN,
     DOCKER,

@@ -15,8 +15,8 @@ import torch
 import triton
 from hypothesis import given
 from hypothesis import strategies as st
+from support.cases.stored import CARD, eventually, result_for
 from support.services.threaded_api import api_of
-from support.stored import CARD, eventually, result_for
 
 from warptune import InvalidInput, WarptuneError
 from warptune._shipped import JobFiles

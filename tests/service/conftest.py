@@ -1,7 +1,7 @@
 import pytest
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
+from support.cases.stored import CARD
 from support.services.team import WRITE, replica
-from support.stored import CARD
 
 from warptune import Client
 

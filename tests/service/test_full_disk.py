@@ -5,10 +5,10 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import pytest
+from support.cases.stored import eventually, result_for
 from support.services.command import Command
 from support.services.scripted_pool import scripted
 from support.services.threaded_api import api_of
-from support.stored import eventually, result_for
 
 ONE = {"block": 1, "unroll": 1}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 from sqlalchemy import select
+from support.cases.stored import CARD, eventually, python_process
 from support.services.server import still_alive
-from support.stored import CARD, eventually, python_process
 
 from warptune.db.core.tables import tasks
 from warptune.service.local_pool import LocalPool
@@ -16,7 +16,7 @@ from warptune.service.scheduler.modes import serving, standalone
 from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import WorkerInfo
 
-PACED = [str(Path(__file__).parents[1] / "support/kernels/paced_kernel.py")]
+PACED = [str(Path(__file__).parents[1] / "support/kernels/paced.py")]
 SLOW = [{"n": 64, "pause_ms": 30}]
 COMMAND = """
 import sys

@@ -15,7 +15,7 @@ from warptune import Result, Trial
 from warptune.service.local_pool import LocalPool
 from warptune.tuner.task import Task, TaskFailed, WorkerLost
 
-PACED = [str(SUPPORT / "kernels/paced_kernel.py")]
+PACED = [str(SUPPORT / "kernels/paced.py")]
 QUICK = Task(kernel="paced", problem={"n": 64}, trials=3)
 SLOW = Task(kernel="paced", problem={"n": 64, "pause_ms": 500}, trials=40)
 

@@ -5,9 +5,9 @@ from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
+from support.cases.stored import CARD
 from support.services.scripted_pool import ScriptedPool
 from support.services.server import SUPPORT, Server, wait_until
-from support.stored import CARD
 
 from warptune import InvalidInput
 from warptune.kernels.core.epilogue import REGISTERED, forget_unloaded
@@ -18,7 +18,7 @@ from warptune.service.reloading import ReloadingCatalog
 from warptune.service.scheduler.modes import scheduling, serving
 from warptune.tuner.task import WorkerLost
 
-KERNEL = (SUPPORT / "kernels/tiny_kernel.py").read_text().replace("[1, 2, 4, 8]", "sizes.BLOCKS")
+KERNEL = (SUPPORT / "kernels/tiny.py").read_text().replace("[1, 2, 4, 8]", "sizes.BLOCKS")
 KERNEL = KERNEL.replace("import torch\n", "import torch\nfrom edited_parts import sizes\n")
 EPILOGUE = """
 from warptune.kernels.matmul.activations import Relu

@@ -16,7 +16,7 @@ from warptune.service.operations.catalog import Catalog, keyed
 from warptune.service.scheduler.modes import standalone
 
 KERNEL = """
-from support.kernels.tiny_kernel import Tiny as _Tiny
+from support.kernels.tiny import Tiny as _Tiny
 
 class Suited(_Tiny):
     name = "suited"

@@ -7,8 +7,8 @@ from warptune.tuner.process.worker import Worker
 
 TESTS = Path(__file__).parents[1]
 SOURCES = [
-    *(TESTS / f"support/kernels/{name}_kernel.py" for name in ("hostile", "paced", "tiny")),
-    TESTS / "tuner/sample_kernels.py",
+    *(TESTS / f"support/kernels/{name}.py" for name in ("hostile", "paced", "tiny")),
+    TESTS / "support/kernels/samples.py",
     TESTS.parent / "examples/add_rmsnorm.py",
 ]
 

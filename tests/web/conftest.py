@@ -1,8 +1,8 @@
 import pytest
-from support.kernels.marked_kernel import MARKUP
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
+from support.cases.stored import CARD, OTHER_CARD
+from support.kernels.marked import MARKUP
 from support.services.dashboard import CONFIGS, dashboard
-from support.stored import CARD, OTHER_CARD
 
 from warptune import Device, Finalist, Resources, Trial
 from warptune.tuner.task import TaskFailed

@@ -10,10 +10,10 @@ import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.kernels.marked_kernel import MARKUP
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
+from support.cases.stored import CARD, OTHER_CARD, eventually
+from support.kernels.marked import MARKUP
 from support.services.dashboard import CONFIGS, dashboard
-from support.stored import CARD, OTHER_CARD, eventually
 
 from warptune import Ceilings
 

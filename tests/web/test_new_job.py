@@ -4,8 +4,8 @@ import html
 import re
 
 import pytest
-from support.kernels.marked_kernel import MARKUP
-from support.stored import OTHER_CARD
+from support.cases.stored import OTHER_CARD
+from support.kernels.marked import MARKUP
 
 from warptune.web.job_form import problem_fields
 

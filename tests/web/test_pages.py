@@ -8,10 +8,10 @@ from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
-from support.kernels.marked_kernel import MARKUP
+from support.cases.stored import CARD
+from support.kernels.marked import MARKUP
 from support.services.dashboard import CONFIGS
 from support.services.server import Server
-from support.stored import CARD
 
 expect.set_options(timeout=120_000)
 MARKED_PAGES = [

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 from sqlalchemy import select
-from support.finished_jobs import run_job
-from support.manual import code_blocks
+from support.cases.finished_jobs import run_job
+from support.cases.manual import code_blocks
 from support.services.postgres import find_programs
 
 from warptune.db.core.database import Database

@@ -8,7 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import CheckConstraint, inspect, select, update
-from support.stored import python_process
+from support.cases.stored import python_process
 
 from warptune import InvalidInput, Unavailable
 from warptune.db import default_url

@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 from sqlalchemy import select, text, update
-from support.stored import CARD, OTHER_CARD, result_for
+from support.cases.stored import CARD, OTHER_CARD, result_for
 
 from warptune.db.core import schema
 from warptune.db.core.database import Database

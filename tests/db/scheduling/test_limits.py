@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.finished_jobs import queue_job
+from support.cases.finished_jobs import queue_job
 
 from warptune import QueueFull
 from warptune.db import jobs

@@ -2,7 +2,7 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-from support.stored import CARD, eventually, python_process
+from support.cases.stored import CARD, eventually, python_process
 
 from warptune import DeviceInfo, Unavailable
 from warptune.db.core.database import Database

@@ -7,7 +7,7 @@ import pytest
 from support.cases import attention_gpu as on_gpu
 from support.cases.attention import CASES, case, decode
 from support.cases.attention_gpu import MEASURED, REPLAYED
-from support.gpu_child import GpuChild, build_all
+from support.services.gpu_child import GpuChild, build_all
 
 from warptune.kernels.core.coverage import covering_configs
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.kernels.tiny_kernel import Tiny
+from support.kernels.tiny import Tiny
 
 from warptune import Device, InvalidInput
 from warptune.kernels.core.admission import INTERPRETER_ELEMENTS, admit

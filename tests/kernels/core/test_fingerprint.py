@@ -24,7 +24,7 @@ import triton
 import triton.language as tl
 import NEIGHBOUR as neighbour
 from NEIGHBOUR import TABLE
-from support.kernels.tiny_kernel import Tiny
+from support.kernels.tiny import Tiny
 
 FACTOR = tl.constexpr(2)
 TILES = {"wide": 128}

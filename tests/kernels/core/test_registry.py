@@ -8,8 +8,8 @@ from warptune import InvalidInput, NotFound
 from warptune.kernels.core.describe import describe
 from warptune.kernels.core.registry import Registry
 
-HEADER = "import pydantic\nfrom warptune.kernels import Kernel\nfrom support import tiny_kernel\n"
-MINE = HEADER + "class Mine(tiny_kernel.Tiny):\n    name = 'mine'\n"
+HEADER = "import pydantic\nfrom warptune.kernels import Kernel\nfrom support.kernels import tiny\n"
+MINE = HEADER + "class Mine(tiny.Tiny):\n    name = 'mine'\n"
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_a_file_is_loaded_once_and_remembered_by_its_absolute_path(tmp_path, nam
 
 
 def test_a_module_is_loaded_by_name():
-    assert Registry(["support.kernels.tiny_kernel"]).source_of("tiny") == "support.kernels.tiny_kernel"
+    assert Registry(["support.kernels.tiny"]).source_of("tiny") == "support.kernels.tiny"
 
 
 @pytest.mark.parametrize("target", ["plugin", "plugin:Mine"])
@@ -61,7 +61,7 @@ def with_field(declaration):
         (HEADER, "no subclass"),
         (MINE.replace("'mine'", "'matmul'"), "is taken by Matmul"),
         (MINE.replace("'mine'", "'a/b'"), "name must be"),
-        (MINE.replace("tiny_kernel.Tiny", "Kernel"), "lacks inputs, launch, output, reference, space"),
+        (MINE.replace("tiny.Tiny", "Kernel"), "lacks inputs, launch, output, reference, space"),
         (MINE + "    Problem = dict", "must be a Pydantic model"),
         (with_field("device: str"), "field 'device'"),
         (with_field("_triton: str"), "field '_triton'"),
@@ -81,7 +81,7 @@ def test_an_unknown_kernel_gets_the_closest_name():
 
 
 def test_a_description_has_the_schema_a_space_for_each_target_and_the_source():
-    info = describe(Registry(["support.kernels.tiny_kernel"]).get("tiny"), detail=True)
+    info = describe(Registry(["support.kernels.tiny"]).get("tiny"), detail=True)
     assert info.problem_schema["required"] == ["n"]
     assert {"sm_90", "gfx942"} <= {implementation.target for implementation in info.spaces}
-    assert "class Tiny" in info.source["support.kernels.tiny_kernel"]
+    assert "class Tiny" in info.source["support.kernels.tiny"]

@@ -1,7 +1,7 @@
 """A kernel's space and the one check of legality."""
 
 import pytest
-from support.kernels.tiny_kernel import Tiny
+from support.kernels.tiny import Tiny
 
 from warptune import InvalidInput
 from warptune.kernels.core.coverage import covering_configs

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from support.vllm_stand_in import H100, config, forget_vllm, mixtral, vllm, write_table  # noqa: F401
+from support.cases.vllm import H100, config, forget_vllm, mixtral, vllm, write_table  # noqa: F401
 
 from warptune import InvalidInput
 from warptune.kernels.core.coverage import covering_configs

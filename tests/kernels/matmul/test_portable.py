@@ -17,7 +17,7 @@ from warptune.tuner.task import Task
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples/epilogues.py"
-SOURCES = [str(EXAMPLES), str(ROOT / "tests/support/kernels/matmul_kernels.py")]
+SOURCES = [str(EXAMPLES), str(ROOT / "tests/support/kernels/matmul.py")]
 # Several tiles and steps, with a ragged edge on every axis.
 RAGGED = {"m": 40, "n": 48, "k": 72}
 TILE = {"block_m": 32, "block_n": 32, "block_k": 32}

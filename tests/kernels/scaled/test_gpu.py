@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from support.cases.scaled import CASES, SOURCES, dense, grouped
 from support.cases.scaled_gpu import REPLAYED, replay_with_new_offsets, replayed_configs, vendors_errors
-from support.gpu_child import GpuChild, build_all
+from support.services.gpu_child import GpuChild, build_all
 
 from warptune.kernels.core.coverage import covering_configs
 from warptune.tuner.process.worker import Worker

@@ -6,9 +6,9 @@ import pytest
 import torch
 from support.cases.scaled import CASES, dense, grouped, large_space
 from support.cases.scaled_widening import converted_and_decoded, converted_and_product
-from support.child import child_python
 from support.emulator.hopper import Hopper
 from support.emulator.launch import assert_within, emulating, small_device
+from support.services.child import child_python
 
 from warptune.kernels.scaled.formats import FORMATS
 from warptune.kernels.scaled.hopper import launch as hopper

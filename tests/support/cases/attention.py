@@ -7,7 +7,7 @@ from support.cases import scaled
 
 from warptune.kernels.core.registry import Registry
 
-SOURCES = [str(Path(__file__).parents[1] / "kernels/attention_kernels.py")]
+SOURCES = [str(Path(__file__).parents[1] / "kernels/attention.py")]
 _SMALL_TILE = {
     "implementation": "portable",
     "block_m": 32,

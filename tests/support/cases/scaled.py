@@ -12,7 +12,7 @@ from warptune.kernels.scaled.formats import FORMATS
 from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task
 
-SOURCES = [str(Path(__file__).parents[1] / "kernels/scaled_kernels.py")]
+SOURCES = [str(Path(__file__).parents[1] / "kernels/scaled.py")]
 SCALED_FORMATS = [name for name, spec in FORMATS.items() if spec.scale is not None]
 LARGE_TILE = {"implementation": "portable", "block_m": 128, "block_n": 256, "block_k": 128, "num_warps": 8}
 

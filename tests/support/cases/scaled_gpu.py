@@ -2,7 +2,7 @@
 
 import torch
 from support.cases.scaled import dense, grouped
-from support.kernels.scaled_kernels import UNTOUCHED, routed_inputs
+from support.kernels.scaled import UNTOUCHED, routed_inputs
 
 from warptune.kernels.core.coverage import covering_configs
 from warptune.kernels.core.launching import gpu_device

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NOISY_KERNEL = Path(__file__).parents[1] / "kernels/noisy_kernel.py"
+NOISY_KERNEL = Path(__file__).parents[1] / "kernels/noisy.py"
 WARPTUNE = (sys.executable, "-m", "warptune.cli")
 
 

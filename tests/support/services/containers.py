@@ -73,7 +73,7 @@ class NativeServer(Server):
     def __init__(self, container, folder, db, cluster=None):
         program, *words = container.steps()[-1]
         words = [re.sub(r"^--ray=.*", lambda _: f"--ray={cluster.address}", word) for word in words]
-        words += ["--host=127.0.0.1", "--port=0", f"--kernels={SUPPORT / 'kernels/paced_kernel.py'}"]
+        words += ["--host=127.0.0.1", "--port=0", f"--kernels={SUPPORT / 'kernels/paced.py'}"]
         env = {name: value.replace("/data/", f"{folder}/") for name, value in container.env.items()}
         env |= {"WARPTUNE_DB": db} if db else {}
         if cluster:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import httpx
 import uvicorn
-from support.kernels.marked_kernel import MARKUP
+from support.cases.stored import CARD, eventually, result_for
+from support.kernels.marked import MARKUP
 from support.services.scripted_pool import scripted
-from support.stored import CARD, eventually, result_for
 
 from warptune import Trial
 from warptune.kernels.core.fingerprint import fingerprint
@@ -55,7 +55,7 @@ class Dashboard:
 
 @contextmanager
 def dashboard(database_url, devices=(CARD,), **settings):
-    kernels = [str(Path(__file__).parents[1] / "kernels/marked_kernel.py")]
+    kernels = [str(Path(__file__).parents[1] / "kernels/marked.py")]
     with (
         scripted(database_url, devices, kernels) as (operations, pool),
         socket.create_server(("127.0.0.1", 0)) as listener,

@@ -20,7 +20,7 @@ class Fleet:
     """A context manager: a scheduler, a standby and a replica on one PostgreSQL, and a cluster with two GPU nodes."""
 
     def __init__(self, folder, cluster, postgres, kernels=(), env=None):
-        self._kernels, self._env = [SUPPORT / "kernels/paced_kernel.py", *kernels], cluster.env | (env or {})
+        self._kernels, self._env = [SUPPORT / "kernels/paced.py", *kernels], cluster.env | (env or {})
         self._folder, self._cluster, self._postgres = folder, cluster, postgres
         self._db = postgres.new_database()
         self._numbers = itertools.count(1)

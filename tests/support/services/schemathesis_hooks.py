@@ -2,7 +2,7 @@
 
 import httpx
 import schemathesis
-from support.stored import CARD
+from support.cases.stored import CARD
 
 PROBLEM = {"m": 16, "n": 4096, "k": 4096}
 _calls = {}

@@ -4,13 +4,13 @@ import queue
 from contextlib import contextmanager
 from pathlib import Path
 
-from support.stored import CARD, eventually, result_for
+from support.cases.stored import CARD, eventually, result_for
 
 from warptune import Trial
 from warptune.service.pool import PoolStatus, Slot
 from warptune.service.scheduler.modes import scheduling
 
-TINY = [str(Path(__file__).parents[1] / "kernels/tiny_kernel.py")]
+TINY = [str(Path(__file__).parents[1] / "kernels/tiny.py")]
 
 
 class Script:

@@ -16,7 +16,7 @@ import pytest
 from warptune import Client
 
 SUPPORT = Path(__file__).parents[1]
-TEST_KERNELS = (SUPPORT / "kernels/hostile_kernel.py", SUPPORT / "kernels/paced_kernel.py")
+TEST_KERNELS = (SUPPORT / "kernels/hostile.py", SUPPORT / "kernels/paced.py")
 SERVE = (sys.executable, "-m", "warptune.cli", "serve")
 
 

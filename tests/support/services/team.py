@@ -1,7 +1,7 @@
 """A service as a team runs it: replicas on one PostgreSQL, with tokens. No worker is attached, so jobs stay queued."""
 
+from support.cases.stored import CARD
 from support.services.server import SUPPORT, Server
-from support.stored import CARD
 
 WRITE, READ = "write-secret", "read-secret"
 JOB = {"kernel": "tiny", "problems": [{"n": 64}], "device": CARD.name}
@@ -14,7 +14,7 @@ def bearer(token):
 
 
 def replica(folder, db):
-    return Server(folder, db=db, kernels=[SUPPORT / "kernels/tiny_kernel.py"], workers=False, env=_SETTINGS)
+    return Server(folder, db=db, kernels=[SUPPORT / "kernels/tiny.py"], workers=False, env=_SETTINGS)
 
 
 def job_states(server):

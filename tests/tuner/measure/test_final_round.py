@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from support.kernels.tiny_kernel import Tiny
+from support.kernels.tiny import Tiny
 
 from warptune import Trial
 from warptune.kernels.core.space import Space

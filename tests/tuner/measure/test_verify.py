@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.kernels.tiny_kernel import Tiny
+from support.kernels.tiny import Tiny
 
 from warptune import WarptuneError
 from warptune.kernels import Tolerance

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import psutil
 import pytest
-from support.kernels.hostile_kernel import STATUSES
+from support.kernels.hostile import STATUSES
 from support.services.server import still_alive, wait_until
 
 from warptune.tuner.pipeline import PATIENCE
@@ -55,7 +55,7 @@ def test_each_hostile_config_gets_its_status_and_none_wins(interpreter, sources)
     assert {name for name, trial in tried.items() if trial.time_us} == {"good", "good_too"}
     assert result.config["behaviour"] in ("good", "good_too")
     assert "signal 6" in tried["abort"].detail
-    assert "hostile_kernel.py, line" in tried["raise"].detail
+    assert "hostile.py, line" in tried["raise"].detail
     assert "150 of 300 elements" in tried["write_half"].detail
     assert shlex.split(tried["nan"].command) == [
         *("warptune", "launch", "hostile", "n=300", "--config", '{"behaviour":"nan"}'),
@@ -68,7 +68,7 @@ def test_there_is_no_result_if_no_config_passes(interpreter):
 
 
 def test_a_fault_in_the_reference_fails_the_task_and_blames_no_config(interpreter):
-    assert failed(interpreter, "bad_reference", r"bad_reference.reference failed.*sample_kernels.py, line") == []
+    assert failed(interpreter, "bad_reference", r"bad_reference.reference failed.*samples.py, line") == []
 
 
 def test_a_finalist_that_fails_when_run_again_leaves_the_race(interpreter):

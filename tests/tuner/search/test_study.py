@@ -9,7 +9,7 @@ from operator import mul
 from typing import get_args
 
 import pytest
-from support.kernels.tiny_kernel import Tiny
+from support.kernels.tiny import Tiny
 
 from warptune import Trial
 from warptune.kernels.core.space import Space, config_key, configs_of

@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 import pydantic
-import tiny_kernel
+import tiny
 
 
 def narrow_code():
@@ -14,7 +14,7 @@ def broad_code():
     return 2
 
 
-class Awkward(tiny_kernel.Tiny):
+class Awkward(tiny.Tiny):
     name = "awkward"
     added_parameters: ClassVar = {"unroll": 1}
 

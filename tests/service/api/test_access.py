@@ -1,7 +1,7 @@
 """Tokens, and the headers by which a browser tells where a request comes from."""
 
 import pytest
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
 from support.services.team import READ, WRITE, bearer
 
 from warptune import Client, Unauthorized

@@ -6,12 +6,12 @@ from contextlib import closing
 
 import httpx
 import pytest
-from support.finished_jobs import queue_job
-from support.samples import foreign_result
+from support.cases.finished_jobs import queue_job
+from support.cases.samples import foreign_result
+from support.cases.stored import CARD
 from support.services.scripted_pool import TINY, scripted
 from support.services.server import SUPPORT
 from support.services.team import JOB, WRITE, bearer, job_states
-from support.stored import CARD
 
 from warptune import Client, InvalidInput, QueueFull
 from warptune.db.core.database import Database
@@ -99,9 +99,7 @@ def test_a_problem_outside_the_sample_that_cannot_run_fails_alone_and_says_why(t
 
 
 def test_a_failed_job_spells_its_problem_as_a_request_does(tmp_path):
-    with scripted(
-        f"sqlite:///{tmp_path}/warptune.db", kernels=[*TINY, str(SUPPORT / "kernels/awkward_kernel.py")]
-    ) as running:
+    with scripted(f"sqlite:///{tmp_path}/warptune.db", kernels=[*TINY, str(SUPPORT / "kernels/awkward.py")]) as running:
         service, pool = running
         job = service.tune("awkward", [{"n": 2}])
         pool.next().stop(TaskFailed("none passed"))

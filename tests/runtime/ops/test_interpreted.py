@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.cases import ops
-from support.child import child_python
+from support.services.child import child_python
 
 from warptune.kernels.core.problems import parse_problem, problem_key
 from warptune.kernels.models import Workload, problems_of, read_model
@@ -24,7 +24,7 @@ def test_in_the_interpreter(interpreter, case):
 
 
 def test_the_example_asks_for_the_problems_that_its_model_is_tuned_for(interpreter, tmp_path):
-    example = Path(__file__).parents[2] / "examples/decoder_layer.py"
+    example = Path(__file__).parents[3] / "examples/decoder_layer.py"
     sizes = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
     config, snapshot = tmp_path / "config.json", tmp_path / "pins.json"
     config.write_text(json.dumps(json.loads(example.with_name("llama-3-8b.json").read_text()) | sizes))

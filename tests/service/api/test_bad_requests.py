@@ -5,7 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
 from support.services.server import Server
 
 JSON = {"Content-Type": "application/json"}

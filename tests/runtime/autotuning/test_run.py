@@ -5,12 +5,12 @@ import signal
 import sys
 from pathlib import Path
 
+from support.cases.stored import result_for
 from support.services.command import Command, finish
-from support.stored import result_for
 
 from warptune.service.operations import Operations
 
-PROGRAM = Path(__file__).parents[1] / "support/cases/unmodified_program.py"
+PROGRAM = Path(__file__).parents[2] / "support/cases/unmodified_program.py"
 
 
 def test_processes_that_miss_together_agree_and_a_later_child_times_nothing(server, tmp_path):

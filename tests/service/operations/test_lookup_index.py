@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import triton
 from sqlalchemy import delete
+from support.cases.stored import CARD, OTHER_CARD, eventually, result_for
 from support.services.scripted_pool import TINY
 from support.services.threaded_api import api_of
-from support.stored import CARD, OTHER_CARD, eventually, result_for
 
 from warptune import InvalidInput
 from warptune.db import feed
@@ -27,7 +27,7 @@ from warptune.service.api import kept_replies
 from warptune.service.operations import Operations, shelves
 from warptune.service.operations.catalog import keyed
 
-KERNELS = [*TINY, str(Path(__file__).parents[1] / "support/kernels/awkward_kernel.py")]
+KERNELS = [*TINY, str(Path(__file__).parents[2] / "support/kernels/awkward.py")]
 ONE, TWO = {"block": 1, "unroll": 1}, {"block": 2, "unroll": 1}
 SIZES = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 96]
 

@@ -3,9 +3,9 @@
 import threading
 
 from sqlalchemy import select, update
+from support.cases.stored import eventually
 from support.services.command import Command
 from support.services.scripted_pool import TINY, scripted
-from support.stored import eventually
 
 from warptune.db.core import schema
 from warptune.db.core.database import Database

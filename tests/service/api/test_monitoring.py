@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import make_url
-from support.manual import code_blocks, section
+from support.cases.manual import code_blocks, section
 from support.services.server import wait_until
 from support.services.team import JOB, READ, WRITE, bearer
 

@@ -5,9 +5,9 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
+from support.cases.stored import CARD
 from support.services.team import JOB, WRITE, bearer, job_states
-from support.stored import CARD
 
 WRITES = """async ([service, job, id]) => {
   const post = (path, options) =>

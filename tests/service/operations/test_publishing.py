@@ -3,10 +3,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import triton
+from support.cases.stored import CARD, result_for
 from support.services.command import Command
 from support.services.scripted_pool import TINY, scripted
 from support.services.threaded_api import api_of
-from support.stored import CARD, result_for
 
 from warptune import InvalidInput
 from warptune.db.results import publish_results

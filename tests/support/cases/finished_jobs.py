@@ -1,6 +1,6 @@
 """Jobs with their trials, written as the scheduler writes them."""
 
-from support.stored import CARD, result_for
+from support.cases.stored import CARD, result_for
 
 from warptune import Trial
 from warptune.db.jobs import add_job

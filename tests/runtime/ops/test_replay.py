@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import triton
-from support.recording_driver import recording_driver
+from support.emulator.driver import recording_driver
 from torch.utils._pytree import tree_leaves
 
 from warptune.kernels import quantise

@@ -2,7 +2,7 @@
 
 import pytest
 from support.cases import ops, ops_gpu
-from support.child import child_python
+from support.services.child import child_python
 
 pytestmark = pytest.mark.gpu
 

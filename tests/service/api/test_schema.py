@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.finished_jobs import run_job
+from support.cases.finished_jobs import run_job
 from support.services.scripted_pool import TINY
 from support.services.server import SUPPORT, Server
 

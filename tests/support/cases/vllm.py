@@ -10,7 +10,7 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.engines.vllm import installed, moe
 from warptune.kernels.engines.vllm.tables import FOLDER_VARIABLE, table_text
 
-STAND_IN = Path(__file__).with_name("stand_in_vllm")
+STAND_IN = Path(__file__).parents[1] / "kernels/stand_in_vllm"
 H100 = Device(name="NVIDIA H100 80GB HBM3", target="sm_90", sm_count=132)
 MIXTRAL = {"n": 7168, "k": 4096, "experts": 8, "top_k": 2}
 MIXTRAL_FILE = "E=8,N=7168,device_name=NVIDIA_H100_80GB_HBM3.json"

@@ -2,8 +2,8 @@ import threading
 from contextlib import ExitStack
 
 import pytest
+from support.cases.stored import CARD, OTHER_CARD, eventually
 from support.services.scripted_pool import TINY, ScriptedPool, scripted
-from support.stored import CARD, OTHER_CARD, eventually
 
 from warptune import InvalidInput, Unavailable
 from warptune.service.operations import Operations

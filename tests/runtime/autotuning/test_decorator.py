@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.services.command import Command
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CASES = ROOT / "tests/support/cases/autotune.py"
 # A case is a function with no parameters and no decorator.
 NAMES = [

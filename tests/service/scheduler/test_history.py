@@ -1,5 +1,5 @@
+from support.cases.stored import CARD, OTHER_CARD, result_for
 from support.services.scripted_pool import scripted
-from support.stored import CARD, OTHER_CARD, result_for
 
 from warptune import Device
 from warptune.service.scheduler.task import MOST_PRECEDENTS

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support.samples import foreign_result
+from support.cases.samples import foreign_result
 
 import warptune
 

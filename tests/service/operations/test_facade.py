@@ -3,8 +3,8 @@ import json
 import random
 
 import pytest
+from support.cases.stored import CARD, OTHER_CARD, python_process, result_for
 from support.services.scripted_pool import TINY, scripted
-from support.stored import CARD, OTHER_CARD, python_process, result_for
 
 from warptune import Client, Device, InvalidInput, NotFound
 from warptune.records import JobRequest
