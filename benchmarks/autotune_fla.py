@@ -43,9 +43,9 @@ def prepare(shape: list[int]) -> Callable[[], dict[str, torch.Tensor]]:
 
 def device_time_us(step: Callable[[], object]) -> float:
     """A warm call waits on the host, so its wall time would not tell one tuner's winners from the other's."""
-    from warptune.tuner.measure.timer import GpuStopwatch
+    from warptune.tuner.measure.timer import GpuTimer
 
-    return statistics.median(GpuStopwatch().samples(step, lambda: None, 51))
+    return statistics.median(GpuTimer().samples(step, lambda: None, 51))
 
 
 def measure(shape: list[int], file: str) -> None:

@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warptune.runtime import save_snapshot
-from warptune.tuner.measure.timer import GpuStopwatch, InterpreterStopwatch
+from warptune.tuner.measure.timer import GpuTimer, InterpreterTimer, Timing, time_in_rounds
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.append(str(EXAMPLES))
@@ -65,12 +65,10 @@ def captured(layer: torch.nn.Module, inputs: tuple, compiled: bool) -> Step:
 
 
 def raced(steps: dict[str, Step], rounds: int) -> dict[str, float]:
-    stopwatch = GpuStopwatch() if torch.cuda.is_available() else InterpreterStopwatch()
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            samples[name] += stopwatch.samples(step, lambda: None, 5)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    timer = GpuTimer() if torch.cuda.is_available() else InterpreterTimer()
+    timings = [Timing(name) for name in steps]
+    time_in_rounds(timings, rounds, lambda timing: timer.samples(steps[timing.subject], lambda: None, 5))
+    return {timing.subject: timing.time_us for timing in timings}
 
 
 def compare(ours: DecoderLayer, theirs: TorchLayer, tokens: int, rounds: int, compiled: bool) -> float:

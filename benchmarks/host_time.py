@@ -16,7 +16,8 @@ import triton
 from warptune.kernels import quantise
 from warptune.kernels.matmul.portable.device import portable_matmul
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul
-from warptune.runtime.ops.recording import diverted_launches
+from warptune.runtime.ops.launch_recorder import diverted_launches
+from warptune.tuner.measure.timer import Timing, time_in_rounds
 
 PORTABLE = {"implementation": "portable", "loads": "pointer", "split_k": 1}
 CALLS, ROUNDS = 200, 15  # Few enough calls that the GPU's queue never fills.
@@ -47,15 +48,16 @@ def autotuned(a: torch.Tensor, b: torch.Tensor) -> Call:
 
 
 def host_us(calls: dict[str, Call]) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(1 + ROUNDS):
-        for name, call in calls.items():
-            torch.cuda.synchronize()
-            started = time.perf_counter()
-            for _ in range(CALLS):
-                call()
-            samples[name].append((time.perf_counter() - started) / CALLS * 1e6)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+    def sample(timing: Timing[str]) -> list[float]:
+        call = calls[timing.subject]
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        return [(time.perf_counter() - started) / CALLS * 1e6]
+
+    time_in_rounds(timings := [Timing(name) for name in calls], 1 + ROUNDS, sample)
+    return {timing.subject: statistics.median(timing.samples[1:]) for timing in timings}
 
 
 def random(*shape: int) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import statistics
 import sys
 import time
 from functools import partial
@@ -59,16 +58,15 @@ def main(tuner: str, sizes: list[list[int]]) -> None:
     tuned_at = time.time()
 
     from warptune.kernels.matmul import Matmul
-    from warptune.tuner.measure.timer import GpuStopwatch
+    from warptune.tuner.measure.timer import GpuTimer, Timing, time_in_rounds
 
-    ratios, stopwatch = [], GpuStopwatch()
+    ratios, timer = [], GpuTimer()
     for (m, n, k), (x, weight), out in zip(sizes, operands, outputs, strict=True):
         torch.testing.assert_close(out.float(), x.float() @ weight.float().T, rtol=2**-7, atol=2**-8)
         baselines = Matmul().baselines(Matmul.Problem(m=m, n=n, k=k), x, weight.T, None, None, None)
-        lanes = {call: [] for call in (partial(linear, x, weight), *baselines.values())}
-        for call in 21 * list(lanes):
-            lanes[call] += stopwatch.samples(call, lambda: None, 6)
-        own, *rivals = map(statistics.median, lanes.values())
+        timings = [Timing(call) for call in (partial(linear, x, weight), *baselines.values())]
+        time_in_rounds(timings, 21, lambda timing: timer.samples(timing.subject, lambda: None, 6))
+        own, *rivals = (timing.time_us for timing in timings)
         ratios.append(min(rivals) / own)
     print(json.dumps({"tuned_at": tuned_at, "ratios": ratios}))
 

@@ -19,15 +19,15 @@ from statistics import fmean
 from typing import get_args
 
 from warptune.records import Sampler
-from warptune.tuner.search.replay import Recorded, Replay, Run, read_recorded
+from warptune.tuner.search.replay import RecordedSpace, ReplayRun, SearchReplay, read_recorded
 
 MARKS = (8, 16, 32, 64)
-DONOR_TRIALS = 64
-# A donor's search must not share its random draws with the run that it teaches.
-DONOR_SEEDS_FROM = 1000
+HISTORY_TRIALS = 64
+# The searches that make the history must not share their random draws with the run that uses it.
+HISTORY_SEEDS_FROM = 1000
 
 
-def report(title: str, names: Sequence[str], runs_of: Callable[[int], list[Run]], marks: Sequence[int]) -> None:
+def report(title: str, names: Sequence[str], runs_of: Callable[[int], list[ReplayRun]], marks: Sequence[int]) -> None:
     started = time.process_time()
     runs = [runs_of(place) for place in range(len(names))]
     every = [run for group in runs for run in group]
@@ -49,25 +49,25 @@ def main() -> None:
     parser.add_argument("--trials", type=int, help="for each run. Default: as a job with no budget")
     options = parser.parse_args()
     spaces, names = list(map(read_recorded, options.spaces)), [path.name for path in options.spaces]
-    seeds, alone = range(options.seeds), list(map(Replay, spaces))
+    seeds, alone = range(options.seeds), list(map(SearchReplay, spaces))
     marks = [mark for mark in MARKS if mark < (options.trials or 256)]
 
-    def runs(replay: Replay, seeds: Sequence[int]) -> list[Run]:
+    def runs(replay: SearchReplay, seeds: Sequence[int]) -> list[ReplayRun]:
         return [replay.run(options.trials, seed, options.sampler) for seed in seeds]
 
-    def taught(place: int, donors: list[Recorded], seeds: Sequence[int]) -> list[Run]:
-        return runs(Replay(spaces[place], donors[:place] + donors[place + 1 :]), seeds)
+    def with_history(place: int, history: list[RecordedSpace], seeds: Sequence[int]) -> list[ReplayRun]:
+        return runs(SearchReplay(spaces[place], history[:place] + history[place + 1 :]), seeds)
 
-    def searched(seed: int) -> list[Recorded]:
-        tried = [replay.run(DONOR_TRIALS, DONOR_SEEDS_FROM + seed).tried for replay in alone]
-        return [Recorded(space.sizes, seen) for space, seen in zip(spaces, tried, strict=True)]
+    def searched(seed: int) -> list[RecordedSpace]:
+        tried = [replay.run(HISTORY_TRIALS, HISTORY_SEEDS_FROM + seed).tried for replay in alone]
+        return [RecordedSpace(space.sizes, seen) for space, seen in zip(spaces, tried, strict=True)]
 
     report("No history", names, lambda place: runs(alone[place], seeds), marks)
     if len(spaces) > 1 and options.sampler == "auto":
-        report("The others whole", names, lambda place: taught(place, spaces, seeds), marks)
-        donors = [searched(seed) for seed in seeds]
-        title = f"{DONOR_TRIALS} trials of each of the others"
-        report(title, names, lambda place: [taught(place, donors[seed], [seed])[0] for seed in seeds], marks)
+        report("The others whole", names, lambda place: with_history(place, spaces, seeds), marks)
+        history = [searched(seed) for seed in seeds]
+        title = f"{HISTORY_TRIALS} trials of each of the others"
+        report(title, names, lambda place: [with_history(place, history[seed], [seed])[0] for seed in seeds], marks)
 
 
 if __name__ == "__main__":

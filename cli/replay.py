@@ -31,9 +31,9 @@ def replay(
     out, recorded, earlier = Output(as_json), read_recorded(space), [read_recorded(path) for path in history or ()]
     require_triton()
     os.environ.update(SINGLE_THREADED)
-    from warptune.tuner.search.replay import Replay
+    from warptune.tuner.search.replay import SearchReplay
 
-    replayed = Replay(recorded, earlier)
+    replayed = SearchReplay(recorded, earlier)
     runs = [replayed.run(trials, seed, sampler) for seed in range(seeds)]
     mean = statistics.fmean(run.fraction_of_best for run in runs)
     listed = [

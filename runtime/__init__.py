@@ -2,8 +2,8 @@
 
 from warptune.runtime._snapshots import load_snapshot, save_snapshot, warmup
 from warptune.runtime.autotuning.decorator import autotune
-from warptune.runtime.ops.attending import attention
-from warptune.runtime.ops.dense import matmul
+from warptune.runtime.ops.attention import attention
+from warptune.runtime.ops.matmul import matmul
 from warptune.runtime.ops.scaled import grouped_matmul, scaled_matmul
 
 __all__ = [

@@ -14,8 +14,8 @@ from warptune.kernels.core.tensors import as_tuple, without_data
 from warptune.records import Answer, Scalar, device_key
 from warptune.runtime._configs import Configs, configs, registry, use
 from warptune.runtime._snapshot_file import read_snapshot, write_snapshot
+from warptune.runtime.ops.launch_recorder import diverted_launches
 from warptune.runtime.ops.op import forget_signatures
-from warptune.runtime.ops.recording import diverted_launches
 
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:

@@ -98,7 +98,7 @@ def dry_run(kernel: Kernel, problem: BaseModel, config: Config, device: Device) 
 
 
 class Builder:
-    """What a build child serves."""
+    """Runs in a builder process, which sees no GPU."""
 
     def __init__(self, registry: Registry, device: Device) -> None:
         self._registry, self._device = registry, device

@@ -35,7 +35,7 @@ def launch_once(
     from warptune.kernels.core.registry import Registry
     from warptune.kernels.core.space import Space
     from warptune.tuner.measure.diagnosis import failed_trial, failure_of
-    from warptune.tuner.measure.verify import Fixture
+    from warptune.tuner.measure.verify import Verifier
 
     registry = Registry(sources)
     kernel = registry.get(kernel_name)
@@ -45,9 +45,9 @@ def launch_once(
     admit(kernel, problem, device)
     space = Space(kernel, problem, device)
     config = space.complete(config) if config else space.default()
-    fixture = Fixture(kernel, problem, device, probe.device, seed)
+    verifier = Verifier(kernel, problem, device, probe.device, seed)
     try:
-        fixture.verify(fixture.candidate(config))
+        verifier.verify(verifier.candidate(config))
     except Exception as error:
         return device, failed_trial(registry, space, config, failure_of(error), seed)
     return device, Trial(problem=problem_fields(problem), config=config, status="ok")

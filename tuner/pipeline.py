@@ -12,7 +12,7 @@ from warptune.records import Config, Trial
 from warptune.tuner.compile import Build
 from warptune.tuner.measure.diagnosis import failed_trial
 from warptune.tuner.process.child import Child, Failure
-from warptune.tuner.process.pool import Rig
+from warptune.tuner.process.pool import ProcessPool
 from warptune.tuner.task import Task
 
 # A time budget waits for one good trial, so that even a short one gives a result, but only through this many failures.
@@ -26,24 +26,24 @@ class Proposer(Protocol):
     def tell(self, trial: Trial) -> None: ...
 
     @property
-    def is_content(self) -> bool:
+    def has_converged(self) -> bool:
         """Whether what is under way is not worth waiting for."""
 
 
 class Deadlines:
     """A build and a run each get their own time."""
 
-    def __init__(self, task: Task, rig: Rig) -> None:
+    def __init__(self, task: Task, pool: ProcessPool) -> None:
         self.build_s = task.trial_timeout_s or 120.0
-        self.run_s = task.trial_timeout_s or (60.0 if rig.gpu is None else 20.0)
+        self.run_s = task.trial_timeout_s or (60.0 if pool.gpu is None else 20.0)
         # For a run in which the GPU's process may have to compile.
-        self.unbuilt_run_s = self.run_s if rig.gpu is None else self.build_s + self.run_s
+        self.unbuilt_run_s = self.run_s if pool.gpu is None else self.build_s + self.run_s
 
 
 class Pipeline:
-    def __init__(self, rig: Rig, task: Task, space: Space, proposer: Proposer) -> None:
-        self._rig, self._task, self._space, self._proposer = rig, task, space, proposer
-        self._deadlines = Deadlines(task, rig)
+    def __init__(self, pool: ProcessPool, task: Task, space: Space, proposer: Proposer) -> None:
+        self._pool, self._task, self._space, self._proposer = pool, task, space, proposer
+        self._deadlines = Deadlines(task, pool)
         self._started = time.monotonic() - max((trial.elapsed_s for trial in task.resumed), default=0.0)
         self._in_child: dict[Child, tuple[Config, Build | None]] = {}
         self._built: deque[tuple[Config, Build | None]] = deque()
@@ -55,12 +55,12 @@ class Pipeline:
 
         The time budget does not cut short a config in `awaited`.
         """
-        rig, asked, content = self._rig, 0, False
+        pool, asked, converged = self._pool, 0, False
         while True:
             waiting = self._best_us is None and self._ended < PATIENCE
             until = math.inf if waiting else self._started + (self._task.seconds or math.inf)
-            content = content or self._proposer.is_content  # for good, as what was under way is then dropped
-            out_of_time = content or time.monotonic() >= until
+            converged = converged or self._proposer.has_converged  # for good, as what was under way is then dropped
+            out_of_time = converged or time.monotonic() >= until
             if out_of_time:
                 self._drop_builds(awaited)
             self._feed_runner()
@@ -69,7 +69,7 @@ class Pipeline:
                 self._feed_runner()
             if not self._in_child and not self._built:
                 return
-            child = rig.next_reply(math.inf if out_of_time else until)
+            child = pool.next_reply(math.inf if out_of_time else until)
             if child is not None and (trial := self._collect(child)) is not None:
                 self._ended += 1
                 self._feed_runner()
@@ -77,8 +77,8 @@ class Pipeline:
                 yield trial
 
     def _begin(self) -> bool:
-        idle = self._rig.idle_builder()
-        if (self._rig.builders and idle is None) or (config := self._proposer.ask()) is None:
+        idle = self._pool.idle_builder()
+        if (self._pool.builders and idle is None) or (config := self._proposer.ask()) is None:
             return False
         if idle is None:
             self._built.append((config, None))
@@ -89,27 +89,27 @@ class Pipeline:
 
     def _feed_runner(self) -> None:
         waiting = self._built or self._in_child
-        if waiting and self._rig.runner_ready(self._task) and self._built:
-            config, build = self._in_child[self._rig.runner] = self._built.popleft()
+        if waiting and self._pool.runner_ready(self._task) and self._built:
+            config, build = self._in_child[self._pool.runner] = self._built.popleft()
             allowed_s = self._deadlines.run_s if build else self._deadlines.unbuilt_run_s
-            self._rig.runner.send(allowed_s, "trial", config, self._best_us)
+            self._pool.runner.send(allowed_s, "trial", config, self._best_us)
 
     def _drop_builds(self, awaited: Sequence[Config]) -> None:
         self._built = deque(entry for entry in self._built if entry[0] in awaited)
-        for builder in self._rig.builders:
+        for builder in self._pool.builders:
             if builder in self._in_child and self._in_child[builder][0] not in awaited:
                 del self._in_child[builder]
-                self._rig.drop_build(builder)
+                self._pool.drop_build(builder)
 
     def _collect(self, child: Child) -> Trial | None:
         config, build = self._in_child.pop(child)
         try:
-            if child is not self._rig.runner:
+            if child is not self._pool.runner:
                 self._built.append((config, child.receive()))
                 return None
             time_us = child.receive()
         except Failure as failure:
-            outcome = failed_trial(self._rig.registry, self._space, config, failure, self._task.seed)
+            outcome = failed_trial(self._pool.registry, self._space, config, failure, self._task.seed)
         else:
             outcome = Trial(problem=self._task.problem, config=config, status="ok", time_us=time_us)
             self._best_us = min(time_us, self._best_us or time_us)

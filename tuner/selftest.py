@@ -36,8 +36,8 @@ def selftest(sources: Sequence[str]) -> Iterator[Check]:
 
 
 def verified(worker: Worker, task: Task) -> Iterator[Trial]:
-    """The trial of each of a bench task's configs, without the race that would follow."""
-    with closing(worker.run(task.model_copy(update={"races": False}))) as events:
+    """The trial of each of a bench task's configs, without the final round that would follow."""
+    with closing(worker.run(task.model_copy(update={"has_final_round": False}))) as events:
         yield from (event for event in events if isinstance(event, Trial))
 
 

@@ -35,7 +35,7 @@ class Task(BaseModel):
     sampler: Sampler = "auto"
     only: dict[str, list[Scalar]] = {}
     configs: list[Config] = []
-    # The lookup's answer when the task starts. It races, and a bench with no configs times it.
+    # The lookup's answer when the task starts. It enters the final round, and a bench with no configs times it.
     incumbent: Config | None = None
     incumbent_match: Match = "default"
     # This task's own trials from before a restart. They count against the budget and are not repeated.
@@ -43,7 +43,7 @@ class Task(BaseModel):
     # The most relevant first.
     history: list[Precedent] = []
     # If not, the task ends with its trials, and has no result.
-    races: bool = True
+    has_final_round: bool = True
 
 
 class WorkerInfo(BaseModel):

@@ -10,7 +10,7 @@ from warptune.kernels.core.space import Space, config_key
 from warptune.records import Config, Result, Trial
 from warptune.tuner.measure.final_round import decide
 from warptune.tuner.pipeline import Pipeline
-from warptune.tuner.process.pool import Rig
+from warptune.tuner.process.pool import ProcessPool
 from warptune.tuner.search.stopping import unbudgeted_trials
 from warptune.tuner.search.study import Search
 from warptune.tuner.task import Task, TaskFailed
@@ -18,11 +18,11 @@ from warptune.tuner.task import Task, TaskFailed
 DEFAULT_INTERPRETER_TRIALS = 8
 
 
-def tune(task: Task, rig: Rig) -> Iterator[Trial | Result]:
-    kernel = rig.registry.get(task.kernel)
+def tune(task: Task, pool: ProcessPool) -> Iterator[Trial | Result]:
+    kernel = pool.registry.get(task.kernel)
     problem = parse_problem(kernel, task.problem)
-    admit(kernel, problem, rig.device)
-    space = Space(kernel, problem, rig.device, task.only)
+    admit(kernel, problem, pool.device)
+    space = Space(kernel, problem, pool.device, task.only)
     checked = {"problem": problem_fields(problem), "configs": [space.complete(config) for config in task.configs]}
     # The service may have loaded another version of the kernel than this worker has.
     if task.incumbent is None or space.rejects(task.incumbent):
@@ -31,36 +31,36 @@ def tune(task: Task, rig: Rig) -> Iterator[Trial | Result]:
         task = task.model_copy(update={**checked, "incumbent": space.upgraded(task.incumbent)})
     trials = list(task.resumed)
     try:
-        for trial in _trials(task, rig, space):
+        for trial in _trials(task, pool, space):
             trials.append(trial)
             yield trial
-        if not task.races:
+        if not task.has_final_round:
             return
         if not any(trial.status == "ok" for trial in trials):
             raise TaskFailed(_why_none_passed(trials))
-        result = decide(task, rig, space, trials)
+        result = decide(task, pool, space, trials)
     finally:
-        rig.release()
+        pool.release()
     yield result
 
 
-def _trials(task: Task, rig: Rig, space: Space) -> Iterator[Trial]:
-    width = len(rig.builders) + 2 if rig.builders else 1
+def _trials(task: Task, pool: ProcessPool, space: Space) -> Iterator[Trial]:
+    width = len(pool.builders) + 2 if pool.builders else 1
     if task.mode == "bench":
         listed = _Listed(task.configs or [task.incumbent or space.default()], task.resumed)
-        return Pipeline(rig, task, space, listed).trials(math.inf, width)
-    unbudgeted = DEFAULT_INTERPRETER_TRIALS if rig.gpu is None else unbudgeted_trials(task.sampler)
+        return Pipeline(pool, task, space, listed).trials(math.inf, width)
+    unbudgeted = DEFAULT_INTERPRETER_TRIALS if pool.gpu is None else unbudgeted_trials(task.sampler)
     budget = task.trials or (math.inf if task.seconds else max(unbudgeted, len(task.configs)))
     # A search learns nothing from the trials that are still under way, so a small budget is not spent all at once.
     width = int(min(width, max(2, budget / 3)))
     # However slow the default is to build, a short search must not end with something worse.
-    return Pipeline(rig, task, space, Search(space, task)).trials(budget - len(task.resumed), width, [space.default()])
+    return Pipeline(pool, task, space, Search(space, task)).trials(budget - len(task.resumed), width, [space.default()])
 
 
 class _Listed:
     """Proposes each of some configs once."""
 
-    is_content = False
+    has_converged = False
 
     def __init__(self, configs: list[Config], done: list[Trial]) -> None:
         seen = {config_key(trial.config) for trial in done}

@@ -23,7 +23,7 @@ from warptune._version import VERSION
 from warptune.kernels.core.fingerprint import code_digest
 from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, Scalar
 from warptune.runtime._sources import source
-from warptune.runtime.autotuning.call import Call
+from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.tune import Outcome
 
 # The number is the version of all that this file writes. The database knows the decorator's results by the word.
@@ -34,7 +34,7 @@ class Nameless(Exception):
     """A value that another process could not recognise."""
 
 
-def kernel_name(call: Call) -> str:
+def kernel_name(call: KernelCall) -> str:
     function = call.tuner.base_fn
     module = function.__module__
     if module in ("__main__", "__mp_main__"):  # A script goes by the name that importing it would give.
@@ -44,7 +44,7 @@ def kernel_name(call: Call) -> str:
     return f"triton:{module}.{function.__name__}"
 
 
-def problem_of(call: Call) -> Problem:
+def problem_of(call: KernelCall) -> Problem:
     """Triton's key, with a name for each part."""
     named = call.arguments
     keys = {name: _scalar(name, named[name]) for name in call.tuner.keys if name in named}
@@ -57,7 +57,7 @@ def record_of(config: Any) -> Config:
     return {name: _scalar(name, value) for name, value in config.all_kwargs().items()} | hook
 
 
-def fingerprint_of(call: Call, candidates: Sequence[Config]) -> str:
+def fingerprint_of(call: KernelCall, candidates: Sequence[Config]) -> str:
     """A winner stands for one kernel's code, one field of candidates and one way to check them."""
     code = code_digest(None, (call.tuner.fn, call.tuner.base_fn))
     reference = call.reference and _described(call.reference)
@@ -102,7 +102,7 @@ _MOST_NOTES = 20
 
 
 class Place:
-    def __init__(self, call: Call, configs: Sequence[Any], device: Device) -> None:
+    def __init__(self, call: KernelCall, configs: Sequence[Any], device: Device) -> None:
         self._call, self._device = call, device
         self._kernel, self._problem = kernel_name(call), problem_of(call)
         self._candidates = [(record_of(config), config) for config in configs]

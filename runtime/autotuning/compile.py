@@ -14,18 +14,18 @@ from typing import Any
 
 import triton
 
-from warptune.runtime.autotuning.call import UNFIT, Call
+from warptune.runtime.autotuning.kernel_call import CONFIG_ERRORS, KernelCall
 
 _MOST_THREADS = 32
 
 
-def build_all(call: Call, configs: Sequence[Any]) -> None:
+def build_all(call: KernelCall, configs: Sequence[Any]) -> None:
     """Only a head start: a config that fails here fails again at its launch, where its hooks see the error."""
     # Triton allows a context one AsyncCompileMode, and the caller may have its own.
     contextvars.Context().run(_build_all, call, configs)
 
 
-def _build_all(call: Call, configs: Sequence[Any]) -> None:
+def _build_all(call: KernelCall, configs: Sequence[Any]) -> None:
     threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "warptune build")
     pending: dict[Future[Any], Any] = {}
     with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
@@ -45,12 +45,12 @@ def _build_all(call: Call, configs: Sequence[Any]) -> None:
                 future.cancel()
 
 
-def fits(call: Call, config: Any) -> bool:
+def fits(call: KernelCall, config: Any) -> bool:
     """Whether it builds and loads. One with a hook is taken on trust, as the hook may change the caller's tensors."""
     try:
         if not config.pre_hook:
             _load(call.build(config))
-    except UNFIT:
+    except CONFIG_ERRORS:
         return False
     return True
 

@@ -10,8 +10,8 @@ from triton.runtime.autotuner import Autotuner
 from warptune.errors import InvalidInput, unknown_name
 from warptune.kernels.core.kernel import Tolerance
 from warptune.runtime._sources import log
-from warptune.runtime.autotuning.call import Call
-from warptune.runtime.autotuning.choosing import choose
+from warptune.runtime.autotuning.first_call import choose
+from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.tuner.measure.verify import tolerance_fault
 
 Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]
@@ -77,7 +77,7 @@ def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         key = (*[named[name] for name in tuner.keys if name in named], *dtypes)
         config = tuner.cache.get(key)
         if config is None:
-            config = choose(Call(tuner, args, kwargs, **getattr(tuner, "warptune_checks", {})), key)
+            config = choose(KernelCall(tuner, args, kwargs, **getattr(tuner, "warptune_checks", {})), key)
     else:
         config = tuner.configs[0]
     tuner.best_config = config

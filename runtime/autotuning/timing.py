@@ -1,23 +1,20 @@
-"""Times the candidates that passed, and spends little on those that cannot win."""
+"""Times the candidates that passed, in stages that drop those too slow to win."""
 
-import math
-import statistics
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from triton.runtime.autotuner import Autotuner
 
-from warptune.runtime.autotuning.call import Call
-from warptune.runtime.autotuning.tensors import Snapshot
-from warptune.tuner.measure.timer import GpuStopwatch, InterpreterStopwatch
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.tensors import TensorBackup
+from warptune.tuner.measure.timer import GpuTimer, InterpreterTimer, Timing, time_in_rounds
 
-# Each heat: how many times the best a config may take and still enter, and the rounds that it then runs.
-_GPU_HEATS = ((math.inf, 1), (2.0, 2), (1.25, 4), (1.08, 12))
-_INTERPRETER_HEATS = ((math.inf, 1),)
+# After one sample of each: how many times the best a config may take and still enter, and the rounds that it then runs.
+_GPU_STAGES = ((2.0, 2), (1.25, 4), (1.08, 12))
 _ENOUGH_US = 50_000
 _FINALISTS = 3
-# How far the caller's benchmark may be from our stopwatch and still be taken to measure the same thing.
+# How far the caller's benchmark may be from our timer and still be taken to measure the same thing.
 _SAME_RATIO, _SAME_SLACK_US = 2.0, 50.0
 
 
@@ -26,23 +23,25 @@ class Timed(NamedTuple):
     time_us: float
 
 
-def rank(call: Call, configs: Sequence[Any], snapshot: Snapshot, on_gpu: bool) -> tuple[list[Timed], str]:
+def rank(call: KernelCall, configs: Sequence[Any], backup: TensorBackup, on_gpu: bool) -> tuple[list[Timed], str]:
     """The winner first, and the method."""
-    stopwatch = GpuStopwatch() if on_gpu else InterpreterStopwatch()
-    lanes: list[tuple[Any, list[float]]] = [(config, []) for config in configs]
-    entered = lanes
-    for margin, rounds in _GPU_HEATS if on_gpu else _INTERPRETER_HEATS:
+    timer = GpuTimer() if on_gpu else InterpreterTimer()
+
+    def sample(timing: Timing[Any]) -> list[float]:
+        has_enough = len(timing.samples) >= 3 and sum(timing.samples) >= _ENOUGH_US
+        return [] if has_enough else timer.samples(partial(call.launch, timing.subject), backup.rewind, 1)
+
+    left = timings = [Timing(config) for config in configs]
+    time_in_rounds(timings, 1, sample)
+    for margin, rounds in _GPU_STAGES if on_gpu else ():
         # A sample is only ever too slow, so the quickest says whether a config has a chance.
-        best = min(min(samples, default=math.inf) for _, samples in entered)
-        entered = [(config, samples) for config, samples in entered if min(samples, default=0) <= margin * best]
-        for _ in range(rounds):
-            for config, samples in entered:
-                if len(samples) < 3 or sum(samples) < _ENOUGH_US:
-                    samples += stopwatch.samples(partial(call.launch, config), snapshot.rewind, 1)
-    ranked = sorted((Timed(config, statistics.median(samples)) for config, samples in lanes), key=_time)
+        best = min(min(timing.samples) for timing in left)
+        left = [timing for timing in left if min(timing.samples) <= margin * best]
+        time_in_rounds(left, rounds, sample)
+    ranked = sorted((Timed(timing.subject, timing.time_us) for timing in timings), key=_time)
     if _has_own_benchmark(call.tuner):
-        return _by_own_benchmark(call, ranked, snapshot), "the caller's do_bench"
-    return ranked, stopwatch.method
+        return _by_own_benchmark(call, ranked, backup), "the caller's do_bench"
+    return ranked, timer.method
 
 
 def _has_own_benchmark(tuner: Any) -> bool:
@@ -50,14 +49,14 @@ def _has_own_benchmark(tuner: Any) -> bool:
     return overridden or tuner._do_bench is not None or "do_bench" in vars(tuner)
 
 
-def _by_own_benchmark(call: Call, ranked: list[Timed], snapshot: Snapshot) -> list[Timed]:
-    """It decides. It is slow as a rule, so it is spared the rest if it agrees with the stopwatch on the best few."""
+def _by_own_benchmark(call: KernelCall, ranked: list[Timed], backup: TensorBackup) -> list[Timed]:
+    """It decides. It is slow as a rule, so it is spared the rest if it agrees with the timer on the best few."""
     timed: list[Timed] = []
     agrees = True
     for ours in ranked:
         if agrees and len(timed) == _FINALISTS:
             break
-        snapshot.restore()
+        backup.restore()
         reply = call.tuner._bench(*call.args, config=ours.config, **call.kwargs)
         time_us = 1e3 * float(reply[0] if isinstance(reply, Sequence) else reply)
         low, high = sorted((time_us, ours.time_us))

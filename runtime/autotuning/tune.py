@@ -10,11 +10,11 @@ import torch
 
 from warptune.errors import WarptuneError
 from warptune.kernels.core.faults import summary
-from warptune.runtime.autotuning.call import UNFIT, Call
 from warptune.runtime.autotuning.compile import build_all
-from warptune.runtime.autotuning.tensors import Snapshot
+from warptune.runtime.autotuning.kernel_call import CONFIG_ERRORS, KernelCall
+from warptune.runtime.autotuning.tensors import TensorBackup
 from warptune.runtime.autotuning.timing import Timed, rank
-from warptune.runtime.autotuning.verify import ByConsensus, ByReference, Verdict
+from warptune.runtime.autotuning.verify import ConsensusCheck, ReferenceCheck, Verdict
 
 _CUDA_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
 
@@ -26,43 +26,45 @@ class Outcome(NamedTuple):
     unfit: list[tuple[Any, str]]
 
 
-def hold_contest(call: Call, configs: Sequence[Any], on_gpu: bool) -> Outcome | None:
+def tune(call: KernelCall, configs: Sequence[Any], on_gpu: bool) -> Outcome | None:
     """None for an empty batch, which tells nothing about any config."""
     if on_gpu:
         torch.cuda.synchronize()  # Restoring must not undo what another stream had yet to write.
     with torch.no_grad(), _stack_given_back() if on_gpu and not torch.version.hip else nullcontext():
-        snapshot = Snapshot(call.tensors)
+        backup = TensorBackup(call.tensors)
         try:
-            verdict, unfit, wrote = _try_all(call, configs, snapshot)
+            verdict, unfit, wrote = _try_all(call, configs, backup)
             if not wrote and any(tensor.numel() == 0 for tensor in call.tensors.values()):
                 return None
             if not wrote:
                 verdict = verdict._replace(doubt="no config changed its tensors, so none could be checked")
-            return Outcome(*rank(call, verdict.passed, snapshot, on_gpu), verdict, unfit)
+            return Outcome(*rank(call, verdict.passed, backup, on_gpu), verdict, unfit)
         finally:
-            snapshot.restore()
+            backup.restore()
 
 
-def _try_all(call: Call, configs: Sequence[Any], snapshot: Snapshot) -> tuple[Verdict, list[tuple[Any, str]], bool]:
-    judge = ByReference(call, configs[0], snapshot) if call.reference else ByConsensus(call)
+def _try_all(
+    call: KernelCall, configs: Sequence[Any], backup: TensorBackup
+) -> tuple[Verdict, list[tuple[Any, str]], bool]:
+    check = ReferenceCheck(call, configs[0], backup) if call.reference else ConsensusCheck(call)
     build_all(call, configs)
-    snapshot.restore()
+    backup.restore()
     unfit, wrote = [], False
 
     def inspect(config: Any) -> None:
         nonlocal wrote
-        judge.inspect(config, changed := snapshot.changed())
+        check.inspect(config, changed := backup.changed())
         wrote |= bool(changed)
 
     for config in configs:
         try:
             call.launch(config, partial(inspect, config))
-        except UNFIT as error:
+        except CONFIG_ERRORS as error:
             unfit.append((config, summary(error)))
             if len(unfit) == len(configs):
                 raise
-        snapshot.restore()
-    verdict = judge.verdict()
+        backup.restore()
+    verdict = check.verdict()
     if not verdict.passed:
         config, mismatch = verdict.wrong[0]
         name = call.tuner.base_fn.__name__

@@ -1,4 +1,4 @@
-"""What all tuned ops share: their `torch.library` registration, and the ways from a call to a launch."""
+"""What all tuned ops share: `torch.library` registration, config lookup, and dispatch to a launcher or a replay."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -18,14 +18,14 @@ from warptune.kernels.core.tensors import has_tangent
 from warptune.records import INTERPRETER, Config, Device, Scalar
 from warptune.runtime._bounded import Bounded
 from warptune.runtime._configs import configs, registry
-from warptune.runtime.ops.recording import Tensors, record
-from warptune.runtime.ops.replay import Replay, counters_of, is_capturing
+from warptune.runtime.ops.launch_recorder import Tensors, record
+from warptune.runtime.ops.launch_replay import LaunchReplay, counters_of, is_capturing
 
 _MOST_SIGNATURES = 4096
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-class Call(NamedTuple):
+class LaunchArguments(NamedTuple):
     """A problem's fields, and the tensors as its kernel's `launch` takes them."""
 
     fields: dict[str, Scalar]
@@ -33,16 +33,16 @@ class Call(NamedTuple):
     inputs: Sequence[Any]
 
 
-class _Known:
+class _SignatureState:
     """What is known of a signature. Its first call chooses the config, and its second is recorded."""
 
     def __init__(self) -> None:
         self.plan: tuple[Any, Config] | None = None
         self.is_recorded = False
-        self.replay: Replay | None = None
+        self.replay: LaunchReplay | None = None
 
 
-_signatures: Bounded[tuple[object, ...], _Known] = Bounded(_MOST_SIGNATURES)
+_signatures: Bounded[tuple[object, ...], _SignatureState] = Bounded(_MOST_SIGNATURES)
 forget_signatures = _signatures.clear
 
 
@@ -50,7 +50,7 @@ class Op:
     """Its arguments are some tensors, then its options, and last the caller's config as text or None.
 
     `outputs(tensors, *options)` checks the shapes and allocates; it also runs on fake tensors with symbolic sizes.
-    `arrange(outputs, tensors, *options)` makes the `Call`, or gives None when it has left no work for a kernel.
+    `arrange(outputs, tensors, *options)` gives the `LaunchArguments`, or None if no work is left for a kernel.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Op:
         name: str,
         parameters: str,
         outputs: Callable[..., list[torch.Tensor]],
-        arrange: Callable[..., Call | None],
+        arrange: Callable[..., LaunchArguments | None],
     ) -> None:
         self._name, self._outputs, self._arrange = name, outputs, arrange
         self._tensors = [each.split() for each in parameters.split(",") if "Tensor" in each]
@@ -106,12 +106,12 @@ class Op:
                 if tensor.dtype is torch.float32:
                     parts.append(torch.backends.cuda.matmul.fp32_precision if tensor is tensors[0] else None)
         if (known := _signatures.get(signature := tuple(parts))) is None:
-            _signatures.put(signature, known := _Known())
+            _signatures.put(signature, known := _SignatureState())
         elif known.replay and (outputs := known.replay(addresses)):
             return outputs
         return self._run_launcher(known, tensors, options)
 
-    def _run_launcher(self, known: _Known, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+    def _run_launcher(self, known: _SignatureState, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
         self.check_types(tensors)
         device = _common_device([tensor for tensor in tensors if tensor is not None])
         launch = partial(self._launch, known, options)
@@ -126,7 +126,7 @@ class Op:
                 counters_of(device, driver.active.get_current_stream(device.index))
             return launch(tensors)
 
-    def _launch(self, known: _Known, options: tuple[Any, ...], tensors: Tensors) -> list[torch.Tensor]:
+    def _launch(self, known: _SignatureState, options: tuple[Any, ...], tensors: Tensors) -> list[torch.Tensor]:
         outputs = self._outputs(tensors, *options[:-1])
         if call := self._arrange(outputs, tensors, *options[:-1]):
             kernel = registry().get(self._name)

@@ -1,4 +1,4 @@
-"""Checking the caller's tensors, and copying those that no kernel takes as they lie."""
+"""Validates the caller's tensors, and copies those whose strides or alignment no kernel takes."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -9,7 +9,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.scaled.formats.layouts import Layout
 from warptune.kernels.scaled.quantising import Quantised, _check_dtype, _check_scale_shape, _format
 from warptune.records import Scalar
-from warptune.runtime.ops.op import Call, Op
+from warptune.runtime.ops.op import LaunchArguments, Op
 from warptune.runtime.ops.operands import check, copied, dense, dtype_name, has_rows, is_aligned
 
 Operand = torch.Tensor | Quantised
@@ -111,7 +111,7 @@ def _empty_product(tensors: Sequence[Any], format: str, out_dtype: torch.dtype |
 
 def _arrange(
     outputs: list[torch.Tensor], tensors: Sequence[Any], format: str, swizzled: bool, out_dtype: Any
-) -> Call | None:
+) -> LaunchArguments | None:
     (out,), (a, b, scale_a, scale_b, tensor_scale_a, tensor_scale_b, last) = outputs, tensors
     bias, offsets = (None, last) if b.dim() == 3 else (last, None)
     if a.numel() == 0 or b.numel() == 0:
@@ -131,7 +131,7 @@ def _arrange(
         *(_tensor_scale(experts, scale) for scale in (tensor_scale_a, tensor_scale_b)),
         *(None if vector is None else dense(vector) for vector in (bias, offsets)),
     )
-    return Call(fields, out, inputs)
+    return LaunchArguments(fields, out, inputs)
 
 
 def _stacked_rows(matrices: torch.Tensor) -> torch.Tensor:

@@ -18,24 +18,24 @@ from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.targets import nominal_device
 from warptune.tuner.measure.runner import Runner
 from warptune.tuner.process.child import Failure
-from warptune.tuner.process.pool import Rig
+from warptune.tuner.process.pool import ProcessPool
 from warptune.tuner.task import Task
 from warptune.tuner.tune import tune
 
 
 @pytest.fixture(scope="module")
-def rig(sources):
+def pool(sources):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a forked child cannot use its parent's thread pool
     triton_key()  # slow, and the children inherit it
-    with closing(Rig(Registry(sources), nominal_device("sm_90"), gpu=None, builders=2)) as rig:
-        yield rig
+    with closing(ProcessPool(Registry(sources), nominal_device("sm_90"), gpu=None, builders=2)) as pool:
+        yield pool
     torch.set_num_threads(threads)
 
 
-def build(rig, fault, allowed_s=120):
-    rig.builders[0].send(allowed_s, "build", "unbuildable", {"n": 256}, {"fault": fault})
-    while (child := rig.next_reply()) is None:
+def build(pool, fault, allowed_s=120):
+    pool.builders[0].send(allowed_s, "build", "unbuildable", {"n": 256}, {"fault": fault})
+    while (child := pool.next_reply()) is None:
         pass
     return child.receive()
 
@@ -50,50 +50,50 @@ def build(rig, fault, allowed_s=120):
         ("hang", "timeout", ["while building"]),
     ],
 )
-def test_a_failed_build_gets_its_status_and_the_next_one_works(rig, fault, status, words):
+def test_a_failed_build_gets_its_status_and_the_next_one_works(pool, fault, status, words):
     with pytest.raises(Failure) as failure:
-        build(rig, fault, allowed_s=0.3 if fault == "hang" else 120)
+        build(pool, fault, allowed_s=0.3 if fault == "hang" else 120)
     assert failure.value.status == status
     assert all(word in failure.value.detail for word in words), failure.value.detail
-    assert build(rig, "good").resources.registers > 0
+    assert build(pool, "good").resources.registers > 0
 
 
-def test_a_launch_that_reads_its_data_is_left_to_the_gpus_process(rig):
-    assert build(rig, "reads_data") is None
+def test_a_launch_that_reads_its_data_is_left_to_the_gpus_process(pool):
+    assert build(pool, "reads_data") is None
 
 
-def test_builders_and_the_runner_work_through_a_space_together(rig):
-    *trials, result = tune(Task(kernel="tiny", problem={"n": 4}, trials=100), rig)
+def test_builders_and_the_runner_work_through_a_space_together(pool):
+    *trials, result = tune(Task(kernel="tiny", problem={"n": 4}, trials=100), pool)
     assert sorted(tuple(trial.config.values()) for trial in trials) == [(b, u) for b in (1, 2, 4) for u in (1, 2)]
     assert all(trial.status == "ok" and trial.compile_s is not None for trial in trials)
     assert result.device == "sm_90"
 
 
-def test_a_runner_that_dies_while_idle_is_replaced_and_no_config_is_blamed(rig):
+def test_a_runner_that_dies_while_idle_is_replaced_and_no_config_is_blamed(pool):
     task, config = Task(kernel="tiny", problem={"n": 4}), {"block": 1, "unroll": 1}
-    rig.call(task, 60, "verify", config)
-    (runner := psutil.Process(rig.runner._pid)).kill()
+    pool.call(task, 60, "verify", config)
+    (runner := psutil.Process(pool.runner._pid)).kill()
     wait_until(lambda: not still_alive([runner]), "the runner to end")
-    assert rig.call(task, 60, "trial", config, None) > 0
+    assert pool.call(task, 60, "trial", config, None) > 0
 
 
-def test_a_dropped_build_ends_in_the_same_process_unless_it_hangs(rig):
-    quick, hanging = rig.builders
+def test_a_dropped_build_ends_in_the_same_process_unless_it_hangs(pool):
+    quick, hanging = pool.builders
     for builder, fault in ((quick, "good"), (hanging, "hang")):
         builder.send(120, "build", "unbuildable", {"n": 256}, {"fault": fault})
-        rig.drop_build(builder)
-    rig.release()
-    rig.settle()
+        pool.drop_build(builder)
+    pool.release()
+    pool.settle()
     assert (quick.alive, quick.busy, hanging.alive) == (True, False, False)
 
 
-def test_dropped_builds_leave_builders_for_the_next_task(rig):
-    for builder in rig.builders:
+def test_dropped_builds_leave_builders_for_the_next_task(pool):
+    for builder in pool.builders:
         builder.send(120, "build", "unbuildable", {"n": 256}, {"fault": "hang"})
-        rig.drop_build(builder)
-    assert rig.idle_builder() is not None
-    assert sorted(builder.busy for builder in rig.builders) == [False, True]
-    *trials, _ = tune(Task(kernel="tiny", problem={"n": 4}, trials=3), rig)
+        pool.drop_build(builder)
+    assert pool.idle_builder() is not None
+    assert sorted(builder.busy for builder in pool.builders) == [False, True]
+    *trials, _ = tune(Task(kernel="tiny", problem={"n": 4}, trials=3), pool)
     assert [trial.status for trial in trials] == ["ok"] * 3
 
 

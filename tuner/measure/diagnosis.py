@@ -1,4 +1,4 @@
-"""Which status an exception from a candidate means, and what to tell the user."""
+"""Classifies a candidate's exception as a trial status, with a message and a command that reproduces it."""
 
 import json
 import shlex
@@ -29,7 +29,7 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, CompilationError) or any(file.match("triton/compiler/*.py") for file in files):
         return compile_failure(error)
     # One illegal access spoils a CUDA context for good, and any exception may be the first sign of one.
-    return Failure("crashed", summary(_first_cause(error)), spoils_process=True)
+    return Failure("crashed", summary(_first_cause(error)), needs_restart=True)
 
 
 def compile_failure(error: Exception) -> Failure:

@@ -14,7 +14,7 @@ _SLOWDOWNS = {
     pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown: "its power supply",
     pynvml.nvmlClocksThrottleReasonHwSlowdown: "its own protection",
 }
-# NVML samples each process's load a few times a second, so a short race may have no sample of its own.
+# NVML samples each process's load a few times a second, so a short final round may have no sample of its own.
 _LEAST_WINDOW_S = 1.0
 
 

@@ -1,4 +1,4 @@
-"""What the GPU's child serves: it holds one problem's tensors, and verifies and times configs on them."""
+"""The runner: the child that owns the GPU, holds one problem's tensors, and verifies and times configs on them."""
 
 import os
 import statistics
@@ -17,14 +17,14 @@ from warptune.records import Ceilings, Config, Device, Problem
 from warptune.tuner.measure.diagnosis import failure_of
 from warptune.tuner.measure.nvml import disturbances
 from warptune.tuner.measure.roofline import measured_ceilings
-from warptune.tuner.measure.timer import GpuStopwatch, InterpreterStopwatch
-from warptune.tuner.measure.verify import Candidate, Fixture
+from warptune.tuner.measure.timer import GpuTimer, InterpreterTimer
+from warptune.tuner.measure.verify import Candidate, Verifier
 from warptune.tuner.task import TaskFailed
 
 # A config, or a baseline's name.
-Contestant = Config | str
+Entrant = Config | str
 
-_HOPELESS = 1.25  # times the best so far: one sample is enough
+_SINGLE_SAMPLE_ABOVE = 1.25  # times the best so far: one sample is enough
 _SAMPLING_US = 6_000
 
 
@@ -33,24 +33,24 @@ class Runner:
         # A baseline's torch.compile would otherwise move this process to a cache that the builders do not fill.
         os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
         self._registry, self._device = registry, device
-        self._place = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self._torch_device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         if gpu is not None:
             torch.cuda.set_device(gpu)
-        self._stopwatch = InterpreterStopwatch() if gpu is None else GpuStopwatch()
-        self._fixture: Fixture | None = None
+        self._timer = InterpreterTimer() if gpu is None else GpuTimer()
+        self._verifier: Verifier | None = None
         self._baselines: Mapping[str, Callable[[], object]] | None = None
-        self._entered: dict[str, Candidate] = {}
+        self._candidates: dict[str, Candidate] = {}
         self._interpreted: set[str] = set()
         self._ceilings: Ceilings | None = None
 
     def warm_up(self) -> None:
         """Does the slow parts of a first launch, while there is nothing to time yet."""
-        if self._place.type == "cuda":
+        if self._torch_device.type == "cuda":
             from triton.runtime import driver
 
             driver.active.get_current_target()
             for dtype in (torch.float32, torch.bfloat16):
-                square = torch.ones((64, 64), dtype=dtype, device=self._place)
+                square = torch.ones((64, 64), dtype=dtype, device=self._torch_device)
                 square @ square
 
     def load(self, kernel_name: str, fields: Problem, seed: int) -> None:
@@ -58,7 +58,7 @@ class Runner:
         self._kernel = self._registry.get(kernel_name)
         self._problem = parse_problem(self._kernel, fields)
         try:
-            self._fixture = Fixture(self._kernel, self._problem, self._device, self._place, seed)
+            self._verifier = Verifier(self._kernel, self._problem, self._device, self._torch_device, seed)
         except (InvalidInput, torch.OutOfMemoryError) as error:
             if isinstance(cause := error.__cause__ or error, torch.OutOfMemoryError):
                 raise TaskFailed(
@@ -68,85 +68,85 @@ class Runner:
 
     def unload(self) -> None:
         self._forget()
-        if self._place.type == "cuda":
+        if self._torch_device.type == "cuda":
             torch.cuda.empty_cache()
 
     def trial(self, config: Config, best_us: float | None) -> float:
         """Verifies the config, then times it."""
-        with self._judging() as fixture:
-            candidate = fixture.candidate(config)
-            if self._place.type == "cpu":
-                return self._verified_sample(fixture, candidate, implementation_of(config))
-            fixture.verify(candidate)
-            fixture.poison()  # or a config that does its work only once would pass, and be the fastest
-            times = self._stopwatch.samples(candidate.launch, fixture.restore, 1)
-            if best_us is None or times[0] < _HOPELESS * best_us:
+        with self._verifying() as verifier:
+            candidate = verifier.candidate(config)
+            if self._torch_device.type == "cpu":
+                return self._verified_sample(verifier, candidate, implementation_of(config))
+            verifier.verify(candidate)
+            verifier.poison()  # or a config that does its work only once would pass, and be the fastest
+            times = self._timer.samples(candidate.launch, verifier.restore, 1)
+            if best_us is None or times[0] < _SINGLE_SAMPLE_ABOVE * best_us:
                 more = max(2, min(8, int(_SAMPLING_US / times[0])))
-                times += self._stopwatch.samples(candidate.launch, fixture.restore, more)
-            fixture.check_outputs(candidate)
+                times += self._timer.samples(candidate.launch, verifier.restore, more)
+            verifier.check_outputs(candidate)
             return statistics.median(times)
 
     def baseline_names(self) -> list[str]:
-        return list(self._rivals())
+        return list(self._baseline_calls())
 
-    def verify(self, contestant: Contestant) -> None:
+    def verify(self, entrant: Entrant) -> None:
         """Runs it once. A baseline has outputs of its own, so it only has to leave ours and the inputs alone."""
-        with self._judging() as fixture:
-            candidate = self._entry(fixture, contestant)
-            if isinstance(contestant, str):
+        with self._verifying() as verifier:
+            candidate = self._candidate(verifier, entrant)
+            if isinstance(entrant, str):
                 candidate.launch()
-                fixture.check_surroundings(candidate)
+                verifier.check_surroundings(candidate)
             else:
-                fixture.verify(candidate)
+                verifier.verify(candidate)
 
-    def samples(self, contestant: Contestant, count: int) -> list[float]:
-        with self._judging() as fixture:
-            candidate = self._entry(fixture, contestant)
-            times = self._stopwatch.samples(candidate.launch, fixture.restore, count)
-            fixture.check_surroundings(candidate)  # or the next to be verified would take the blame
+    def samples(self, entrant: Entrant, count: int) -> list[float]:
+        with self._verifying() as verifier:
+            candidate = self._candidate(verifier, entrant)
+            times = self._timer.samples(candidate.launch, verifier.restore, count)
+            verifier.check_surroundings(candidate)  # or the next to be verified would take the blame
             return times
 
     def ceilings(self) -> Ceilings | None:
-        if self._ceilings is None and isinstance(self._stopwatch, GpuStopwatch):
-            self._ceilings = measured_ceilings(self._stopwatch)
+        if self._ceilings is None and isinstance(self._timer, GpuTimer):
+            self._ceilings = measured_ceilings(self._timer)
         return self._ceilings
 
     def disturbances(self, seconds: float) -> list[str]:
-        if self._place.type == "cpu" or torch.version.hip:
+        if self._torch_device.type == "cpu" or torch.version.hip:
             return []
-        return disturbances(str(torch.cuda.get_device_properties(self._place).uuid), seconds)
+        return disturbances(str(torch.cuda.get_device_properties(self._torch_device).uuid), seconds)
 
-    def _verified_sample(self, fixture: Fixture, candidate: Candidate, implementation: str) -> float:
+    def _verified_sample(self, verifier: Verifier, candidate: Candidate, implementation: str) -> float:
         """An interpreted run is slow and its time means little, so one run serves for both."""
         if implementation not in self._interpreted:  # the first run also pays for rewriting the kernel's source
-            fixture.verify(candidate)
+            verifier.verify(candidate)
             self._interpreted.add(implementation)
-        [time_us] = self._stopwatch.samples(candidate.launch, fixture.poison, 1)
-        fixture.check_outputs(candidate)
+        [time_us] = self._timer.samples(candidate.launch, verifier.poison, 1)
+        verifier.check_outputs(candidate)
         return time_us
 
-    def _entry(self, fixture: Fixture, contestant: Contestant) -> Candidate:
-        if isinstance(contestant, str):
-            return Candidate(self._rivals()[contestant], prepared={})
-        if (key := config_key(contestant)) not in self._entered:
-            self._entered[key] = fixture.candidate(contestant)
-        return self._entered[key]
+    def _candidate(self, verifier: Verifier, entrant: Entrant) -> Candidate:
+        if isinstance(entrant, str):
+            return Candidate(self._baseline_calls()[entrant], prepared={})
+        if (key := config_key(entrant)) not in self._candidates:
+            self._candidates[key] = verifier.candidate(entrant)
+        return self._candidates[key]
 
-    def _rivals(self) -> Mapping[str, Callable[[], object]]:
+    def _baseline_calls(self) -> Mapping[str, Callable[[], object]]:
         if self._baselines is None:
-            with self._judging() as fixture, kernel_code(self._kernel, "baselines"):
-                self._baselines = self._kernel.baselines(self._problem, *fixture.inputs)
+            with self._verifying() as verifier, kernel_code(self._kernel, "baselines"):
+                self._baselines = self._kernel.baselines(self._problem, *verifier.inputs)
         return self._baselines
 
     def _forget(self) -> None:
-        self._fixture, self._baselines, self._entered = None, None, {}
+        self._verifier, self._baselines, self._candidates = None, None, {}
         self._interpreted.clear()
 
     @contextmanager
-    def _judging(self) -> Iterator[Fixture]:
-        if self._fixture is None:
+    def _verifying(self) -> Iterator[Verifier]:
+        if self._verifier is None:
             raise TaskFailed("the GPU's process ended while it was idle; is the machine out of memory?")
         try:
-            yield self._fixture
+            yield self._verifier
         except Exception as error:
             raise failure_of(error) from error

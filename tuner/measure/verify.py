@@ -1,8 +1,7 @@
-"""Tensors moved between margins of known bytes, so that a stray write shows.
+"""Verifies a config: its outputs are within tolerance of the reference, and it wrote nothing else.
 
-The range that each element of an output must lie in.
-
-One problem's inputs, outputs and reference, made once, and the verification of a config against them.
+Tensors lie between guard bands of known bytes, so that an out-of-bounds access shows. Outputs are poisoned before a
+launch, so that a missed write does.
 """
 
 import math
@@ -23,26 +22,27 @@ from warptune.records import Config, Device
 from warptune.tuner.process.child import Failure
 from warptune.tuner.task import TaskFailed
 
-_MARGIN_BYTES = 64 * 1024
+_GUARD_BYTES = 64 * 1024
 # Around inputs: NaN in every floating-point type, so that a stray read spoils the result.
 INPUT_FILL = 0xFF
-# Around outputs: something else, so that copying an input's margin over an output's shows too.
+# Around outputs: something else, so that copying an input's guard band over an output's shows too.
 OUTPUT_FILL = 0xA5
+_FINEST_DEFAULT = {torch.float32: 1e-4, torch.float64: 1e-10}
 
 
-class Guarded:
-    """A copy of a tensor's whole storage between two margins."""
+class GuardedStorage:
+    """A copy of a tensor's whole storage between two guard bands."""
 
     def __init__(self, tensor: torch.Tensor, fill: int) -> None:
         self._fill = fill
         self._size = tensor.untyped_storage().nbytes()
         padded = -(-self._size // 8) * 8  # so that it can be compared eight bytes at a time
-        self.memory = torch.full((padded + 2 * _MARGIN_BYTES,), fill, dtype=torch.uint8, device=tensor.device)
-        self._inside = self.memory[_MARGIN_BYTES : _MARGIN_BYTES + self._size]
+        self.memory = torch.full((padded + 2 * _GUARD_BYTES,), fill, dtype=torch.uint8, device=tensor.device)
+        self._inside = self.memory[_GUARD_BYTES : _GUARD_BYTES + self._size]
 
     def view_like(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same place in this memory as `tensor` has in its own, so strides and alignment are kept."""
-        offset = _MARGIN_BYTES // tensor.element_size() + tensor.storage_offset()
+        offset = _GUARD_BYTES // tensor.element_size() + tensor.storage_offset()
         return self.memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
 
     def copy_storage(self, tensor: torch.Tensor) -> None:
@@ -50,11 +50,11 @@ class Guarded:
 
     def stray_write(self, tensor: torch.Tensor) -> str | None:
         """Where a byte that is no part of `tensor`, a view of this memory, has changed."""
-        before, after = self.memory[:_MARGIN_BYTES], self.memory[_MARGIN_BYTES + self._size :]
+        before, after = self.memory[:_GUARD_BYTES], self.memory[_GUARD_BYTES + self._size :]
         if bool(torch.cat((before, after)).ne(self._fill).any()):
             if len(past := after.ne(self._fill).nonzero()):
                 return f"up to {int(past[-1]) + 1:,} bytes past the end"
-            return f"up to {_MARGIN_BYTES - int(before.ne(self._fill).nonzero()[0]):,} bytes before the start"
+            return f"up to {_GUARD_BYTES - int(before.ne(self._fill).nonzero()[0]):,} bytes before the start"
         if tensor.nbytes < self._size:
             gaps, size = self.memory.clone(), tensor.element_size()
             strides = [*(stride * size for stride in tensor.stride()), 1]
@@ -64,8 +64,8 @@ class Guarded:
         return None
 
 
-class Snapshot:
-    """Remembers a tensor's whole storage, bit for bit."""
+class WriteDetector:
+    """Compares a tensor's whole storage with a copy, bit for bit."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         memory = bytes_of_storage(tensor)
@@ -80,10 +80,31 @@ def bytes_of_storage(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-_FINEST_DEFAULT = {torch.float32: 1e-4, torch.float64: 1e-10}
+@dataclass(frozen=True)
+class Mismatch:
+    """How many of an output's elements are out of their range, and the worst of them."""
+
+    name: str
+    wrong: int
+    total: int
+    index: list[int]
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        low, high = self.low, self.high
+        expected = f"{low:.6g}" if low == high else f"{(low + high) / 2:.6g} ± {(high - low) / 2:.2g}"
+        hint = " (NaN also marks an element that was never written)" if math.isnan(self.value) else ""
+        return (
+            f"{self.wrong:,} of {self.total:,} elements of {self.name} are wrong. "
+            f"The worst, at {self.index}, is {self.value:.6g}; expected {expected}{hint}"
+        )
 
 
 class Expectation:
+    """The range that each element of an output must lie in."""
+
     def __init__(self, name: str, out: torch.Tensor, reference: object, tolerance: Tolerance | float | None) -> None:
         if not isinstance(reference, torch.Tensor) or reference.shape != out.shape:
             found = tuple(reference.shape) if isinstance(reference, torch.Tensor) else type(reference).__name__
@@ -114,8 +135,8 @@ class Expectation:
         else:
             out.copy_(self._low.to(out.dtype) ^ (torch.iinfo(out.dtype).max // 2 + 1))
 
-    def mismatch(self, out: torch.Tensor) -> str | None:
-        """The worst element that is out of its range, or None. NaN is in no range."""
+    def mismatch(self, out: torch.Tensor) -> Mismatch | None:
+        """NaN is in no range."""
         if out.is_floating_point() and out.element_size() == 1:
             out = out.float()
         passes = (out >= self._low).logical_and_(out <= self._high)
@@ -125,13 +146,8 @@ class Expectation:
         got, low, high = out.to(wide), self._low.to(wide), self._high.to(wide)
         excess = torch.maximum(low - got, got - high).nan_to_num_(nan=math.inf).masked_fill_(passes, -1)
         at = tuple(int(axis) for axis in np.unravel_index(int(excess.argmax()), out.shape))
-        bottom, top, value = float(low[at]), float(high[at]), float(got[at])
-        expected = f"{bottom:.6g}" if bottom == top else f"{(bottom + top) / 2:.6g} ± {(top - bottom) / 2:.2g}"
-        hint = " (NaN also marks an element that was never written)" if math.isnan(value) else ""
-        return (
-            f"{out.numel() - int(passes.sum()):,} of {out.numel():,} elements of {self._name} are wrong. "
-            f"The worst, at {list(at)}, is {value:.6g}; expected {expected}{hint}"
-        )
+        wrong = out.numel() - int(passes.sum())
+        return Mismatch(self._name, wrong, out.numel(), list(at), float(got[at]), float(low[at]), float(high[at]))
 
 
 def _rms(magnitudes: torch.Tensor) -> float:
@@ -157,29 +173,31 @@ def tolerance_fault(given: Tolerance | float) -> str | None:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A config bound to the fixture's tensors."""
+    """A config bound to the verifier's tensors."""
 
     launch: Callable[[], object]
-    prepared: dict[str, Snapshot]
+    prepared: dict[str, WriteDetector]
 
 
 @dataclass(frozen=True)
 class _Output:
     name: str
     tensor: torch.Tensor
-    guard: Guarded
+    guard: GuardedStorage
     expectation: Expectation
     initial: torch.Tensor | None
 
 
-class Fixture:
-    def __init__(self, kernel: Kernel, problem: BaseModel, device: Device, place: torch.device, seed: int) -> None:
-        self._kernel, self._problem, self._place = kernel, problem, place
+class Verifier:
+    """One problem's inputs, outputs and reference, made once for all its configs."""
+
+    def __init__(self, kernel: Kernel, problem: BaseModel, device: Device, on: torch.device, seed: int) -> None:
+        self._kernel, self._problem, self._torch_device = kernel, problem, on
         torch.manual_seed(seed)
         with kernel_code(kernel, "inputs"):
-            inputs = as_tuple(kernel.inputs(problem, place))
+            inputs = as_tuple(kernel.inputs(problem, on))
         with kernel_code(kernel, "output"):
-            declared = kernel.output(problem, place)
+            declared = kernel.output(problem, on)
         outputs = as_tuple(declared)
         if not outputs or len(tensors_in(outputs)) != len(outputs):
             raise TaskFailed(f"{kernel.name}.output must return a tensor or a tuple of tensors")
@@ -187,9 +205,9 @@ class Fixture:
 
         self.inputs = _guarded_inputs(inputs)
         del inputs
-        self._snapshots = _snapshots("input", self.inputs)
+        self._detectors = _detectors("input", self.inputs)
         self._outputs = self._guarded_outputs(outputs)
-        if changed := _changed(self._snapshots):
+        if changed := _changed(self._detectors):
             raise TaskFailed(f"{kernel.name}.reference or .initial changed {changed}; they must work on copies")
         tensors = tuple(output.tensor for output in self._outputs)
         self._out = tensors if isinstance(declared, tuple | list) else tensors[0]
@@ -200,7 +218,7 @@ class Fixture:
         made = [None if any(value is given for given in self.inputs) else value for value in inputs]
         return Candidate(
             launch=lambda: self._kernel.launch(self._problem, own, self._out, *inputs),
-            prepared=_snapshots("prepared input", made),
+            prepared=_detectors("prepared input", made),
         )
 
     def restore(self) -> None:
@@ -225,17 +243,17 @@ class Fixture:
         for output in self._outputs:
             if mismatch := output.expectation.mismatch(output.tensor):
                 # Whatever state the kernel keeps between launches may be spoilt too, and would fail the next config.
-                raise Failure("wrong", mismatch, spoils_process=True)
+                raise Failure("wrong", str(mismatch), needs_restart=True)
 
     def check_surroundings(self, candidate: Candidate) -> None:
-        if self._place.type == "cuda":
+        if self._torch_device.type == "cuda":
             torch.cuda.synchronize()
         for output in self._outputs:
             if stray := output.guard.stray_write(output.tensor):
                 # It may have written further still, into anything that the process holds.
-                raise Failure("wrong", f"it wrote {stray} of {output.name}", spoils_process=True)
-        if changed := _changed(self._snapshots | candidate.prepared):
-            raise Failure("wrong", f"it changed {changed}, or the memory beside it", spoils_process=True)
+                raise Failure("wrong", f"it wrote {stray} of {output.name}", needs_restart=True)
+        if changed := _changed(self._detectors | candidate.prepared):
+            raise Failure("wrong", f"it changed {changed}, or the memory beside it", needs_restart=True)
 
     def _guarded_outputs(self, outputs: Sequence[torch.Tensor]) -> list[_Output]:
         kernel, problem, count = self._kernel, self._problem, len(outputs)
@@ -250,7 +268,7 @@ class Fixture:
             tolerances = self._one_each("tolerance", (allowed,) * count if for_all else as_tuple(allowed), count)
         guarded = []
         for place, out in enumerate(outputs):
-            name, guard = f"output {place}" if count > 1 else "the output", Guarded(out, OUTPUT_FILL)
+            name, guard = f"output {place}" if count > 1 else "the output", GuardedStorage(out, OUTPUT_FILL)
             expectation = Expectation(name, out, references[place], tolerances[place])
             guarded.append(_Output(name, guard.view_like(out), guard, expectation, initials[place]))
         return guarded
@@ -263,20 +281,20 @@ class Fixture:
 
 def _guarded_inputs(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Inputs that are views of one storage stay so."""
-    guards: dict[int, Guarded] = {}
+    guards: dict[int, GuardedStorage] = {}
 
     def guarded(tensor: torch.Tensor) -> torch.Tensor:
         if (storage := tensor.untyped_storage().data_ptr()) not in guards:
-            guards[storage] = Guarded(tensor, INPUT_FILL)
+            guards[storage] = GuardedStorage(tensor, INPUT_FILL)
             guards[storage].copy_storage(tensor)
         return guards[storage].view_like(tensor)
 
     return tuple(guarded(value) if isinstance(value, torch.Tensor) else value for value in inputs)
 
 
-def _snapshots(title: str, values: Sequence[Any]) -> dict[str, Snapshot]:
-    return {f"{title} {at}": Snapshot(value) for at, value in enumerate(values) if isinstance(value, torch.Tensor)}
+def _detectors(title: str, values: Sequence[Any]) -> dict[str, WriteDetector]:
+    return {f"{title} {at}": WriteDetector(value) for at, value in enumerate(values) if isinstance(value, torch.Tensor)}
 
 
-def _changed(snapshots: dict[str, Snapshot]) -> str | None:
-    return next((name for name, snapshot in snapshots.items() if not snapshot.unchanged()), None)
+def _changed(detectors: dict[str, WriteDetector]) -> str | None:
+    return next((name for name, detector in detectors.items() if not detector.unchanged()), None)

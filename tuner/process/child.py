@@ -1,6 +1,4 @@
-"""Makes a process, and all that it starts, die with its parent, however the parent dies.
-
-Forked children that can be killed and replaced. Candidates are built and run nowhere else.
+"""Forked children that can be killed and replaced, and that die with their parent. Candidates run nowhere else.
 
 The worker has imported torch and Triton but has no threads and no GPU context, so a fork is safe and quick.
 """
@@ -24,34 +22,6 @@ from warptune.errors import WarptuneError
 from warptune.records import Status
 from warptune.tuner.task import TaskFailed
 
-
-def hang_on(lifeline: int) -> None:
-    """Has the kernel kill this process group when the pipe's other end closes.
-
-    It needs no thread and no signal handler, so it also works while a compiler or a hung GPU holds the process.
-    """
-    if sys.platform != "linux":
-        raise OSError("workers need Linux")
-    import fcntl
-
-    if os.getpgrp() != os.getpid():
-        os.setpgid(0, 0)
-    os.set_inheritable(lifeline, False)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
-    closed_already = select.poll()
-    closed_already.register(lifeline)
-    if closed_already.poll(0):
-        os._exit(1)
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
-
-
 _OUTPUT_READ, _OUTPUT_KEPT = 4 << 20, 2000
 # After an error MLIR prints the whole module, which would push the error itself out of what is kept.
 _MLIR_DUMP = re.compile(r"^module (attributes )?\{.*?(^#-\}$\n?|\Z)", re.DOTALL | re.MULTILINE)
@@ -62,11 +32,11 @@ parent_only: set[int] = set()
 class Failure(Exception):
     """A candidate failed."""
 
-    def __init__(self, status: Status, detail: str, spoils_process: bool = False) -> None:
+    def __init__(self, status: Status, detail: str, needs_restart: bool = False) -> None:
         # It ends up in JSON and in databases, which take neither NUL nor half a surrogate pair.
         detail = detail.encode(errors="replace").decode().replace("\0", "")
-        super().__init__(status, detail, spoils_process)
-        self.status, self.detail, self.spoils_process = status, detail, spoils_process
+        super().__init__(status, detail, needs_restart)
+        self.status, self.detail, self.needs_restart = status, detail, needs_restart
 
 
 class Cancelled(Exception):
@@ -121,7 +91,7 @@ class Child:
         if isinstance(reply, Failure):
             if reply.status == "compile_error":  # MLIR prints its diagnostics and raises a bare error
                 reply.detail = f"{reply.detail}\n{self._printed()}".strip()
-            if reply.spoils_process:
+            if reply.needs_restart:
                 self.kill()
         if isinstance(reply, Exception):
             raise reply
@@ -165,7 +135,7 @@ class Child:
         try:
             for descriptor in parent_only:
                 os.close(descriptor)
-            hang_on(lifeline)
+            die_with_parent(lifeline)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             for stream in (1, 2):
                 os.dup2(self._output.fileno(), stream)
@@ -201,3 +171,30 @@ def first_ready(
                 return child
         if now >= until:
             return None
+
+
+def die_with_parent(lifeline: int) -> None:
+    """Has the kernel kill this process group when the other end of the pipe `lifeline` closes.
+
+    It needs no thread and no signal handler, so it also works while a compiler or a hung GPU holds the process.
+    """
+    if sys.platform != "linux":
+        raise OSError("workers need Linux")
+    import fcntl
+
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    os.set_inheritable(lifeline, False)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    closed_already = select.poll()
+    closed_already.register(lifeline)
+    if closed_already.poll(0):
+        os._exit(1)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"

@@ -1,4 +1,4 @@
-"""What this machine offers. Nothing here imports Triton, so it can decide how Triton is to be imported."""
+"""Whether this machine has torch, Triton and a GPU. It imports no Triton, so it can choose the interpreter first."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""One device's children: builders on every core, and the one process that runs candidates."""
+"""A worker's pool of child processes: a builder for each core, and the one runner that owns the GPU."""
 
 import math
 import time
@@ -20,7 +20,7 @@ _BUILDER_LIFE = 500
 _RUNNER_LIFE = 20_000
 
 
-class Rig:
+class ProcessPool:
     """`gpu` is None for the interpreter. A wait raises `Cancelled` once `interrupt` has something to read."""
 
     def __init__(
@@ -36,11 +36,11 @@ class Rig:
         self.runner = Child(lambda: Runner(registry, device, gpu), "running")
         self._interrupt = interrupt
         self._loaded: Task | None = None
-        self._chore: str | None = None
+        self._housekeeping: str | None = None
         self._unwanted: set[Child] = set()
 
     def warm_up(self) -> None:
-        self._start_chore("warm_up")
+        self._start_housekeeping("warm_up")
 
     def runner_ready(self, task: Task) -> bool:
         """Whether the runner is idle with this task's tensors. If it is idle without them, it starts making them."""
@@ -50,7 +50,7 @@ class Rig:
         if self._loaded is task and self.runner.alive:
             return True
         self._loaded = task
-        self._start_chore("load", task.kernel, task.problem, task.seed)
+        self._start_housekeeping("load", task.kernel, task.problem, task.seed)
         return False
 
     def next_reply(self, until: float = math.inf) -> Child | None:
@@ -61,13 +61,13 @@ class Rig:
             with suppress(Failure, TaskFailed):
                 child.receive()
             return None
-        if child is not self.runner or self._chore is None:
+        if child is not self.runner or self._housekeeping is None:
             return child
-        chore, self._chore = self._chore, None
+        method, self._housekeeping = self._housekeeping, None
         try:
             self.runner.receive()
         except Failure as failure:
-            if chore == "load":
+            if method == "load":
                 raise TaskFailed(f"the inputs and the reference could not be made: {failure.detail}") from None
         return None
 
@@ -104,9 +104,9 @@ class Rig:
             if builder.calls > _BUILDER_LIFE or (builder.busy and builder not in self._unwanted):
                 builder.kill()
                 self._unwanted.discard(builder)
-        if self.runner.busy and self._chore in (None, "load"):
+        if self.runner.busy and self._housekeeping in (None, "load"):
             self.runner.kill()
-            self._chore = None
+            self._housekeeping = None
 
     def release(self) -> None:
         """Ends a task, and gives its GPU memory back."""
@@ -115,12 +115,12 @@ class Rig:
         if self.runner.calls > _RUNNER_LIFE and not self.runner.busy:
             self.runner.kill()
         if not self.runner.busy:
-            self._start_chore("unload" if self.runner.alive else "warm_up")
+            self._start_housekeeping("unload" if self.runner.alive else "warm_up")
 
     def close(self) -> None:
         for child in (self.runner, *self.builders):
             child.kill()
 
-    def _start_chore(self, method: str, *arguments: object) -> None:
-        self._chore = method
+    def _start_housekeeping(self, method: str, *arguments: object) -> None:
+        self._housekeeping = method
         self.runner.send(_LOAD_S, method, *arguments)

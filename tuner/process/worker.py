@@ -15,6 +15,7 @@ from warptune.tuner.process.platform import SINGLE_THREADED
 from warptune.tuner.task import Task, TaskFailed, WorkerInfo, WorkerLost
 
 CANCEL, DONE = "cancel", "done"
+_MAIN_MODULE = "warptune.tuner.process.worker_process"
 
 
 class Worker:
@@ -27,15 +28,7 @@ class Worker:
         passed = (theirs.fileno(), their_lifeline)
         self._process = subprocess.Popen(
             # -P: a folder named like one of our imports must not shadow it, just because it is the working one.
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "warptune.tuner.process.worker_process",
-                *map(str, passed),
-                str(gpu),
-                *kernels,
-            ],
+            [sys.executable, "-P", "-m", _MAIN_MODULE, *map(str, passed), str(gpu), *kernels],
             stdin=subprocess.DEVNULL,
             stdout=2,  # what a kernel prints must not end up in a command's JSON
             pass_fds=passed,

@@ -13,36 +13,35 @@ from typing import TYPE_CHECKING, Any
 from warptune.errors import WarptuneError
 from warptune.records import Device
 from warptune.tuner.process import child, platform
-from warptune.tuner.process.child import hang_on
 from warptune.tuner.process.worker import DONE
 from warptune.tuner.task import Task, TaskFailed, WorkerInfo, WorkerLost
 
 if TYPE_CHECKING:
-    from warptune.tuner.process.pool import Rig
+    from warptune.tuner.process.pool import ProcessPool
 
 _PROBE_S = 120.0
 
 
 def main(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str]) -> None:
     try:
-        rig, info = _start(connection, gpu, sources)
+        pool, info = _start(connection, gpu, sources)
     except WarptuneError as error:
         connection.send(WorkerLost(str(error)))
         return
     connection.send(info)
     while True:
-        rig.settle()
+        pool.settle()
         # Anything else is a cancel that came after its task had ended.
         if isinstance(task := connection.recv(), Task):
-            connection.send(_run(task, rig, connection))
+            connection.send(_run(task, pool, connection))
 
 
-def _run(task: Task, rig: "Rig", connection: "Connection[Any, Any]") -> TaskFailed | str:
+def _run(task: Task, pool: "ProcessPool", connection: "Connection[Any, Any]") -> TaskFailed | str:
     from warptune.kernels.core.faults import summary
     from warptune.tuner.tune import tune
 
     try:
-        for event in tune(task, rig):
+        for event in tune(task, pool):
             connection.send(event)
     except child.Cancelled:
         pass
@@ -66,7 +65,7 @@ class _Probe:
         return gpu_device(gpu)
 
 
-def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str]) -> tuple["Rig", WorkerInfo]:
+def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str]) -> tuple["ProcessPool", WorkerInfo]:
     platform.require_triton()
     import torch  # noqa: F401 (before the fork, so that it is imported once)
 
@@ -86,7 +85,7 @@ def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str])
 
     from warptune.kernels.core.registry import Registry
     from warptune.kernels.core.targets import INTERPRETER_DEVICE
-    from warptune.tuner.process.pool import Rig
+    from warptune.tuner.process.pool import ProcessPool
 
     # Kernels' files often call torch.cuda.is_available(), which would otherwise start the driver and spoil every fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -94,15 +93,15 @@ def _start(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str])
     if sys.modules["torch"].cuda.is_initialized():
         raise WarptuneError("a kernel's file uses the GPU as it is imported; move that into the kernel's methods")
     if device is None:
-        rig = Rig(registry, INTERPRETER_DEVICE, None, 0, connection)
+        pool = ProcessPool(registry, INTERPRETER_DEVICE, None, 0, connection)
     else:
         triton_key()  # hashes all of Triton; the children inherit the answer
-        rig = Rig(registry, device, gpu, -(-joblib.cpu_count() // count), connection)
+        pool = ProcessPool(registry, device, gpu, -(-joblib.cpu_count() // count), connection)
     gc.freeze()  # or a child's first collection would copy every page
-    rig.warm_up()
+    pool.warm_up()
     import warptune.tuner.tune  # noqa: F401 (slow, so it is done while the GPU's child starts)
 
-    return rig, WorkerInfo(device=rig.device, gpu_count=count, triton=triton.__version__)
+    return pool, WorkerInfo(device=pool.device, gpu_count=count, triton=triton.__version__)
 
 
 def _import_libraries() -> None:
@@ -123,7 +122,7 @@ def _ask(probe: child.Child, method: str, *arguments: object, meanwhile: Callabl
 
 if __name__ == "__main__":
     channel, lifeline, gpu_index = map(int, sys.argv[1:4])
-    hang_on(lifeline)
+    child.die_with_parent(lifeline)
     child.parent_only.update((channel, lifeline))
     with contextlib.suppress(EOFError, ConnectionError):
         main(Connection(channel), gpu_index, sys.argv[4:])

@@ -1,4 +1,7 @@
-"""Two rival accounts of a problem's speeds. Speeds are relative to the best so far, and so are the gains."""
+"""Expected improvement under two Gaussian processes: one that transfers from earlier problems, and one that does not.
+
+Speeds and improvements are fractions of the best speed so far.
+"""
 
 from typing import NamedTuple
 
@@ -6,86 +9,100 @@ import numpy as np
 from scipy.special import ndtr
 
 from warptune.tuner.search.encoding import Floats
-from warptune.tuner.search.gp import Inputs, Surrogate, arches, quadratic
-from warptune.tuner.search.transfer import LOG_SPEED_NOISE, LOG_SPEED_SPREAD, SPEED_FLOOR, log_speed
+from warptune.tuner.search.gp import GaussianProcess, Inputs, parabolas, quadratic_basis
+from warptune.tuner.search.transfer import LOG_SPEED_AMPLITUDE, LOG_SPEED_NOISE, SPEED_FLOOR, log_speed
 
-_SPEED_SPREAD, _SPEED_NOISE = 0.25, 0.025
-_MIX_DOUBT = 0.4  # of each donor's share
+_SPEED_AMPLITUDE, _SPEED_NOISE = 0.25, 0.025
+_SOURCE_WEIGHT_STD = 0.4
 # Authors choose a range so that the best value lies inside it.
-_USUAL_ARCH = 0.15
-# The relevances are fitted to few trials and then taken as known, which understates the doubt.
-_DOUBT_ALLOWANCE = 1.25
+_PRIOR_CURVATURE = 0.15
+# The lengthscales are fitted to few trials and then taken as known, which understates the variance.
+_STD_INFLATION = 1.25
 
 
-class Described(NamedTuple):
+class Covariates(NamedTuple):
     """Configs by their features, and by their log speed in each earlier problem."""
 
     features: Floats
-    curves: Floats
+    source_log_speeds: Floats
 
 
-def expected_excess(mean: Floats, deviation: Floats) -> Floats:
-    """Of a normal value over zero."""
-    z = mean / deviation
-    excess: Floats = mean * ndtr(z) + deviation * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
-    return excess
+def expected_improvement(mean: Floats, std: Floats) -> Floats:
+    """E[max(x, 0)] for a normal x."""
+    z = mean / std
+    improvement: Floats = mean * ndtr(z) + std * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
+    return improvement
 
 
-class OnItsOwn:
-    """The problem is like no earlier one. Speed, unlike time, squeezes the hopeless configs together."""
+class ColdStartModel:
+    """Ignores earlier problems. It models speed, which unlike time keeps very slow configs from being outliers."""
 
-    def __init__(self, log_relevance: Floats) -> None:
-        self._model = Surrogate(log_relevance, _SPEED_SPREAD, _SPEED_NOISE)
+    def __init__(self, log_lengthscales: Floats) -> None:
+        self._gp = GaussianProcess(log_lengthscales, _SPEED_AMPLITUDE, _SPEED_NOISE)
 
-    def fit(self, visited: Described, speeds: Floats) -> None:
-        self._model.fit(self._inputs(visited).first(len(speeds)), self._unexplained(visited, speeds))
+    def fit(self, visited: Covariates, speeds: Floats) -> None:
+        self._gp.fit(self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds))
 
-    def log_evidence(self, visited: Described, speeds: Floats) -> float:
-        return self._model.log_evidence(self._inputs(visited).first(len(speeds)), self._unexplained(visited, speeds))
-
-    def expected_gain(self, visited: Described, speeds: Floats, at: Described) -> Floats:
-        mean, deviation = self._model.predict(
-            self._inputs(visited), self._unexplained(visited, speeds), self._inputs(at)
+    def log_marginal_likelihood(self, visited: Covariates, speeds: Floats) -> float:
+        return self._gp.log_marginal_likelihood(
+            self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds)
         )
-        return expected_excess(mean + self._usual(at.features), _DOUBT_ALLOWANCE * deviation)
 
-    def _unexplained(self, visited: Described, speeds: Floats) -> Floats:
-        return speeds - 1 - self._usual(visited.features[: len(speeds)])
+    def expected_improvement(self, visited: Covariates, speeds: Floats, at: Covariates) -> Floats:
+        mean, std = self._gp.predict(self._inputs(visited), self._residuals(visited, speeds), self._inputs(at))
+        return expected_improvement(mean + self._prior_mean(at.features), _STD_INFLATION * std)
 
-    def _usual(self, features: Floats) -> Floats:
-        usual: Floats = _USUAL_ARCH * arches(features).sum(axis=1)
-        return usual
+    def _residuals(self, visited: Covariates, speeds: Floats) -> Floats:
+        return speeds - 1 - self._prior_mean(visited.features[: len(speeds)])
 
-    def _inputs(self, configs: Described) -> Inputs:
-        level = np.full((len(configs.features), 1), 2)
-        return Inputs(configs.features, _SPEED_SPREAD * np.hstack([level, quadratic(configs.features)]))
+    def _prior_mean(self, features: Floats) -> Floats:
+        prior_mean: Floats = _PRIOR_CURVATURE * parabolas(features).sum(axis=1)
+        return prior_mean
+
+    def _inputs(self, configs: Covariates) -> Inputs:
+        constant = np.full((len(configs.features), 1), 2)
+        return Inputs(configs.features, _SPEED_AMPLITUDE * np.hstack([constant, quadratic_basis(configs.features)]))
 
 
-class LikeHistory:
-    """The log speed is some mix of the earlier problems', plus a smooth difference. Causes of slowness multiply."""
+class WarmStartModel:
+    """The log speed is a weighted sum of the earlier problems', plus a smooth residual. Slowdowns multiply."""
 
-    def __init__(self, log_relevance: Floats, trust: Floats) -> None:
-        self._model, self._trust = Surrogate(log_relevance, LOG_SPEED_SPREAD / 2, LOG_SPEED_NOISE), trust
-
-    def fit(self, visited: Described, speeds: Floats) -> None:
-        self._model.fit(self._inputs(visited).first(len(speeds)), self._unexplained(visited, speeds))
-
-    def log_evidence(self, visited: Described, speeds: Floats) -> float:
-        of_logs = self._model.log_evidence(self._inputs(visited).first(len(speeds)), self._unexplained(visited, speeds))
-        return of_logs - float(np.log(speeds + SPEED_FLOOR).sum())  # a density of speeds, as its rival's is
-
-    def expected_gain(self, visited: Described, speeds: Floats, at: Described) -> Floats:
-        mean, deviation = self._model.predict(
-            self._inputs(visited), self._unexplained(visited, speeds), self._inputs(at)
+    def __init__(self, log_lengthscales: Floats, source_weights: Floats) -> None:
+        self._gp, self._source_weights = (
+            GaussianProcess(log_lengthscales, LOG_SPEED_AMPLITUDE / 2, LOG_SPEED_NOISE),
+            source_weights,
         )
-        mean = mean + at.curves @ self._trust
-        gain: Floats = np.exp(mean + deviation**2 / 2) * ndtr(mean / deviation + deviation) - ndtr(mean / deviation)
-        return gain
 
-    def _unexplained(self, visited: Described, speeds: Floats) -> Floats:
-        return log_speed(speeds) - visited.curves[: len(speeds)] @ self._trust
+    def fit(self, visited: Covariates, speeds: Floats) -> None:
+        self._gp.fit(self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds))
 
-    def _inputs(self, configs: Described) -> Inputs:
-        usual = (configs.curves @ self._trust)[:, None]
-        level = np.full_like(usual, 2 * LOG_SPEED_SPREAD)
-        return Inputs(configs.features, np.hstack([level, _MIX_DOUBT * usual, _MIX_DOUBT * (configs.curves - usual)]))
+    def log_marginal_likelihood(self, visited: Covariates, speeds: Floats) -> float:
+        of_logs = self._gp.log_marginal_likelihood(
+            self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds)
+        )
+        # The Jacobian, so that both models give densities of speed.
+        return of_logs - float(np.log(speeds + SPEED_FLOOR).sum())
+
+    def expected_improvement(self, visited: Covariates, speeds: Floats, at: Covariates) -> Floats:
+        mean, std = self._gp.predict(self._inputs(visited), self._residuals(visited, speeds), self._inputs(at))
+        mean = mean + at.source_log_speeds @ self._source_weights
+        # The log-normal form, since the model is of log speeds.
+        improvement: Floats = np.exp(mean + std**2 / 2) * ndtr(mean / std + std) - ndtr(mean / std)
+        return improvement
+
+    def _residuals(self, visited: Covariates, speeds: Floats) -> Floats:
+        return log_speed(speeds) - visited.source_log_speeds[: len(speeds)] @ self._source_weights
+
+    def _inputs(self, configs: Covariates) -> Inputs:
+        prior_mean = (configs.source_log_speeds @ self._source_weights)[:, None]
+        constant = np.full_like(prior_mean, 2 * LOG_SPEED_AMPLITUDE)
+        return Inputs(
+            configs.features,
+            np.hstack(
+                [
+                    constant,
+                    _SOURCE_WEIGHT_STD * prior_mean,
+                    _SOURCE_WEIGHT_STD * (configs.source_log_speeds - prior_mean),
+                ]
+            ),
+        )

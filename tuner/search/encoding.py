@@ -1,4 +1,4 @@
-"""A space as arrays of indices, which can be sampled and scored in bulk without ever listing the space."""
+"""Encodes configs as index vectors and as features, so that a space is sampled and scored without being listed."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ Points = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 
-class Lattice:
+class Encoding:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts
         self.names = list(dict.fromkeys(name for part in parts for name in part))
@@ -24,7 +24,7 @@ class Lattice:
             [[len(part.get(name, [None])) for name in self.names] for part in parts], dtype=np.int64
         )
         self._tables = [_feature_table([part.get(name) for part in parts]) for name in self.names]
-        self._places = [
+        self._indices = [
             {name: {(type(value), value): at for at, value in enumerate(values)} for name, values in part.items()}
             for part in parts
         ]
@@ -37,9 +37,9 @@ class Lattice:
     def point(self, config: Config) -> Point | None:
         for number, part in enumerate(self.parts):
             if part.keys() == config.keys():
-                places = [self._place(number, name, config[name]) if name in part else 0 for name in self.names]
-                if None not in places:
-                    return (number, *(place or 0 for place in places))
+                indices = [self._index(number, name, config[name]) if name in part else 0 for name in self.names]
+                if None not in indices:
+                    return (number, *(index or 0 for index in indices))
         return None
 
     def clipped(self, indices: Sequence[int]) -> Point:
@@ -56,9 +56,9 @@ class Lattice:
         columns = [table[parts, points[:, 1 + at]] for at, table in enumerate(self._tables)]
         return np.hstack([np.zeros((len(points), 1)), *columns])
 
-    def random(self, count: int, chance: np.random.Generator) -> Points:
-        parts = chance.integers(len(self.parts), size=count)
-        return np.column_stack([parts, chance.integers(self._counts[parts])])
+    def random(self, count: int, rng: np.random.Generator) -> Points:
+        parts = rng.integers(len(self.parts), size=count)
+        return np.column_stack([parts, rng.integers(self._counts[parts])])
 
     def neighbours(self, point: Point) -> Points:
         """All that differ from `point` in one parameter."""
@@ -68,33 +68,33 @@ class Lattice:
             near[row, column] = value
         return near
 
-    def mutations(self, parents: Points, changes: float, chance: np.random.Generator) -> Points:
+    def mutations(self, parents: Points, changes: float, rng: np.random.Generator) -> Points:
         """Each parent with about `changes` parameters moved, most often to a value next to their own."""
         counts = self._counts[parents[:, 0]]
-        moved = chance.random(counts.shape) < changes / np.maximum(1, (counts > 1).sum(axis=1, keepdims=True))
-        steps = chance.choice([-1, 1], counts.shape) * chance.geometric(0.7, counts.shape)
+        moved = rng.random(counts.shape) < changes / np.maximum(1, (counts > 1).sum(axis=1, keepdims=True))
+        steps = rng.choice([-1, 1], counts.shape) * rng.geometric(0.7, counts.shape)
         values = parents[:, 1:] + moved * steps
         outside = (values < 0) | (values >= counts)
-        return np.column_stack([parents[:, 0], np.where(outside, chance.integers(counts), values)])
+        return np.column_stack([parents[:, 0], np.where(outside, rng.integers(counts), values)])
 
     def every_point(self) -> Iterator[Point]:
         for number, counts in enumerate(self._counts):
             yield from itertools.product([number], *map(range, counts))
 
-    def _place(self, part: int, name: str, value: Scalar) -> int | None:
-        place = self._places[part][name].get((type(value), value))
-        return index_of(value, self.parts[part][name]) if place is None else place
+    def _index(self, part: int, name: str, value: Scalar) -> int | None:
+        index = self._indices[part][name].get((type(value), value))
+        return index_of(value, self.parts[part][name]) if index is None else index
 
 
-class ListedLattice(Lattice):
+class ListedEncoding(Encoding):
     """For a space whose few legal configs are known. Draws from all combinations would miss them."""
 
     def __init__(self, parts: Sequence[Part], legal: Iterable[Config]) -> None:
         super().__init__(parts)
         self._legal = self.stacked(sorted(filter(None, map(self.point, legal))))
 
-    def random(self, count: int, chance: np.random.Generator) -> Points:
-        return self._legal[chance.integers(len(self._legal), size=count)]
+    def random(self, count: int, rng: np.random.Generator) -> Points:
+        return self._legal[rng.integers(len(self._legal), size=count)]
 
     def every_point(self) -> Iterator[Point]:
         return map(tuple, self._legal.tolist())
@@ -107,8 +107,8 @@ def _feature_table(values_by_part: Sequence[list[Scalar] | None]) -> Floats:
     table = np.tile(codes.mean(axis=0), (len(values_by_part), max(len(values or [0]) for values in values_by_part), 1))
     code_of = dict(zip(known, codes, strict=True))
     for part, values in enumerate(values_by_part):
-        for place, value in enumerate(values or []):
-            table[part, place] = code_of[value]
+        for index, value in enumerate(values or []):
+            table[part, index] = code_of[value]
     return table
 
 
@@ -120,6 +120,6 @@ def _codes(values: list[Scalar]) -> Floats:
     if len(numbers) < len(values):
         return np.diag(np.full(len(values), 0.5**0.5))
     scaled = np.log(numbers) if numbers.min() > 0 else numbers.argsort().argsort()
-    place = (scaled - scaled.min()) / (np.ptp(scaled) or 1)
+    position = (scaled - scaled.min()) / (np.ptp(scaled) or 1)
     is_power = np.frexp(numbers)[0] == 0.5
-    return np.column_stack([place, is_power / 2]) if len(set(is_power[numbers > 0])) == 2 else place[:, None]
+    return np.column_stack([position, is_power / 2]) if len(set(is_power[numbers > 0])) == 2 else position[:, None]

@@ -1,6 +1,6 @@
-"""A recorded search space: every legal config's status and time, from a CSV file.
+"""Scores the search with no GPU, on a recorded space: a CSV file of every legal config's status and time.
 
-Runs the tuner's own search on a recorded space. It sees a config's time only once it has tried it.
+The search sees a config's time only once it has tried it.
 """
 
 import csv
@@ -22,24 +22,25 @@ from warptune.kernels.core.problems import distance
 from warptune.kernels.core.space import Part, Space, combinations, config_key
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.records import Config, Device, Sampler, Scalar, Status, Trial
-from warptune.tuner.search.encoding import ListedLattice
+from warptune.tuner.search.encoding import ListedEncoding
 from warptune.tuner.search.stopping import unbudgeted_trials
 from warptune.tuner.search.study import Search
 from warptune.tuner.task import Observation, Precedent, Task
 
 _MEASUREMENTS = ("status", "compile_s", "time_us")
 _MOST_MIB = 64
+_SPARSE = 256  # combinations for each row, as in the export of a search
 
 
 @dataclass(frozen=True)
-class Recorded:
+class RecordedSpace:
     """`sizes` come from a file name such as `matmul_16x4096x4096.csv`."""
 
     sizes: dict[str, int]
     observations: list[Observation]
 
 
-def read_recorded(path: Path) -> Recorded:
+def read_recorded(path: Path) -> RecordedSpace:
     text = read_text(path, _MOST_MIB)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
@@ -62,7 +63,7 @@ def read_recorded(path: Path) -> Recorded:
         raise InvalidInput(f"{path} has no config with the status ok")
     named = re.search(r"_(\d+(?:x\d+)*)\.csv(?:\.gz)?$", path.name, re.IGNORECASE)
     sizes = map(int, named[1].lower().split("x")) if named else ()
-    return Recorded({f"size {place}": size for place, size in enumerate(sizes)}, observations)
+    return RecordedSpace({f"size {place}": size for place, size in enumerate(sizes)}, observations)
 
 
 def _observation(header: list[str], cells: list[str]) -> Observation:
@@ -91,10 +92,7 @@ def _value(cell: str) -> Scalar:
     return value if value is None or (isinstance(value, int | float) and abs(value) <= sys.float_info.max) else cell
 
 
-_SPARSE = 256  # combinations for each row, as in the export of a search
-
-
-class Run(NamedTuple):
+class ReplayRun(NamedTuple):
     seed: int
     tried: list[Observation]
     best_us: float
@@ -107,33 +105,33 @@ class Run(NamedTuple):
         return self.best_us / _least_time(self.tried[:trials])
 
 
-class Replay:
-    def __init__(self, recorded: Recorded, history: Sequence[Recorded] = ()) -> None:
+class SearchReplay:
+    def __init__(self, recorded: RecordedSpace, history: Sequence[RecordedSpace] = ()) -> None:
         self._outcomes = {config_key(seen.config): seen for seen in recorded.observations}
         self._best_us = _least_time(list(self._outcomes.values()))
         self._space = Space(_RecordedKernel(self._outcomes), _NoProblem(), INTERPRETER_DEVICE)
-        self._lattice = None
+        self._encoding = None
         if sum(map(combinations, self._space.parts)) > _SPARSE * len(self._outcomes):
-            self._lattice = ListedLattice(self._space.parts, (seen.config for seen in recorded.observations))
+            self._encoding = ListedEncoding(self._space.parts, (seen.config for seen in recorded.observations))
         nearest_first = sorted(history, key=lambda earlier: distance(recorded.sizes, earlier.sizes))
         self._history = [_precedent(earlier) for earlier in nearest_first]
 
-    def run(self, trials: int | None, seed: int, sampler: Sampler = "auto") -> Run:
+    def run(self, trials: int | None, seed: int, sampler: Sampler = "auto") -> ReplayRun:
         """With no `trials`, the search stops as that of a job with no budget does."""
         task = Task(kernel="recorded", problem={}, trials=trials, seed=seed, sampler=sampler, history=self._history)
-        search, most = Search(self._space, task, self._lattice), trials or unbudgeted_trials(sampler)
+        search, most = Search(self._space, task, self._encoding), trials or unbudgeted_trials(sampler)
         tried: list[Observation] = []
         while len(tried) < most and (config := search.ask()) is not None:
             tried.append(seen := self._outcomes[config_key(config)])
             search.tell(Trial(problem={}, config=config, status=seen.status, time_us=seen.time_us))
-        return Run(seed, tried, self._best_us)
+        return ReplayRun(seed, tried, self._best_us)
 
 
 def _least_time(observations: Sequence[Observation]) -> float:
     return min((seen.time_us for seen in observations if seen.time_us), default=float("inf"))
 
 
-def _precedent(earlier: Recorded) -> Precedent:
+def _precedent(earlier: RecordedSpace) -> Precedent:
     winner = min(earlier.observations, key=lambda seen: seen.time_us or float("inf")).config
     return Precedent(
         problem=dict(earlier.sizes), device=INTERPRETER_DEVICE.name, observations=earlier.observations, winner=winner
@@ -165,7 +163,7 @@ class _RecordedKernel(Kernel):
 
     def default(self, problem: Any, device: Device) -> Config:
         """The first row in the space's order."""
-        listed = ListedLattice(self.space(problem, device), self._configs)
+        listed = ListedEncoding(self.space(problem, device), self._configs)
         return listed.config(next(listed.every_point()))
 
     def rejects(self, problem: Any, config: Config, device: Device) -> str | None:

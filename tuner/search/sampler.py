@@ -11,10 +11,10 @@ from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from warptune.records import Sampler
-from warptune.tuner.search.encoding import Lattice, Point
-from warptune.tuner.search.gp_sampler import Guide
+from warptune.tuner.search.encoding import Encoding, Point
+from warptune.tuner.search.gp_sampler import GPSampler
 
-Judge = Callable[[Point], bool]
+Predicate = Callable[[Point], bool]
 
 _TPE_DRAWS = 8
 _RANDOM_BATCHES = 20
@@ -22,7 +22,7 @@ _MOST_SKIPPED = 3000
 _MOST_LISTED = 200_000
 
 
-class SpaceSpent(Exception):
+class SpaceExhausted(Exception):
     """Every config has been proposed."""
 
 
@@ -30,16 +30,23 @@ class LegalSampler(BaseSampler):
     """`legal` and `skipped` are asked lazily, the most promising point first. Skipped points come last of all."""
 
     def __init__(
-        self, lattice: Lattice, legal: Judge, skipped: Judge, strategy: Guide | Sampler, chance: np.random.Generator
+        self,
+        encoding: Encoding,
+        legal: Predicate,
+        skipped: Predicate,
+        strategy: GPSampler | Sampler,
+        rng: np.random.Generator,
     ) -> None:
-        self._lattice, self._legal, self._skipped = lattice, legal, skipped
-        self._strategy, self._chance = strategy, chance
-        self._grid = lattice.every_point()
-        self._tpe = TPESampler(seed=int(chance.integers(2**31))) if strategy == "tpe" else None
+        self._encoding, self._legal, self._skipped = encoding, legal, skipped
+        self._strategy, self._rng = strategy, rng
+        self._grid = encoding.every_point()
+        self._tpe = TPESampler(seed=int(rng.integers(2**31))) if strategy == "tpe" else None
         # The first has at least two values, or Optuna would not ask the sampler in a space of one.
-        counts = {f"index of {name}": max(len(part.get(name, [0])) for part in lattice.parts) for name in lattice.names}
+        counts = {
+            f"index of {name}": max(len(part.get(name, [0])) for part in encoding.parts) for name in encoding.names
+        }
         self.distributions: dict[str, BaseDistribution] = {
-            name: IntDistribution(0, count - 1) for name, count in {"part": len(lattice.parts) + 1, **counts}.items()
+            name: IntDistribution(0, count - 1) for name, count in {"part": len(encoding.parts) + 1, **counts}.items()
         }
 
     def point_of(self, params: dict[str, Any]) -> Point:
@@ -61,7 +68,7 @@ class LegalSampler(BaseSampler):
                 times[self.point_of(other.params)] = other.value if other.value != float("inf") else None
             elif other.params:
                 pending.add(self.point_of(other.params))
-        last_resort = itertools.islice(self._lattice.every_point(), _MOST_LISTED)
+        last_resort = itertools.islice(self._encoding.every_point(), _MOST_LISTED)
         offered = itertools.chain(self._favoured(study, trial, times, pending), self._at_random(), last_resort)
         return self.params_of(self._first_fit(p for p in offered if p not in times and p not in pending))
 
@@ -73,19 +80,19 @@ class LegalSampler(BaseSampler):
     def _favoured(
         self, study: Study, trial: FrozenTrial, times: dict[Point, float | None], pending: set[Point]
     ) -> Iterable[Point]:
-        if isinstance(self._strategy, Guide):
+        if isinstance(self._strategy, GPSampler):
             return self._strategy.ranked(times, pending)
         if (tpe := self._tpe) is not None:
             draws = (
                 [tpe.sample_independent(study, trial, *named) for named in self.distributions.items()]
                 for _ in range(_TPE_DRAWS)
             )
-            return map(self._lattice.clipped, draws)
+            return map(self._encoding.clipped, draws)
         return itertools.islice(self._grid, _MOST_LISTED if self._strategy == "grid" else 0)
 
     def _at_random(self) -> Iterator[Point]:
         for _ in range(_RANDOM_BATCHES):
-            yield from map(tuple, self._lattice.random(256, self._chance).tolist())
+            yield from map(tuple, self._encoding.random(256, self._rng).tolist())
 
     def _first_fit(self, fresh: Iterator[Point]) -> Point:
         fallback = None
@@ -94,5 +101,5 @@ class LegalSampler(BaseSampler):
                 return point
             fallback = fallback or point
         if fallback is None:
-            raise SpaceSpent
+            raise SpaceExhausted
         return fallback

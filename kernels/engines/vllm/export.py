@@ -8,6 +8,7 @@ from pathlib import Path
 
 from warptune._format import format_fields
 from warptune.errors import InvalidInput, WarptuneError
+from warptune.kernels.core.noise import clearly_faster
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.engines.vllm.adapter import FROM_FOLDER, Adapter
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
@@ -17,7 +18,6 @@ from warptune.kernels.lookup.rank import choose
 from warptune.records import INTERPRETER, Config, Result
 
 ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for adapter in (FusedMoe(), BlockFp8Matmul())}
-_LEAST_NOISE = 0.005
 _OURS, _NOT_FASTER, _UNTUNED = "ours", "vLLM's, which was not beaten", "vLLM's, not tuned"
 _EXPORTED = f"ours, already in {FOLDER_VARIABLE}"
 _NOT_RACED = "vLLM's, from a file that the tuning did not race; tune again"
@@ -95,8 +95,8 @@ def _entry(adapter: Adapter, like: Result, batch_size: int, results: list[Result
 
 def _verdict(result: Result, baseline: str) -> str:
     if baseline in result.baselines:
-        noise = max(_LEAST_NOISE, result.spread or 0)
-        return _OURS if result.time_us * (1 + noise) < result.baselines[baseline] else _NOT_FASTER
+        error = (result.spread or 0) / 2  # a result keeps no sample count; this holds for seven samples of each
+        return _OURS if clearly_faster(result.time_us, result.baselines[baseline], error) else _NOT_FASTER
     failed = any(note.startswith(baseline) for note in result.notes)
     return _OURS if failed else _NOT_RACED
 

@@ -53,11 +53,11 @@ def test_the_example_tunes(tmp_path):
 
 BUILD = """
 import os, threading, torch, triton
-from support.autotuned import PRODUCTS, autotune, product
-from warptune.kernels.targets import TARGETS
-from warptune.runtime.autotuning.building import build_all, fits
-from warptune.runtime.autotuning.call import Call
-from warptune.tuner.building import _StandInDriver
+from support.cases.autotune import PRODUCTS, autotune, product
+from warptune.kernels.core.targets import TARGETS
+from warptune.runtime.autotuning.compile import build_all, fits
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.tuner.compile import _StandInDriver
 
 triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_90"]))
 os.sched_getaffinity = lambda process: {0, 1}
@@ -66,7 +66,7 @@ pair, builders = threading.Barrier(2), []
 triton.knobs.compilation.listener = lambda **build: builders.append(pair.wait(60))
 x = torch.empty(64, 64, dtype=torch.float16)
 small = [PRODUCTS[0], PRODUCTS[3], PRODUCTS[4]]
-call = Call(autotune(small, key=[])(product), (x, x, x, 64), {"grid": (1,), "warmup": False})
+call = KernelCall(autotune(small, key=[])(product), (x, x, x, 64), {"grid": (1,), "warmup": False})
 with triton.AsyncCompileMode(None):
     build_all(call, small)
 assert sorted(builders) == [0, 1]

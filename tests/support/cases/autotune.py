@@ -24,8 +24,8 @@ from warptune.runtime import autotune
 from warptune.runtime._sources import source
 from warptune.runtime.autotuning import timing
 from warptune.runtime.autotuning.cache import fingerprint_of
-from warptune.runtime.autotuning.call import Call
-from warptune.runtime.autotuning.tensors import Snapshot
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.tensors import TensorBackup
 
 PLACE = "cpu" if triton.knobs.runtime.interpret else "cuda"
 N = 200
@@ -77,7 +77,7 @@ def favouring(kernel, **wanted):
 
 def stored(case):
     device = "cpu-interpreter" if PLACE == "cpu" else torch.cuda.get_device_name()
-    return [each for each in source().results("triton:autotuned.add_to", device) if each.problem["case"] == case]
+    return [each for each in source().results("triton:autotune.add_to", device) if each.problem["case"] == case]
 
 
 @contextlib.contextmanager
@@ -210,7 +210,7 @@ def a_fingerprint_follows_a_partial_reference():
         return {"out": args["x"] + factor}
 
     references = [partial(times, factor=1), partial(times, factor=1), partial(times, factor=9), partial(plus, factor=1)]
-    first, *others = (fingerprint_of(Call(tuned(), (), {}, reference), []) for reference in references)
+    first, *others = (fingerprint_of(KernelCall(tuned(), (), {}, reference), []) for reference in references)
     assert [first == other for other in others] == [True, False, False]
 
 
@@ -281,7 +281,7 @@ def pruning_and_heuristics_are_honoured():
 def hopeless_configs_are_timed_once_and_kept_from_a_do_bench_that_agrees():
     times_us, sampled = {16: 900.0, 32: 15.0, 64: 10.0, 128: 10.5, 256: 11.5}, []
 
-    class Stopwatch:
+    class Timer:
         method = "scripted"
 
         def samples(self, launch, restore, count):
@@ -292,8 +292,8 @@ def hopeless_configs_are_timed_once_and_kept_from_a_do_bench_that_agrees():
     kernel._bench = lambda config: times_us[config.kwargs["BLOCK"]] / 1e3
     kernel._do_bench = kernel._bench
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timing, "GpuStopwatch", Stopwatch)
-        ranked, _ = timing.rank(Call(kernel, (), {}), kernel.configs, Snapshot({}), on_gpu=True)
+        patch.setattr(timing, "GpuTimer", Timer)
+        ranked, _ = timing.rank(KernelCall(kernel, (), {}), kernel.configs, TensorBackup({}), on_gpu=True)
     assert [sampled.count(block) for block in times_us] == [1, 3, 19, 19, 7]
     assert [timed.config.kwargs["BLOCK"] for timed in ranked] == [64, 128, 256]
 
@@ -323,7 +323,7 @@ def a_fingerprint_follows_code_and_not_comments():
             print(f"import triton\n@triton.jit\ndef inner(x):\n    {body}", file=file)
             print("@triton.jit\ndef outer(x):\n    inner(x)", file=file, flush=True)
             outer = runpy.run_path(file.name)["outer"]
-            return fingerprint_of(Call(autotune([], key=[])(outer), (), {}), [])
+            return fingerprint_of(KernelCall(autotune([], key=[])(outer), (), {}), [])
 
     assert fingerprint("return x") == fingerprint("# Why.\n    return x") != fingerprint("return -x")
 

@@ -9,7 +9,7 @@ from triton import knobs
 from warptune.kernels import quantise
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul, warmup
 from warptune.runtime.ops import op
-from warptune.runtime.ops.recording import diverted_launches
+from warptune.runtime.ops.launch_recorder import diverted_launches
 
 SPLIT = {"implementation": "portable", "split_k": 4}
 

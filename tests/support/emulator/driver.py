@@ -14,7 +14,7 @@ from triton.runtime import driver
 from warptune.kernels.common import split_k
 from warptune.kernels.core.launching import standing_in_for
 from warptune.kernels.core.targets import nominal_device
-from warptune.runtime.ops import op, replay
+from warptune.runtime.ops import launch_replay, op
 
 
 class Started(NamedTuple):
@@ -77,10 +77,10 @@ def recording_driver():
         patch.setattr(driver, "_active", recorder)
         patch.setattr(triton.compiler, "compile", _compile)
         patch.setattr(torch, "empty_strided", noted)
-        for module in (split_k, replay):
+        for module in (split_k, launch_replay):
             patch.setattr(module, "zeroed_counters", lambda count, device: recorder.counters[recorder.stream])
         try:
             yield recorder
         finally:
             op.forget_signatures()
-            replay.counters_of.cache_clear()
+            launch_replay.counters_of.cache_clear()

@@ -9,7 +9,7 @@ from support.kernels.tiny import Tiny
 from warptune import WarptuneError
 from warptune.kernels import Tolerance
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
-from warptune.tuner.measure.verify import Fixture
+from warptune.tuner.measure.verify import Verifier
 from warptune.tuner.process.child import Failure
 
 
@@ -17,10 +17,12 @@ def verdict(launch, runs=1, **methods):
     """None if it passes. By default the kernel copies 100 floats. Each method gets only what follows the problem."""
     methods["launch"] = lambda config, *tensors: launch(*tensors)
     bound = {name: lambda self, problem, *rest, call=call: call(*rest) for name, call in methods.items()}
-    fixture = Fixture(type("Probe", (Tiny,), bound)(), Tiny.Problem(n=100), INTERPRETER_DEVICE, torch.device("cpu"), 0)
+    verifier = Verifier(
+        type("Probe", (Tiny,), bound)(), Tiny.Problem(n=100), INTERPRETER_DEVICE, torch.device("cpu"), 0
+    )
     try:
         for _ in range(runs):
-            fixture.verify(fixture.candidate({}))
+            verifier.verify(verifier.candidate({}))
     except Failure as failure:
         return f"{failure.status}: {failure.detail}"
     return None

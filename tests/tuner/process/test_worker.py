@@ -153,7 +153,7 @@ OWNER = """
 import sys
 from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task
-from warptune.tuner.worker import Worker
+from warptune.tuner.process.worker import Worker
 configs = [{"behaviour": "good"}, {"behaviour": "hang"}]
 for trial in Worker(sys.argv[1:]).run(Task(kernel="hostile", problem={"n": 8}, configs=configs)):
     print(trial.status, flush=True)

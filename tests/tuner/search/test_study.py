@@ -50,20 +50,20 @@ def keys(trials):
     ("sampler", "seed"), [*product(["auto"], range(12)), *product(get_args(Sampler)[1:], range(3))]
 )
 def test_every_legal_config_is_proposed_exactly_once_even_across_a_restart(sampler, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     values = {"block": [16, 32, 64, 128], "mode": ["a", "b", None], "flag": [False, True]}
     parts = [
-        {name: chance.sample(listed, chance.randint(1, len(listed))) for name, listed in values.items()}
-        | chance.choice([{}, {}, {"extra": [1.5, 2.5]}])
-        for _ in range(chance.randint(1, 3))
+        {name: rng.sample(listed, rng.randint(1, len(listed))) for name, listed in values.items()}
+        | rng.choice([{}, {}, {"extra": [1.5, 2.5]}])
+        for _ in range(rng.randint(1, 3))
     ]
     every = sorted({config_key(config) for part in parts for config in configs_of(part)})
-    legal = chance.sample(every, math.ceil(0.7 * len(every)))
+    legal = rng.sample(every, math.ceil(0.7 * len(every)))
     space = space_of(parts, rejects=lambda config: config_key(config) not in legal)
-    options = {"time_of": lambda config: chance.choice([None, 1.0, 2.0, 9.0]), "width": chance.randint(1, 5)}
-    earlier = [Observation(config=json.loads(key), status="ok", time_us=chance.uniform(1, 9)) for key in every[::2]]
+    options = {"time_of": lambda config: rng.choice([None, 1.0, 2.0, 9.0]), "width": rng.randint(1, 5)}
+    earlier = [Observation(config=json.loads(key), status="ok", time_us=rng.uniform(1, 9)) for key in every[::2]]
     options |= {"sampler": sampler, "history": [Precedent(problem={}, device="d", observations=earlier)] * (seed % 3)}
-    before = searched(space, most=chance.randint(0, 8), seed=seed, **options)
+    before = searched(space, most=rng.randint(0, 8), seed=seed, **options)
     assert keys(before + searched(space, resumed=before, seed=seed, **options)) == sorted(legal)
 
 
@@ -140,7 +140,7 @@ def test_the_search_reaches_the_edge_of_the_configs_that_pass():
 
 def test_a_config_tried_on_this_device_goes_before_its_equal_that_was_not():
     def second(device, other_device):
-        """The two donors are alike but for the value of `side` that each tried."""
+        """The two sources are alike but for the value of `side` that each tried."""
         history = [
             Precedent(
                 problem={},
@@ -170,9 +170,9 @@ def test_with_no_budget_a_search_is_not_content_before_a_named_config_has_had_it
     assert search.ask() == named
     while (config := search.ask()) is not None:
         search.tell(Trial(problem={}, config=config, status="ok", time_us=1.0))
-    assert not search.is_content
+    assert not search.has_converged
     search.tell(Trial(problem={}, config=named, status="ok", time_us=1.0))
-    assert search.is_content
+    assert search.has_converged
 
 
 def test_a_search_with_many_trials_under_way_still_finds_the_best():

@@ -13,7 +13,7 @@ from warptune.kernels.matmul.reference import activated, finished
 from warptune.kernels.matmul.tensors import Tensors
 from warptune.records import Scalar
 from warptune.runtime._configs import registry
-from warptune.runtime.ops.op import Call, Op
+from warptune.runtime.ops.op import LaunchArguments, Op
 from warptune.runtime.ops.operands import autocast, check, copied, dtype_name, has_rows, is_aligned
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -44,7 +44,7 @@ def _outputs(tensors: Sequence[Any], epilogue: str, out_dtype: torch.dtype | Non
         raise InvalidInput(f"a and b must both be bfloat16, float16 or float32, not {a.dtype} and {b.dtype}")
     if (dtype := out_dtype or a.dtype) not in _DTYPES:
         raise InvalidInput(f"out_dtype must be torch's bfloat16, float16 or float32, not {dtype!r}", "out_dtype")
-    parts = _smallest(epilogue).parts
+    parts = _placeholder_problem(epilogue).parts
     if b.shape[1] % parts:
         raise InvalidInput(f"b needs an even number of columns for {epilogue}: the gate's, then its partner's", "b")
     shape = *a.shape[:-1], b.shape[1] // parts
@@ -55,7 +55,7 @@ def _outputs(tensors: Sequence[Any], epilogue: str, out_dtype: torch.dtype | Non
     return [a.new_empty(shape, dtype=dtype)]
 
 
-def _smallest(epilogue: str) -> MatmulProblem:
+def _placeholder_problem(epilogue: str) -> MatmulProblem:
     """A problem that stands for this epilogue, where the sizes are symbolic or zero."""
     kernel = registry().get("matmul")
     problem: Any = parse_problem(kernel, {"m": 1, "n": 2, "k": 1, "epilogue": epilogue})
@@ -65,12 +65,12 @@ def _smallest(epilogue: str) -> MatmulProblem:
 
 
 def _sized(epilogue: str, a: torch.Tensor, b: torch.Tensor) -> MatmulProblem:
-    return _smallest(epilogue).model_copy(update={"m": a.shape[0], "n": b.shape[1], "k": b.shape[0]})
+    return _placeholder_problem(epilogue).model_copy(update={"m": a.shape[0], "n": b.shape[1], "k": b.shape[0]})
 
 
 def _arrange(
     outputs: list[torch.Tensor], tensors: Sequence[Any], epilogue: str, out_dtype: torch.dtype | None
-) -> Call | None:
+) -> LaunchArguments | None:
     if outputs[0].numel() == 0:
         return None
     (a, b, scale, bias, residual), out = tensors, outputs[0].view(-1, outputs[0].shape[-1])
@@ -99,7 +99,7 @@ def _arrange(
         "aligned": is_aligned(a_rows) and is_aligned(b_rows),
     }
     operands = a_rows.T if a_transposed else a_rows, b_rows.T if b_transposed else b_rows
-    return Call(fields, out, (*operands, scale, bias, residual))
+    return LaunchArguments(fields, out, (*operands, scale, bias, residual))
 
 
 def _as_matrix(residual: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor | None:
@@ -110,35 +110,37 @@ def _by_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if has_rows(tensor) else copied(tensor)
 
 
-def _remember(ctx: Any, inputs: Sequence[Any], output: object) -> None:
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: object) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.epilogue = inputs[5]
 
 
 def _backward(context: Any, gradients: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
-    """What went into an epilogue was never stored, so it is computed again."""
-    (a, b, scale, bias), (of_out,) = context.saved_tensors, gradients
+    """The pre-activation was never stored, so it is recomputed."""
+    (a, b, scale, bias), (grad_out,) = context.saved_tensors, gradients
     wants_a, wants_b, wants_scale, wants_bias, wants_residual = context.needs_input_grad[:5]
     rows = a.flatten(0, -2) if a.dim() > 1 else a[None]
-    of_sum, problem = of_out.reshape(rows.shape[0], of_out.shape[-1]), _sized(context.epilogue, rows, b)
+    grad_sum, problem = grad_out.reshape(rows.shape[0], grad_out.shape[-1]), _sized(context.epilogue, rows, b)
     if problem.fused:
-        entering = matmul(rows, b, scale=scale, bias=bias, out_dtype=torch.float32)
-        pull_back = torch.func.vjp(lambda values: activated(problem, values, Tensors(None, rows, b)), entering)[1]
-        (of_sum,) = pull_back(of_sum.float())
-    narrow = of_sum.to(a.dtype)
+        pre_activation = matmul(rows, b, scale=scale, bias=bias, out_dtype=torch.float32)
+        pull_back = torch.func.vjp(lambda values: activated(problem, values, Tensors(None, rows, b)), pre_activation)[1]
+        (grad_sum,) = pull_back(grad_sum.float())
+    grad = grad_sum.to(a.dtype)
     return (
-        matmul(narrow, b.T, scale=scale).view(a.shape) if wants_a else None,
-        _gradient_of_b(rows, b, narrow, scale) if wants_b else None,
-        (of_sum * matmul(rows, b, out_dtype=torch.float32)).sum().view(scale.shape) if wants_scale else None,
-        of_sum.sum(0).to(bias.dtype) if wants_bias else None,
-        of_out if wants_residual else None,
+        matmul(grad, b.T, scale=scale).view(a.shape) if wants_a else None,
+        _gradient_of_b(rows, b, grad, scale) if wants_b else None,
+        (grad_sum * matmul(rows, b, out_dtype=torch.float32)).sum().view(scale.shape) if wants_scale else None,
+        grad_sum.sum(0).to(bias.dtype) if wants_bias else None,
+        grad_out if wants_residual else None,
         *(None, None, None),
     )
 
 
-def _gradient_of_b(a: torch.Tensor, b: torch.Tensor, of_sum: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+def _gradient_of_b(
+    a: torch.Tensor, b: torch.Tensor, grad_sum: torch.Tensor, scale: torch.Tensor | None
+) -> torch.Tensor:
     """In b's own layout, or accumulating it would copy it."""
-    return matmul(of_sum.T, a, scale=scale).T if b.stride(0) == 1 else matmul(a.T, of_sum, scale=scale)
+    return matmul(grad_sum.T, a, scale=scale).T if b.stride(0) == 1 else matmul(a.T, grad_sum, scale=scale)
 
 
 _OP = Op(
@@ -147,4 +149,4 @@ _OP = Op(
     _outputs,
     _arrange,
 )
-torch.library.register_autograd(_OP.full_name, _backward, setup_context=_remember)
+torch.library.register_autograd(_OP.full_name, _backward, setup_context=_setup_context)

@@ -1,7 +1,8 @@
-"""Watches one call of a launcher, to learn whether it can be replayed.
+"""Records one call of a launcher, so that later calls can skip its Python.
 
-It can if it only takes views, allocates and starts Triton kernels, and if every tensor that those get lies in an
-input, an allocation or the stream's counters. Launchers read no values, so they do the same for the same signature.
+A call can be replayed if it only takes views, allocates and starts Triton kernels, and if every tensor that those get
+lies in an input, an allocation or the stream's counters. Launchers read no values, so they do the same for the same
+signature.
 """
 
 import threading
@@ -15,13 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from warptune.runtime.ops import replay
-from warptune.runtime.ops.replay import Binder, Launch, Replay
+from warptune.runtime.ops import launch_replay
+from warptune.runtime.ops.launch_replay import Binder, Launch, LaunchReplay
 
 Tensors = Sequence[torch.Tensor | None]
 
 _EMPTY = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
-_diverting = threading.RLock()
+_divert_lock = threading.RLock()
 
 
 class _NotReplayable(Exception):
@@ -30,11 +31,13 @@ class _NotReplayable(Exception):
 
 def record(
     call: Callable[[Tensors], list[torch.Tensor]], inputs: Tensors, device: torch.device
-) -> tuple[list[torch.Tensor], Replay | None]:
+) -> tuple[list[torch.Tensor], LaunchReplay | None]:
     """Makes the call. Its outputs, and how to repeat it if that is certain."""
     separate = [None if tensor is None else _with_own_storage(tensor) for tensor in inputs]
     stream = driver.active.get_current_stream(driver.active.get_current_device())
-    recorder = _Recorder([tensor for tensor in separate if tensor is not None], replay.counters_of(device, stream))
+    recorder = _Recorder(
+        [tensor for tensor in separate if tensor is not None], launch_replay.counters_of(device, stream)
+    )
     with recorder, diverted_launches(recorder.launch):
         outputs = call(separate)
     try:
@@ -46,7 +49,7 @@ def record(
 @contextmanager
 def diverted_launches(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]) -> Iterator[None]:
     """This thread's Triton launches go to `handle(run, function, arguments, options)`."""
-    with _diverting:
+    with _divert_lock:
         run, thread = JITFunction.run, threading.get_ident()
 
         def diverted(function: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -105,12 +108,12 @@ class _Recorder(TorchDispatchMode):
         self._launches.append((compiled, (*grid, 1, 1)[:3], list(bound.arguments.values())))
         return compiled
 
-    def replay(self, device: torch.device, outputs: list[torch.Tensor]) -> Replay:
+    def replay(self, device: torch.device, outputs: list[torch.Tensor]) -> LaunchReplay:
         if self._did_other_work or not self._launches:
             raise _NotReplayable
         launches = [Launch(compiled, grid, *self._split(arguments)) for compiled, grid, arguments in self._launches]
         places = [self._allocation_of(output) for output in outputs]
-        return Replay(device, self._allocators, launches, places, self._uses_counters)
+        return LaunchReplay(device, self._allocators, launches, places, self._uses_counters)
 
     def _allocation_of(self, output: torch.Tensor) -> int:
         root = self._roots[number := self._root_of(output)]
@@ -134,12 +137,12 @@ class _Recorder(TorchDispatchMode):
     def _binder(self, value: Any) -> Binder | None:
         if isinstance(value, torch.Tensor):
             root = self._root_of(value)
-            return replay.pointer_binder(root, value.data_ptr() - self._roots[root].data_ptr())
+            return launch_replay.pointer_binder(root, value.data_ptr() - self._roots[root].data_ptr())
         if isinstance(value, tuple | list):
             items, binders = self._split(value)
-            return replay.tuple_binder(items, binders) if binders else None
+            return launch_replay.tuple_binder(items, binders) if binders else None
         if type(value).__name__ == "TensorDescriptor" and (base := self._binder(value.base)):
-            return replay.descriptor_binder(value, base)
+            return launch_replay.descriptor_binder(value, base)
         if hasattr(value, "data_ptr") or hasattr(value, "base"):
             raise _NotReplayable
         return None

@@ -12,11 +12,11 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from warptune.kernels.core.kernel import Tolerance
 
 # As in Triton, these rule out one config, and any other error is the caller's to see.
-UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+CONFIG_ERRORS = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 @dataclass
-class Call:
+class KernelCall:
     tuner: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -181,7 +181,7 @@ def test_a_call_that_copies_is_never_replayed(gpu, a, mode):
 def test_a_capture_does_not_get_the_streams_counters(gpu, monkeypatch):
     function, operands = CASES["split"]
     warm(function, operands())
-    monkeypatch.setattr("warptune.runtime.ops.replay.is_capturing", lambda device: True)
+    monkeypatch.setattr("warptune.runtime.ops.launch_replay.is_capturing", lambda device: True)
     assert uses_the_launcher(gpu, lambda: function(*operands()))
 
 

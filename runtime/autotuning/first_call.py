@@ -1,4 +1,4 @@
-"""Finds the config for a key that this process has not seen."""
+"""The first call for a key: takes the stored winner, or tunes and publishes one, or falls back to an untuned config."""
 
 import threading
 import time
@@ -13,15 +13,15 @@ from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.runtime._sources import log
 from warptune.runtime.autotuning.cache import Nameless, Place, kernel_name
-from warptune.runtime.autotuning.call import Call
 from warptune.runtime.autotuning.compile import fits
-from warptune.runtime.autotuning.tune import hold_contest
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.tune import tune
 
 # Threads that tuned together would spoil each other's times, and share `tuner.nargs`.
 _one_at_a_time = threading.RLock()
 
 
-def choose(call: Call, key: tuple[Any, ...]) -> Any:
+def choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     tuner = call.tuner
     with _one_at_a_time:
         if key in tuner.cache:
@@ -33,7 +33,7 @@ def choose(call: Call, key: tuple[Any, ...]) -> Any:
             tuner.nargs = None
 
 
-def _choose(call: Call, key: tuple[Any, ...]) -> Any:
+def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     configs = list(call.tuner.prune_configs(call.kwargs)) or call.tuner.configs[:1]
     if conflicts := call.kwargs.keys() & {name for config in configs for name in config.kwargs}:
         raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set them already.")
@@ -48,7 +48,9 @@ def _choose(call: Call, key: tuple[Any, ...]) -> Any:
         if (config := _stored(call, place)) is not None:
             _report(call, key, f"found {config}")
         elif capturing:
-            return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
+            return _untuned(
+                call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before"
+            )
         elif (config := _tune(call, key, configs, place, on_gpu)) is None:
             return _first_that_fits(call, configs)
     call.tuner.cache[key] = config
@@ -58,7 +60,7 @@ def _choose(call: Call, key: tuple[Any, ...]) -> Any:
     return config
 
 
-def _place(call: Call, configs: Sequence[Any], on_gpu: bool) -> Place | None:
+def _place(call: KernelCall, configs: Sequence[Any], on_gpu: bool) -> Place | None:
     try:
         return Place(call, configs, gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE)
     except Nameless as reason:
@@ -66,16 +68,16 @@ def _place(call: Call, configs: Sequence[Any], on_gpu: bool) -> Place | None:
         return None
 
 
-def _stored(call: Call, place: Place | None) -> Any:
+def _stored(call: KernelCall, place: Place | None) -> Any:
     config = place and place.winner()
     # Arguments outside the key can change what a config needs.
     return config if config is not None and fits(call, config) else None
 
 
-def _tune(call: Call, key: tuple[Any, ...], configs: Sequence[Any], place: Place | None, on_gpu: bool) -> Any:
+def _tune(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], place: Place | None, on_gpu: bool) -> Any:
     started, name = time.monotonic(), kernel_name(call)
     try:
-        outcome = hold_contest(call, configs, on_gpu)
+        outcome = tune(call, configs, on_gpu)
     except torch.OutOfMemoryError:
         if call.reference:
             raise
@@ -100,16 +102,16 @@ def _tune(call: Call, key: tuple[Any, ...], configs: Sequence[Any], place: Place
     return config
 
 
-def _untuned(call: Call, configs: Sequence[Any], why: str) -> Any:
+def _untuned(call: KernelCall, configs: Sequence[Any], why: str) -> Any:
     _warn_once(f"{kernel_name(call)} runs untuned, with its first config that fits: {why}")
     return _first_that_fits(call, configs)
 
 
-def _first_that_fits(call: Call, configs: Sequence[Any]) -> Any:
+def _first_that_fits(call: KernelCall, configs: Sequence[Any]) -> Any:
     return next((config for config in configs if fits(call, config)), configs[0])
 
 
-def _report(call: Call, key: tuple[Any, ...], what: str) -> None:
+def _report(call: KernelCall, key: tuple[Any, ...], what: str) -> None:
     line = f"{kernel_name(call)} {key}: {what}"
     log.info("%s", line)
     if knobs.autotuning.print:

@@ -9,7 +9,7 @@ import torch
 from warptune.errors import InvalidInput
 from warptune.kernels.attention.tensors import aligned_strides
 from warptune.records import Scalar
-from warptune.runtime.ops.op import Call, Op
+from warptune.runtime.ops.op import LaunchArguments, Op
 from warptune.runtime.ops.operands import autocast, check, copied, dense, dtype_name, has_rows
 
 
@@ -61,7 +61,7 @@ def _outputs(tensors: Sequence[Any], causal: bool, window: int, scale: float | N
     check("kv_lengths", kv_lengths, (batch,), torch.int32)
     if pages is not None:
         check("pages", pages, (batch, pages.shape[-1] if pages.dim() else 1), torch.int32)
-    # As in PyTorch, the output lies as q does, so joining its heads is a view.
+    # As in PyTorch, the output has q's layout, so joining its heads is a view.
     by_token = heads * q_len * width, width, heads * width, 1
     shape = batch, heads, q_len, width
     out = q.new_empty_strided(shape, by_token) if q.stride(1) < q.stride(2) else q.new_empty(shape)
@@ -70,7 +70,7 @@ def _outputs(tensors: Sequence[Any], causal: bool, window: int, scale: float | N
 
 def _arrange(
     outputs: list[torch.Tensor], tensors: Sequence[Any], causal: bool, window: int, scale: float | None, lse: bool
-) -> Call | None:
+) -> LaunchArguments | None:
     q, k, v, q_lengths, kv_lengths, pages = tensors
     kv_len = k.shape[2] * (1 if pages is None else pages.shape[1])
     if outputs[-1].numel() == 0 or kv_len == 0:
@@ -89,7 +89,7 @@ def _arrange(
     }
     tables = [None if table is None else dense(table) for table in (q_lengths, kv_lengths, pages)]
     scale = max(1, q.shape[3]) ** -0.5 if scale is None else float(scale)
-    return Call(fields, tuple(outputs) if lse else outputs[0], (q, k, v, scale, *tables))
+    return LaunchArguments(fields, tuple(outputs) if lse else outputs[0], (q, k, v, scale, *tables))
 
 
 def _loadable(tensor: torch.Tensor) -> torch.Tensor:

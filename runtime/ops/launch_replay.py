@@ -1,4 +1,4 @@
-"""A warm call: allocates what the recorded call did, and starts its compiled kernels on the new addresses."""
+"""The ops' fast path: repeats a recorded call's allocations, and starts its compiled kernels on the new addresses."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class Launch(NamedTuple):
     binders: list[tuple[int, Binder]]  # For the arguments that hold addresses, by their places.
 
 
-class Replay:
+class LaunchReplay:
     """It holds no tensor and never changes, so threads and streams share it."""
 
     def __init__(
