@@ -23,10 +23,10 @@ from warptune import Device, Provenance, Result, __version__
 from warptune.db.core import tables
 from warptune.db.core.columns import as_json, digest
 from warptune.db.core.database import Database
+from warptune.db.devices import remember_device
 from warptune.db.problems import KeyedProblem, value_digest
-from warptune.db.reports.figures import add_figures
+from warptune.db.result_metrics import add_metrics
 from warptune.db.results import NewResult, add_to_tallies
-from warptune.db.scheduling.presence import remember_device
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import essential_fields, family_key, parse_problem, problem_fields
 from warptune.kernels.core.space import Space, config_key
@@ -177,7 +177,7 @@ def _add_result(rows: _Rows, number: int, case: Case, chance: random.Random, tun
     )
     own = {"kernel": KERNEL.name, "time_us": time_us, "digest": NewResult(number, key, result).identity}
     rows["results"].append({"id": number, "task_id": number if tuned else None, **shared, **own, "record": record})
-    rows["figures"].append({"id": number, "result": result})
+    rows["metrics"].append({"id": number, "result": result})
     version = {"triton": origin.triton, "fingerprint": code}
     rows["winners"].append({"result_id": number, **shared, **version, "problem": keys.fields, "config": config})
     return record
@@ -223,7 +223,7 @@ class _Jobs:
 def _write(connection: Connection, rows: _Rows) -> None:
     """Through the driver, which is several times faster than SQLAlchemy's inserts."""
     cursor: Any = connection.connection.cursor()
-    figures = [(row["id"], row["id"], row["result"]) for row in rows.pop("figures")]
+    metrics = [(row["id"], row["id"], row["result"]) for row in rows.pop("metrics")]
     for table in tables.metadata.sorted_tables:
         if not (batch := rows.pop(table.name, None)):
             continue
@@ -242,7 +242,7 @@ def _write(connection: Connection, rows: _Rows) -> None:
             with cursor.copy(f"COPY {target} FROM STDIN") as copy:
                 for row in tuples:
                     copy.write_row(row)
-    add_figures(connection, figures)
+    add_metrics(connection, metrics)
 
 
 if __name__ == "__main__":

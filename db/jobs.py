@@ -1,4 +1,7 @@
-"""Jobs: submit, read and cancel. Whoever changes a job, its tasks or its trials locks the job's row first."""
+"""Jobs: submit within the queue's limits, read and cancel.
+
+Whoever changes a job, its tasks or its trials locks the job's row first.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,13 +14,15 @@ from warptune.db.core.database import Database
 from warptune.db.core.paging import Window
 from warptune.db.core.tables import devices, jobs, problems, results, tasks
 from warptune.db.problems import KeyedProblem, store_problems
-from warptune.db.scheduling.limits import check_room, lock_queue
-from warptune.errors import InvalidInput, NotFound, unknown_name
+from warptune.errors import InvalidInput, NotFound, QueueFull, unknown_name
 from warptune.records import Job, JobRequest, Page, Progress, State, device_key
 
 ACTIVE = ("queued", "running")
 _PROBLEMS_ON_A_PAGE = 20_000
 _JOBS = select(jobs, devices.c.record.label("device_record")).join_from(jobs, devices)
+MOST_QUEUED_JOBS = 10_000
+MOST_QUEUED_PROBLEMS = 100_000
+_QUEUE_LOCK = int.from_bytes(b"wt-queue")
 
 
 class Retry(NamedTuple):
@@ -159,3 +164,23 @@ def _records(connection: Connection, rows: Sequence[Row[Any]]) -> list[Job]:
         )
         for row in rows
     ]
+
+
+def lock_queue(connection: Connection) -> None:
+    """Until the transaction ends, no other adds a job. SQLite has one writer anyway."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(_QUEUE_LOCK)))
+
+
+def check_room(connection: Connection, problem_count: int) -> None:
+    """Raises `QueueFull` unless one more job of this size fits."""
+    for what, table, added, limit in (
+        ("jobs", jobs, 1, MOST_QUEUED_JOBS),
+        ("problems", tasks, problem_count, MOST_QUEUED_PROBLEMS),
+    ):
+        queued = connection.execute(select(func.count()).where(table.c.state == "queued")).scalar_one()
+        if queued + added > limit:
+            raise QueueFull(
+                f"the queue has no room for this job: {queued:,} {what} wait, and the limit is {limit:,}. "
+                "Submit it later, or cancel jobs."
+            )

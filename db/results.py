@@ -1,9 +1,4 @@
-"""Adding results, which are kept for ever, and crowning the winners among them.
-
-Browsing results.
-
-The winners of one problem.
-"""
+"""Results, which are kept for ever: storing them, promoting winners, filtering, and reading a problem's winners."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -17,16 +12,16 @@ from warptune.db.core.columns import digest
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
 from warptune.db.core.tables import devices, problem_fields, problems, results, tallies, winners
+from warptune.db.devices import remember_device
 from warptune.db.problems import KeyedProblem, store_problems, value_digest
-from warptune.db.reports.figures import add_figures
-from warptune.db.scheduling.presence import remember_device
+from warptune.db.result_metrics import add_metrics
 from warptune.records import Device, Page, Result, Scalar, device_key
 
 # A sort key, greater wins. The rule lives beside the kernels, which import torch.
 Standing = Callable[[Result], Any]
 
 _RESULTS_LOCK = int.from_bytes(b"results")
-_PLACE = ("problem_id", "device", "triton", "fingerprint")
+_WINNER_KEY = ("problem_id", "device", "triton", "fingerprint")
 
 
 class NewResult(NamedTuple):
@@ -36,14 +31,14 @@ class NewResult(NamedTuple):
     task_id: int | None = None
 
     @property
-    def place(self) -> tuple[int, str, str, str]:
-        """What it competes for."""
+    def winner_key(self) -> tuple[int, str, str, str]:
+        """There is one winner for each."""
         return self.problem_id, self.device, self.result.provenance.triton, self.result.provenance.fingerprint
 
     @property
     def identity(self) -> str:
         moment = self.result.provenance.measured_at.astimezone(UTC).isoformat()
-        return digest(*self.place, self.result.config, self.result.time_us, moment)
+        return digest(*self.winner_key, self.result.config, self.result.time_us, moment)
 
 
 def publish_results(
@@ -54,16 +49,16 @@ def publish_results(
         devices = {device_key(result.device): result.provenance.device for _, result in reversed(given)}
         names = {key: remember_device(connection, device) for key, device in sorted(devices.items())}
         problem_ids = store_problems(connection, [problem for problem, _ in given])
-        arrivals = []
+        batch = []
         for problem_id, (_, result) in zip(problem_ids, given, strict=True):
             key = device_key(result.device)
-            arrivals.append(NewResult(problem_id, key, result.model_copy(update={"device": names[key]})))
-        identities = [arrival.identity for arrival in arrivals]
-        _take_turn(connection)
+            batch.append(NewResult(problem_id, key, result.model_copy(update={"device": names[key]})))
+        identities = [arrival.identity for arrival in batch]
+        _lock_results(connection)
         same = select(results.c.digest, results.c.record).where(results.c.digest.in_(identities))
         known = {row.digest: Result.model_validate(row.record) for row in connection.execute(same)}
         replies, new = [], []
-        for identity, arrival in zip(identities, arrivals, strict=True):
+        for identity, arrival in zip(identities, batch, strict=True):
             if is_new := identity not in known:
                 known[identity] = arrival.result
                 new.append(arrival)
@@ -73,9 +68,9 @@ def publish_results(
         return replies
 
 
-def add_results(connection: Connection, arrivals: Sequence[NewResult], standing: Standing) -> None:
-    _take_turn(connection)
-    problem_ids = {arrival.problem_id for arrival in arrivals}
+def add_results(connection: Connection, batch: Sequence[NewResult], standing: Standing) -> None:
+    _lock_results(connection)
+    problem_ids = {arrival.problem_id for arrival in batch}
     query = select(problems.c.id, problems.c.family).where(problems.c.id.in_(problem_ids))
     family_of = {row.id: row.family for row in connection.execute(query)}
     rows = [
@@ -89,42 +84,44 @@ def add_results(connection: Connection, arrivals: Sequence[NewResult], standing:
             "digest": arrival.identity,
             "record": arrival.result.model_dump(),
         }
-        for arrival in arrivals
+        for arrival in batch
     ]
     added = connection.execute(results.insert().returning(results.c.digest, results.c.id), rows)
     id_of = {row.digest: row.id for row in added}
     result_ids = [id_of[row["digest"]] for row in rows]
-    add_figures(connection, [(id_, new.problem_id, new.result) for id_, new in zip(result_ids, arrivals, strict=True)])
+    add_metrics(connection, [(id_, new.problem_id, new.result) for id_, new in zip(result_ids, batch, strict=True)])
 
-    held = select(*(winners.c[name] for name in _PLACE), results.c.record).join_from(winners, results)
-    holders = {
-        tuple(place): standing(Result.model_validate(record))
-        for *place, record in connection.execute(held.where(winners.c.problem_id.in_(problem_ids)))
+    held = select(*(winners.c[name] for name in _WINNER_KEY), results.c.record).join_from(winners, results)
+    incumbents = {
+        tuple(key): standing(Result.model_validate(record))
+        for *key, record in connection.execute(held.where(winners.c.problem_id.in_(problem_ids)))
     }
-    crowned = {}
-    for arrival, row, result_id in zip(arrivals, rows, result_ids, strict=True):
-        result, place = arrival.result, arrival.place
+    promoted = {}
+    for arrival, row, result_id in zip(batch, rows, result_ids, strict=True):
+        result, key = arrival.result, arrival.winner_key
         # A problem's tasks run one after another, so the last is the newest, whatever its worker's clock says.
         is_just_tuned = arrival.task_id is not None and result.source != "shipped"
-        displaces = place in holders and not yields_to_holder(result) and standing(result) > holders[place]
-        if result.eligible and (is_just_tuned or place not in holders or displaces):
-            holders[place] = standing(result)
-            crowned[place] = {
-                **dict(zip(_PLACE, place, strict=True)),
+        displaces = key in incumbents and not yields_to_holder(result) and standing(result) > incumbents[key]
+        if result.eligible and (is_just_tuned or key not in incumbents or displaces):
+            incumbents[key] = standing(result)
+            promoted[key] = {
+                **dict(zip(_WINNER_KEY, key, strict=True)),
                 **{name: row[name] for name in ("family", "source", "measured_at", "eligible")},
                 "result_id": result_id,
                 "problem": result.problem,
                 "config": result.config,
             }
-    if crowned:
-        crown = upsert(connection, winners)
-        changes = {name: crown.excluded[name] for name in ("result_id", "problem", "config", "source", "measured_at")}
-        connection.execute(crown.on_conflict_do_update(index_elements=_PLACE, set_=changes), list(crowned.values()))
-    add_to_tallies(connection, "results", Counter(arrival.result.source for arrival in arrivals))
+    if promoted:
+        insert = upsert(connection, winners)
+        changes = {name: insert.excluded[name] for name in ("result_id", "problem", "config", "source", "measured_at")}
+        connection.execute(
+            insert.on_conflict_do_update(index_elements=_WINNER_KEY, set_=changes), list(promoted.values())
+        )
+    add_to_tallies(connection, "results", Counter(arrival.result.source for arrival in batch))
 
 
 def yields_to_holder(result: Result) -> bool:
-    """`autotune` publishes after a miss, so a holder is a process that missed with it, and already runs its config."""
+    """`autotune` publishes after a miss, so an incumbent is a process that missed with it, and runs its config."""
     return result.source == "published" and result.provenance.fingerprint.startswith("autotune-")
 
 
@@ -136,7 +133,7 @@ def add_to_tallies(connection: Connection, subject: str, counts: Counter[Any]) -
     connection.execute(first.on_conflict_do_update(index_elements=["subject", "label"], set_=more), rows)
 
 
-def _take_turn(connection: Connection) -> None:
+def _lock_results(connection: Connection) -> None:
     """Results commit in the order of their ids, so a reader that follows the ids misses none.
 
     SQLite has one writer at a time anyway. Lock jobs, devices and problems before this, never after.
@@ -176,7 +173,7 @@ def has_field(database: Database, name: str) -> bool:
 
 
 def matching(database: Database, wanted: ResultFilter, rows: Table) -> list[ColumnElement[bool]]:
-    """The filter's conditions on `results`, or on `figures`."""
+    """The filter's conditions on `results`, or on `result_metrics`."""
     conditions = [_field_matches(rows, name, readings, database.is_sqlite) for name, readings in wanted.fields.items()]
     if wanted.kernel:
         conditions.append(rows.c.kernel == wanted.kernel)
@@ -217,15 +214,15 @@ def winners_of(database: Database, problem: KeyedProblem, device: str) -> list[R
     return _read(database, winners.c.problem_id == problem_id, winners.c.device == device_key(device))
 
 
-def winners_of_all(database: Database, places: Sequence[tuple[KeyedProblem, str]]) -> list[list[Result]]:
+def winners_of_all(database: Database, wanted: Sequence[tuple[KeyedProblem, str]]) -> list[list[Result]]:
     """`winners_of` each problem and device, in one read."""
     query = select(problems.c.digest, winners.c.device, results.c.record)
     query = query.select_from(problems.join(winners).join(results, results.c.id == winners.c.result_id))
     found = defaultdict(list)
     with database.read() as connection:
-        for row in connection.execute(query.where(problems.c.digest.in_({problem.digest for problem, _ in places}))):
+        for row in connection.execute(query.where(problems.c.digest.in_({problem.digest for problem, _ in wanted}))):
             found[row.digest, row.device].append(Result.model_validate(row.record))
-    return [found[problem.digest, device_key(device)] for problem, device in places]
+    return [found[problem.digest, device_key(device)] for problem, device in wanted]
 
 
 def known_devices(database: Database) -> dict[str, Device]:

@@ -15,11 +15,11 @@ from sqlalchemy import Connection, select
 from warptune._shipped import JobFiles, packed_results, shipped_jobs
 from warptune.db.core.database import Database
 from warptune.db.core.tables import jobs, tasks, trials
+from warptune.db.devices import remember_device
+from warptune.db.jobs import lock_queue
 from warptune.db.problems import KeyedProblem, store_problems
 from warptune.db.results import NewResult, add_results, add_to_tallies
-from warptune.db.scheduling.limits import lock_queue
 from warptune.db.scheduling.outcomes import trial_row
-from warptune.db.scheduling.presence import remember_device
 from warptune.errors import InvalidInput
 from warptune.records import Result, Trial, device_key
 

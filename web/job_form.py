@@ -123,7 +123,7 @@ def _words(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError:
-        raise InvalidInput("A quotation mark is not closed.") from None
+        raise InvalidInput("A quotation badge is not closed.") from None
 
 
 def _resolved(schema: Mapping[str, Any], form: Mapping[str, Any]) -> Mapping[str, Any]:

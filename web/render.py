@@ -1,4 +1,4 @@
-"""Templates to responses."""
+"""Renders the Jinja templates, with their filters and the pages' security headers."""
 
 import math
 import shlex

@@ -1,4 +1,4 @@
-"""Lines that fetch a result's config, ready to paste."""
+"""Python and curl snippets that look up a result's config."""
 
 import json
 import shlex
@@ -8,7 +8,9 @@ from warptune._format import format_value
 from warptune.records import Problem, Result
 
 
-def fetching(result: Result, problem: Problem, url: str, *, has_schema: bool, wants_token: bool) -> dict[str, str]:
+def lookup_snippets(
+    result: Result, problem: Problem, url: str, *, has_schema: bool, wants_token: bool
+) -> dict[str, str]:
     """By language. With no schema to read them, a problem's values must travel as JSON to keep their types."""
     plain = has_schema and all(isinstance(value, int | float | str) for value in problem.values())
     fields = (

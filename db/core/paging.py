@@ -1,4 +1,4 @@
-"""Pages by id, which stay right while rows are added."""
+"""Cursor pagination by id, which stays right while rows are added."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -207,7 +207,7 @@ winners = Table(
 )
 
 # One narrow row for each result, for the dashboard. A speed is null where it is unknown, and in the interpreter.
-figures = Table(
+result_metrics = Table(
     "figures",
     metadata,
     Column("id", Id, ForeignKey("results.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),

@@ -1,4 +1,4 @@
-"""Two sets of results, side by side."""
+"""Compares two sets of results, by device, Triton version, date or job, to find regressions."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sqlalchemy import CTE, ColumnElement, Subquery, case, false, func, select, 
 from sqlalchemy.dialects.postgresql import distinct_on
 
 from warptune.db.core.database import Database
-from warptune.db.core.tables import figures, results, tasks
+from warptune.db.core.tables import result_metrics, results, tasks
 from warptune.db.reports.results import Entry, read_entries
 from warptune.records import device_key
 
@@ -84,7 +84,7 @@ def _pairs(a: Subquery, b: Subquery) -> CTE:
 
 
 def _newest(database: Database, side: Side, kernel: str | None) -> Subquery:
-    columns = figures.c
+    columns = result_metrics.c
     conditions: list[ColumnElement[bool]] = [columns.kernel == kernel] if kernel else []
     # Not `= true`: SQLite would take the index on `latest`, and read all of it for each row of the other side.
     if side.job_id:

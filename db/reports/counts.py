@@ -1,4 +1,4 @@
-"""Totals for metrics."""
+"""Counts of jobs, trials and results, for Prometheus."""
 
 from dataclasses import dataclass
 from typing import get_args

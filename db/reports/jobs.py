@@ -1,6 +1,6 @@
-"""Jobs as the dashboard reads them. A job may have 10,000 problems, so none of this reads one whole.
+"""The dashboard's summaries of jobs, and its pages of their tasks and trials.
 
-Trials as the dashboard reads them.
+A job may have 10,000 problems, so none of this reads one whole.
 """
 
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Row, Select, case, func, select
 from warptune.db.core.columns import LARGEST_ID
 from warptune.db.core.database import Database
 from warptune.db.core.paging import Window
-from warptune.db.core.tables import FAILED_TRIAL, devices, figures, jobs, problems, results, tasks, trials
+from warptune.db.core.tables import FAILED_TRIAL, devices, jobs, problems, result_metrics, results, tasks, trials
 from warptune.db.jobs import ACTIVE, state_of
 from warptune.db.reports.results import Entry, read_entries
 from warptune.errors import NotFound
@@ -24,7 +24,7 @@ _TASKS = select(tasks, problems.c.fields.label("problem")).join_from(tasks, prob
 
 
 @dataclass
-class Outline:
+class JobSummary:
     job: Job  # With only its first problem, the progress of only those that are running, and no results.
     states: Counter[State] = field(default_factory=Counter)  # Of its problems.
     trials: int = 0
@@ -48,28 +48,28 @@ class TaskRow:
     entry: Entry | None
 
 
-def outline(database: Database, job_id: int) -> Outline:
+def job_summary(database: Database, job_id: int) -> JobSummary:
     with database.read() as connection:
         state_of(connection, job_id)
-        return _outlines(connection, connection.execute(_JOBS.where(jobs.c.id == job_id)).all())[0]
+        return _summaries(connection, connection.execute(_JOBS.where(jobs.c.id == job_id)).all())[0]
 
 
-def outlines(database: Database, states: Sequence[State], window: Window) -> tuple[list[Outline], str | None]:
+def job_summaries(database: Database, states: Sequence[State], window: Window) -> tuple[list[JobSummary], str | None]:
     """The newest first, and the next page's cursor."""
     query = _JOBS.where(jobs.c.state.in_(states)) if states else _JOBS
     with database.read() as connection:
         found = connection.execute(window.narrow(query, jobs.c.id, newest_first=True)).all()
         rows, following = window.cut(found, lambda row: row.id)
-        return _outlines(connection, rows), following
+        return _summaries(connection, rows), following
 
 
-def queue(database: Database, most: int) -> tuple[list[Outline], int]:
+def queue(database: Database, most: int) -> tuple[list[JobSummary], int]:
     """Unfinished jobs, the running ones first, and how many there are."""
     active = jobs.c.state.in_(ACTIVE)
     query = _JOBS.where(active).order_by(jobs.c.state != "running", jobs.c.id).limit(most)
     with database.read() as connection:
         total = connection.execute(select(func.count()).where(active)).scalar_one()
-        return _outlines(connection, connection.execute(query).all()), total
+        return _summaries(connection, connection.execute(query).all()), total
 
 
 def task_rows(database: Database, job_id: int, rows: slice) -> list[TaskRow]:
@@ -95,10 +95,10 @@ def task_row(database: Database, job_id: int, task_id: int | None) -> TaskRow:
 
 def baseline_time(database: Database, task_id: int) -> float | None:
     """The fastest baseline's time in the latest result for the task's problem and device."""
-    same = (figures.c.device == tasks.c.device) & (figures.c.problem_id == tasks.c.problem_id)
-    query = select(figures.c.time_us * figures.c.ratio).join_from(tasks, figures, same)
+    same = (result_metrics.c.device == tasks.c.device) & (result_metrics.c.problem_id == tasks.c.problem_id)
+    query = select(result_metrics.c.time_us * result_metrics.c.ratio).join_from(tasks, result_metrics, same)
     with database.read() as connection:
-        time_us: float | None = connection.scalar(query.where(tasks.c.id == task_id, figures.c.latest))
+        time_us: float | None = connection.scalar(query.where(tasks.c.id == task_id, result_metrics.c.latest))
     return time_us
 
 
@@ -109,7 +109,7 @@ def _task_rows(connection: Connection, query: Select[Any]) -> list[TaskRow]:
     return [TaskRow(row.id, Progress.model_validate(row._asdict()), entries.get(row.result_id)) for row in rows]
 
 
-def _outlines(connection: Connection, rows: Sequence[Row[Any]]) -> list[Outline]:
+def _summaries(connection: Connection, rows: Sequence[Row[Any]]) -> list[JobSummary]:
     of_these = tasks.c.job_id.in_([row.id for row in rows])
     sums = (func.count(), func.sum(tasks.c.trials), func.sum(tasks.c.failed_trials), func.min(tasks.c.id))
     by_state = select(tasks.c.job_id, tasks.c.state, *sums).where(of_these).group_by(tasks.c.job_id, tasks.c.state)
@@ -125,7 +125,7 @@ def _outlines(connection: Connection, rows: Sequence[Row[Any]]) -> list[Outline]
             "problems": [shown[row.id][0].problem],
             "progress": [each for each in shown[row.id] if each.state == "running"],
         }
-        found[row.id] = Outline(Job.model_validate({**row._asdict(), **row.options, **partial}))
+        found[row.id] = JobSummary(Job.model_validate({**row._asdict(), **row.options, **partial}))
     for job_id, state, count, tried, failed, _ in groups:
         found[job_id].states[state] = count
         found[job_id].trials += tried

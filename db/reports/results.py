@@ -1,7 +1,4 @@
-"""What the stored results cover. Results are never deleted and commit in order, so only new ones are read.
-
-Results as the dashboard reads them: sorted, counted and averaged by their figures.
-"""
+"""The dashboard's queries of results: sorted pages, one problem's history, plots' points and mean speedups."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,15 +12,18 @@ from sqlalchemy import Connection, false, func, select
 
 from warptune.db.core.columns import LARGEST_ID
 from warptune.db.core.database import Database
-from warptune.db.core.tables import figures, problems, results, tasks, winners
+from warptune.db.core.tables import problems, result_metrics, results, tasks, winners
 from warptune.db.results import ResultFilter, matching
 from warptune.errors import NotFound
 from warptune.records import INTERPRETER, Problem, Result, device_key
 
+Order = Literal["measured_at", "time_us", "tflops", "gigabytes_per_s", "ratio", "gain"]
+MOST_COUNTED = 10_000
+
 
 @dataclass
-class Extent:
-    """Devices are given by their keys. The speeds are the highest of any result or baseline, or 0."""
+class ResultStats:
+    """The kernels, device keys and Triton versions with results, and the peak speed of any result or baseline."""
 
     last_id: int = 0
     tritons: set[str] = field(default_factory=set)
@@ -40,16 +40,17 @@ class Extent:
         return sorted({kernel for kernel, _ in self.measured})
 
 
-_known: WeakKeyDictionary[Database, Extent] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Database, ResultStats] = WeakKeyDictionary()
 _reading = threading.Lock()
 
 
-def extent(database: Database) -> Extent:
-    columns = figures.c
+def result_stats(database: Database) -> ResultStats:
+    """Results are never deleted and commit in order, so only new ones are read."""
+    columns = result_metrics.c
     groups = (columns.kernel, columns.device, columns.triton)
     query = select(*groups, *map(func.max, (columns.id, columns.best_tflops, columns.best_gigabytes_per_s)))
     with _reading:
-        known = _known.setdefault(database, Extent())
+        known = _known.setdefault(database, ResultStats())
         with database.read() as connection:
             rows = connection.execute(query.where(columns.id > known.last_id).group_by(*groups)).all()
         if rows:
@@ -63,12 +64,10 @@ def extent(database: Database) -> Extent:
     return known
 
 
-Order = Literal["measured_at", "time_us", "tflops", "gigabytes_per_s", "ratio", "gain"]
-MOST_COUNTED = 10_000
-
-
 @dataclass(frozen=True)
 class Entry:
+    """A result with its ids."""
+
     id: int
     result: Result
     job_id: int | None
@@ -93,7 +92,7 @@ class Chart(NamedTuple):
     is_partial: bool
 
 
-class Tally(NamedTuple):
+class SpeedupGroup(NamedTuple):
     """The latest results that share a kernel, a device, a version, a source and their baselines."""
 
     kernel: str
@@ -138,12 +137,12 @@ def entry(database: Database, result_id: int) -> Entry:
 def sorted_entries(
     database: Database, wanted: ResultFilter, order: Order, descending: bool, rows: slice
 ) -> tuple[list[Entry], int]:
-    """Those rows, and how many match, up to `MOST_COUNTED` beyond them. Results that lack the figure come last."""
-    conditions = matching(database, wanted, figures)
-    key = figures.c[order].desc() if descending else figures.c[order].asc()
-    key = key.nulls_last() if figures.c[order].nullable else key
-    query = select(figures.c.id).where(*conditions).order_by(key, figures.c.id.desc())
-    counted = select(figures.c.id).where(*conditions).limit(rows.start + MOST_COUNTED).subquery()
+    """Those rows, and how many match, up to `MOST_COUNTED` beyond them. Results that lack the metric come last."""
+    conditions = matching(database, wanted, result_metrics)
+    key = result_metrics.c[order].desc() if descending else result_metrics.c[order].asc()
+    key = key.nulls_last() if result_metrics.c[order].nullable else key
+    query = select(result_metrics.c.id).where(*conditions).order_by(key, result_metrics.c.id.desc())
+    counted = select(result_metrics.c.id).where(*conditions).limit(rows.start + MOST_COUNTED).subquery()
     with _filtering(database) as connection:
         ids = connection.scalars(query.slice(rows.start, rows.stop)).all()
         total = rows.start + len(ids)
@@ -155,11 +154,13 @@ def sorted_entries(
 
 def history(database: Database, result_id: int, most: int) -> list[Entry]:
     """The newest results for the same problem and device."""
-    own = figures.alias("own")
-    same = (own.c.device == figures.c.device) & (own.c.problem_id == figures.c.problem_id)
-    query = select(figures.c.id).join_from(own, figures, same).where(own.c.id == result_id)
+    own = result_metrics.alias("own")
+    same = (own.c.device == result_metrics.c.device) & (own.c.problem_id == result_metrics.c.problem_id)
+    query = select(result_metrics.c.id).join_from(own, result_metrics, same).where(own.c.id == result_id)
     with database.read() as connection:
-        ids = connection.scalars(query.order_by(figures.c.measured_at.desc(), figures.c.id.desc()).limit(most)).all()
+        ids = connection.scalars(
+            query.order_by(result_metrics.c.measured_at.desc(), result_metrics.c.id.desc()).limit(most)
+        ).all()
         found = read_entries(connection, ids)
     return [found[each] for each in ids]
 
@@ -167,11 +168,11 @@ def history(database: Database, result_id: int, most: int) -> list[Entry]:
 def latest_points(database: Database, wanted: ResultFilter, most: int) -> Chart | None:
     """For the kernel and device of the GPU result that was stored last, from the `most` last ones that match."""
     # Written so that no index applies: read by id, the table gives the last ones without a sort.
-    device = figures.c.device.concat("")
-    conditions = [figures.c.latest != false(), device != INTERPRETER]
+    device = result_metrics.c.device.concat("")
+    conditions = [result_metrics.c.latest != false(), device != INTERPRETER]
     conditions += [device == device_key(wanted.device)] if wanted.device else []
-    conditions += matching(database, replace(wanted, device=None), figures)
-    last = select(figures).where(*conditions).order_by(figures.c.id.desc()).limit(most).subquery()
+    conditions += matching(database, replace(wanted, device=None), result_metrics)
+    last = select(result_metrics).where(*conditions).order_by(result_metrics.c.id.desc()).limit(most).subquery()
     point = (last.c.id, problems.c.fields, problems.c.sizes, *(last.c[name] for name in Point._fields[3:]))
     query = select(last.c.kernel, last.c.device, *point).join_from(last, problems, problems.c.id == last.c.problem_id)
     with _filtering(database) as connection:
@@ -182,8 +183,8 @@ def latest_points(database: Database, wanted: ResultFilter, most: int) -> Chart 
     return Chart(rows[0].kernel, rows[0].device, points, is_partial=len(rows) == most)
 
 
-def tallies(database: Database) -> list[Tally]:
-    columns = figures.c
+def speedup_groups(database: Database) -> list[SpeedupGroup]:
+    columns = result_metrics.c
     totals = (func.count(), *(total(columns.log_ratio) for total in (func.count, func.sum, func.min, func.max)))
     query = (
         select(columns.kernel, columns.device, columns.source, columns.rivals, func.max(columns.id), *totals)
@@ -191,7 +192,7 @@ def tallies(database: Database) -> list[Tally]:
         .group_by(columns.kernel, columns.device, columns.triton, columns.fingerprint, columns.source, columns.rivals)
     )
     with database.read() as connection:
-        return [Tally(*row) for row in connection.execute(query)]
+        return [SpeedupGroup(*row) for row in connection.execute(query)]
 
 
 @contextmanager

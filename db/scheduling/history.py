@@ -1,4 +1,4 @@
-"""What earlier jobs saw. Each read is bounded, however much is stored."""
+"""Earlier trials and winners of related problems, to warm-start a search. Each read is bounded."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

@@ -1,4 +1,7 @@
-"""What comes of a claimed task. Each write may be repeated, and does nothing once the claim has lapsed."""
+"""Stores a running task's trials, then its result or failure.
+
+Each write is idempotent, and does nothing once the task's claim has lapsed.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Which task runs next. A task is one problem of one job."""
+"""Which task runs next: round-robin over jobs. A task is one problem of one job."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from warptune.db.core.database import Database
-from warptune.db.scheduling.presence import Presence, read_presence
+from warptune.db.devices import Inventory, read_inventory
 from warptune.db.scheduling.queue import read_queue
 from warptune.errors import InvalidInput, NotFound, Unavailable, unknown_name
 from warptune.records import Device, DeviceInfo, Job, device_key
@@ -19,95 +19,95 @@ _COMMAND_PATIENCE_S = 300.0
 _POLL_S = 0.02
 
 
-def settled_presence(
-    database: Database, scheduler: "Scheduler | None", enough: Callable[[Presence], bool] = lambda _: False
-) -> Presence:
+def settled_inventory(
+    database: Database, scheduler: "Scheduler | None", enough: Callable[[Inventory], bool] = lambda _: False
+) -> Inventory:
     """Waits while workers are starting, unless what is there already is `enough`."""
     deadline = time.monotonic() + (_COMMAND_PATIENCE_S if scheduler and scheduler.own_jobs_only else _SERVER_PATIENCE_S)
     while True:
-        presence = read_presence(database)
+        inventory = read_inventory(database)
         # With the lock free, this process's scheduler is about to take it.
-        starting = presence.scheduler.starting if presence.scheduler else scheduler is not None
-        if not starting or enough(presence) or time.monotonic() > deadline:
-            return presence
+        starting = inventory.scheduler.starting if inventory.scheduler else scheduler is not None
+        if not starting or enough(inventory) or time.monotonic() > deadline:
+            return inventory
         time.sleep(_POLL_S)
 
 
 def device_for_job(database: Database, scheduler: "Scheduler | None", name: str | None) -> Device:
-    presence = settled_presence(database, scheduler, lambda seen: bool(name and _workers(seen, name)))
+    inventory = settled_inventory(database, scheduler, lambda seen: bool(name and _workers(seen, name)))
     alone = scheduler is not None and scheduler.own_jobs_only and scheduler.leading
-    if name and (device := presence.find(name)) and (device.workers or not alone):
+    if name and (device := inventory.find(name)) and (device.workers or not alone):
         return _plain(device)
     # While its scheduler restarts, a service still takes jobs for the one device that it has had.
-    former = [] if alone else presence.once_attached
-    if not name and (candidates := presence.attached or former):
+    former = [] if alone else inventory.once_attached
+    if not name and (candidates := inventory.attached or former):
         return _only(candidates, "attached")
-    if not presence.attached and presence.scheduler:
-        raise Unavailable(f"no device is attached: {presence.scheduler.fault or 'the workers are still starting'}")
+    if not inventory.attached and inventory.scheduler:
+        raise Unavailable(f"no device is attached: {inventory.scheduler.fault or 'the workers are still starting'}")
     if not name:
         raise InvalidInput(
             "no device is attached, as no scheduler is running on this database. Start `warptune serve` on a machine "
-            f"with the device, or name a known one. Known: {_names(presence.devices)}.",
+            f"with the device, or name a known one. Known: {_names(inventory.devices)}.",
             "device",
         )
-    if presence.find(name):
-        raise InvalidInput(f"{name} is not attached to this machine. Attached: {_names(presence.attached)}.", "device")
-    raise NotFound(unknown_name("device", name, (known.name for known in presence.devices)), "device")
+    if inventory.find(name):
+        raise InvalidInput(f"{name} is not attached to this machine. Attached: {_names(inventory.attached)}.", "device")
+    raise NotFound(unknown_name("device", name, (known.name for known in inventory.devices)), "device")
 
 
 def device_for_lookup(database: Database, scheduler: "Scheduler | None", name: str | None) -> Device:
     from warptune.kernels.core.targets import TARGETS, nominal_device
 
     target = next((target for target in TARGETS if name and device_key(target) == device_key(name)), None)
-    presence = settled_presence(
+    inventory = settled_inventory(
         database, scheduler, lambda seen: bool(target or (seen.find(name) if name else seen.attached))
     )
     if name:
-        if device := presence.find(name):
+        if device := inventory.find(name):
             return _plain(device)
         if target:
             return nominal_device(target)
-        message = unknown_name("device", name, (known.name for known in presence.devices))
+        message = unknown_name("device", name, (known.name for known in inventory.devices))
         raise NotFound(f"{message} A target will do too: {', '.join(TARGETS)}.", "device")
-    if not presence.devices:
+    if not inventory.devices:
         raise InvalidInput(f"no device is known yet. Give a target as the device: {', '.join(TARGETS)}.", "device")
-    if presence.attached:
-        return _only(presence.attached, "attached")
+    if inventory.attached:
+        return _only(inventory.attached, "attached")
     # One of the user's own goes before those that only shipped or imported results name.
-    return _only(presence.once_attached or presence.devices, "known")
+    return _only(inventory.once_attached or inventory.devices, "known")
 
 
 def with_waiting(database: Database, scheduler: "Scheduler | None", jobs: list[Job]) -> list[Job]:
     """Says of each unfinished job that makes no headway why that is."""
     if unfinished := [job for job in jobs if not job.finished]:
-        presence, ahead = read_presence(database), read_queue(database).problems_ahead()
+        inventory, ahead = read_inventory(database), read_queue(database).problems_ahead()
         # A scheduler that cannot write may not be able to say so in the database either.
-        source = scheduler if scheduler and (scheduler.leading or not presence.scheduler) else presence.scheduler
+        source = scheduler if scheduler and (scheduler.leading or not inventory.scheduler) else inventory.scheduler
         stalled = source.stalled if source else None
         for job in unfinished:
             if stalled:
                 job.waiting = f"the scheduler keeps trying, as {stalled}"
-            elif presence.scheduler is None or all(problem.state != "running" for problem in job.progress):
-                job.waiting = _why_waiting(job, presence, ahead.get(job.id, 0))
+            elif inventory.scheduler is None or all(problem.state != "running" for problem in job.progress):
+                job.waiting = _why_waiting(job, inventory, ahead.get(job.id, 0))
     return jobs
 
 
-def _why_waiting(job: Job, presence: Presence, ahead: int) -> str:
-    status = presence.scheduler
+def _why_waiting(job: Job, inventory: Inventory, ahead: int) -> str:
+    status = inventory.scheduler
     if status is None:
         return "no scheduler is running on this database: start `warptune serve`"
-    if not _workers(presence, job.device):
+    if not _workers(inventory, job.device):
         if status.starting:
             return "the workers are starting"
-        others = f"attached are {_names(presence.attached)}" if presence.attached or not status.fault else None
+        others = f"attached are {_names(inventory.attached)}" if inventory.attached or not status.fault else None
         return f"no worker for {job.device}: {'; '.join(filter(None, [others, status.fault]))}"
     if status.own_jobs is not None and job.id not in status.own_jobs:
         return "a `warptune tune` or `bench` command is this database's scheduler, and runs only its own jobs"
     return f"{ahead} problem{'s' * (ahead > 1)} ahead on {job.device}" if ahead else f"next on {job.device}"
 
 
-def _workers(presence: Presence, name: str) -> int:
-    return device.workers if (device := presence.find(name)) else 0
+def _workers(inventory: Inventory, name: str) -> int:
+    return device.workers if (device := inventory.find(name)) else 0
 
 
 def _only(devices: Sequence[DeviceInfo], how: str) -> Device:

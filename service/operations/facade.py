@@ -9,9 +9,9 @@ from warptune._verbs import JobVerbs, all_pages
 from warptune.db import jobs, results, trials
 from warptune.db.core.database import Database
 from warptune.db.core.paging import LARGEST_PAGE, Window
+from warptune.db.devices import read_inventory
 from warptune.db.reports.counts import Counts, count
 from warptune.db.results import ResultFilter
-from warptune.db.scheduling.presence import read_presence
 from warptune.db.shipped import add_shipped
 from warptune.errors import Unavailable
 from warptune.records import (
@@ -30,7 +30,7 @@ from warptune.records import (
 )
 from warptune.service.operations.catalog import Catalog
 from warptune.service.operations.checks import validating
-from warptune.service.operations.devices import device_for_lookup, settled_presence, with_waiting
+from warptune.service.operations.devices import device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
 from warptune.service.operations.publish import publish, publish_all
@@ -170,11 +170,11 @@ class Operations(JobVerbs):
 
     def devices(self, *, wait: bool = True) -> list[DeviceInfo]:
         """Attached devices first. With `wait`, workers that are starting get a moment to appear."""
-        return (settled_presence(self.database, self.scheduler) if wait else read_presence(self.database)).devices
+        return (settled_inventory(self.database, self.scheduler) if wait else read_inventory(self.database)).devices
 
     def is_scheduled(self) -> bool:
         """Whether any process is this database's scheduler."""
-        return read_presence(self.database).scheduler is not None
+        return read_inventory(self.database).scheduler is not None
 
     def kernels(self) -> list[KernelInfo]:
         return self.catalog.descriptions()

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from warptune.db.core.database import Database
+from warptune.db.devices import read_inventory
 from warptune.db.problems import has_kernel, stored_kernels
 from warptune.db.results import FieldMatch, ResultFilter, has_field
-from warptune.db.scheduling.presence import read_presence
 from warptune.errors import InvalidInput, NotFound, unknown_name
 from warptune.records import Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque
@@ -35,8 +35,8 @@ def result_filter(
     winners: bool,
 ) -> ResultFilter:
     check_kernel_filter(database, catalog, kernel)
-    if device and not (presence := read_presence(database)).find(device):
-        raise NotFound(unknown_name("device", device, (known.name for known in presence.devices)), "device")
+    if device and not (inventory := read_inventory(database)).find(device):
+        raise NotFound(unknown_name("device", device, (known.name for known in inventory.devices)), "device")
     check_storable(dict(fields), "problem", LARGEST_PROBLEM_BYTES)
     if len(fields) > _MOST_FIELDS:
         raise InvalidInput(f"at most {_MOST_FIELDS} fields of the problem can be filtered on", "problem")

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Self
 
 from warptune.db.core.database import Database
+from warptune.db.devices import SchedulerStatus, announce
 from warptune.db.jobs import fail_job
 from warptune.db.scheduling.lock import scheduler_lock
-from warptune.db.scheduling.presence import SchedulerStatus, announce
 from warptune.db.scheduling.queue import claim_in_turns, read_queue, requeue_abandoned
 from warptune.errors import Unavailable
 from warptune.records import DeviceInfo, device_key

@@ -5,9 +5,9 @@ from functools import lru_cache
 from itertools import islice
 
 from warptune.db.core.database import Database
+from warptune.db.devices import read_inventory
 from warptune.db.problems import KeyedProblem
 from warptune.db.scheduling.history import Relative, TaskState, latest_trials, read_pasts, relatives
-from warptune.db.scheduling.presence import read_presence
 from warptune.db.scheduling.queue import Claim
 from warptune.db.trials import trials_of_task
 from warptune.errors import NotFound
@@ -90,7 +90,7 @@ def _by_relevance(
     yield from nearest_first([device.name], same_family=False)
     # The interpreter's times say nothing of a GPU, nor the reverse.
     if claim.device != INTERPRETER:
-        known = read_presence(database).devices
+        known = read_inventory(database).devices
         others = [other for other in known if device_key(other.name) not in (claim.device, INTERPRETER)]
         others.sort(key=lambda other: other.target != device.target)
         names = [other.name for other in others[:MOST_PRECEDENTS]]

@@ -14,7 +14,13 @@ def test_seeded_rows_are_what_the_service_would_store(database_url, tmp_path):
         with operations.database.read() as connection:
             return [
                 connection.execute(select(table).order_by(*table.primary_key)).all()
-                for table in (tables.problems, tables.problem_fields, tables.results, tables.winners, tables.figures)
+                for table in (
+                    tables.problems,
+                    tables.problem_fields,
+                    tables.results,
+                    tables.winners,
+                    tables.result_metrics,
+                )
             ]
 
     seed(database_url, 20)

@@ -11,12 +11,12 @@ from warptune import DeviceInfo, InvalidInput, NotFound, Trial
 from warptune.db.core import tables
 from warptune.db.core.database import Database
 from warptune.db.core.paging import Window
+from warptune.db.devices import SchedulerStatus, announce
 from warptune.db.jobs import Retry, add_job, cancel_job, read_job
 from warptune.db.problems import KeyedProblem
 from warptune.db.reports.counts import count
 from warptune.db.results import FieldMatch, ResultFilter, list_results, publish_results, winners_of
 from warptune.db.scheduling import outcomes
-from warptune.db.scheduling.presence import SchedulerStatus, announce
 from warptune.db.scheduling.queue import claim_in_turns, read_queue, requeue_abandoned
 from warptune.db.trials import list_trials
 from warptune.records import JobRequest

@@ -29,9 +29,9 @@ def stock(site):
     site.operations.wait(job.id)
 
     for n in (16, 64, 256):
-        figures = {"flops": n * 1e7, "bytes_moved": 1e7}
-        site.publish({"n": n}, baselines={"vendor": 12.5}, **figures)
-        site.publish({"n": n}, baselines={"vendor": 12.5 if n < 256 else 10.0}, device=OTHER_CARD, **figures)
+        metrics = {"flops": n * 1e7, "bytes_moved": 1e7}
+        site.publish({"n": n}, baselines={"vendor": 12.5}, **metrics)
+        site.publish({"n": n}, baselines={"vendor": 12.5 if n < 256 else 10.0}, device=OTHER_CARD, **metrics)
     site.operations.tune("marked", [{"n": 66}], device=OTHER_CARD.name)
     names = {"kernel": f"triton:{MARKUP}", "problem": {MARKUP: MARKUP}, "config": {MARKUP: MARKUP}}
     for device in (MARKUP, CARD.name):

@@ -75,11 +75,11 @@ def test_what_does_not_exist_is_not_found(stocked, path):
     assert stocked.http.get(path).status_code == 404
 
 
-def test_extreme_figures_break_no_page(site):
+def test_extreme_metrics_break_no_page(site):
     for n, (time_us, other) in enumerate([(5e-324, 1e308), (8e10, 5e-324), (1.0, 1.0)], 1):
         for device in (CARD, OTHER_CARD):
-            figures = {"flops": other, "bytes_moved": -other, "spread": -other, "default_time_us": other}
-            site.publish({"n": n}, time_us=time_us, baselines={"vendor": other}, device=device, **figures)
+            metrics = {"flops": other, "bytes_moved": -other, "spread": -other, "default_time_us": other}
+            site.publish({"n": n}, time_us=time_us, baselines={"vendor": other}, device=device, **metrics)
     for path in (
         "/",
         "/results?y=time_us",
@@ -97,7 +97,7 @@ def test_the_overview_averages_each_problems_latest_ratio(site):
     site.publish({"n": 3})
     site.publish({"n": 4}, baselines={"fallback": 60.0})
     site.publish({"n": 1}, baselines={"vendor": 2.0}, day=2, eligible=False)
-    assert sorted(rows(read(site, "/"), "standings")) == [
+    assert sorted(rows(read(site, "/"), "speedups")) == [
         "marked Test Card 1 6.00× 6.00× fallback",
         "marked Test Card 1 stale 2 1.50× 0.56× slow, vendor",
         "marked Test Card 1 – – none",
@@ -146,7 +146,7 @@ def test_a_result_is_marked_with_what_weakens_it(site):
         assert reason in words(read(site, f"/results/{number}"))
 
 
-def test_the_figures_show_the_baseline_and_the_highest_measured_speeds(stocked):
+def test_the_plots_show_the_baseline_and_the_highest_measured_speeds(stocked):
     page = read(stocked, "/results", kernel="marked", device=OTHER_CARD.name)
     ours, theirs, _ = traces(page, "speed-plot")
     assert (ours["x"], ours["y"], theirs["y"]) == ([16, 64, 256], [16, 64, 256], pytest.approx([12.8, 51.2, 256]))

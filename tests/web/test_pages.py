@@ -129,8 +129,8 @@ def test_a_failed_trial_shows_its_cause_and_command(stocked, page):
 
 def test_results_are_filtered_sorted_and_paged(site, page):
     for n in range(1, 54):
-        figures = {"flops": 1.4e11, "bytes_moved": 1e8, "baselines": {"slow": 400.0, "cublas": 210.0}}
-        site.publish({"n": n}, time_us=193.0 + n, default_time_us=300.0, **figures)
+        metrics = {"flops": 1.4e11, "bytes_moved": 1e8, "baselines": {"slow": 400.0, "cublas": 210.0}}
+        site.publish({"n": n}, time_us=193.0 + n, default_time_us=300.0, **metrics)
     rows = page.locator("#results tbody tr")
     page.goto(site.url + "/results")
     page.get_by_label("Device").select_option(CARD.name)

@@ -8,11 +8,11 @@ from fastapi import APIRouter, Request, Response
 
 from warptune.db.jobs import read_state
 from warptune.db.reports.compare import LEAST_NOISE, Side, Verdict, compare
-from warptune.db.reports.results import Extent, extent
+from warptune.db.reports.results import ResultStats, result_stats
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import INTERPRETER, DeviceInfo, device_key
 from warptune.web.backend import Backend, Service
-from warptune.web.labels import Labels
+from warptune.web.badges import Labels
 from warptune.web.paging import PageNumber, Paging
 from warptune.web.render import page as render
 
@@ -27,7 +27,7 @@ def comparison(
 ) -> Response:
     """Each side is `a.device`, `a.triton`, `a.date` and `a.job`, or the same with `b`."""
     given, database, paging = request.query_params, service.database, Paging(page)
-    devices, known = service.devices(wait=False), extent(database)
+    devices, known = service.devices(wait=False), result_stats(database)
     errors: dict[str, str] = {}
     found = None
     if asked := any(name.startswith(("a.", "b.")) for name in given):
@@ -74,7 +74,7 @@ def _side(
     return Side(device or None, triton or None, until, job_id)
 
 
-def _suggestions(known: Extent, devices: Sequence[DeviceInfo]) -> list[tuple[str, str]]:
+def _suggestions(known: ResultStats, devices: Sequence[DeviceInfo]) -> list[tuple[str, str]]:
     """Pairs of GPUs that have results for one kernel."""
     kernels = {
         device.name: {kernel for kernel, key in known.measured if key == device_key(device.name)}

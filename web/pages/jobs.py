@@ -12,8 +12,8 @@ from warptune.db.core.paging import Window
 from warptune.db.reports.jobs import (
     TaskRow,
     baseline_time,
-    outline,
-    outlines,
+    job_summaries,
+    job_summary,
     task_row,
     task_rows,
     trial_rows,
@@ -21,7 +21,7 @@ from warptune.db.reports.jobs import (
 )
 from warptune.records import State, Status
 from warptune.web.backend import Backend, Service
-from warptune.web.labels import Labels
+from warptune.web.badges import Labels
 from warptune.web.paging import PageNumber, Paging
 from warptune.web.plots.search import best_so_far
 from warptune.web.render import link, page
@@ -45,7 +45,7 @@ class _JobView(BaseModel):
 
 @router.get("/jobs")
 def jobs(request: Request, service: Service, state: State | None = None, cursor: str | None = None) -> Response:
-    found, following = outlines(service.database, [state] if state else [], Window.of(_JOBS, cursor))
+    found, following = job_summaries(service.database, [state] if state else [], Window.of(_JOBS, cursor))
     service.with_waiting([each.job for each in found])
     return page(request, "jobs.html", labels=Labels(service), jobs=found, following=following, states=get_args(State))
 
@@ -53,7 +53,7 @@ def jobs(request: Request, service: Service, state: State | None = None, cursor:
 @router.get("/jobs/{job_id}")
 def job(request: Request, service: Service, job_id: int, view: Annotated[_JobView, Query()]) -> Response:
     # The job first: if it has ended, the page stops refreshing, and must then have every trial.
-    found, database = outline(service.database, job_id), service.database
+    found, database = job_summary(service.database, job_id), service.database
     service.with_waiting([found.job])
     focus = task_row(database, job_id, view.problem)
     narrowed = view.problem is not None or found.problems == 1
@@ -68,7 +68,7 @@ def job(request: Request, service: Service, job_id: int, view: Annotated[_JobVie
         request,
         "job.html",
         labels=Labels(service),
-        outline=found,
+        summary=found,
         job=found.job,
         problems=task_rows(database, job_id, problem_paging.rows),
         problem_paging=problem_paging,

@@ -8,16 +8,16 @@ from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
-from warptune.db.reports.results import extent
+from warptune.db.reports.results import result_stats
 from warptune.errors import NotFound, unknown_name
 from warptune.records import Implementation
 from warptune.web.backend import Service
+from warptune.web.badges import Labels
 from warptune.web.job_form import problem_fields
-from warptune.web.labels import Labels
 from warptune.web.render import page
-from warptune.web.standings import standings
+from warptune.web.speedups import speedup_summaries
 
-_STANDINGS = 50
+_SPEEDUP_ROWS = 50
 
 router = APIRouter(include_in_schema=False)
 
@@ -25,7 +25,7 @@ router = APIRouter(include_in_schema=False)
 @router.get("/kernels")
 def kernels(request: Request, service: Service) -> Response:
     labels = Labels(service)
-    others = [name for name in extent(service.database).kernels if not labels.is_loaded(name)]
+    others = [name for name in result_stats(service.database).kernels if not labels.is_loaded(name)]
     return page(request, "kernels.html", kernels=service.kernels(), others=others)
 
 
@@ -44,7 +44,7 @@ def kernel(request: Request, service: Service, name: str, target: str = "", sour
     )
     own_module = type(service.catalog.load().get(name)).__module__
     source = source or (own_module if own_module in info.source else next(iter(info.source), ""))
-    speeds, speeds_total = standings(service.database, Labels(service), _STANDINGS, name)
+    speeds, speeds_total = speedup_summaries(service.database, Labels(service), _SPEEDUP_ROWS, name)
     return page(
         request,
         "kernel.html",
@@ -56,8 +56,8 @@ def kernel(request: Request, service: Service, name: str, target: str = "", sour
         spaces=[(each, math.prod(map(len, each.space.values()))) for each in info.spaces if each.target == target],
         source=source,
         highlighted=_highlighted(info.source.get(source, "")),
-        standings=speeds,
-        standings_total=speeds_total,
+        speedups=speeds,
+        speedups_total=speeds_total,
     )
 
 

@@ -1,22 +1,22 @@
-"""The first page."""
+"""The home page: devices, the queue, recent jobs and speedups."""
 
 from contextlib import suppress
 
 from fastapi import APIRouter, BackgroundTasks, Request, Response
 
 from warptune.db.core.paging import Window
-from warptune.db.reports.jobs import outlines, queue
-from warptune.db.reports.results import extent
-from warptune.db.scheduling.presence import read_presence
+from warptune.db.devices import read_inventory
+from warptune.db.reports.jobs import job_summaries, queue
+from warptune.db.reports.results import result_stats
 from warptune.errors import WarptuneError
 from warptune.web.backend import Backend, Service
-from warptune.web.labels import Labels
+from warptune.web.badges import Labels
 from warptune.web.render import page
-from warptune.web.standings import standings
+from warptune.web.speedups import speedup_summaries
 
 _QUEUED_JOBS = 20
 _RECENT_JOBS = 6
-_STANDINGS = 24
+_SPEEDUP_ROWS = 24
 
 router = APIRouter(include_in_schema=False)
 
@@ -27,24 +27,24 @@ def overview(request: Request, service: Service, afterwards: BackgroundTasks) ->
     labels, database = Labels(service), service.database
     active, active_total = queue(database, _QUEUED_JOBS)
     service.with_waiting([each.job for each in active])
-    speeds, speeds_total = standings(database, labels, _STANDINGS)
+    speeds, speeds_total = speedup_summaries(database, labels, _SPEEDUP_ROWS)
     return page(
         request,
         "overview.html",
         labels=labels,
         devices=service.devices(wait=False),
-        scheduler=read_presence(database).scheduler,
+        scheduler=read_inventory(database).scheduler,
         active=active,
         active_total=active_total,
-        recent=outlines(database, ("succeeded", "failed", "cancelled"), Window(_RECENT_JOBS))[0],
-        standings=speeds,
-        standings_total=speeds_total,
+        recent=job_summaries(database, ("succeeded", "failed", "cancelled"), Window(_RECENT_JOBS))[0],
+        speedups=speeds,
+        speedups_total=speeds_total,
     )
 
 
 def _warm_up(service: Backend) -> None:
     """Fills the caches that other pages need. Only a service whose dashboard is opened pays for that."""
-    extent(service.database)
+    result_stats(service.database)
     for kernel in service.catalog.load():
         with suppress(WarptuneError):  # Its own page shows the error.
             service.kernel(kernel.name)

@@ -1,4 +1,4 @@
-"""The list of results with its figures, and one result."""
+"""The list of results with its plots, and one result."""
 
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -9,17 +9,17 @@ from pydantic import BaseModel
 
 from warptune._format import format_value
 from warptune.db.reports import results
-from warptune.db.reports.results import extent
+from warptune.db.reports.results import result_stats
 from warptune.db.results import ResultFilter
 from warptune.errors import InvalidInput
 from warptune.records import Result
 from warptune.web.backend import Backend, Service
+from warptune.web.badges import Labels
 from warptune.web.job_form import PREFIX
-from warptune.web.labels import Labels
 from warptune.web.paging import PageNumber, Paging
 from warptune.web.plots import speed
 from warptune.web.render import link, page
-from warptune.web.snippets import fetching
+from warptune.web.snippets import lookup_snippets
 
 _PLOTTED = 500
 _HISTORY = 10
@@ -46,7 +46,7 @@ def result_list(request: Request, service: Service, view: Annotated[_ResultsView
     labels, paging = Labels(service), Paging(view.page)
     form = {
         "view": view,
-        "kernels": extent(service.database).kernels,
+        "kernels": result_stats(service.database).kernels,
         "devices": [device.name for device in service.devices(wait=False)],
     }
     try:
@@ -81,7 +81,7 @@ def result(request: Request, service: Service, result_id: int) -> Response:
         result=found,
         problem=problem,
         shared_limit=_shared_limit(found),
-        snippets=fetching(found, problem, url, has_schema=loaded, wants_token=wants_token),
+        snippets=lookup_snippets(found, problem, url, has_schema=loaded, wants_token=wants_token),
         again=link("/jobs/new", kernel=found.kernel, device=found.device, **fields) if loaded else None,
         history=results.history(service.database, result_id, _HISTORY),
     )
@@ -93,7 +93,7 @@ def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _Result
     points = [point._replace(problem=labels.brief(subject.kernel, point.problem)) for point in subject.points]
     sizes, metrics = speed.sizes_of(points), speed.metrics_of(points)
     size, metric = view.x if view.x in sizes else next(iter(sizes), ""), view.y if view.y in metrics else metrics[0]
-    known = extent(service.database)
+    known = result_stats(service.database)
     tflops, gigabytes_per_s = known.tflops[subject.kernel, subject.device], known.gigabytes_per_s[subject.device]
     return {
         "example": results.entry(service.database, points[0].id).result,

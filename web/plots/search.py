@@ -1,4 +1,4 @@
-"""The figures of a job's search on one problem."""
+"""Plots of a search: best time so far, parameter importance, and a heat map."""
 
 from collections.abc import Mapping, Sequence
 

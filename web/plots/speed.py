@@ -1,4 +1,4 @@
-"""The figures of the results page."""
+"""Plots of results: speed against size, and the roofline."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -138,10 +138,10 @@ def _pointing(points: Sequence[Point]) -> dict[str, list[str]]:
 
 
 def _described(point: Point) -> str:
-    figures = [
+    metrics = [
         format_time(point.time_us),
         point.tflops and f"{format_number(point.tflops)} TFLOP/s",
         point.gigabytes_per_s and f"{format_number(point.gigabytes_per_s)} GB/s",
         point.ratio and f"{format_ratio(point.ratio)} the baseline",
     ]
-    return text(format_fields(point.problem), " · ".join(each for each in figures if each))
+    return text(format_fields(point.problem), " · ".join(each for each in metrics if each))

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from warptune.db.reports.figures import add_figures
+from warptune.db.result_metrics import add_metrics
 from warptune.records import Result
 
 revision = "0002"
@@ -47,5 +47,5 @@ def upgrade() -> None:
     connection, last = op.get_bind(), 0
     batch = sa.text(f"SELECT id, problem_id, record FROM results WHERE id > :last ORDER BY id LIMIT {_BATCH}")
     while rows := connection.execute(batch, {"last": last}).all():
-        add_figures(connection, [(row.id, row.problem_id, Result.model_validate_json(row.record)) for row in rows])
+        add_metrics(connection, [(row.id, row.problem_id, Result.model_validate_json(row.record)) for row in rows])
         last = rows[-1].id

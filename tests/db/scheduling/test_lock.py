@@ -6,8 +6,8 @@ from support.cases.stored import CARD, eventually, python_process
 
 from warptune import DeviceInfo, Unavailable
 from warptune.db.core.database import Database
+from warptune.db.devices import SchedulerStatus, announce, read_inventory, remember_device
 from warptune.db.scheduling.lock import scheduler_lock
-from warptune.db.scheduling.presence import SchedulerStatus, announce, read_presence, remember_device
 
 HOLDER = """
 import sys
@@ -33,10 +33,10 @@ def test_a_killed_holder_frees_the_lock_and_its_devices_are_detached(database, d
     with python_process(HOLDER, database_url) as holder:
         assert holder.stdout.readline() == "True\n"
         announce(database, SchedulerStatus(starting=False), [DeviceInfo(**CARD.model_dump(), workers=2, busy=1)])
-        assert [(device.workers, device.busy) for device in read_presence(database).devices] == [(2, 1)]
+        assert [(device.workers, device.busy) for device in read_inventory(database).devices] == [(2, 1)]
         assert not scheduler_lock(database).acquire()
-    eventually(lambda: read_presence(database).scheduler is None)
-    assert [(device.name, device.workers, device.busy) for device in read_presence(database).devices] == [
+    eventually(lambda: read_inventory(database).scheduler is None)
+    assert [(device.name, device.workers, device.busy) for device in read_inventory(database).devices] == [
         (CARD.name, 0, 0)
     ]
     successor = scheduler_lock(database)
@@ -50,7 +50,7 @@ def test_onlookers_do_not_pass_for_a_scheduler(database):
     lock.release()
 
     def look():
-        seen.extend(read_presence(database).scheduler for _ in range(50))
+        seen.extend(read_inventory(database).scheduler for _ in range(50))
 
     onlookers = [threading.Thread(target=look) for _ in range(4)]
     for onlooker in onlookers:
@@ -84,7 +84,7 @@ def guarded_write(database, lock, name):
 
 
 def written(database):
-    return [device.name for device in read_presence(database).devices]
+    return [device.name for device in read_inventory(database).devices]
 
 
 def test_only_the_holder_may_write(database):

@@ -16,8 +16,7 @@ from support.services.team import JOB, WRITE, bearer, job_states
 from warptune import Client, InvalidInput, QueueFull
 from warptune.db.core.database import Database
 from warptune.db.core.tables import jobs
-from warptune.db.jobs import cancel_job
-from warptune.db.scheduling.limits import MOST_QUEUED_JOBS
+from warptune.db.jobs import MOST_QUEUED_JOBS, cancel_job
 from warptune.service.operations import Operations, submit
 from warptune.tuner.task import TaskFailed
 

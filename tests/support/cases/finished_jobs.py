@@ -3,10 +3,10 @@
 from support.cases.stored import CARD, result_for
 
 from warptune import Trial
+from warptune.db.devices import remember_device
 from warptune.db.jobs import add_job
 from warptune.db.problems import KeyedProblem
 from warptune.db.scheduling.outcomes import record_result, record_trials
-from warptune.db.scheduling.presence import remember_device
 from warptune.db.scheduling.queue import claim_in_turns
 from warptune.records import JobRequest
 

@@ -1,4 +1,4 @@
-"""What the loaded kernels know about a stored result: whether it is stale, and which of its fields say anything."""
+"""A result's badges, such as stale or disturbed, and a problem's short label. Both need the loaded kernels."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _SOURCES = {
 }
 
 
-class Mark(NamedTuple):
+class Badge(NamedTuple):
     label: str
     why: str
     warns: bool = True
@@ -35,23 +35,23 @@ class Labels:
         }
         return kept or problem
 
-    def marks(self, result: Result) -> list[Mark]:
-        origin, marks = result.provenance, []
+    def badges(self, result: Result) -> list[Badge]:
+        origin, badges = result.provenance, []
         if result.device == INTERPRETER:
             why = "It ran in Triton's interpreter on a CPU, so its time says nothing about any GPU."
-            marks.append(Mark("correctness only", why))
+            badges.append(Badge("correctness only", why))
         if reason := self.staleness(result):
-            marks.append(Mark("stale", reason))
+            badges.append(Badge("stale", reason))
         if self._is_compiled_only(result):
             why = f"Its authors only compiled this implementation for {origin.device.target}, and never ran it there."
-            marks.append(Mark("compiled only", f"{why} This config was verified on the device that timed it."))
+            badges.append(Badge("compiled only", f"{why} This config was verified on the device that timed it."))
         if origin.disturbances:
-            marks.append(Mark("disturbed", f"During the race: {'; '.join(origin.disturbances)}."))
+            badges.append(Badge("disturbed", f"During the race: {'; '.join(origin.disturbances)}."))
         if origin.verified == "consensus":
-            marks.append(Mark("consensus", "With no reference, it was checked only against other configs' outputs."))
+            badges.append(Badge("consensus", "With no reference, it was checked only against other configs' outputs."))
         if result.source in _SOURCES:
-            marks.append(Mark(result.source, _SOURCES[result.source], warns=False))
-        return marks
+            badges.append(Badge(result.source, _SOURCES[result.source], warns=False))
+        return badges
 
     def staleness(self, result: Result) -> str | None:
         """Why a lookup with this service's Triton and code would not call it exact. Unknown for a kernel not loaded."""

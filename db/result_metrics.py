@@ -1,4 +1,4 @@
-"""Keeps each result's figures in a narrow row, so that sorting, averaging and comparing read no records."""
+"""Each result's time, speedup and throughput in a narrow row, so that reports need not parse its JSON record."""
 
 import math
 import zlib
@@ -7,31 +7,35 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, exists, tuple_, update
 
-from warptune.db.core.tables import figures
+from warptune.db.core.tables import result_metrics
 from warptune.records import INTERPRETER, Result, device_key
 
-_newer = figures.alias("newer")
+_newer = result_metrics.alias("newer")
 _SUPERSEDE = (
-    update(figures)
-    .where(figures.c.device == bindparam("on"), figures.c.problem_id == bindparam("problem"), figures.c.latest)
+    update(result_metrics)
+    .where(
+        result_metrics.c.device == bindparam("on"),
+        result_metrics.c.problem_id == bindparam("problem"),
+        result_metrics.c.latest,
+    )
     .where(
         exists().where(
-            _newer.c.device == figures.c.device,
-            _newer.c.problem_id == figures.c.problem_id,
+            _newer.c.device == result_metrics.c.device,
+            _newer.c.problem_id == result_metrics.c.problem_id,
             _newer.c.served,
-            tuple_(_newer.c.measured_at, _newer.c.id) > tuple_(figures.c.measured_at, figures.c.id),
+            tuple_(_newer.c.measured_at, _newer.c.id) > tuple_(result_metrics.c.measured_at, result_metrics.c.id),
         )
     )
     .values(latest=False)
 )
 
 
-def add_figures(connection: Connection, added: Sequence[tuple[int, int, Result]]) -> None:
+def add_metrics(connection: Connection, added: Sequence[tuple[int, int, Result]]) -> None:
     """For results just stored, as (id, problem's id, result). Writers must take turns."""
     rows = [{"id": result_id, "problem_id": problem_id, **_row(result)} for result_id, problem_id, result in added]
-    connection.execute(figures.insert(), rows)
-    places = {(row["device"], row["problem_id"]) for row in rows}
-    connection.execute(_SUPERSEDE, [{"on": device, "problem": problem_id} for device, problem_id in places])
+    connection.execute(result_metrics.insert(), rows)
+    touched = {(row["device"], row["problem_id"]) for row in rows}
+    connection.execute(_SUPERSEDE, [{"on": device, "problem": problem_id} for device, problem_id in touched])
 
 
 def _row(result: Result) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from support.cases.stored import CARD, OTHER_CARD, result_for
 
 from warptune.db.core import schema
 from warptune.db.core.database import Database
-from warptune.db.core.tables import figures
+from warptune.db.core.tables import result_metrics
 from warptune.db.problems import KeyedProblem
-from warptune.db.reports import results as browsing
+from warptune.db.reports import results as reports
 from warptune.db.reports.compare import Side, compare
-from warptune.db.reports.results import extent
+from warptune.db.reports.results import result_stats
 from warptune.db.results import ResultFilter, publish_results
 
 EVERYTHING = ResultFilter(None, None, {}, False)
@@ -47,7 +47,7 @@ def stored(database):
             (KeyedProblem("tiny", r.problem, str(r.problem), "", r.problem), r) for r in results[start : start + 15]
         ]
         publish_results(database, batch, lambda result: result.provenance.measured_at)
-        extent(database)  # It must keep up.
+        result_stats(database)  # It must keep up.
     return results
 
 
@@ -92,39 +92,39 @@ def test_a_comparison_pairs_the_newest_result_of_each_side(database, stored):
     assert seen == {"slower", "faster", "level", "bare"}
 
 
-def test_results_are_sorted_averaged_and_bounded_by_their_figures(database, stored):
-    def figure(result, name):
+def test_results_are_sorted_averaged_and_bounded_by_their_metrics(database, stored):
+    def metric(result, name):
         special = {"measured_at": result.provenance.measured_at, "ratio": result.speedup}
         special["gain"] = result.default_time_us and result.default_time_us / result.time_us
         return special[name] if name in special else getattr(result, name)
 
-    for name in get_args(browsing.Order):
-        known = [value for result in stored if (value := figure(result, name))]
+    for name in get_args(reports.Order):
+        known = [value for result in stored if (value := metric(result, name))]
         for descending in (False, True):
-            entries, total = browsing.sorted_entries(database, EVERYTHING, name, descending, ALL_ROWS)
+            entries, total = reports.sorted_entries(database, EVERYTHING, name, descending, ALL_ROWS)
             expected = sorted(known, reverse=descending) + [None] * (total - len(known))
-            assert [figure(entry.result, name) for entry in entries] == expected
+            assert [metric(entry.result, name) for entry in entries] == expected
 
     latest = newest(stored, Side(CARD.name)).values()
-    groups = [group for group in browsing.tallies(database) if group.device == "test card"]
+    groups = [group for group in reports.speedup_groups(database) if group.device == "test card"]
     assert sum(group.problems for group in groups) == len(latest)
     assert sum(group.log_sum or 0 for group in groups) == pytest.approx(sum(math.log(r.speedup or 1) for r in latest))
 
     times = [(r, t) for r in stored if r.device == CARD.name for t in (r.time_us, *r.baselines.values())]
     highest = max(r.flops / t / 1e6 for r, t in times), max(r.bytes_moved / t / 1e3 for r, t in times)
-    known = extent(database)
+    known = result_stats(database)
     tflops = max(speed for (_, device), speed in known.tflops.items() if device == "test card")
     assert (tflops, known.gigabytes_per_s["test card"]) == pytest.approx(highest)
 
 
 def test_the_total_is_the_same_on_every_page_and_past_the_last(database, stored):
     for start, size in [(0, 50), (100, 50), (140, 50), (150, 50), (900, 50), (0, 150), (0, 151)]:
-        entries, total = browsing.sorted_entries(database, EVERYTHING, "ratio", True, slice(start, start + size))
+        entries, total = reports.sorted_entries(database, EVERYTHING, "ratio", True, slice(start, start + size))
         assert (len(entries), total) == (len(stored[start : start + size]), len(stored))
 
 
-def test_an_upgrade_gives_stored_results_their_figures(database, database_url, stored):
-    everything = select(figures).order_by(figures.c.id)
+def test_an_upgrade_gives_stored_results_their_metrics(database, database_url, stored):
+    everything = select(result_metrics).order_by(result_metrics.c.id)
     with database.write() as connection:
         before = connection.execute(everything).all()
         connection.execute(text("DROP TABLE figures"))

@@ -8,12 +8,11 @@ from warptune.db import jobs
 from warptune.db.core.paging import Window
 from warptune.db.jobs import Retry, cancel_job, list_jobs
 from warptune.db.reports.counts import count
-from warptune.db.scheduling import limits
 
 
 @pytest.mark.parametrize(("limit", "size"), [("MOST_QUEUED_JOBS", 3), ("MOST_QUEUED_PROBLEMS", 7)])
 def test_submissions_at_one_moment_do_not_pass_a_limit(database, monkeypatch, limit, size):
-    monkeypatch.setattr(limits, limit, size)
+    monkeypatch.setattr(f"warptune.db.jobs.{limit}", size)
     first = queue_job(database, [1, 2], Retry("key", "request"))
     with ThreadPoolExecutor(8) as threads:
         faults = [each.exception() for each in [threads.submit(queue_job, database, [1, 2]) for _ in range(8)]]

@@ -1,4 +1,4 @@
-"""The devices, and what the scheduler tells other processes about itself."""
+"""The inventory of devices and their workers, and the scheduler's status as other processes see it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class SchedulerStatus(Record):
 
 
 @dataclass(frozen=True)
-class Presence:
+class Inventory:
     scheduler: SchedulerStatus | None  # None while no process holds the lock.
     devices: list[DeviceInfo]  # Attached ones first.
     ever_attached: frozenset[str]  # Keys.
@@ -36,7 +36,7 @@ class Presence:
         return next((device for device in self.devices if device_key(device.name) == device_key(name)), None)
 
 
-def read_presence(database: Database) -> Presence:
+def read_inventory(database: Database) -> Inventory:
     """A killed scheduler leaves its rows behind, so they count only while the lock is held."""
     with database.read() as connection:
         held = scheduler_lock(database).is_held(connection)
@@ -48,7 +48,7 @@ def read_presence(database: Database) -> Presence:
         for row in rows
     ]
     known.sort(key=lambda device: (not device.workers, device_key(device.name)))
-    return Presence(status, known, frozenset(row.key for row in rows if row.ever_attached))
+    return Inventory(status, known, frozenset(row.key for row in rows if row.ever_attached))
 
 
 def announce(database: Database, status: SchedulerStatus, attached: Sequence[DeviceInfo]) -> None:
