@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from warptune.kernels.scaled.formats import FORMATS
 
-_FP8_BLOCK = (FORMATS["fp8_block"].block_n, FORMATS["fp8_block"].block_k)
+_FP8_BLOCK = (FORMATS["fp8_block"].weights.block_rows, FORMATS["fp8_block"].weights.block_k)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The fastest that PyTorch offers for a scaled or grouped product, as baselines."""
+"""The baselines: the fastest scaled or grouped matmul that PyTorch offers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,31 +7,32 @@ import torch
 from torch.nn import functional
 
 from warptune.kernels.core.baselines import Baseline, accepted
-from warptune.kernels.scaled.formats.decoding import bits_of, decoded
-from warptune.kernels.scaled.formats.layouts import Layout
-from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.formats.elements import bits_of
+from warptune.kernels.scaled.formats.fp8 import Fp8Block128x128
+from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import Tensors
 
 
-def baselines(problem: Product, tensors: Tensors) -> dict[str, Baseline]:
+def baselines(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:
     """The vendor's own call if it takes this problem on this card, else a 16-bit product of dequantised operands."""
-    own = accepted(_own_calls(problem, tensors))
-    if own or problem.spec.scale is None:
-        return own
+    vendors = {} if problem.mixed_obstacle() else accepted(_vendor_calls(problem, tensors))
+    if vendors or problem.weights.scale is None:
+        return vendors
     return {"dequantise+matmul": _dequantising(problem, tensors)}
 
 
-def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Baseline]:
+def _vendor_calls(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:
     a, scale_a, scale_b, dtype = tensors.a, tensors.scale_a, tensors.scale_b, problem.output_dtype
     if scale_a is None or scale_b is None:
         return {"torch._grouped_mm": partial(torch._grouped_mm, a, tensors.b, tensors.offsets, out_dtype=dtype)}
     b = bits_of(tensors.b).mT.contiguous().mT.view(tensors.b.dtype)  # its only layout for narrow types
-    if problem.spec.is_microscaled:
+    if problem.weights.is_microscaled:
         return _microscaled_call(problem, tensors._replace(b=b))
     if problem.grouped:
         call = partial(torch._scaled_grouped_mm, a, b, scale_a, scale_b, tensors.offsets, out_dtype=dtype)
         return {"torch._scaled_grouped_mm": call}
-    if problem.spec.block_k and (padding := problem.layouts[1].cublas_shape[0] - len(scale_b)):
+    if isinstance(weights := problem.weights, Fp8Block128x128) and (padding := weights.cublas_shape[0] - len(scale_b)):
         # `torch._scaled_mm` itself takes only scales without the padding, and cuBLAS then reads past their end.
         padded, kinds = functional.pad(scale_b.T, (0, padding)).contiguous().T, functional.ScalingType
         scales = scale_a, kinds.BlockWise1x128, padded, kinds.BlockWise128x128
@@ -39,7 +40,7 @@ def _own_calls(problem: Product, tensors: Tensors) -> dict[str, Baseline]:
     return {"torch._scaled_mm": partial(torch._scaled_mm, a, b, scale_a, scale_b, tensors.bias, out_dtype=dtype)}
 
 
-def _microscaled_call(problem: Product, tensors: Tensors) -> dict[str, Baseline]:
+def _microscaled_call(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:
     if not tensors.a.is_cuda:
         return {}
     kinds, swizzles = functional.ScalingType, functional.SwizzleType
@@ -57,18 +58,18 @@ def _microscaled_call(problem: Product, tensors: Tensors) -> dict[str, Baseline]
     return {"torch._scaled_mm": partial(dense, *arguments, problem.output_dtype)}
 
 
-def _dequantising(problem: Product, tensors: Tensors) -> Baseline:
+def _dequantising(problem: BaseProblem, tensors: Tensors) -> Baseline:
     """Both operands at every call: weights that were kept in 16 bits would be no quantised model."""
     torch.compiler.reset()
-    widened = torch.compile(_widened, dynamic=False, options={"compile_threads": 1})
-    (a_layout, b_layout), offsets, dtype = problem.layouts, tensors.offsets, problem.output_dtype
-    scale_a, scale_b = (bits_of(scales) for scales in (tensors.scale_a, tensors.scale_b) if scales is not None)
+    upcast = torch.compile(_to_bfloat16, dynamic=False, options={"compile_threads": 1})
+    a_format, b_format, offsets, dtype = problem.activations, problem.weights, tensors.offsets, problem.output_dtype
+    scale_a, scale_b = (None if scales is None else bits_of(scales) for scales in (tensors.scale_a, tensors.scale_b))
     a_bits, b_bits = bits_of(tensors.a), bits_of(tensors.b).mT.contiguous()
-    b_scales = b_layout.plain(scale_b).contiguous()
+    b_scales = None if scale_b is None else b_format.to_plain(scale_b).contiguous()
 
     def run() -> torch.Tensor:
-        a = widened(a_layout, a_bits, scale_a, tensors.tensor_scale_a, offsets)
-        b = widened(b_layout, b_bits, b_scales, tensors.tensor_scale_b, plain=True)
+        a = upcast(a_format, a_bits, scale_a, tensors.tensor_scale_a, offsets)
+        b = upcast(b_format, b_bits, b_scales, tensors.tensor_scale_b, plain=True)
         if problem.grouped:
             return torch._grouped_mm(a, b.mT, offsets).to(dtype)
         return functional.linear(a, b, None if tensors.bias is None else tensors.bias.to(a.dtype)).to(dtype)
@@ -76,16 +77,16 @@ def _dequantising(problem: Product, tensors: Tensors) -> Baseline:
     return run
 
 
-def _widened(
-    layout: Layout,
+def _to_bfloat16(
+    operand: OperandFormat,
     rows: torch.Tensor,
-    scales: torch.Tensor,
+    scales: torch.Tensor | None,
     tensor_scale: torch.Tensor | None,
     offsets: torch.Tensor | None = None,
     plain: bool = False,
 ) -> torch.Tensor:
-    values = decoded(layout, rows, scales if plain else layout.plain(scales, offsets))
+    values = operand.decode(rows, scales if plain or scales is None else operand.to_plain(scales, offsets))
     if tensor_scale is not None:
-        values = values * tensor_scale.reshape(*layout.stack, 1, 1)
+        values = values * tensor_scale.reshape(*operand.stack, 1, 1)
     # Zeros up to whole 16 bytes, which the fast products need.
-    return functional.pad(values.bfloat16(), (0, -layout.k % 8))
+    return functional.pad(values.bfloat16(), (0, -operand.k % 8))

@@ -5,15 +5,11 @@ from typing import NamedTuple
 import torch
 
 from warptune.kernels.common.addressing import fill_normal
-from warptune.kernels.scaled.formats.decoding import bits_of
-from warptune.kernels.scaled.formats.layouts import Layout
-from warptune.kernels.scaled.problem import Product, ScaledProblem
+from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.problem import BaseProblem, ScaledProblem
 
-_E4M3_DEVIATION = 32.0  # the largest value is 14 deviations out
-_E2M1_DEVIATION = 2.93  # of its sixteen values
-_NVFP4_BLOCK_SCALE = 16.0
+_BLOCK_SCALE = 16.0  # a typical one, under a tensor scale
 _FACTOR_RMS = 1.163  # of 2**x, for x uniform from -1 to 1
-_DRAWN_AT_ONCE = 2**26
 _ROWS_THAT_REACH_ALL = 128  # for each expert, on average
 
 
@@ -23,10 +19,12 @@ class _Operand(NamedTuple):
     tensor_scale: torch.Tensor | None = None
 
 
-def random_inputs(problem: Product, offsets: torch.Tensor | None, device: torch.device) -> list[torch.Tensor | None]:
+def random_inputs(
+    problem: BaseProblem, offsets: torch.Tensor | None, device: torch.device
+) -> list[torch.Tensor | None]:
     """In the order of `Tensors`, after the output."""
-    a_layout, b_layout = problem.layouts
-    a, b = _operand(a_layout, True, offsets, device), _operand(b_layout, problem.b_transposed, None, device)
+    a = _operand(problem.activations, True, offsets, device)
+    b = _operand(problem.weights, problem.b_transposed, None, device)
     bias = None
     if isinstance(problem, ScaledProblem) and problem.bias:
         bias = fill_normal(torch.empty(problem.n, dtype=problem.output_dtype, device=device), 0.5)
@@ -38,8 +36,10 @@ def uneven_offsets(experts: int, rows: int, device: torch.device) -> torch.Tenso
     if device.type == "meta":
         return torch.empty(experts, dtype=torch.int32, device=device)
     # Not the job's seed: the routing decides the time, and results of different jobs are compared.
-    chance = torch.Generator().manual_seed(0)
-    chosen = torch.multinomial(torch.rand(experts, generator=chance) + 0.2, rows, replacement=True, generator=chance)
+    generator = torch.Generator().manual_seed(0)
+    chosen = torch.multinomial(
+        torch.rand(experts, generator=generator) + 0.2, rows, replacement=True, generator=generator
+    )
     return torch.bincount(chosen, minlength=experts).cumsum(0).to(device, torch.int32)
 
 
@@ -50,38 +50,24 @@ def busy_experts(experts: int, rows: int) -> int:
     return int(uneven_offsets(experts, rows, torch.device("cpu")).diff(prepend=torch.zeros(1)).count_nonzero())
 
 
-def _operand(layout: Layout, k_contiguous: bool, offsets: torch.Tensor | None, device: torch.device) -> _Operand:
+def _operand(operand: OperandFormat, k_major: bool, offsets: torch.Tensor | None, device: torch.device) -> _Operand:
     """Its data is [..., rows, k]."""
-    spec, deviation = layout.spec, layout.k**-0.25
-    shape = layout.rows, layout.k // spec.packing
-    memory = torch.empty(*layout.stack, *(shape if k_contiguous else shape[::-1]), dtype=spec.data, device=device)
-    data = memory if k_contiguous else memory.mT
-    if spec.scale is None:
+    element, deviation = operand.element, operand.k**-0.25
+    shape = operand.rows, operand.k // element.packing
+    memory = torch.empty(*operand.stack, *(shape if k_major else shape[::-1]), dtype=element.dtype, device=device)
+    data = memory if k_major else memory.mT
+    if operand.scale is None:
         fill_normal(memory, deviation)
         return _Operand(data)
-    tensor_scale = torch.empty(layout.stack or 1, device=device) if spec.has_tensor_scale else None
+    tensor_scale = torch.empty(operand.stack or 1, device=device) if operand.has_tensor_scale else None
     if memory.is_meta:
-        return _Operand(data, layout.empty(device), tensor_scale)
-    typical = deviation / _fill_with_codes(memory)
+        return _Operand(data, operand.empty_scales(device), tensor_scale)
+    typical = deviation / element.fill_random(memory)
     if tensor_scale is not None:
-        tensor_scale = _factors(tensor_scale.shape, device).sqrt() * (typical / _NVFP4_BLOCK_SCALE)
-        typical = _NVFP4_BLOCK_SCALE
-    plain = _factors(layout.plain_shape, device) * typical
-    if spec.scale == torch.float8_e8m0fnu:
-        plain = (plain.log2().round() + 127).to(torch.uint8)
-    else:
-        plain = bits_of(plain.to(spec.scale))
-    return _Operand(data, layout.stored(plain, offsets), tensor_scale)
-
-
-def _fill_with_codes(memory: torch.Tensor) -> float:
-    """Returns their deviation."""
-    if memory.dtype == torch.float4_e2m1fn_x2:
-        bits_of(memory).random_(256)
-        return _E2M1_DEVIATION
-    for piece in torch.split(memory.view(-1), _DRAWN_AT_ONCE):
-        piece.copy_(fill_normal(torch.empty_like(piece, dtype=torch.float32), _E4M3_DEVIATION))
-    return _E4M3_DEVIATION
+        tensor_scale = _factors(tensor_scale.shape, device).sqrt() * (typical / _BLOCK_SCALE)
+        typical = _BLOCK_SCALE
+    plain = operand.nearest_scales(_factors(operand.plain_shape, device) * typical)
+    return _Operand(data, operand.from_plain(plain, offsets), tensor_scale)
 
 
 def _factors(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:

@@ -9,8 +9,9 @@ import torch
 from warptune.kernels.core.implementations import Implementation, ImplementedKernel
 from warptune.kernels.core.kernel import Cost, Tolerance
 from warptune.kernels.scaled import baselines, blackwell, hopper, portable, reference, widened
+from warptune.kernels.scaled.formats.elements import E4M3
 from warptune.kernels.scaled.inputs import busy_experts, random_inputs, uneven_offsets
-from warptune.kernels.scaled.problem import GroupedProblem, Product, ScaledProblem
+from warptune.kernels.scaled.problem import BaseProblem, GroupedProblem, ScaledProblem
 from warptune.kernels.scaled.suites import GROUPED_SUITES, SCALED_SUITES
 from warptune.kernels.scaled.tensors import Tensors
 from warptune.records import Config, Scalar
@@ -24,48 +25,50 @@ _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     "blackwell": blackwell.IMPLEMENTATION,
 }
 
-# Hopper's fp8 matrix units keep about 14 bits while they sum 128 products.
-_FP8_SUMMING = 2**-7
+# Hopper's FP8 MMA keeps about 14 bits while it sums 128 products.
+_FP8_ACCUMULATION_ERROR = 2**-7
 
 
-class _ProductKernel(ImplementedKernel):
+class _BaseKernel(ImplementedKernel):
     implementations = _IMPLEMENTATIONS
 
-    def inputs(self, problem: Product, torch_device: torch.device) -> Sequence[Any]:
+    def inputs(self, problem: BaseProblem, torch_device: torch.device) -> Sequence[Any]:
         device = torch.device(torch_device)
         offsets = uneven_offsets(problem.groups, problem.m, device) if problem.grouped else None
         return random_inputs(problem, offsets, device)
 
-    def output(self, problem: Product, torch_device: torch.device) -> torch.Tensor:
+    def output(self, problem: BaseProblem, torch_device: torch.device) -> torch.Tensor:
         return torch.empty(problem.m, problem.n, dtype=problem.output_dtype, device=torch_device)
 
-    def reference(self, problem: Product, *inputs: Any) -> torch.Tensor:
+    def reference(self, problem: BaseProblem, *inputs: Any) -> torch.Tensor:
         return reference.product(problem, self._without_output(problem, inputs))
 
-    def tolerance(self, problem: Product) -> Tolerance:
+    def tolerance(self, problem: BaseProblem) -> Tolerance:
         """One rounding of the output, and the error of summing k products of a unit-variance result."""
-        floor = _FP8_SUMMING if problem.spec.data == torch.float8_e4m3fn else 2**-12
+        floor = _FP8_ACCUMULATION_ERROR if problem.activations.element is E4M3 else 2**-12
         rounding = max(2**-20, torch.finfo(problem.output_dtype).eps)
         return Tolerance(relative=rounding, absolute=max(floor, problem.k * 2**-24))
 
-    def launch(self, problem: Product, config: Config, out: Any, *inputs: Any) -> None:
+    def launch(self, problem: BaseProblem, config: Config, out: Any, *inputs: Any) -> None:
         self.implementation(config).launch(problem, config, Tensors(out, *inputs))
 
-    def baselines(self, problem: Product, *inputs: Any) -> dict[str, Callable[[], object]]:
+    def baselines(self, problem: BaseProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
         return baselines.baselines(problem, self._without_output(problem, inputs))
 
-    def cost(self, problem: Product) -> Cost:
-        m, n, k, spec = problem.m, problem.n, problem.k, problem.spec
+    def cost(self, problem: BaseProblem) -> Cost:
+        m, n, k = problem.m, problem.n, problem.k
+        a, b = (
+            each.rows * each.row_bytes(k) + math.prod(each.plain_shape[-2:]) * each.scale_bytes
+            for each in (problem.activations, problem.weights)
+        )
         busy = busy_experts(problem.groups, m)  # an expert with no rows is never read
-        a_scales, b_scales = (math.prod(layout.plain_shape[-2:]) for layout in problem.layouts)
-        scales = 0 if spec.scale is None else (a_scales + busy * b_scales) * spec.scale.itemsize
-        return Cost(2 * m * n * k, (m + busy * n) * spec.row_bytes(k) + scales + m * n * problem.output_dtype.itemsize)
+        return Cost(2 * m * n * k, a + busy * b + m * n * problem.output_dtype.itemsize)
 
-    def _without_output(self, problem: Product, inputs: Sequence[Any]) -> Tensors:
+    def _without_output(self, problem: BaseProblem, inputs: Sequence[Any]) -> Tensors:
         return Tensors(self.output(problem, torch.device("meta")), *inputs)
 
 
-class ScaledMatmul(_ProductKernel):
+class ScaledMatmul(_BaseKernel):
     """Matrix product of quantised operands: FP8 with block or row scales, MXFP8, MXFP4 and NVFP4."""
 
     name = "scaled_matmul"
@@ -75,7 +78,7 @@ class ScaledMatmul(_ProductKernel):
         return SCALED_SUITES
 
 
-class GroupedMatmul(_ProductKernel):
+class GroupedMatmul(_BaseKernel):
     """A mixture of experts' products, on rows that are sorted by expert: in 16 bits or any scaled format."""
 
     name = "grouped_matmul"

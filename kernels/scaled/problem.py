@@ -9,16 +9,17 @@ from warptune.kernels.common.addressing import VECTOR_BYTES
 from warptune.kernels.common.sizes import LARGEST_SIZE
 from warptune.kernels.core.dtypes import DType, canonical_dtype, torch_dtype
 from warptune.kernels.core.kernel import Exact
-from warptune.kernels.scaled.formats import FORMATS, Format
-from warptune.kernels.scaled.formats.layouts import Layout
+from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS
+from warptune.kernels.scaled.formats.operand import OperandFormat
 
 MOST_EXPERTS = 1024
 
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
-ScaledFormat = Literal["fp8_block", "fp8_row", "mxfp8", "mxfp4", "nvfp4"]
+ScaledFormat = Literal[*SCALED_FORMATS]  # type: ignore[valid-type]
+GroupedFormat = Literal[*FORMATS]  # type: ignore[valid-type]
 
 
-class Product(BaseModel, frozen=True, extra="forbid"):
+class BaseProblem(BaseModel, frozen=True, extra="forbid"):
     """What both problems have. A scaled matmul is a grouped one with a single expert and no offsets."""
 
     m: Size
@@ -33,17 +34,22 @@ class Product(BaseModel, frozen=True, extra="forbid"):
 
     @model_validator(mode="after")
     def _expressible(self) -> Self:
-        if self.spec.packing == 2 and self.k % 2:
+        packing = max(self.activations.element.packing, self.weights.element.packing)
+        if self.k % packing:
             raise ValueError(f"k must be even for {self.format}, which packs two values along k into each byte")
-        if self.spec.packing == 2 and self.layout == "nn":
+        if self.weights.element.packing > 1 and self.layout == "nn":
             raise ValueError(f"layout must be nt for {self.format}, which packs two values along k into each byte")
-        if not self.swizzled and not self.spec.is_microscaled:
+        if not self.swizzled and not FORMATS[self.format].can_swizzle:
             raise ValueError(f"swizzled applies only to MX and NVFP4 scales, not to {self.format}")
         return self
 
     @property
-    def spec(self) -> Format:
-        return FORMATS[self.format]
+    def activations(self) -> OperandFormat:
+        return FORMATS[self.format].activations(self.m, self.k, False, self.groups * self.grouped, self.swizzled)
+
+    @property
+    def weights(self) -> OperandFormat:
+        return FORMATS[self.format].weights(self.n, self.k, True, self.groups * self.grouped, self.swizzled)
 
     @property
     def output_dtype(self) -> torch.dtype:
@@ -61,17 +67,20 @@ class Product(BaseModel, frozen=True, extra="forbid"):
     def b_transposed(self) -> bool:
         return self.layout == "nt"
 
-    @property
-    def layouts(self) -> tuple[Layout, Layout]:
-        """Of A's scales and of B's."""
-        experts = self.groups if self.grouped else 0
-        a = Layout(self.spec, self.m, self.k, weights=False, experts=experts, swizzled=self.swizzled)
-        return a, a._replace(rows=self.n, weights=True)
+    def mixed_obstacle(self) -> str | None:
+        """For an implementation that decodes both operands alike, and so may ask either about both."""
+        a, b = self.activations, self.weights
+        if (a.dtypes(), a.block_k) != (b.dtypes(), b.block_k):
+            return (
+                f"{self.format}'s activations and weights are encoded differently, and it takes one encoding for both"
+            )
+        return None
 
     def tma_obstacle(self) -> str | None:
         """Why TMA cannot load the operands, or None."""
-        for extent in (self.k,) if self.b_transposed else (self.k, self.n):
-            if self.spec.row_bytes(extent) % VECTOR_BYTES:
+        a, b = self.activations, self.weights
+        for operand, extent in (a, self.k), (b, self.k), (b, self.k if self.b_transposed else self.n):
+            if operand.row_bytes(extent) % VECTOR_BYTES:
                 return f"TMA needs rows that are multiples of 16 bytes, and one of {extent} values is not"
         if self.groups * max(self.n, self.k) > LARGEST_SIZE:
             return "all experts' rows together are past TMA's 32-bit coordinates"
@@ -83,18 +92,18 @@ class Product(BaseModel, frozen=True, extra="forbid"):
         return None
 
 
-class ScaledProblem(Product, frozen=True, title="scaled_matmul"):
+class ScaledProblem(BaseProblem, frozen=True, title="scaled_matmul"):
     """out = dequantise(a[m, k]) @ dequantise(b[k, n]) + bias, accumulated in float32."""
 
     format: Annotated[ScaledFormat, BeforeValidator(canonical_dtype)] = "fp8_block"
     bias: bool = Field(default=False, description="Adds a vector of n, of the output's dtype")
 
 
-class GroupedProblem(Product, frozen=True, title="grouped_matmul"):
+class GroupedProblem(BaseProblem, frozen=True, title="grouped_matmul"):
     """Each expert's rows of a[m, k] times its own b[k, n]. `m` counts the rows of all experts."""
 
     experts: Annotated[Exact, Field(gt=0, le=MOST_EXPERTS)]
-    format: Annotated[Literal["bfloat16", "float16", ScaledFormat], BeforeValidator(canonical_dtype)] = "bfloat16"
+    format: Annotated[GroupedFormat, BeforeValidator(canonical_dtype)] = "bfloat16"
     out_dtype: DType = Field(
         default_factory=lambda fields: "float16" if fields.get("format") == "float16" else "bfloat16",
         description="bfloat16, or float16 for that format, unless given",

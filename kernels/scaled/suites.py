@@ -1,19 +1,19 @@
 """Named lists of scaled and grouped problems."""
 
+from warptune.kernels.scaled.formats import SCALED_FORMATS
 from warptune.records import Problem
 
-_SCALED_FORMATS = "fp8_block", "fp8_row", "mxfp8", "mxfp4", "nvfp4"
 # DeepSeek-V3's projections, as (n, k).
 _PROJECTIONS = (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)
 # As (experts, n, k).
 _EXPERTS = (8, 14336, 4096), (128, 1536, 2048), (32, 4096, 7168)
 _MOE: list[Problem] = [{"experts": e, "m": m, "n": n, "k": k} for m in (256, 16384) for e, n, k in _EXPERTS]
-_SMALL_SCALED: list[Problem] = [{"experts": 2, "m": 72, "n": 72, "k": 160, "format": name} for name in _SCALED_FORMATS]
+_SMALL_SCALED: list[Problem] = [{"experts": 2, "m": 72, "n": 72, "k": 160, "format": name} for name in SCALED_FORMATS]
 
 # In `selftest` the edges are ragged. Its first problem is the smallest, as every value of every parameter runs on it.
 SCALED_SUITES: dict[str, list[Problem]] = {
     "llm": [{"m": m, "n": n, "k": k} for m in (64, 128, 4096) for n, k in _PROJECTIONS],
-    "formats": [{"m": m, "n": 4096, "k": 7168, "format": name} for name in _SCALED_FORMATS for m in (16, 4096)],
+    "formats": [{"m": m, "n": 4096, "k": 7168, "format": name} for name in SCALED_FORMATS for m in (16, 4096)],
     "selftest": [
         {"m": 40, "n": 56, "k": 144},
         {"m": 72, "n": 136, "k": 272, "out_dtype": "float16"},

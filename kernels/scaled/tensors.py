@@ -10,7 +10,7 @@ from warptune.kernels.common.epilogue import EpilogueArgs, EpiloguePlan
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.common.split_k import split_workspace
 from warptune.kernels.common.tile_scheduler import Routing
-from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.problem import BaseProblem
 
 
 class Tensors(NamedTuple):
@@ -18,7 +18,7 @@ class Tensors(NamedTuple):
 
     `a` is [m, k] and `b` is [k, n], each with k halved for 4-bit values. In a grouped problem `b` and `scale_b` have
     the experts as a first axis, and the experts' matrices follow each other in memory as rows do. There
-    a tensor scale has one element, or one for each expert. `layouts.py` has the scales' shapes.
+    a tensor scale has one element, or one for each expert. Each operand's format has the scales' shapes.
     """
 
     out: torch.Tensor
@@ -32,17 +32,17 @@ class Tensors(NamedTuple):
     offsets: torch.Tensor | None = None
 
 
-def most_tile_rows(problem: Product, block_m: int) -> int:
+def most_tile_rows(problem: BaseProblem, block_m: int) -> int:
     """Whatever the routing. Each expert that has rows may end in a tile that holds just one."""
     busy = min(problem.groups, problem.m)
     return busy + (problem.m - busy) // block_m
 
 
-def most_tiles(problem: Product, config: dict[str, Any]) -> int:
+def most_tiles(problem: BaseProblem, config: dict[str, Any]) -> int:
     return most_tile_rows(problem, config["block_m"]) * ceil_div(problem.n, config["block_n"])
 
 
-def routing_of(problem: Product, tensors: Tensors) -> tuple[Routing | None, int]:
+def routing_of(problem: BaseProblem, tensors: Tensors) -> tuple[Routing | None, int]:
     """The tile scheduler's argument, and how many lanes it needs."""
     if tensors.offsets is None:
         return None, 0
@@ -57,7 +57,7 @@ def tensor_scales_of(tensors: Tensors) -> tuple[torch.Tensor, int, torch.Tensor,
     return a, a.stride(0) if a.numel() > 1 else 0, b, b.stride(0) if b.numel() > 1 else 0
 
 
-def stacked_weights(problem: Product, b: torch.Tensor) -> torch.Tensor:
+def stacked_weights(problem: BaseProblem, b: torch.Tensor) -> torch.Tensor:
     """B with a row for each output column. The experts follow each other along the axis that is not contiguous."""
     stored = b.mT if problem.b_transposed else b
     stack = stored.view(-1, stored.shape[-1]) if problem.grouped else stored
@@ -65,7 +65,7 @@ def stacked_weights(problem: Product, b: torch.Tensor) -> torch.Tensor:
 
 
 def output_arguments(
-    problem: Product,
+    problem: BaseProblem,
     config: dict[str, Any],
     tensors: Tensors,
     chunk: Sequence[int] = (),

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.scaled.formats.layouts import Layout
-from warptune.kernels.scaled.quantising import Quantised, _check_dtype, _check_scale_shape, _format
+from warptune.kernels.scaled.formats import Format, format_named
+from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.quantising import Quantised, check_dtypes, check_scale_shape
 from warptune.records import Scalar
 from warptune.runtime.ops.op import LaunchArguments, Op
 from warptune.runtime.ops.operands import check, copied, dense, dtype_name, has_rows, is_aligned
@@ -60,7 +61,12 @@ def grouped_matmul(
     tensors, format, swizzled = _unpacked(a, b, (scale_a, scale_b, tensor_scale_a, tensor_scale_b), format, swizzled)
     if not isinstance(tensors[0], torch.Tensor) or not isinstance(offsets, torch.Tensor):
         _GROUPED.check_types((*tensors, offsets))
-    is_tiled_as_one = isinstance(a, Quantised) and a.offsets is None and a.swizzled and _format(a.format).is_microscaled
+    is_tiled_as_one = (
+        isinstance(a, Quantised)
+        and a.offsets is None
+        and a.swizzled
+        and format_named(a.format).activations.is_microscaled
+    )
     if is_tiled_as_one and offsets.numel() > 1:
         raise InvalidInput("each expert's scales must start a new tile, so give `quantise` the offsets too", "a")
     format = format or _PLAIN_FORMATS.get(tensors[0].dtype, "fp8_block")
@@ -83,7 +89,7 @@ def _unpacked(
 
 def _scaled_outputs(tensors: Sequence[Any], format: str, swizzled: bool, out_dtype: Any) -> list[torch.Tensor]:
     a, b, *_, bias = tensors
-    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
+    if a.dim() != 2 or b.dim() != 2:
         raise InvalidInput(f"scaled_matmul takes a [m, k] and b [k, n], not {list(a.shape)} and {list(b.shape)}")
     out = _empty_product(tensors, format, out_dtype)
     check("bias", bias, b.shape[1:], out.dtype)
@@ -92,7 +98,7 @@ def _scaled_outputs(tensors: Sequence[Any], format: str, swizzled: bool, out_dty
 
 def _grouped_outputs(tensors: Sequence[Any], format: str, swizzled: bool, out_dtype: Any) -> list[torch.Tensor]:
     a, b, *_, offsets = tensors
-    if a.dim() != 2 or b.dim() != 3 or a.shape[1] != b.shape[1]:
+    if a.dim() != 2 or b.dim() != 3:
         shapes = f"{list(a.shape)} and {list(b.shape)}"
         raise InvalidInput(f"grouped_matmul takes a [m, k] and b [experts, k, n], not {shapes}")
     check("offsets", offsets, b.shape[:1], torch.int32)
@@ -100,11 +106,12 @@ def _grouped_outputs(tensors: Sequence[Any], format: str, swizzled: bool, out_dt
 
 
 def _empty_product(tensors: Sequence[Any], format: str, out_dtype: torch.dtype | None) -> torch.Tensor:
-    spec, (a, b, *_) = _format(format), tensors
-    wanted = spec.data, spec.scale, torch.float32 if spec.has_tensor_scale else None
-    for place, name in enumerate(("a", "b", "scale_a", "scale_b", "tensor_scale_a", "tensor_scale_b")):
-        _check_dtype(spec, name, tensors[place], wanted[place // 2])
-    dtype = out_dtype or (torch.float16 if spec.data == torch.float16 else torch.bfloat16)
+    pair, (a, b, scale_a, scale_b, tensor_scale_a, tensor_scale_b, _) = format_named(format), tensors
+    check_dtypes(pair, False, a=a, scale_a=scale_a, tensor_scale_a=tensor_scale_a)
+    check_dtypes(pair, True, b=b, scale_b=scale_b, tensor_scale_b=tensor_scale_b)
+    if a.shape[1] * pair.activations.element.packing != b.shape[-2] * pair.weights.element.packing:
+        raise InvalidInput(f"a [m, k] and b [k, n] must have the same k, not {list(a.shape)} and {list(b.shape)}")
+    dtype = out_dtype or (torch.float16 if a.dtype == torch.float16 else torch.bfloat16)
     out: torch.Tensor = a.new_empty(a.shape[0], b.shape[-1], dtype=dtype)
     return out
 
@@ -117,17 +124,18 @@ def _arrange(
     if a.numel() == 0 or b.numel() == 0:
         out.zero_() if bias is None else out.copy_(bias)
         return None
-    spec, (m, n), experts = _format(format), out.shape, 0 if offsets is None else len(offsets)
-    of_a = Layout(spec, m, a.shape[1] * spec.packing, False, experts, swizzled)
-    b_transposed = spec.packing == 2 or has_rows(b.mT) or not has_rows(b)
+    pair, (m, n), experts = format_named(format), out.shape, 0 if offsets is None else len(offsets)
+    k = a.shape[1] * pair.activations.element.packing
+    a_format, b_format = pair.activations(m, k, False, experts, swizzled), pair.weights(n, k, True, experts, swizzled)
+    b_transposed = b_format.element.packing > 1 or has_rows(b.mT) or not has_rows(b)
     fields: dict[str, Scalar] = {
         **({"experts": experts} if experts else {"bias": bias is not None}),
-        **{"m": m, "n": n, "k": of_a.k, "format": spec.name, "layout": "nt" if b_transposed else "nn"},
+        **{"m": m, "n": n, "k": k, "format": pair.name, "layout": "nt" if b_transposed else "nn"},
         **{"swizzled": swizzled, "out_dtype": dtype_name(out.dtype)},
     }
     inputs = (
         *(_stacked_rows(a), _stacked_rows(b.mT).mT if b_transposed else _stacked_rows(b)),
-        *(_scales(of_a, scale_a), _scales(of_a._replace(rows=n, weights=True), scale_b)),
+        *(_scales(pair, a_format, scale_a), _scales(pair, b_format, scale_b)),
         *(_tensor_scale(experts, scale) for scale in (tensor_scale_a, tensor_scale_b)),
         *(None if vector is None else dense(vector) for vector in (bias, offsets)),
     )
@@ -140,11 +148,11 @@ def _stacked_rows(matrices: torch.Tensor) -> torch.Tensor:
     return matrices if is_stacked and has_rows(matrices) and is_aligned(matrices.flatten(0, -2)) else copied(matrices)
 
 
-def _scales(layout: Layout, scales: torch.Tensor | None) -> torch.Tensor | None:
+def _scales(pair: Format, operand: OperandFormat, scales: torch.Tensor | None) -> torch.Tensor | None:
     if scales is None:
         return None
-    _check_scale_shape(layout, scales)
-    return dense(scales).view(*layout.stack, -1) if layout.tiled else scales
+    check_scale_shape(pair, operand, scales)
+    return dense(scales).view(*operand.stack, -1) if operand.tiled else scales
 
 
 def _tensor_scale(experts: int, scale: torch.Tensor | None) -> torch.Tensor | None:

@@ -12,10 +12,11 @@ from warptune.kernels.common.addressing import VECTOR_BYTES, kernel_arguments
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
-from warptune.kernels.scaled.blackwell import configs as budget
-from warptune.kernels.scaled.blackwell.device import Factors, Plan, blackwell_matmul
-from warptune.kernels.scaled.formats.layouts import TILE_COLUMNS, TILE_ROWS
-from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.blackwell import configs
+from warptune.kernels.scaled.blackwell.device import EpilogueScales, Plan, blackwell_matmul
+from warptune.kernels.scaled.formats.elements import E8M0
+from warptune.kernels.scaled.formats.microscaled import TILE_COLUMNS, TILE_ROWS
+from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import (
     Tensors,
     most_tiles,
@@ -25,19 +26,19 @@ from warptune.kernels.scaled.tensors import (
     tensor_scales_of,
 )
 
-Spread = list[list[int]]
+CgaLayout = list[list[int]]  # how a cluster's CTAs divide a tile
 
 
-def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
-    spec, ctas = problem.spec, budget.ctas(config)
+def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> None:
+    format, ctas = problem.weights, configs.ctas(config)
     by_rows, halves = clusters.divided(ctas, 2, 0), clusters.halved(ctas, 2, 0 if problem.b_transposed else 1)
-    a = _operand(problem, config, tensors.a, False, config["block_m"], by_rows)
+    a = _operand_descriptor(problem, config, tensors.a, False, config["block_m"], by_rows)
     weights = stacked_weights(problem, tensors.b)
-    b = _operand(problem, config, weights, not problem.b_transposed, config["block_n"], halves)
-    scale_a, scale_b = scale_descriptors(problem, config, tensors) if spec.is_microscaled else (None, None)
+    b = _operand_descriptor(problem, config, weights, not problem.b_transposed, config["block_n"], halves)
+    scale_a, scale_b = scale_descriptors(problem, config, tensors) if format.is_microscaled else (None, None)
     describe_out = partial(_descriptor, 128, by_rows) if config["store"] == "tma" else None
-    strip = config["block_m"], config["store_columns"]
-    out, epi_args, epilogue = output_arguments(problem, config, tensors, strip, describe_out)
+    subtile = config["block_m"], config["store_columns"]
+    out, epi_args, epilogue = output_arguments(problem, config, tensors, subtile, describe_out)
     if describe_out and isinstance(out, tuple):
         raise ValueError("the output's rows do not start on 16 bytes, so TMA cannot store them")
     has_edges = describe_out and problem.grouped
@@ -50,51 +51,54 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
         stages=config["num_stages"],
         k_tiles=config["k_tiles"],
         accumulator_stages=config["accumulator_stages"],
-        strips=config["block_n"] // config["store_columns"],
-        stage_bytes=budget.stage_bytes(problem, config),
+        subtiles=config["block_n"] // config["store_columns"],
+        stage_bytes=configs.stage_bytes(problem, config),
         b_transposed=problem.b_transposed,
-        element=None if not spec.is_microscaled else "e2m1" if spec.packing == 2 else "e4m3",
-        promotes=problem.format == "fp8_block",
-        by_channel=problem.format == "fp8_row",
+        element=format.element.name if format.is_microscaled else None,
+        promotes=configs.promotes(problem),
+        per_channel=format.scale is not None and not format.block_k,
         lanes=max(32, lanes),
     )
     programs = min(most_tiles(problem, config), device_of(tensors.a).sm_count // ctas)
     sizes = problem.m, problem.n, problem.k, config["group_m"]
     blackwell_matmul[(programs,)](
-        a, b, scale_a, scale_b, _factors(problem, tensors), out, edge, epi_args, routing, *sizes, plan,
-        num_warps=budget.epilogue_warps(config), num_ctas=ctas,
+        a, b, scale_a, scale_b, _epilogue_scales(problem, tensors), out, edge, epi_args, routing, *sizes, plan,
+        num_warps=configs.epilogue_warps(config), num_ctas=ctas,
     )  # fmt: skip
 
 
 def _descriptor(
-    swizzle: int, spread: list[list[int]], matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
+    swizzle: int, cga: CgaLayout, matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
 ) -> object:
-    size, columns = matrix.element_size(), block[1] // 2 if [0, 1] in spread else block[1]
-    layout = gl.NVMMASharedLayout(min(swizzle, columns * size), 8 * size, 2, cga_layout=spread)
+    size, columns = matrix.element_size(), block[1] // 2 if [0, 1] in cga else block[1]
+    layout = gl.NVMMASharedLayout(min(swizzle, columns * size), 8 * size, 2, cga_layout=cga)
     return TensorDescriptor(matrix, shape, strides, block, layout)
 
 
-def _operand(
-    problem: Product, config: dict[str, Any], matrix: torch.Tensor, transposed: bool, rows: int, spread: list[list[int]]
+def _operand_descriptor(
+    problem: BaseProblem, config: dict[str, Any], matrix: torch.Tensor, transposed: bool, rows: int, cga: CgaLayout
 ) -> object:
-    stored = matrix.view(torch.uint8) if problem.spec.packing == 2 else matrix
-    block, describe = (rows, config["block_k"] // problem.spec.packing), partial(_descriptor, config["swizzle"], spread)
+    packing = problem.weights.element.packing
+    stored = matrix.view(torch.uint8) if packing > 1 else matrix
+    block, describe = (rows, config["block_k"] // packing), partial(_descriptor, config["swizzle"], cga)
     (descriptor,), access = kernel_arguments([stored], transposed, block, describe)
     if not access.tma or access.transposed != transposed:
         raise ValueError("the operands are not aligned and laid out as the problem says, so TMA cannot load them")
     return descriptor
 
 
-def scale_descriptors(problem: Product, config: dict[str, Any], tensors: Tensors) -> tuple[Any, Any]:
-    ctas = budget.ctas(config)
+def scale_descriptors(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> tuple[Any, Any]:
+    ctas = configs.ctas(config)
     return (
-        _tiles(problem, config, tensors.scale_a, 1, config["block_m"], clusters.divided(ctas, 5, 1)),
-        _tiles(problem, config, tensors.scale_b, problem.groups, config["block_n"], clusters.copied(ctas, 5)),
+        _scale_descriptor(problem, config, tensors.scale_a, 1, config["block_m"], clusters.divided(ctas, 5, 1)),
+        _scale_descriptor(
+            problem, config, tensors.scale_b, problem.groups, config["block_n"], clusters.copied(ctas, 5)
+        ),
     )
 
 
-def _tiles(
-    problem: Product, config: dict[str, Any], scales: Any, matrices: int, rows: int, spread: list[list[int]]
+def _scale_descriptor(
+    problem: BaseProblem, config: dict[str, Any], scales: Any, matrices: int, rows: int, cga: CgaLayout
 ) -> Any:
     """As [matrix, tile down, tile across, 2, 256]. A box may not be wider than 256, so a tile's 512 bytes are two rows.
 
@@ -102,21 +106,20 @@ def _tiles(
     """
     if not scales.is_contiguous() or scales.data_ptr() % VECTOR_BYTES:
         raise ValueError("the swizzled scales must be contiguous and start on 16 bytes, or TMA cannot load them")
-    across = ceil_div(problem.k, TILE_COLUMNS * problem.spec.block_k)
+    across = ceil_div(problem.k, TILE_COLUMNS * problem.weights.block_k)
     # Triton tells the two kinds of scale apart by their types, and has none for E8M0.
-    typed = scales.view(torch.float8_e4m3fn if problem.format == "nvfp4" else torch.uint8)
+    typed = scales.view(torch.uint8 if problem.weights.scale is E8M0 else torch.float8_e4m3fn)
     tiles = typed.view(matrices, -1, across, 2, 256)
-    block = [1, rows // TILE_ROWS, budget.scale_tiles_across(problem, config), 2, 256]
-    layout = gl.NVMMASharedLayout(0, 8, 5, cga_layout=spread)
+    block = [1, rows // TILE_ROWS, configs.scale_tiles_across(problem, config), 2, 256]
+    layout = gl.NVMMASharedLayout(0, 8, 5, cga_layout=cga)
     return TensorDescriptor(tiles, list(tiles.shape), list(tiles.stride()), block, layout)
 
 
-def _factors(problem: Product, tensors: Tensors) -> tuple[Factors, Factors] | None:
-    if whole := tensor_scales_of(tensors):
-        return Factors(*whole[:2], 0, 0), Factors(*whole[2:], 0, 0)
+def _epilogue_scales(problem: BaseProblem, tensors: Tensors) -> tuple[EpilogueScales, EpilogueScales] | None:
+    if tensor_scales := tensor_scales_of(tensors):
+        return EpilogueScales(*tensor_scales[:2], 0, 0), EpilogueScales(*tensor_scales[2:], 0, 0)
     a, b = tensors.scale_a, tensors.scale_b
-    if a is None or b is None or problem.spec.is_microscaled:
+    if a is None or b is None or problem.weights.is_microscaled:
         return None
-    of_a, of_b = problem.layouts
-    by_expert = b.stride(0) if problem.grouped else 0
-    return Factors(a, 0, *of_a.strided(a).stride()), Factors(b, by_expert, *of_b.strided(b).stride()[-2:])
+    a_strides, b_strides = problem.activations.to_plain(a).stride(), problem.weights.to_plain(b).stride()[-2:]
+    return EpilogueScales(a, 0, *a_strides), EpilogueScales(b, b.stride(0) if problem.grouped else 0, *b_strides)

@@ -1,4 +1,4 @@
-"""Narrow floats as bfloat16, for targets with no instruction that multiplies them.
+"""Upcasts FP8, FP4 and their scale factors to bfloat16, for targets with no MMA instruction that takes them.
 
 A narrow float's bits, moved into a bfloat16's fields, mean the same but for the exponent's bias, subnormals included.
 `REAL` is the type to compute in: bfloat16, or float32 in the interpreter, which has no bfloat16 arithmetic.
@@ -10,9 +10,10 @@ import triton.language as tl
 
 @triton.jit
 def _from_bfloat16_bits(bits, REAL: tl.constexpr):
-    if tl.float32 == REAL:
+    if REAL == tl.float32:
         return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return bits.to(tl.bfloat16, bitcast=True)
+    else:
+        return bits.to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit
@@ -24,7 +25,7 @@ def as_bfloat16(values):
 
 
 @triton.jit
-def _rebiased(bits, BIAS: tl.constexpr, REAL: tl.constexpr):
+def _rebias(bits, BIAS: tl.constexpr, REAL: tl.constexpr):
     return _from_bfloat16_bits(bits, REAL) * _from_bfloat16_bits(tl.full((1, 1), (254 - BIAS) << 7, tl.uint16), REAL)
 
 
@@ -34,8 +35,9 @@ def e4m3(codes, REAL: tl.constexpr):
     if codes.dtype == tl.uint8:
         # Widening a signed byte copies its sign into the top bit.
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16).to(tl.uint16, bitcast=True) << 4) & 0x87F0
-        return _rebiased(tl.where((codes & 0x7F) == 0x7F, bits | 0x7F80, bits), 7, REAL)
-    return codes.to(tl.float32).to(REAL)  # the direct conversion does not assemble for sm_89
+        return _rebias(tl.where((codes & 0x7F) == 0x7F, bits | 0x7F80, bits), 7, REAL)
+    else:
+        return codes.to(tl.float32).to(REAL)  # the direct conversion does not assemble for sm_89
 
 
 @triton.jit
@@ -43,7 +45,7 @@ def e2m1(pairs, HIGH: tl.constexpr, REAL: tl.constexpr):
     """Each byte's high or low four bits."""
     codes = (pairs >> 4 if HIGH else pairs & 0xF).to(tl.uint16)
     # The product makes two copies: one with the sign in its place, and one with the magnitude in its place.
-    return _rebiased((codes * 0x1040) & 0x81C0, 1, REAL)
+    return _rebias((codes * 0x1040) & 0x81C0, 1, REAL)
 
 
 @triton.jit
@@ -54,7 +56,7 @@ def e8m0(codes, REAL: tl.constexpr):
 
 
 @triton.jit
-def times_scales(values, scales):
+def apply_scales(values, scales):
     """Exact, as no format's value and scale together have more than bfloat16's eight bits."""
     ROWS: tl.constexpr = values.shape[0]
     blocks = values.reshape(ROWS, scales.shape[1], values.shape[1] // scales.shape[1])
@@ -62,7 +64,7 @@ def times_scales(values, scales):
 
 
 @triton.jit
-def tensor_factor(tensor_scales, expert):
-    """Left for the sum, as it would cost the values their exactness."""
+def load_tensor_scale(tensor_scales, expert):
+    """Both tensor scales' product. It is left for the accumulator, as it would cost the values their exactness."""
     a_scale, a_stride, b_scale, b_stride = tensor_scales
     return tl.load(a_scale + expert * a_stride) * tl.load(b_scale + expert * b_stride)

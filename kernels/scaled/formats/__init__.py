@@ -1,43 +1,49 @@
-"""The number formats: how elements are stored, and which of them share a scale."""
+"""The number formats. A problem's `format` names a pair: one for the activations and one for the weights."""
 
 from typing import NamedTuple
 
-import torch
+from warptune.errors import InvalidInput, unknown_name
+from warptune.kernels.core.dtypes import canonical_dtype
+from warptune.kernels.scaled.formats.elements import BFLOAT16, FLOAT16
+from warptune.kernels.scaled.formats.fp8 import Fp8Block1x128, Fp8Block128x128, Fp8Row
+from warptune.kernels.scaled.formats.microscaled import Mxfp4, Mxfp8, Nvfp4
+from warptune.kernels.scaled.formats.operand import OperandFormat
+
+
+class Bfloat16(OperandFormat):
+    element = BFLOAT16
+
+
+class Float16(OperandFormat):
+    element = FLOAT16
 
 
 class Format(NamedTuple):
     name: str
-    data: torch.dtype
-    scale: torch.dtype | None = None
-    # Elements along K that share a scale. 0 for a whole row, or for no scale.
-    block_k: int = 0
-    # Rows of the weights that share one.
-    block_n: int = 1
-    has_tensor_scale: bool = False
+    activations: type[OperandFormat]
+    weights: type[OperandFormat]
 
     @property
-    def packing(self) -> int:
-        """Values in each stored element. Of two, the low four bits come first along K."""
-        return 2 if self.data == torch.float4_e2m1fn_x2 else 1
-
-    @property
-    def is_microscaled(self) -> bool:
-        """Whether its scales are single bytes, which block-scaled matrix units take."""
-        return self.scale is not None and self.scale.itemsize == 1
-
-    def row_bytes(self, k: int) -> int:
-        return k * self.data.itemsize // self.packing
+    def can_swizzle(self) -> bool:
+        return self.activations.is_microscaled or self.weights.is_microscaled
 
 
 FORMATS = {
     each.name: each
     for each in (
-        Format("bfloat16", torch.bfloat16),
-        Format("float16", torch.float16),
-        Format("fp8_block", torch.float8_e4m3fn, torch.float32, block_k=128, block_n=128),
-        Format("fp8_row", torch.float8_e4m3fn, torch.float32),
-        Format("mxfp8", torch.float8_e4m3fn, torch.float8_e8m0fnu, block_k=32),
-        Format("mxfp4", torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, block_k=32),
-        Format("nvfp4", torch.float4_e2m1fn_x2, torch.float8_e4m3fn, block_k=16, has_tensor_scale=True),
+        Format("bfloat16", Bfloat16, Bfloat16),
+        Format("float16", Float16, Float16),
+        Format("fp8_block", Fp8Block1x128, Fp8Block128x128),
+        Format("fp8_row", Fp8Row, Fp8Row),
+        Format("mxfp8", Mxfp8, Mxfp8),
+        Format("mxfp4", Mxfp4, Mxfp4),
+        Format("nvfp4", Nvfp4, Nvfp4),
     )
 }
+SCALED_FORMATS = [name for name, each in FORMATS.items() if each.weights.scale]
+
+
+def format_named(name: str) -> Format:
+    if (known := str(canonical_dtype(name))) not in FORMATS:
+        raise InvalidInput(unknown_name("format", str(name), FORMATS), "format")
+    return FORMATS[known]

@@ -1,4 +1,4 @@
-"""Which configs exist, which are legal, which are worth a trial, and which come first."""
+"""The Hopper kernel's search space, register and shared-memory budgets, pruning rules and starting configs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice, product, tee
@@ -9,34 +9,14 @@ from warptune.kernels.common.occupancy import BLOCKS, WARPGROUP, Shape, exceeded
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
-from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import most_tiles
 from warptune.records import Config, Device
 
 TILE_BYTES = 128  # of each row of a K tile: the widest swizzle, and one block of FP8
-_WIDEST_PIECE = 128  # one block of B's scales; a piece's product also needs registers beside the totals
-_BOOKKEEPING_BYTES = 640
-_STAGE_BYTES = 64  # barriers and notes
-
-
-def pieces_of(problem: Product, config: dict[str, Any]) -> int:
-    """How many products, side by side, make up a consumer's accumulator."""
-    return 1 if problem.spec.scale is None else ceil_div(Shape.of(config).columns, _WIDEST_PIECE)
-
-
-def accumulators(problem: Product, config: dict[str, Any]) -> int:
-    """For each thread: the totals, and for FP8 the products that are under way."""
-    shape, pieces = Shape.of(config), pieces_of(problem, config)
-    under_way = 0 if problem.spec.scale is None else min(1 + config["overlap"], pieces * config["k_tiles"])
-    return int((pieces + under_way) * shape.rows * shape.columns // pieces // WARPGROUP)
-
-
-def shared_bytes(problem: Product, config: dict[str, Any]) -> int:
-    shape = Shape.of(config)
-    scales = 4 * (config["block_m"] + 4) if problem.spec.block_k else 0
-    stage = ((config["block_m"] + config["block_n"]) * TILE_BYTES + scales) * config["k_tiles"] + _STAGE_BYTES
-    chunk = shape.rows * shape.columns // config["store_chunks"] * problem.output_dtype.itemsize
-    return int(config["num_stages"] * stage + shape.slabs * shape.store_buffers * chunk + _BOOKKEEPING_BYTES)
+_WIDEST_PIECE = 128  # one block of B's scales; a piece's partial sum also needs registers beside the accumulator
+_OVERHEAD_BYTES = 640
+_STAGE_BYTES = 64  # barriers and tile info
 
 
 def space(device: Device) -> Choices | None:
@@ -60,20 +40,40 @@ def space(device: Device) -> Choices | None:
     }
 
 
-def steps_of(problem: Product, config: dict[str, Any]) -> int:
-    return ceil_div(problem.spec.row_bytes(problem.k), TILE_BYTES * config["k_tiles"])
+def pieces_of(problem: BaseProblem, config: dict[str, Any]) -> int:
+    """How many `wgmma` tiles, side by side, make up a consumer's accumulator."""
+    return 1 if problem.weights.scale is None else ceil_div(Shape.of(config).columns, _WIDEST_PIECE)
 
 
-def obstacle(problem: Product) -> str | None:
+def accumulators(problem: BaseProblem, config: dict[str, Any]) -> int:
+    """Registers of each thread: the accumulator, and for FP8 the partial sums that await promotion."""
+    shape, pieces = Shape.of(config), pieces_of(problem, config)
+    in_flight = 0 if problem.weights.scale is None else min(1 + config["overlap"], pieces * config["k_tiles"])
+    return int((pieces + in_flight) * shape.rows * shape.columns // pieces // WARPGROUP)
+
+
+def shared_bytes(problem: BaseProblem, config: dict[str, Any]) -> int:
+    shape = Shape.of(config)
+    scales = 4 * (config["block_m"] + 4) if problem.weights.block_k else 0
+    stage = ((config["block_m"] + config["block_n"]) * TILE_BYTES + scales) * config["k_tiles"] + _STAGE_BYTES
+    chunk = shape.rows * shape.columns // config["store_chunks"] * problem.output_dtype.itemsize
+    return int(config["num_stages"] * stage + shape.slabs * shape.store_buffers * chunk + _OVERHEAD_BYTES)
+
+
+def steps_of(problem: BaseProblem, config: dict[str, Any]) -> int:
+    return ceil_div(problem.weights.row_bytes(problem.k), TILE_BYTES * config["k_tiles"])
+
+
+def obstacle(problem: BaseProblem) -> str | None:
     """Why no config can run the problem."""
-    if problem.spec.is_microscaled:
+    if problem.weights.is_microscaled:
         return f"Hopper's matrix units have no {problem.format}; the portable and widened implementations convert it"
-    if not problem.b_transposed and problem.spec.scale is not None:
+    if not problem.b_transposed and problem.weights.scale is not None:
         return "wgmma takes FP8 only with k contiguous"
-    return problem.tma_obstacle()
+    return problem.mixed_obstacle() or problem.tma_obstacle()
 
 
-def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | None:
+def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str | None:
     if reason := obstacle(problem):
         return reason
     shape = Shape.of(config)
@@ -81,22 +81,22 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
         return "each consumer takes 64 or 128 rows of wgmma's left operand, and a power of two of its right"
     if reason := exceeded_limit(config, shape, accumulators(problem, config), shared_bytes(problem, config), device):
         return reason
-    whole_steps = problem.spec.row_bytes(problem.k) % (TILE_BYTES * config["k_tiles"] * config["split_k"]) == 0
+    whole_steps = problem.weights.row_bytes(problem.k) % (TILE_BYTES * config["k_tiles"] * config["split_k"]) == 0
     if not problem.b_transposed and not whole_steps:
         return "with layout nn, a step past the end of k would read the next expert's weights"
     return problem.tma_store_obstacle() if config["store"] == "tma" else None
 
 
-def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:
+def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
     shape, pieces = Shape.of(config), pieces_of(problem, config)
     rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
     least_m, least_n = (16, 64) if config["swap"] else (64, 16)
-    one_job = problem.spec.scale is not None and pieces * config["k_tiles"] == 1
+    one_mma = problem.weights.scale is not None and pieces * config["k_tiles"] == 1
     return bool(
         config["block_m"] > max(least_m, covering_block(rows))
         or config["block_n"] > max(least_n, covering_block(problem.n))
         or is_wasteful(config, device, most_tiles(problem, config), steps_of(problem, config), rows)
-        or (config["overlap"] and one_job)
+        or (config["overlap"] and one_mma)
         or (config["store_chunks"] > 1 and (config["store"] == "direct" or shape.rows * shape.columns < 64 * 128))
     )
 
@@ -120,30 +120,30 @@ _LEADING, _VARIED = 5, 3
 _MEMORY_BOUND_ROWS = 128  # of one expert
 
 
-def starts(problem: Product, device: Device) -> Iterator[Config]:
-    """A sound config for each shape of tile, the most promising first. Other rings for the best follow the leaders."""
+def starts(problem: BaseProblem, device: Device) -> Iterator[Config]:
+    """A sound config for each shape of tile, the most promising first. Variants of the best follow the leaders."""
     if obstacle(problem):
         return
-    outlines = [_outline(problem, device, *tile, splits) for tile, splits in product(_TILES, (1, 2, 4, 8))]
+    tiles = [_tile_config(problem, device, *tile, splits) for tile, splits in product(_TILES, (1, 2, 4, 8))]
     # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
-    covering = covering_block(_usual_height(problem))
-    outlines.sort(key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
-    configs, again = tee(filter(None, (next(_rings(problem, outline, device), None) for outline in outlines)))
+    covering = covering_block(_usual_rows(problem))
+    tiles.sort(key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
+    configs, again = tee(filter(None, (next(_pipelines(problem, tile, device), None) for tile in tiles)))
     yield from islice(configs, _LEADING)
     for config in islice(again, _VARIED):
         yield from filter(None, _variants(problem, config, device))
     yield from configs
 
 
-def _usual_height(problem: Product) -> int:
+def _usual_rows(problem: BaseProblem) -> int:
     """The rows of a busy expert."""
     return min(problem.m, ceil_div(2 * problem.m, problem.groups))
 
 
-def _outline(
-    problem: Product, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
+def _tile_config(
+    problem: BaseProblem, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
 ) -> dict[str, Any]:
-    """A config without its ring."""
+    """A config without its pipeline."""
     rows = block_m + block_n
     config: dict[str, Any] = {
         "implementation": "hopper",
@@ -153,7 +153,7 @@ def _outline(
         "swap": swap,
         "consumers": consumers,
         "consumer_registers": 160 if consumers == 3 else 232,
-        "group_m": usual_group(_usual_height(problem), block_m),
+        "group_m": usual_group(_usual_rows(problem), block_m),
         "split_k": splits,
         "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
     }
@@ -163,43 +163,45 @@ def _outline(
     return config
 
 
-def _fewest_k_tiles(problem: Product, config: dict[str, Any]) -> int:
-    """A lone FP8 consumer has nobody to multiply while it scales, so it needs a second product in the stage."""
-    return 2 if config["consumers"] == 1 and problem.spec.scale is not None else 1
+def _fewest_k_tiles(problem: BaseProblem, config: dict[str, Any]) -> int:
+    """A lone FP8 consumer has nobody to run `wgmma` while it promotes, so it needs a second K tile in the stage."""
+    return 2 if config["consumers"] == 1 and problem.weights.scale is not None else 1
 
 
-def _rings(
-    problem: Product, config: dict[str, Any], device: Device, store_chunks: Sequence[int] = (1, 2)
+def _pipelines(
+    problem: BaseProblem, config: dict[str, Any], device: Device, store_chunks: Sequence[int] = (1, 2)
 ) -> Iterator[dict[str, Any]]:
-    """The config with each ring that fits and is worth a trial, the deepest first."""
-    overlap = problem.spec.scale is None or config["k_tiles"] > 1
+    """The config with each pipeline that fits and is worth a trial, the deepest first."""
+    overlap = problem.weights.scale is None or config["k_tiles"] > 1
     for stages, chunks in product((8, 6, 5, 4, 3), store_chunks):
         filled = config | {"num_stages": stages, "store_chunks": chunks, "overlap": overlap}
         if not rejects(problem, filled, device) and not skips(problem, filled, device):
             yield filled
 
 
-def _variants(problem: Product, config: dict[str, Any], device: Device) -> Iterator[dict[str, Any] | None]:
+def _variants(problem: BaseProblem, config: dict[str, Any], device: Device) -> Iterator[dict[str, Any] | None]:
     """The choices that only a measurement can settle."""
-    if _usual_height(problem) > _MEMORY_BOUND_ROWS:
+    if _usual_rows(problem) > _MEMORY_BOUND_ROWS:
         # Staged whole, a tile leaves without a wait for its first half. That costs a stage, and pays where k is short.
         if config["store_chunks"] > 1:
-            yield next(_rings(problem, config, device, (1,)), None)
+            yield next(_pipelines(problem, config, device, (1,)), None)
         return
     fewer = max(_fewest_k_tiles(problem, config), config["k_tiles"] // 2)
     other = 2 * fewer if fewer == config["k_tiles"] else fewer
-    yield next(_rings(problem, config | {"k_tiles": other}, device), None)
+    yield next(_pipelines(problem, config | {"k_tiles": other}, device), None)
     # Programs that share an SM fill each other's pauses, and the GPU hands them to whichever SM is free.
     registers = 160 if config["consumers"] == 1 else 104
-    rings = _rings(problem, config | {"persistent": False, "k_tiles": fewer, "consumer_registers": registers}, device)
-    yield next((ring for ring in rings if programs_per_sm(ring, shared_bytes(problem, ring)) > 1), None)
+    pipelines = _pipelines(
+        problem, config | {"persistent": False, "k_tiles": fewer, "consumer_registers": registers}, device
+    )
+    yield next((each for each in pipelines if programs_per_sm(each, shared_bytes(problem, each)) > 1), None)
 
 
-def _rough_cycles(problem: Product, config: dict[str, Any], device: Device) -> float:
+def _rough_cycles(problem: BaseProblem, config: dict[str, Any], device: Device) -> float:
     block_m, block_n, busy = config["block_m"], config["block_n"], min(problem.groups, problem.m)
     # An expert's last tile is half full on average.
     tile_rows = max(busy, problem.m // block_m + busy // 2) if problem.grouped else ceil_div(problem.m, block_m)
-    tiles, depth = tile_rows * ceil_div(problem.n, block_n), problem.spec.row_bytes(problem.k)
+    tiles, depth = tile_rows * ceil_div(problem.n, block_n), problem.weights.row_bytes(problem.k)
     read = (problem.m + busy * problem.n) * depth
     pauses = problem.m > 64 * busy  # with fewer rows memory is the limit, and loads go on while a tile is written
     return rough_cycles((block_m, block_n), tiles, config["split_k"], depth, read, device.sm_count, pauses)

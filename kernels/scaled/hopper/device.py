@@ -1,10 +1,11 @@
 """The scaled and grouped matmul's device code for Hopper.
 
-The matrix units keep too few bits for a long sum. So each K tile of 128 is multiplied alone, scaled, and added to the
-total by ordinary instructions, while another consumer's products run.
+It is warp-specialised. One producer warp runs the tile scheduler and fills the pipeline by TMA; with block scales a
+second one adds those to each stage. Consumer warpgroups run `wgmma` and the epilogue, each on its own rows of the left
+operand.
 
-One producer warp finds each tile and fills the ring by TMA; with block scales a second one adds those to each stage.
-Consumer warpgroups multiply, each on its own rows of the left operand.
+FP8 `wgmma` keeps too few bits for a long sum. So each K tile's partial sum is promoted: scaled and added to the float32
+accumulator on the CUDA cores, while another consumer's `wgmma` runs.
 """
 
 from dataclasses import dataclass
@@ -20,10 +21,20 @@ from warptune.kernels.common.compat import copy_async
 from warptune.kernels.common.epilogue import EpiloguePlan, gluon_axes, staging_buffers, store_rows
 from warptune.kernels.common.tile_scheduler import on_tile_edge, steps_of_work
 from warptune.kernels.common.wgmma import PRODUCER_REGISTERS, RingPlan
-from warptune.kernels.scaled.common.upcast import tensor_factor
+from warptune.kernels.scaled.common.upcast import load_tensor_scale
 
 BLOCK = gl.constexpr(128)
-_FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@dataclass(frozen=True)
+class Plan(RingPlan):
+    epilogue: EpiloguePlan
+    edge_epilogue: EpiloguePlan | None  # for a tile that overhangs its expert's rows, if TMA stores the others
+    scaling: str  # in 16 bits "none" or "tensor", in FP8 "row" or "block"
+    lanes: int
+    registers: int
+    store_buffers: int
 
 
 class Scales(NamedTuple):
@@ -42,17 +53,17 @@ class Scales(NamedTuple):
 
 
 @gluon.jit
-def scale_buffers(A: gl.constexpr, B: gl.constexpr, PLAN: gl.constexpr):
+def _allocate_scales(A: gl.constexpr, B: gl.constexpr, PLAN: gl.constexpr):
     """For each K tile, a scale for every row of A's slabs, and one for each of B's, which lie inside one block."""
     K_TILES: gl.constexpr = PLAN.stages * PLAN.k_tiles
     return (
-        gl.allocate_shared_memory(gl.float32, [K_TILES * A.slabs, A.rows], _FLAT),
-        gl.allocate_shared_memory(gl.float32, [K_TILES * B.slabs, 1], _FLAT),
+        gl.allocate_shared_memory(gl.float32, [K_TILES * A.slabs, A.rows], _UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [K_TILES * B.slabs, 1], _UNSWIZZLED),
     )
 
 
 @gluon.jit
-def fill_scales(
+def _load_scales(
     stages, position, buffers, scales, work, first_block, n, k, A: gl.constexpr, B: gl.constexpr, PLAN: gl.constexpr
 ):
     """By one warp, element by element: TMA could not start at an expert's first row, nor follow any strides."""
@@ -74,88 +85,78 @@ def fill_scales(
 
 
 @gluon.jit
-def _factors(buffers, k_tile, total, SLAB: gl.constexpr, PIECE: gl.constexpr, PLAN: gl.constexpr):
+def _read_scales(buffers, k_tile, acc, SLAB: gl.constexpr, PIECE: gl.constexpr, PLAN: gl.constexpr):
     left, right = k_tile * PLAN.left.slabs + SLAB, k_tile * PLAN.right.slabs + PIECE
     if PLAN.epilogue.swapped:
-        across: gl.constexpr = gl.SliceLayout(0, total.type.layout)
+        across: gl.constexpr = gl.SliceLayout(0, acc.type.layout)
         return (buffers[0].index(right).load(across) * buffers[1].index(left).load(across))[None, :]
-    down: gl.constexpr = gl.SliceLayout(1, total.type.layout)
-    return (buffers[0].index(left).load(down) * buffers[1].index(right).load(down))[:, None]
+    else:
+        down: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+        return (buffers[0].index(left).load(down) * buffers[1].index(right).load(down))[:, None]
 
 
 @gluon.jit
-def _start(after, left, right, stage, SLAB: gl.constexpr, JOB: gl.constexpr, PLAN: gl.constexpr):
-    """In the registers of the product `after`, if given: ptxas would otherwise start it early in others, and spill."""
-    PIECE: gl.constexpr = JOB % PLAN.right.slabs
-    k_tile = stage * PLAN.k_tiles + JOB // PLAN.right.slabs
+def _issue_mma(after, left, right, stage, SLAB: gl.constexpr, MMA: gl.constexpr, PLAN: gl.constexpr):
+    """In the registers of `after`, if given: ptxas would otherwise issue it early into others, and spill."""
+    PIECE: gl.constexpr = MMA % PLAN.right.slabs
+    k_tile = stage * PLAN.k_tiles + MMA // PLAN.right.slabs
     if after is None:
         return wgmma.multiply(wgmma.zero_accumulator(left, PLAN), left, right, k_tile, False, 0, SLAB, PIECE, PLAN)
-    never = gl.num_programs(1) > 1  # which the compiler cannot know
-    return wgmma.multiply(after, left, right, k_tile, never, 0, SLAB, PIECE, PLAN)
+    else:
+        never = gl.num_programs(1) > 1  # which the compiler cannot know
+        return wgmma.multiply(after, left, right, k_tile, never, 0, SLAB, PIECE, PLAN)
 
 
 @gluon.jit
-def _add_jobs(
-    totals, running, stages, position, left, right, buffers, SLAB: gl.constexpr, JOB: gl.constexpr, PLAN: gl.constexpr
+def _promote(
+    accs, in_flight, stages, position, left, right, buffers, SLAB: gl.constexpr, MMA: gl.constexpr, PLAN: gl.constexpr
 ):
-    """A job is one K tile of one piece of the consumer's columns. `running` is this one's product."""
-    PIECE: gl.constexpr = JOB % PLAN.right.slabs
-    LAST: gl.constexpr = PLAN.k_tiles * PLAN.right.slabs - 1 == JOB
+    """Promotes a stage's partial sums from `MMA` on: one for each K tile and piece of the consumer's columns."""
+    PIECE: gl.constexpr = MMA % PLAN.right.slabs
+    LAST: gl.constexpr = PLAN.k_tiles * PLAN.right.slabs - 1 == MMA
     stage = position % PLAN.stages
     if PLAN.overlap and not LAST:
-        following = _start(None, left, right, stage, SLAB, JOB + 1, PLAN)
-    # Swapped, a thread has a factor for each of its columns. Too many to hold are read as they are used.
+        following = _issue_mma(None, left, right, stage, SLAB, MMA + 1, PLAN)
+    # Swapped, a thread has a scale for each of its columns. Too many to hold are read as they are used.
     LATE: gl.constexpr = buffers is not None and PLAN.epilogue.swapped and PLAN.right.rows == BLOCK
-    k_tile = stage * PLAN.k_tiles + JOB // PLAN.right.slabs
+    k_tile = stage * PLAN.k_tiles + MMA // PLAN.right.slabs
     if buffers is not None and not LATE:
-        factors = _factors(buffers, k_tile, totals[0], SLAB, PIECE, PLAN)
-    product = hopper.warpgroup_mma_wait(0 if LAST else PLAN.overlap, deps=[running])
+        factors = _read_scales(buffers, k_tile, accs[0], SLAB, PIECE, PLAN)
+    partial = hopper.warpgroup_mma_wait(0 if LAST else PLAN.overlap, deps=[in_flight])
     if LATE:
-        factors = _factors(buffers, k_tile, totals[0], SLAB, PIECE, PLAN)
+        factors = _read_scales(buffers, k_tile, accs[0], SLAB, PIECE, PLAN)
     elif LAST:
         pipeline.release(stages, position)
-    total = wgmma.pinned(totals[PIECE] + (product if buffers is None else product * factors))
+    acc = wgmma.pinned(accs[PIECE] + (partial if buffers is None else partial * factors))
     if LATE and LAST:
         pipeline.release(stages, position)
-    totals = [total if piece == PIECE else totals[piece] for piece in (0, 1)[: len(totals)]]
+    accs = [acc if piece == PIECE else accs[piece] for piece in (0, 1)[: len(accs)]]
     if not LAST:
         if not PLAN.overlap:
-            following = _start(product, left, right, stage, SLAB, JOB + 1, PLAN)
-        totals = _add_jobs(totals, following, stages, position, left, right, buffers, SLAB, JOB + 1, PLAN)
-    return totals
+            following = _issue_mma(partial, left, right, stage, SLAB, MMA + 1, PLAN)
+        accs = _promote(accs, following, stages, position, left, right, buffers, SLAB, MMA + 1, PLAN)
+    return accs
 
 
 @gluon.jit
-def summed(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
+def _promoting_mainloop(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
     """The consumer's whole accumulator. `buffers` is None where the scales do not change along K."""
-    totals = [wgmma.zero_accumulator(left, PLAN) for _ in (0, 1)[: PLAN.right.slabs]]
+    accs = [wgmma.zero_accumulator(left, PLAN) for _ in (0, 1)[: PLAN.right.slabs]]
     for position in range(first, first + steps):
-        running = _start(None, left, right, pipeline.wait(stages, position), SLAB, 0, PLAN)
-        totals = _add_jobs(totals, running, stages, position, left, right, buffers, SLAB, 0, PLAN)
+        in_flight = _issue_mma(None, left, right, pipeline.wait(stages, position), SLAB, 0, PLAN)
+        accs = _promote(accs, in_flight, stages, position, left, right, buffers, SLAB, 0, PLAN)
     if PLAN.right.slabs == 1:
-        return totals[0]
-    # this moves nothing
-    return gl.join(totals[0], totals[1]).permute(0, 2, 1).reshape(PLAN.left.rows, 2 * PLAN.right.rows)
+        return accs[0]
+    else:  # this moves nothing
+        return gl.join(accs[0], accs[1]).permute(0, 2, 1).reshape(PLAN.left.rows, 2 * PLAN.right.rows)
 
 
 @gluon.jit
-def scaled_by_rows(total, scales, expert, top, left, end, n, SWAPPED: gl.constexpr):
-    down, across = gluon_axes(total)
+def _apply_row_scales(acc, scales, expert, top, left, end, n, SWAPPED: gl.constexpr):
+    down, across = gluon_axes(acc)
     rows, columns = top + (across if SWAPPED else down), left + (down if SWAPPED else across)
     of_b = scales.b + expert.to(gl.int64) * scales.b_expert + columns.to(gl.int64) * scales.b_inner
-    return total * gl.load(scales.a + rows.to(gl.int64) * scales.a_inner, rows < end) * gl.load(of_b, columns < n)
-
-
-@dataclass(frozen=True)
-class Plan(RingPlan):
-    epilogue: EpiloguePlan
-    edge_epilogue: (
-        EpiloguePlan | None
-    )  # for a tile that overhangs its expert's rows, if `epilogue` would not stop there
-    scaling: str  # in 16 bits "none" or "tensor", in FP8 "row" or "block"
-    lanes: int
-    registers: int
-    store_buffers: int
+    return acc * gl.load(scales.a + rows.to(gl.int64) * scales.a_inner, rows < end) * gl.load(of_b, columns < n)
 
 
 @gluon.jit
@@ -198,18 +199,21 @@ def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr)
         work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling)
         for step in range(steps_of_work(k, PLAN.tiling)):
             block = work.depth // BLOCK + step * PLAN.k_tiles
-            fill_scales(stages, position, buffers, scales, work, block, n, k, A, B, PLAN)
+            _load_scales(stages, position, buffers, scales, work, block, n, k, A, B, PLAN)
             position += 1
 
 
 @gluon.jit
-def _total(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
+def _mainloop(stages, first, steps, left, right, buffers, SLAB: gl.constexpr, PLAN: gl.constexpr):
     if PLAN.scaling == "none" or PLAN.scaling == "tensor":
         pending = wgmma.first_step(stages, first, left, right, SLAB, PLAN)
         for position in range(first + 1, first + steps):
             pending = wgmma.step(pending, stages, position, left, right, SLAB, False, PLAN)
         return wgmma.drain(pending, stages, first + steps - 1, PLAN)[0]
-    return summed(stages, first, steps, left, right, buffers if PLAN.scaling == "block" else None, SLAB, PLAN)
+    else:
+        return _promoting_mainloop(
+            stages, first, steps, left, right, buffers if PLAN.scaling == "block" else None, SLAB, PLAN
+        )
 
 
 @gluon.jit
@@ -221,19 +225,18 @@ def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge
     gl.assume(steps > 0)
     works = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling) * PLAN.tiling.splits
     for index in range(gl.cdiv(works - gl.program_id(0), gl.num_programs(0))):
-        top, column, end, tile, split, expert = pipeline.read_tile_info(
-            tile_info, pipeline.wait(stages, index * steps), 6
-        )
+        stage = pipeline.wait(stages, index * steps)
+        top, column, end, tile, split, expert = pipeline.read_tile_info(tile_info, stage, 6)
         top, column = top + SLAB * PLAN.left.rows * (1 - SWAPPED), column + SLAB * PLAN.left.rows * SWAPPED
         # Also where none of these rows is the expert's: skipping those gained nothing clear on an H100.
-        total = _total(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
+        acc = _mainloop(stages, index * steps, steps, left, right, buffers, SLAB, PLAN)
         if PLAN.scaling == "row":
-            total = scaled_by_rows(total, scales, expert, top, column, end, n, SWAPPED)
+            acc = _apply_row_scales(acc, scales, expert, top, column, end, n, SWAPPED)
         elif PLAN.scaling == "tensor":
-            total *= tensor_factor(scales, expert)
+            acc *= load_tensor_scale(scales, expert)
         place = top, on_tile_edge(column), end, n, tile * PLAN.left.slabs + SLAB, split
         store_rows(
-            (total,), place, out, edge, epi_args, (staging, SLAB, PLAN.store_buffers), PLAN.epilogue, PLAN.edge_epilogue
+            (acc,), place, out, edge, epi_args, (staging, SLAB, PLAN.store_buffers), PLAN.epilogue, PLAN.edge_epilogue
         )
     if PLAN.store_buffers > 0:
         hopper.tma.store_wait(0)
@@ -241,9 +244,9 @@ def _consume(SLAB: gl.constexpr, shared, left, right, scales, routing, out, edge
 
 @gluon.jit
 def _run_role(ROLE: gl.constexpr, shared, left, right, scales, routing, out, edge, epi_args, sizes, PLAN: gl.constexpr):
-    if PLAN.left.slabs > ROLE:
+    if ROLE < PLAN.left.slabs:
         _consume(ROLE, shared, left, right, scales, routing, out, edge, epi_args, sizes, PLAN)
-    elif PLAN.left.slabs == ROLE:
+    elif ROLE == PLAN.left.slabs:
         _produce(shared[0], shared[1], left, right, routing, sizes, PLAN)
     else:
         _produce_scales(shared[0], shared[2], scales, routing, sizes, PLAN)
@@ -261,7 +264,7 @@ def hopper_scaled_matmul(
     staging = staging_buffers(out, CONSUMERS * PLAN.store_buffers)
     buffers = ()
     if BLOCKS:
-        buffers = scale_buffers(PLAN.right if SWAPPED else PLAN.left, PLAN.left if SWAPPED else PLAN.right, PLAN)
+        buffers = _allocate_scales(PLAN.right if SWAPPED else PLAN.left, PLAN.left if SWAPPED else PLAN.right, PLAN)
     # Each lane of the scales' warp arrives once its own copies have landed.
     shared = (
         pipeline.make_ring(PLAN.stages, 1 + 32 * BLOCKS, CONSUMERS),
@@ -269,7 +272,7 @@ def hopper_scaled_matmul(
         buffers,
         staging,
     )
-    hopper.fence_async_shared()  # the copy engine must see the barriers initialised
+    hopper.fence_async_shared()  # TMA must see the barriers initialised
     sizes = m, n, k, group
     factors = () if scales is None else scales
     if PLAN.scaling == "row" or PLAN.scaling == "block":

@@ -11,7 +11,7 @@ from warptune.kernels.common.wgmma import OperandPlan
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.scaled.hopper.configs import TILE_BYTES, pieces_of, shared_bytes
 from warptune.kernels.scaled.hopper.device import Plan, hopper_scaled_matmul
-from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import (
     Tensors,
     most_tiles,
@@ -24,9 +24,9 @@ from warptune.kernels.scaled.tensors import (
 _describe = partial(swizzled_descriptor, TILE_BYTES)
 
 
-def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
+def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> None:
     shape, pieces, swap = Shape.of(config), pieces_of(problem, config), config["swap"]
-    block_k = TILE_BYTES // problem.spec.data.itemsize
+    block_k = TILE_BYTES // problem.activations.element.dtype.itemsize
     columns = shape.columns // pieces
     a_rows, b_rows = (columns, shape.rows) if swap else (shape.rows, columns)
     weights = stacked_weights(problem, tensors.b)
@@ -67,17 +67,17 @@ def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
     )  # fmt: skip
 
 
-def _scaling(problem: Product, tensors: Tensors) -> str:
-    if problem.spec.scale is None:
+def _scaling(problem: BaseProblem, tensors: Tensors) -> str:
+    if problem.weights.scale is None:
         return "none" if tensors.tensor_scale_a is None else "tensor"
-    return "block" if problem.spec.block_k else "row"
+    return "block" if problem.weights.block_k else "row"
 
 
-def _scales(problem: Product, tensors: Tensors) -> tuple[object, int, int, int]:
+def _scales(problem: BaseProblem, tensors: Tensors) -> tuple[object, int, int, int]:
     """`Scales`, with the strides that follow the sizes set apart: Triton specialises on every integer in a tuple."""
     if (a := tensors.scale_a) is None or (b := tensors.scale_b) is None:
         return tensor_scales_of(tensors), 0, 0, 0
     of_expert = b.stride(0) if problem.grouped else 0
-    if problem.spec.block_k:
+    if problem.weights.block_k:
         return (a, b, a.stride(0), b.stride(-2)), a.stride(1), b.stride(-1), of_expert
     return (a, b, a.stride(0), b.stride(-1)), 0, 0, of_expert

@@ -1,4 +1,4 @@
-"""Which configs exist, which are legal, which are worth a trial, and which come first."""
+"""The portable kernel's search space, resource limits, pruning rules and starting configs."""
 
 from typing import Any
 
@@ -7,15 +7,15 @@ from warptune.kernels.common.num_stages import stages_held
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import Target, target_of
-from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import most_tiles
 from warptune.records import Config, Device
 
 _MOST_ACCUMULATORS = 128  # for each thread; twice as many spill
-_MOST_DECODED = 256  # values of one step for each thread; more spill, and take long to build
+_MOST_UPCAST = 256  # values of one step for each thread; more spill, and take long to build
 _BARRIER_BYTES = 1024
 _MOST_INTERPRETED_STEPS = 1024
-_SHALLOWEST = 32
+_MIN_BLOCK_K = 32
 
 
 def space(device: Device) -> Choices:
@@ -23,7 +23,7 @@ def space(device: Device) -> Choices:
         "implementation": ["portable"],
         "block_m": [16, 32, 64, 128],
         "block_n": [16, 32, 64, 128, 256],
-        "block_k": [_SHALLOWEST, 64, 128, 256],
+        "block_k": [_MIN_BLOCK_K, 64, 128, 256],
         "num_warps": [4, 8],
         "num_stages": [1, 2, 3] if target_of(device).backend == "hip" else [2, 3, 4, 5, 6],
         "group_m": GROUPS,
@@ -31,22 +31,24 @@ def space(device: Device) -> Choices:
     }
 
 
-def uses_scaled_dot(problem: Product, config: dict[str, Any], target: Target) -> bool:
+def uses_scaled_dot(problem: BaseProblem, config: dict[str, Any], target: Target) -> bool:
     """Only for tiles that get the instruction. Triton's own emulation for the others reads the scale byte 0 as zero."""
-    spec = problem.spec
-    if not spec.is_microscaled or ("nvfp4" if spec.has_tensor_scale else "mx") not in target.features:
+    weights = problem.weights
+    if not weights.is_microscaled or ("nvfp4" if weights.has_tensor_scale else "mx") not in target.features:
         return False
     least_m, least_n = (128, 128) if "tcgen05" in target.features else (16, 16)
     return bool(config["block_m"] >= least_m and config["block_n"] >= least_n and config["block_k"] >= 128)
 
 
-def _decodes(problem: Product, config: dict[str, Any], target: Target) -> bool:
-    if problem.spec.is_microscaled:
+def _upcasts(problem: BaseProblem, config: dict[str, Any], target: Target) -> bool:
+    if problem.weights.is_microscaled:
         return not uses_scaled_dot(problem, config, target)
-    return problem.spec.scale is not None and "fp8" not in target.features
+    return problem.weights.scale is not None and "fp8" not in target.features
 
 
-def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | None:
+def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str | None:
+    if reason := problem.mixed_obstacle():
+        return reason
     target = target_of(device)
     block_m, block_n = config["block_m"], config["block_n"]
     if block_m * block_n > _MOST_ACCUMULATORS * config["num_warps"] * target.warp_size:
@@ -56,24 +58,24 @@ def rejects(problem: Product, config: dict[str, Any], device: Device) -> str | N
     return None
 
 
-def shared_bytes(problem: Product, config: dict[str, Any], target: Target) -> int:
+def shared_bytes(problem: BaseProblem, config: dict[str, Any], target: Target) -> int:
     """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
-    spec, block_k, rows = problem.spec, config["block_k"], config["block_m"] + config["block_n"]
-    scales = ceil_div(block_k, spec.block_k) * spec.scale.itemsize if spec.scale and spec.block_k else 0
-    loop = stages_held(target, config["num_stages"]) * rows * (spec.row_bytes(block_k) + scales)
-    if _decodes(problem, config, target):
+    weights, block_k, rows = problem.weights, config["block_k"], config["block_m"] + config["block_n"]
+    scales = ceil_div(block_k, weights.block_k) * weights.scale_bytes if weights.block_k else 0
+    loop = stages_held(target, config["num_stages"]) * rows * (weights.row_bytes(block_k) + scales)
+    if _upcasts(problem, config, target):
         loop += rows * block_k * 2
-    elif spec.scale is not None and not problem.b_transposed:  # fp8 units want K contiguous, so B is transposed
+    elif weights.scale is not None and not problem.b_transposed:  # FP8 MMA takes K-major operands, so B is transposed
         loop += config["block_n"] * block_k
     epilogue = config["block_m"] * config["block_n"] * (4 if config["split_k"] > 1 else problem.output_dtype.itemsize)
     return int(max(loop, epilogue)) + _BARRIER_BYTES
 
 
-def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:
+def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
     target, block_k, splits = target_of(device), config["block_k"], config["split_k"]
     block_m, block_n, tiles = config["block_m"], config["block_n"], most_tiles(problem, config)
     steps, usual_rows = ceil_div(problem.k, block_k), _usual_rows(problem)
-    blocks_and_sizes = (block_m, usual_rows), (block_n, problem.n), (block_k, max(problem.k, _SHALLOWEST))
+    blocks_and_sizes = (block_m, usual_rows), (block_n, problem.n), (block_k, max(problem.k, _MIN_BLOCK_K))
     oversized = any(block > covering_block(size) for block, size in blocks_and_sizes)
     if (oversized and not uses_scaled_dot(problem, config, target)) or splits > steps:
         return True
@@ -86,50 +88,50 @@ def skips(problem: Product, config: dict[str, Any], device: Device) -> bool:
     )
 
 
-def _usual_rows(problem: Product) -> int:
+def _usual_rows(problem: BaseProblem) -> int:
     """Of a popular expert."""
     return min(problem.m, 2 * ceil_div(problem.m, problem.groups))
 
 
-def _spills(problem: Product, config: dict[str, Any], target: Target) -> bool:
+def _spills(problem: BaseProblem, config: dict[str, Any], target: Target) -> bool:
     block_m, block_n, threads = config["block_m"], config["block_n"], config["num_warps"] * target.warp_size
     # Float scales go with a second accumulator, for the products that are yet to be scaled or promoted.
-    accumulators = 1 if problem.spec.scale is None or problem.spec.is_microscaled else 2
-    decoded = (block_m + block_n) * config["block_k"] if _decodes(problem, config, target) else 0
-    return bool(accumulators * block_m * block_n > _MOST_ACCUMULATORS * threads or decoded > _MOST_DECODED * threads)
+    accumulators = 1 if problem.weights.scale is None or problem.weights.is_microscaled else 2
+    upcast = (block_m + block_n) * config["block_k"] if _upcasts(problem, config, target) else 0
+    return bool(accumulators * block_m * block_n > _MOST_ACCUMULATORS * threads or upcast > _MOST_UPCAST * threads)
 
 
-def starts(problem: Product, device: Device) -> list[Config]:
+def starts(problem: BaseProblem, device: Device) -> list[Config]:
     """The largest tile that fits and still occupies most SMs. The interpreter is quickest with the fewest programs."""
     target = target_of(device)
-    roomy = target.shared_bytes > 200_000 and problem.spec.scale is None
+    roomy = target.shared_bytes > 200_000 and problem.weights.scale is None
     for height, width in [(128, 256)] * roomy + [(128, 128), (64, 128), (64, 64), (64, 32), (32, 32)]:
         block_m, block_n = min(height, covering_block(_usual_rows(problem))), min(width, covering_block(problem.n))
-        config = _filled(problem, device, block_m, block_n)
+        config = _config_for_tile(problem, device, block_m, block_n)
         busy = most_tiles(problem, config) >= 0.7 * device.sm_count or width == 32
         if (target.backend == "cpu" or (busy and block_n <= 4 * block_m)) and rejects(problem, config, device) is None:
             break
     return [*_split_starts(problem, device), config]
 
 
-def _split_starts(problem: Product, device: Device) -> list[Config]:
-    """Decoding waits on its own loads, so with few rows it takes several programs on each SM to keep memory busy."""
-    target, config = target_of(device), _filled(problem, device, covering_block(_usual_rows(problem)), 64)
-    if target.backend == "cpu" or config["block_m"] > 64 or not _decodes(problem, config, target):
+def _split_starts(problem: BaseProblem, device: Device) -> list[Config]:
+    """Upcasting waits on its own loads, so with few rows it takes several programs on each SM to keep memory busy."""
+    target, config = target_of(device), _config_for_tile(problem, device, covering_block(_usual_rows(problem)), 64)
+    if target.backend == "cpu" or config["block_m"] > 64 or not _upcasts(problem, config, target):
         return []
     room = 4 * device.sm_count // most_tiles(problem, config)
     split = [config | {"block_k": 128, "split_k": splits} for splits in (8, 4, 2) if splits <= room]
     return [each for each in split if not rejects(problem, each, device) and not skips(problem, each, device)][:1]
 
 
-def _filled(problem: Product, device: Device, block_m: int, block_n: int) -> dict[str, Any]:
+def _config_for_tile(problem: BaseProblem, device: Device, block_m: int, block_n: int) -> dict[str, Any]:
     """With as many stages as fit."""
     choices, tile_rows = space(device), ceil_div(_usual_rows(problem), block_m)
-    block_k = (64 if problem.spec.scale is None else 128) * (2 if block_m + block_n <= 80 else 1)
+    block_k = (64 if problem.weights.scale is None else 128) * (2 if block_m + block_n <= 80 else 1)
     config: dict[str, Any] = {name: values[0] for name, values in choices.items()} | {
         "block_m": block_m,
         "block_n": block_n,
-        "block_k": min(block_k, max(_SHALLOWEST, covering_block(problem.k))),
+        "block_k": min(block_k, max(_MIN_BLOCK_K, covering_block(problem.k))),
         "num_warps": 8 if block_m * block_n >= 128 * 128 else 4,
         "group_m": 16 if tile_rows > 7 else 4 if tile_rows > 1 else 1,
     }

@@ -5,36 +5,34 @@ from typing import Any
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.targets import target_of
-from warptune.kernels.scaled.common.strips import loading_of, operands_of
+from warptune.kernels.scaled.common.loads import operands_of
 from warptune.kernels.scaled.portable.configs import uses_scaled_dot
 from warptune.kernels.scaled.portable.device import Plan, portable_scaled_matmul
-from warptune.kernels.scaled.problem import Product
+from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_arguments, routing_of, tensor_scales_of
 
-_COMPILER_OPTIONS = ("num_warps", "num_stages")
 
-
-def launch(problem: Product, config: dict[str, Any], tensors: Tensors) -> None:
-    spec, block_k, splits = problem.spec, config["block_k"], config["split_k"]
-    a, b = operands_of(problem, tensors)
-    routing, _ = routing_of(problem, tensors)
+def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> None:
+    weights, block_k, splits = problem.weights, config["block_k"], config["split_k"]
+    target = target_of(device_of(tensors.a))
+    # A step is several dots where it is wider than a float scale's block.
+    load_k = block_k if weights.is_microscaled else min(block_k, weights.block_k or block_k)
+    a, b = operands_of(problem, tensors, load_k, ragged_k=problem.k % (block_k * splits) != 0)
+    routing, lanes = routing_of(problem, tensors)
     out, epi_args, epilogue = output_arguments(problem, config, tensors)
     plan = Plan(
-        **loading_of(problem, tensors),
-        # A step is several products where it is wider than a float scale's block.
-        load_k=block_k if spec.is_microscaled else min(block_k, spec.block_k or block_k),
-        ragged_k=problem.k % (block_k * splits) != 0,
         tiling=Tiling(config["block_m"], config["block_n"], block_k, splits),
         epilogue=epilogue,
-        a=a.access,
-        b=b.access,
-        scale_n=spec.block_n,
-        microscaled=spec.is_microscaled,
-        scaled_dot=uses_scaled_dot(problem, config, target_of(device_of(tensors.a))),
+        a=a.plan,
+        b=b.plan,
+        lanes=lanes or 1,
+        interpreted=target.backend == "cpu",
+        microscaled=weights.is_microscaled,
+        scaled_dot=uses_scaled_dot(problem, config, target),
     )
     operands = a.matrix, b.matrix, b.expert_stride, a.scales, b.scales, tensor_scales_of(tensors)
     sizes = problem.m, problem.n, problem.k
-    options = {name: config[name] for name in _COMPILER_OPTIONS}
+    options = {name: config[name] for name in ("num_warps", "num_stages")}
     portable_scaled_matmul[(most_tiles(problem, config) * splits,)](
         *operands, routing, out, epi_args, *sizes, config["group_m"], plan, **options
     )

@@ -13,8 +13,7 @@ from warptune.kernels.common.tensor_memory import scales_by_row
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import nominal_device
-from warptune.kernels.scaled.blackwell import configs as blackwell_budget
-from warptune.kernels.scaled.blackwell import configs as blackwell_space
+from warptune.kernels.scaled.blackwell import configs
 from warptune.kernels.scaled.blackwell import launch as blackwell
 from warptune.kernels.scaled.kernel import GroupedMatmul, ScaledMatmul
 from warptune.tuner.compile import assembly_of, resources_of
@@ -47,9 +46,9 @@ def ptx(space, **changes):
     """Every build is also held to its estimates."""
     config = BASE | changes
     binary = built(space, config)
-    estimate = blackwell_budget.shared_bytes(space.problem, config)
+    estimate = configs.shared_bytes(space.problem, config)
     assert estimate - 2048 <= binary.metadata.shared <= estimate, config
-    columns = blackwell_budget.tensor_memory_columns(space.problem, config)
+    columns = configs.tensor_memory_columns(space.problem, config)
     assert columns <= binary.metadata.tmem_size < 2 * columns, config  # it is allocated in powers of two
     return assembly_of(binary)
 
@@ -133,7 +132,7 @@ def test_the_matrix_unit_is_told_how_b_is_stored(layout, flag):
 )
 def test_the_first_start_fits_its_estimates_and_does_not_spill(format, fields):
     space = space_of(format, **fields)
-    config = blackwell_space.starts(space.problem, space.device)[0]
+    config = configs.starts(space.problem, space.device)[0]
     ptx(space, **config)
     assert not PINNED or resources_of([built(space, config)]).spills == 0
 
@@ -186,7 +185,7 @@ def test_it_is_offered_on_blackwell_only_and_is_never_the_default():
     assert "blackwell" in {config["implementation"] for config in space.starts}
     assert space.default()["implementation"] != "blackwell"
     assert not space.kernel.run_on_hardware("blackwell", "sm_100")
-    assert blackwell_space.space(nominal_device("sm_90")) is None
+    assert configs.space(nominal_device("sm_90")) is None
 
 
 def held_scales(descriptor, matrix, down, across):
@@ -201,15 +200,17 @@ def test_each_tile_finds_its_own_scales_and_zeros_past_k(format, block_k):
     ends = [130, 130, 131, 400]
     problem = space_of(format, experts=len(ends), m=400, n=300, k=384).problem
     config, offsets = BASE | {"block_n": 256, "block_k": block_k}, torch.tensor(ends)
-    a, b = (torch.randint(1, 256, layout.plain_shape, dtype=torch.uint8) for layout in problem.layouts)
-    stored = SimpleNamespace(scale_a=problem.layouts[0].stored(a, offsets), scale_b=problem.layouts[1].stored(b))
+    a, b = (
+        torch.randint(1, 256, each.plain_shape, dtype=torch.uint8) for each in (problem.activations, problem.weights)
+    )
+    stored = SimpleNamespace(scale_a=problem.activations.from_plain(a, offsets), scale_b=problem.weights.from_plain(b))
     of_a, of_b = blackwell.scale_descriptors(problem, config, stored)
 
     def along_k(descriptor, matrix, down, rows):
         boxes = range(0, descriptor.shape[2], descriptor.block_shape[2])
         return torch.cat([held_scales(descriptor, matrix, down, across) for across in boxes], 1)[:rows]
 
-    padding, down = -problem.k % block_k // problem.spec.block_k, 0
+    padding, down = -problem.k % block_k // problem.weights.block_k, 0
     for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         for rows in a[start:end].split(128) if end > start else ():
             assert torch.equal(along_k(of_a, 0, down, len(rows)), pad(rows, (0, padding)))

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.cases.scaled import SCALED_FORMATS, registry
+from support.cases.scaled import registry
 from torch.autograd import forward_ad
 
 from warptune.errors import InvalidInput
@@ -15,8 +15,8 @@ from warptune.kernels import dequantise, quantise
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import TARGETS, nominal_device
-from warptune.kernels.scaled.formats import FORMATS
-from warptune.kernels.scaled.formats.decoding import bits_of, e2m1, e4m3, e8m0
+from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS
+from warptune.kernels.scaled.formats.elements import E2M1, E4M3, E8M0, bits_of
 
 CPU = torch.device("cpu")
 BYTES = torch.arange(256, dtype=torch.uint8)
@@ -53,16 +53,16 @@ def relative_error(got, wanted, axis):
     return float(((got - wanted).norm(dim=axis) / wanted.norm(dim=axis)).max())
 
 
-@pytest.mark.parametrize(("decode", "dtype"), [(e4m3, torch.float8_e4m3fn), (e8m0, torch.float8_e8m0fnu)])
-def test_every_byte_means_what_it_does_to_torch(decode, dtype):
-    torch.testing.assert_close(decode(BYTES), BYTES.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
+@pytest.mark.parametrize(("element", "dtype"), [(E4M3, torch.float8_e4m3fn), (E8M0, torch.float8_e8m0fnu)])
+def test_every_byte_means_what_it_does_to_torch(element, dtype):
+    torch.testing.assert_close(element.decode(BYTES), BYTES.view(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_four_bit_values_are_packed_and_rounded_as_torch_does(torchs):
     def packed(values):
         return torchs.pack_uint4(torchs._f32_to_floatx_unpacked(values, 2, 1))
 
-    assert torch.equal(packed(e2m1(BYTES)), BYTES)
+    assert torch.equal(packed(E2M1.decode(BYTES)), BYTES)
     # Every tie, beside a 6 that makes the block's scale one.
     values = torch.stack([torch.arange(-48, 48) / 8, torch.full((96,), 6.0)], 1)
     assert torch.equal(bits_of(quantise(values, "mxfp4").data), packed(values))

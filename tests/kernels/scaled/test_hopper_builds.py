@@ -8,7 +8,7 @@ import pytest
 from support.cases.matmul_builds import PINNED, built, drawn, serialises_products
 from support.cases.scaled import large_space, registry
 
-from warptune.kernels.scaled.hopper import configs as hopper_budget
+from warptune.kernels.scaled.hopper import configs
 from warptune.tuner.compile import resources_of
 
 pytestmark = pytest.mark.compiles
@@ -40,7 +40,7 @@ def test_the_first_start_overlaps_its_products_within_its_budget(name, fields, p
     binary = built(space, config := first_start(space))
     code, resources = binary.asm["ptx"], resources_of([binary])
     assert product in code
-    assert resources.shared_bytes <= hopper_budget.shared_bytes(space.problem, config)
+    assert resources.shared_bytes <= configs.shared_bytes(space.problem, config)
     assert not PINNED or (resources.spills == 0 and not serialises_products(binary))
     # Block scales go through the ring: every lane of their warp arrives on a stage's barrier, beside the TMA's warp.
     through_ring = name == "fp8_block"
@@ -71,7 +71,7 @@ def test_a_tile_can_be_staged_whole_and_that_is_tried_early():
     space = space_of(k=1536)
     whole = first_start(space) | {"num_stages": 3, "store_chunks": 1}
     assert whole in space.starts[:12]
-    beside_the_ring = hopper_budget.shared_bytes(space.problem, whole | {"num_stages": 0})
+    beside_the_ring = configs.shared_bytes(space.problem, whole | {"num_stages": 0})
     assert beside_the_ring > whole["block_m"] * whole["block_n"] * 2
 
 
@@ -80,7 +80,7 @@ def test_a_random_config_fits_its_estimate(seed):
     space = space_of(experts=4, m=512, n=512) if seed else space_of(out_dtype="float32")
     [part] = [part for part in space.parts if part["implementation"] == ["hopper"]]
     config = drawn(space, part, random.Random(seed))
-    assert built(space, config).metadata.shared <= hopper_budget.shared_bytes(space.problem, config), config
+    assert built(space, config).metadata.shared <= configs.shared_bytes(space.problem, config), config
 
 
 @pytest.mark.parametrize(

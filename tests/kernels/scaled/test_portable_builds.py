@@ -7,7 +7,7 @@ from support.cases.matmul_builds import built
 from support.cases.scaled import large_space
 
 from warptune.kernels.core.targets import TARGETS
-from warptune.kernels.scaled.portable import configs as portable_space
+from warptune.kernels.scaled.portable import configs
 from warptune.tuner.compile import assembly_of
 
 pytestmark = pytest.mark.compiles
@@ -46,7 +46,7 @@ def test_it_uses_the_intended_instructions_within_its_shared_memory(target, name
     config = space.complete({"implementation": "portable"} | tile)
     binary = built(space, config)
     assert [pattern for pattern in instructions if not re.search(pattern, assembly_of(binary))] == []
-    assert binary.metadata.shared <= portable_space.shared_bytes(space.problem, config, TARGETS[target])
+    assert binary.metadata.shared <= configs.shared_bytes(space.problem, config, TARGETS[target])
 
 
 @pytest.mark.parametrize(("m", "n", "splits"), [(16, 4096, 8), (16, 16384, 2), (16, 65536, 1), (128, 4096, 1)])

@@ -15,7 +15,7 @@ from warptune.kernels.scaled.hopper import launch as hopper
 from warptune.kernels.scaled.widened import launch as widened
 from warptune.tuner.compile import dry_run
 
-CONVERTED = {name: case for name, case in CASES.items() if FORMATS[case.fields["format"]].is_microscaled} | {
+CONVERTED = {name: case for name, case in CASES.items() if FORMATS[case.fields["format"]].weights.is_microscaled} | {
     "k in whole tiles": dense("mxfp4", m=33, n=9, k=512),
     "k past a tile": grouped("nvfp4", "40 0 1", m=41, n=9, k=272),
     "odd k": dense("mxfp8", m=3, n=5, k=67),

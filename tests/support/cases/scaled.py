@@ -8,12 +8,11 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import nominal_device
-from warptune.kernels.scaled.formats import FORMATS
+from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS
 from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task
 
 SOURCES = [str(Path(__file__).parents[1] / "kernels/scaled.py")]
-SCALED_FORMATS = [name for name, spec in FORMATS.items() if spec.scale is not None]
 LARGE_TILE = {"implementation": "portable", "block_m": 128, "block_n": 256, "block_k": 128, "num_warps": 8}
 
 

@@ -6,7 +6,7 @@ from support.kernels.scaled import UNTOUCHED, routed_inputs
 
 from warptune.kernels.core.coverage import covering_configs
 from warptune.kernels.core.launching import gpu_device
-from warptune.kernels.scaled.formats.decoding import bits_of
+from warptune.kernels.scaled.formats.elements import bits_of
 from warptune.tuner.measure.verify import Expectation
 
 REPLAYED = [grouped(name, k=512) for name in ("bfloat16", "fp8_block", "mxfp4")]

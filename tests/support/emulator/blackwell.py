@@ -7,7 +7,7 @@ import torch
 from support.emulator.sm import ASYNC_PROXY, Emulator, allocate
 from support.emulator.values import Memory, nothing
 
-from warptune.kernels.scaled.formats.decoding import bits_of, e2m1, e4m3, e8m0
+from warptune.kernels.scaled.formats.elements import E2M1, E4M3, E8M0, bits_of
 
 
 class Blackwell(Emulator):
@@ -26,7 +26,7 @@ class Blackwell(Emulator):
         self._engines["products"].append(lambda: total.data.addmm_(a.data.float(), b.data.float(), beta=adds))
 
 
-_ELEMENTS = {"e4m3": e4m3, "e2m1": e2m1}
+_ELEMENTS = {"e4m3": E4M3.decode, "e2m1": E2M1.decode}
 
 
 class Bytes(Memory):
@@ -83,5 +83,5 @@ def _allocate(dtype, shape, layout):
 
 def _decoded(rows, scales, element):
     values = _ELEMENTS[element](bits_of(rows))
-    factors = (e8m0 if scales.dtype == torch.uint8 else e4m3)(bits_of(scales))
+    factors = (E8M0 if scales.dtype == torch.uint8 else E4M3).decode(bits_of(scales))
     return values * factors.repeat_interleave(values.shape[1] // factors.shape[1], 1)

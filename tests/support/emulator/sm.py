@@ -15,7 +15,7 @@ import triton.language as tl
 from support.emulator.values import OPERATIONS, Barrier, Descriptor, Memory, Pointer, integer, nothing, poison
 from triton.runtime.jit import JITFunction
 
-from warptune.kernels.scaled.formats.decoding import bits_of
+from warptune.kernels.scaled.formats.elements import bits_of
 
 
 class Role(threading.Thread):

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from warptune.kernels.scaled import kernel as built_in
-from warptune.kernels.scaled.formats.decoding import bits_of
+from warptune.kernels.scaled.formats.elements import E8M0, bits_of
 from warptune.kernels.scaled.inputs import random_inputs
 from warptune.kernels.scaled.problem import GroupedProblem, ScaledProblem
 from warptune.kernels.scaled.tensors import Tensors
@@ -19,36 +19,36 @@ def with_bytes_0_and_255(problem, tensors):
     """In the first block along k the tiny scale is A's and in the second B's. The other's grows to make up for it."""
     if tensors.a.is_meta:
         return tensors
-    layouts, offsets = problem.layouts, tensors.offsets
+    operands, offsets = (problem.activations, problem.weights), tensors.offsets
     a, b = (
-        layout.plain(bits_of(scales), offsets).clone() for layout, scales in zip(layouts, tensors[3:5], strict=True)
+        operand.to_plain(bits_of(scales), offsets).clone()
+        for operand, scales in zip(operands, tensors[3:5], strict=True)
     )
     for block, (tiny, huge) in enumerate([(a, b), (b, a)]):
-        if problem.spec.scale == torch.float8_e8m0fnu:
+        if problem.weights.scale is E8M0:
             huge[..., block] += tiny[..., block].median()
         tiny[..., block] = 0
     a[1, 2] = b[..., 3, -1] = 255
-    return tensors._replace(scale_a=layouts[0].stored(a, offsets), scale_b=layouts[1].stored(b))
+    return tensors._replace(scale_a=operands[0].from_plain(a, offsets), scale_b=operands[1].from_plain(b))
 
 
 def with_nan_around_scales(problem, tensors):
     """In the padding of tiled scales, and between the others. A worker always puts NaN before and after a tensor."""
 
-    def surrounded(layout, scales):
-        if layout.tiled and scales.is_meta:
+    def surrounded(operand, scales):
+        if operand.tiled and scales.is_meta:
             return scales
-        if layout.tiled:
-            used = torch.full(layout.plain_shape, 255, dtype=torch.uint8, device=scales.device)
-            return (bits_of(scales) | ~bits_of(layout.stored(used, tensors.offsets))).view(scales.dtype)
+        if operand.tiled:
+            used = torch.full(operand.plain_shape, 255, dtype=torch.uint8, device=scales.device)
+            return (bits_of(scales) | ~bits_of(operand.from_plain(used, tensors.offsets))).view(scales.dtype)
         roomy = torch.empty([size + 1 for size in scales.shape] + [3], dtype=scales.dtype, device=scales.device)
         roomy.view(torch.uint8).fill_(255)
         spaced = roomy[*map(slice, scales.shape), 1]
         bits_of(spaced).copy_(bits_of(scales))
         return spaced
 
-    a_layout, b_layout = problem.layouts
     return tensors._replace(
-        scale_a=surrounded(a_layout, tensors.scale_a), scale_b=surrounded(b_layout, tensors.scale_b)
+        scale_a=surrounded(problem.activations, tensors.scale_a), scale_b=surrounded(problem.weights, tensors.scale_b)
     )
 
 
