@@ -184,7 +184,8 @@ def gluon_axes(tile):
 def staging_buffers(out, COUNT: gl.constexpr):
     if COUNT > 0:
         return gl.allocate_shared_memory(out.dtype, [COUNT, out.block_shape[0], out.block_shape[1]], out.layout)
-    return ()
+    else:
+        return ()
 
 
 @gluon.jit

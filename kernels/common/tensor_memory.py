@@ -17,10 +17,11 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, ONE_FOR_A_PAIR: gl.co
     """Both CTAs arrive at a pair's barrier, and the compiler doubles its count. Only the first CTA waits there."""
     if gl.num_ctas() == 1:
         return pipeline.make_barriers(COUNT, ARRIVALS)
-    barriers = allocate_cluster_barriers(COUNT, ONE_FOR_A_PAIR)
-    for index in gl.static_range(COUNT):
-        blackwell.mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
+    else:
+        barriers = allocate_cluster_barriers(COUNT, ONE_FOR_A_PAIR)
+        for index in gl.static_range(COUNT):
+            blackwell.mbarrier.init(barriers.index(index), count=ARRIVALS)
+        return barriers
 
 
 @gluon.jit

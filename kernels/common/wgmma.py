@@ -94,7 +94,8 @@ def wait(accs, PENDING: gl.constexpr):
     """The accumulators, once no more than `PENDING` products are under way."""
     if len(accs) == 1:
         return (hopper.warpgroup_mma_wait(PENDING, deps=[accs[0]]),)
-    return hopper.warpgroup_mma_wait(PENDING, deps=[accs[0], accs[1]])
+    else:
+        return hopper.warpgroup_mma_wait(PENDING, deps=[accs[0], accs[1]])
 
 
 @gluon.jit
