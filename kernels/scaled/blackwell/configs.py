@@ -94,7 +94,7 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
 def _scales_obstacle(problem: BaseProblem, config: dict[str, Any]) -> str | None:
     weights = problem.weights
     if promotes(problem) and config["block_k"] != weights.block_k:
-        return f"each K tile's sums are scaled together, so block_k must be {problem.format}'s {weights.block_k}"
+        return f"each K tile is promoted as a whole, so block_k must be {problem.format}'s {weights.block_k}"
     if not weights.is_microscaled:
         return None
     if not problem.swizzled:
@@ -122,7 +122,7 @@ def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
 
 
 def starts(problem: BaseProblem, device: Device) -> list[Config]:
-    """For each tile, the deepest pipelines that fit. Large tiles come first if there are enough of them for every SM."""
+    """For each tile, the deepest pipelines that fit. Large tiles come first if there are enough for every SM."""
     tiles = [(256, 256), (128, 256), (256, 128), (128, 128), (128, 64)]
     tiles.sort(key=lambda tile: -min(device.sm_count, _busy_ctas(problem, tile[1])))
     return [config for tile in tiles if (config := _config_for_tile(problem, device, *tile))]
