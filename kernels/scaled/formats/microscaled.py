@@ -74,8 +74,8 @@ class Microscaled(OperandFormat):
         return rows + padding[torch.searchsorted(offsets.long(), rows, right=True)]
 
 
-class Mxfp8(Microscaled):
-    element, scale, block_k = E4M3, E8M0, 32
+class Mx(Microscaled):
+    scale, block_k = E8M0, 32
 
     def encode_scales(self, exact: torch.Tensor) -> tuple[torch.Tensor, None]:
         return E8M0.encode(exact), None
@@ -84,7 +84,11 @@ class Mxfp8(Microscaled):
         return (exact.log2().round() + 127).to(torch.uint8)
 
 
-class Mxfp4(Mxfp8):
+class Mxfp8(Mx):
+    element = E4M3
+
+
+class Mxfp4(Mx):
     element = E2M1
 
 

@@ -37,7 +37,8 @@ class OperandFormat:
     @classmethod
     def dtypes(cls) -> tuple[torch.dtype, torch.dtype | None, torch.dtype | None]:
         """Of the data, the scales and the tensor scale."""
-        return cls.element.dtype, cls.scale and cls.scale.dtype, torch.float32 if cls.has_tensor_scale else None
+        scale = cls.scale.dtype if cls.scale else None
+        return cls.element.dtype, scale, torch.float32 if cls.has_tensor_scale else None
 
     @property
     def stack(self) -> tuple[int, ...]:
