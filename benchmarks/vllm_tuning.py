@@ -24,8 +24,8 @@ from warptune import Job, Result, Trial
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space, configs_of
 from warptune.kernels.engines.vllm.adapter import DEFAULT, SHIPPED
+from warptune.kernels.engines.vllm.config_files import FOLDER_VARIABLE
 from warptune.kernels.engines.vllm.moe import FusedMoe
-from warptune.kernels.engines.vllm.tables import FOLDER_VARIABLE
 from warptune.service.operations import Operations
 from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import Task

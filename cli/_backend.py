@@ -1,4 +1,4 @@
-"""What a verb works on: a service, or a database. Both have the same methods."""
+"""Connects a verb to a service (`--server`) or to a database (`--db`). Both have the same methods."""
 
 import os
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""Results and trials as the text of files."""
+"""The formats of `export`: results as JSON Lines or CSV, and trials as recorded search spaces."""
 
 import csv
 import io

@@ -1,10 +1,11 @@
-"""Writing to the user. Text is printed as it is: never as markup, and never with its control characters."""
+"""Tables, lines, JSON and files for the user. Text is never printed as markup, or with its control characters."""
 
 import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TextIO
 
 from pydantic_core import to_jsonable_python
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER
 
 Cell = str | Text
@@ -36,12 +38,12 @@ def device_label(name: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
-    """A heading that starts with `>` is that of a column of figures. Other cells wrap, and none is cut short."""
+    """A heading that starts with `>` is that of a column of numbers. Other cells wrap, and none is cut short."""
     built = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        figures = heading.startswith(">")
-        justify = "right" if figures else "left"
-        built.add_column(plain(heading.removeprefix(">")), justify=justify, no_wrap=figures, overflow="fold")  # type: ignore[arg-type]
+        numbers = heading.startswith(">")
+        justify = "right" if numbers else "left"
+        built.add_column(plain(heading.removeprefix(">")), justify=justify, no_wrap=numbers, overflow="fold")  # type: ignore[arg-type]
     for row in rows:
         built.add_row(*map(_as_text, row))
     return built
@@ -50,6 +52,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
 def tell(message: str) -> None:
     """A remark on standard error."""
     print(plain(message).plain, file=sys.stderr, flush=True)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def _claim_standard_output() -> TextIO:

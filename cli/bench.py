@@ -10,10 +10,10 @@ from warptune._arguments import parse_config, parse_sweep
 from warptune._format import count, format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
+from warptune.cli._jobs.report import problem_labeller, timed_configs
+from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
-from warptune.cli._problem_choice import choose_problems
-from warptune.cli._report import problem_labeller, timed_configs
-from warptune.cli._submit import run_jobs
+from warptune.cli._problems.selection import select_problems
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.records import Job
 
@@ -47,9 +47,9 @@ def bench(
             raise InvalidInput("--fail-below needs the results, so it cannot go with --detach", "fail-below")
     out, sweep, given = Output(as_json), parse_sweep(fields), [parse_config(config) for config in configs or ()]
     with connect(server, db, kernels, workers=True) as backend:
-        chosen = choose_problems(backend, kernel, sweep, suite, problems)[0][kernel]
+        chosen = select_problems(backend, kernel, sweep, suite, problems)[0][kernel]
         submit = partial(backend.bench, kernel, chosen.problems, configs=given, seed=seed)
-        with chosen.blaming():
+        with chosen.locating_errors():
             jobs = run_jobs(out, backend, [partial(submit, trial_timeout_s=trial_timeout)], devices, detach)
     if fail_below is not None:
         _check_ratios(out, jobs, fail_below)

@@ -2,8 +2,8 @@
 
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
+from warptune.cli._jobs.report import job_heading
 from warptune.cli._output import Output
-from warptune.cli._report import job_heading
 
 
 def cancel(

@@ -8,8 +8,7 @@ from typer import Option
 from warptune._arguments import parse_config, parse_one_problem
 from warptune._format import MISSING, format_fields, format_number
 from warptune.cli import _options as options
-from warptune.cli._files import write_file
-from warptune.cli._output import Output
+from warptune.cli._output import Output, write_file
 
 
 def compile_kernel(

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,28 +10,24 @@ from typer import Option
 from warptune._format import count
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
+from warptune.cli._engines import ENGINES, load_engine
 from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_as_jsonl, space_paths
-from warptune.cli._files import write_file
-from warptune.cli._output import Output
-from warptune.errors import InvalidInput, WarptuneError
+from warptune.cli._output import Output, write_file
+from warptune.errors import InvalidInput, WarptuneError, unknown_name
 from warptune.records import Job, Problem, Result, device_key
 
-
-class Format(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
-    space = "space"
-    vllm = "vllm"
+_FORMATS = ("jsonl", "csv", "space")
 
 
 def export(
     file_format: Annotated[
-        Format,
+        str,
         Option(
             "--format",
-            help="jsonl, for `warptune import`; csv, for a spreadsheet; space: every trial; vllm: its config files.",
+            metavar="|".join([*_FORMATS, *ENGINES]),
+            help="jsonl, for `warptune import`; csv, for a spreadsheet; space: every trial; an engine: its configs.",
         ),
-    ] = Format.jsonl,
+    ] = "jsonl",
     kernel: options.KernelFilter = None,
     device: Annotated[str | None, Option(metavar="NAME", help="Only this device's.")] = None,
     job_id: Annotated[int | None, Option("--job", metavar="JOB", min=1, help="Only this job's.")] = None,
@@ -45,9 +40,11 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write the current winners, or the trials of jobs."""
-    if file_format == Format.vllm and not folder:
-        raise InvalidInput("vLLM finds its files by their names, so --format vllm needs --dir FOLDER")
-    if as_json and not folder and file_format != Format.jsonl:
+    if file_format not in (known := [*_FORMATS, *ENGINES]):
+        raise InvalidInput(unknown_name("format", file_format, known), "format")
+    if file_format in ENGINES and not folder:
+        raise InvalidInput(f"an engine finds its files by their names, so --format {file_format} needs --dir FOLDER")
+    if as_json and not folder and file_format != "jsonl":
         raise InvalidInput(f"--json and --format {file_format} cannot both have standard output; add --dir")
     out = Output(as_json, carries_data=not folder)
 
@@ -55,22 +52,22 @@ def export(
         return kernel in (None, job.kernel) and device_key(device or job.device) == device_key(job.device)
 
     with connect(server, db, kernels) as backend:
-        if (kernel or device) and (job_id or file_format == Format.space):
+        if (kernel or device) and (job_id or file_format == "space"):
             # These filters are applied here, so this call is what refuses an unknown name.
             next(backend.results(kernel=kernel, device=device, winners=True), None)
         job = backend.job(job_id) if job_id else None
         if job and not wanted(job):
             raise InvalidInput(f"job {job.id} is of {job.kernel} on {job.device}; leave out --kernel and --device")
-        if file_format == Format.space:
+        if file_format == "space":
             jobs = [job] if job else backend.jobs(kernel=kernel)
             spaces = _recorded_spaces(backend, list(filter(wanted, jobs)))
             files = dict(zip(space_paths(spaces), (space.as_csv() for space in spaces), strict=True))
         else:
             results = job.results if job else list(backend.results(kernel=kernel, device=device, winners=True))
-            if file_format == Format.vllm and folder:
-                _write_for_vllm(out, folder, results)
+            if file_format in ENGINES and folder:
+                _write_for_engine(out, file_format, folder, results)
                 return
-            text = results_as_csv(results) if file_format == Format.csv else results_as_jsonl(results)
+            text = results_as_csv(results) if file_format == "csv" else results_as_jsonl(results)
             files = {Path(f"results.{file_format}"): text}
 
     if folder:
@@ -92,18 +89,13 @@ def _write(out: Output, files: dict[Path, str]) -> None:
     out.document({"files": list(files)})
 
 
-def _write_for_vllm(out: Output, folder: Path, results: list[Result]) -> None:
-    from warptune.tuner.process.platform import require_triton
-
-    require_triton()
-    from warptune.kernels.engines.vllm.export import advise, config_files
-
-    files = config_files(results)
-    _write(out, {folder / file.name: file.text for file in files})
+def _write_for_engine(out: Output, engine: str, folder: Path, results: list[Result]) -> None:
+    exported = load_engine(engine).export(results, folder)
+    _write(out, {folder / file.name: file.text for file in exported.files})
     out.line()
-    out.table(["file", "batch sizes"], [[file.name, file.summary] for file in files])
-    out.line()
-    advise(files, folder, out.line)
+    out.table(["file", "batch sizes"], [[file.name, file.summary] for file in exported.files])
+    for line in ("", *exported.instructions):
+        out.line(line)
 
 
 def _recorded_spaces(backend: Backend, newest_first: list[Job]) -> list[RecordedSpace]:

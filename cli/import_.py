@@ -13,7 +13,7 @@ from warptune._text import read_text
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
 from warptune.cli._export_formats import FORMAT_KEY, FORMAT_VERSION
-from warptune.cli._files import is_json, json_records, place
+from warptune.cli._json_lines import file_line, is_json, json_records
 from warptune.cli._output import Output, tell
 from warptune.errors import InvalidInput
 from warptune.records import Published, Refused, Result
@@ -33,7 +33,9 @@ def import_results(
     """Store exported results. A bad record is named and left out; importing twice changes nothing."""
     out, text = Output(as_json), read_text(file, _MOST_MIB)
     if text.strip() and not is_json(text):
-        raise InvalidInput(f"{place(file, 1)}: this is not JSON Lines, as `warptune export --format jsonl` writes them")
+        raise InvalidInput(
+            f"{file_line(file, 1)}: this is not JSON Lines, as `warptune export --format jsonl` writes them"
+        )
     stored = known = serving = ahead_of_measured = 0
     refused = []
     with connect(server, db, kernels) as backend:
@@ -41,7 +43,7 @@ def import_results(
             if isinstance(outcome, Refused):
                 refused.append({"line": line, "error": outcome.detail})
                 if len(refused) <= _REFUSALS_SHOWN:
-                    tell(f"{place(file, line)}: {outcome.detail}")
+                    tell(f"{file_line(file, line)}: {outcome.detail}")
             else:
                 stored += outcome.stored
                 known += not outcome.stored

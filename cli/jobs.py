@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
+from warptune.cli._jobs.report import show_failures, show_job
+from warptune.cli._jobs.submit import failed_trials
 from warptune.cli._output import Cell, Output, device_label, state_text
-from warptune.cli._report import show_failures, show_job
-from warptune.cli._submit import failed_trials
 from warptune.records import Job
 
 

@@ -2,8 +2,8 @@
 
 from warptune._format import count, format_fields
 from warptune.cli import _options as options
+from warptune.cli._jobs.report import show_failures
 from warptune.cli._output import Output, device_label, plain, state_text
-from warptune.cli._report import show_failures
 from warptune.errors import WarptuneError
 
 

@@ -11,10 +11,11 @@ from warptune._arguments import parse_assignments, parse_config, parse_sweep
 from warptune._format import format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
-from warptune.cli._model import ENGINE_SECONDS, Engine, ModelOptions
+from warptune.cli._engines import ENGINES
+from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
-from warptune.cli._problem_choice import Chosen, choose_problems
-from warptune.cli._submit import run_jobs
+from warptune.cli._problems.model import ENGINE_SECONDS, ModelOptions
+from warptune.cli._problems.selection import Selection, select_problems
 from warptune.errors import InvalidInput
 from warptune.records import Job
 
@@ -38,7 +39,10 @@ def tune(
         int | None, Option(metavar="N", min=1, help="The keys that a decoding sequence has. Default: 2048.")
     ] = None,
     engine: Annotated[
-        Engine | None, Option(help="Tune this engine's own kernels for the model, at the engine's batch sizes.")
+        str | None,
+        Option(
+            metavar="|".join(ENGINES), help="Tune this engine's own kernels for the model, at the engine's batch sizes."
+        ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List what would be tuned, and what is skipped.")] = False,
     devices: options.Devices = None,
@@ -76,15 +80,15 @@ def tune(
     if kernel is None and model is None and (problems is None or suite is not None):
         raise InvalidInput("say what to tune: a KERNEL of `warptune kernels`, or --model config.json", "kernel")
 
-    def submit(backend: Backend, name: str, chosen: Chosen) -> Callable[..., Job]:
+    def submit(backend: Backend, name: str, chosen: Selection) -> Callable[..., Job]:
         search = partial(
             backend.tune, name, chosen.problems, only=restriction, configs=given, seed=seed, sampler=sampler
         )
-        return chosen.blaming()(partial(search, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout))
+        return chosen.locating_errors()(partial(search, trials=trials, seconds=seconds, trial_timeout_s=trial_timeout))
 
     if model is None:
         with connect(server, db, kernels, workers=not dry_run) as backend:
-            chosen, skipped = choose_problems(backend, kernel, sweep, suite, problems)
+            chosen, skipped = select_problems(backend, kernel, sweep, suite, problems)
             listing = {
                 "problems": {name: each.problems for name, each in chosen.items()},
                 "skipped": [{"line": line, "reason": reason} for line, reason in skipped.items()],
@@ -106,7 +110,7 @@ def tune(
         raise InvalidInput("no layer of this model can be tuned; --dry-run gives the reasons", "model")
     out.line()
     with connect(server, db, kernels, workers=True) as backend:
-        chosen = {name: Chosen([(None, each) for each in listed], {}) for name, listed in plan.problems.items()}
+        chosen = {name: Selection([(None, each) for each in listed], {}) for name, listed in plan.problems.items()}
         submits = [submit(backend, name, each) for name, each in chosen.items()]
         run_jobs(out, backend, submits, devices, detach, beside=plan.document())
 

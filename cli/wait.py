@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from warptune.cli import _options as options
 from warptune.cli._backend import attach_workers, connect
+from warptune.cli._jobs.progress import follow
+from warptune.cli._jobs.submit import report_jobs
 from warptune.cli._output import Output, tell
-from warptune.cli._progress import follow
-from warptune.cli._submit import conclude
 from warptune.client import Client
 from warptune.errors import WarptuneError
 from warptune.records import DeviceInfo, Job
@@ -26,7 +26,7 @@ def wait(
     """Follow a job to its end. With no scheduler on the database, run it here."""
     out = Output(as_json)
     with connect(server, db, kernels) as backend, ExitStack() as stack:
-        fetch = backend.job if isinstance(backend, Client) else _StandIn(backend, db, kernels, stack).job
+        fetch = backend.job if isinstance(backend, Client) else _Takeover(backend, db, kernels, stack).job
         job = backend.job(job_id)
         try:
             ended = follow([job], fetch)
@@ -36,10 +36,10 @@ def wait(
             )
             raise
         out.document(ended[0])
-        conclude(out, backend, ended)
+        report_jobs(out, backend, ended)
 
 
-class _StandIn:
+class _Takeover:
     """Runs the awaited job here once the database has no scheduler, be that at the start or when another goes away."""
 
     def __init__(self, operations: "Operations", db: str | None, kernels: list[str] | None, stack: ExitStack) -> None:

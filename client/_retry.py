@@ -1,4 +1,4 @@
-"""Sending a request until the service answers it."""
+"""Retries of the client's requests, with exponential backoff and jitter."""
 
 import random
 import time

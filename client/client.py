@@ -10,8 +10,8 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from warptune._job_methods import JobMethods, all_pages
 from warptune._retry import Sender
-from warptune._verbs import JobVerbs, all_pages
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import Answer, DeviceInfo, Job, KernelInfo, Page, Published, Refused, Result, Scalar, Trial
 
@@ -19,7 +19,7 @@ _Record = TypeVar("_Record", bound=BaseModel)
 _PAGE_SIZE = 1000
 
 
-class Client(JobVerbs):
+class Client(JobMethods):
     """Talks to a warptune service. `url` and `token` default to `WARPTUNE_SERVER` and `WARPTUNE_TOKEN`.
 
     A call that loses its connection or finds the service unavailable is repeated for `retry_seconds`.
@@ -192,4 +192,6 @@ def _error_of(response: httpx.Response) -> WarptuneError:
         return NotFound(detail, field)
     if response.status_code == 429:
         return QueueFull(detail)
-    return InvalidInput(detail, field) if response.is_client_error else Unavailable(detail)
+    if response.is_client_error:
+        return InvalidInput(detail, field, reason=problem.get("reason"), problem_index=problem.get("problem_index"))
+    return Unavailable(detail)

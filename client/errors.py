@@ -9,11 +9,17 @@ class WarptuneError(Exception):
 
 
 class InvalidInput(WarptuneError, ValueError):
-    """The request cannot be served as written. `field` names the part to change, where one is to blame."""
+    """The request cannot be served as written. `field` names the part to change, where one is to blame.
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    `reason` is the message without the parts of the request that it names, for a caller that names them its own way.
+    `problem_index` is that of the job's problem which was being checked.
+    """
+
+    def __init__(
+        self, message: str, field: str | None = None, *, reason: str | None = None, problem_index: int | None = None
+    ) -> None:
         super().__init__(message)
-        self.field = field
+        self.field, self.reason, self.problem_index = field, reason or message, problem_index
 
 
 class NotFound(InvalidInput):

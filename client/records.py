@@ -122,6 +122,7 @@ class Result(Record):
     config: Config
     time_us: Microseconds
     baselines: dict[str, Microseconds] = {}
+    failed_baselines: list[str] = Field(default=[], description="Those that could not be timed; `notes` says why")
     provenance: Provenance
     spread: float | None = Field(default=None, description="The samples' interquartile range over their median")
     source: Source = "published"

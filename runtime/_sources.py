@@ -15,7 +15,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from warptune._verbs import all_pages
+from warptune._job_methods import all_pages
 from warptune.client import Client
 from warptune.errors import InvalidInput, NotFound, Unavailable, WarptuneError
 from warptune.kernels.lookup.rank import standing

@@ -76,10 +76,9 @@ class JobForm:
         """Files the service's refusal under the field that it blames."""
         blamed = getattr(error, "field", None) or ""
         # The user wrote no list, so its indexes would tell them nothing.
-        message = re.sub(r" \(for problems\[\d+\]\)$", "", str(error).removeprefix(f"{blamed}: "))
         place = re.sub(r"\[\d+\]", "", blamed).replace("problems", "problem", 1)
         known = place in _PLACES or place in (PREFIX + field.name for field in self.fields)
-        self.errors[place if known else ""] = message
+        self.errors[place if known else ""] = error.reason if isinstance(error, InvalidInput) else str(error)
 
     def _problems(self, kernel: "Kernel") -> list[Problem]:
         """Each of the suite's problems, with each combination of the values typed."""

@@ -1,10 +1,27 @@
-"""How one layer's numbers are stored, and which of our formats that is."""
+"""A checkpoint's `quantization_config`: how each module is quantised, and which of our formats that is."""
 
+import fnmatch
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from warptune.kernels.models.hf_config import HfConfig
 from warptune.kernels.scaled.formats import FORMATS
 
 _FP8_BLOCK = (FORMATS["fp8_block"].weights.block_rows, FORMATS["fp8_block"].weights.block_k)
+_IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
+# These treat the output layer as any other. The rest leave it alone.
+_REACH_THE_HEAD = ("compressed-tensors", "modelopt")
+# Weights, activations and block of each `quant_algo`.
+_MODELOPT: dict[str, tuple[str, str | None, tuple[int, int] | None]] = {
+    "FP8": ("fp8", "fp8", None),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("fp8", "fp8", None),
+    "FP8_PB_WO": ("fp8", "fp8", (128, 128)),
+    "MXFP8": ("mxfp8", "mxfp8", (1, 32)),
+    "MXFP4": ("mxfp4", "mxfp4", (1, 32)),
+    "NVFP4": ("nvfp4", "nvfp4", (1, 16)),
+    "W4A16_NVFP4": ("nvfp4", None, (1, 16)),
+}
 
 
 @dataclass(frozen=True)
@@ -30,3 +47,106 @@ class Quantisation:
     def __str__(self) -> str:
         blocks = " in blocks of {}×{}".format(*self.block) if self.block else ""
         return f"{self.weights} weights{blocks} with {self.activations or 'unquantised'} activations ({self.method})"
+
+
+class QuantisationConfig:
+    """Rules that give each module its quantisation."""
+
+    def __init__(self, config: HfConfig) -> None:
+        fields = config.section("quantization_config")
+        method = fields.get("quant_method", "").lower().replace("compressed_tensors", "compressed-tensors")
+        if "quantization" in fields:
+            fields = fields.section("quantization")
+        if "quant_algo" in fields or "kv_cache_quant_algo" in fields:
+            method = "modelopt"
+        if fields.values and not method:
+            raise config.error("quantization_config has no quant_method")
+        ignored = fields.texts(*_IGNORE_LISTS)
+        if config.get("tie_word_embeddings", False) or not (method in _REACH_THE_HEAD or "lm_head" in _set(fields)):
+            ignored.append("lm_head")
+        # The first rule that matches holds, so those for named modules come before those for all.
+        rules = sorted(_rules(method, fields), key=lambda rule: "Linear" in rule[0]) if method else []
+        self._rules = [(_patterns(names, config), found) for names, found in [(ignored, None), *rules]]
+
+    def of(self, module: str) -> Quantisation | None:
+        """`module` is named as in a text-only checkpoint. A multimodal one has either of two prefixes."""
+        names = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
+        for patterns, quantisation in self._rules:
+            if any(pattern.match(name) for pattern in patterns for name in names):
+                return quantisation
+        return None
+
+
+def _set(fields: HfConfig) -> set[str]:
+    return {name for name, value in fields.values.items() if value is True}
+
+
+def _patterns(names: Iterable[str], config: HfConfig) -> list[re.Pattern[str]]:
+    """A name is `re:` and a regular expression, the class `Linear`, or whole parts of a module's path with `*`."""
+    expressions, globs = [], []
+    for name in names:
+        if name.startswith("re:"):
+            expressions.append(name.removeprefix("re:"))
+        else:
+            name = "*" if name == "Linear" else name
+            globs += [fnmatch.translate(form) for form in (name, f"{name}.*", f"*.{name}", f"*.{name}.*")]
+    try:
+        return [re.compile(expression) for expression in (*expressions, "|".join(globs)) if expression]
+    except re.error as error:
+        raise config.error(f"quantization_config has the bad pattern {error.pattern!r}: {error}") from None
+
+
+def _rules(method: str, fields: HfConfig) -> list[tuple[list[str], Quantisation | None]]:
+    if method == "compressed-tensors":
+        groups = fields.section("config_groups")
+        sections = [groups.section(name) for name in groups.values]
+        return [(group.texts("targets"), _compressed(group)) for group in sections]
+    if method == "modelopt" and "quantized_layers" in fields:
+        layers = fields.section("quantized_layers")
+        return [([name], _modelopt(layers.section(name))) for name in layers.values]
+    return [(["Linear"], _modelopt(fields) if method == "modelopt" else _uniform(method, fields))]
+
+
+def _uniform(method: str, fields: HfConfig) -> Quantisation:
+    if method in ("fp8", "fbgemm_fp8"):
+        return Quantisation(method, "fp8", "fp8", _block(fields, "weight_block_size"))
+    if method in ("mxfp4", "mxfp8"):
+        return Quantisation(method, method, method, (1, 32))
+    if "bits" in fields:
+        group = fields.get("group_size", -1)
+        return Quantisation(method, f"int{fields.size('bits')}", None, (1, group) if group > 0 else None)
+    return Quantisation(method, "packed")
+
+
+def _modelopt(fields: HfConfig) -> Quantisation | None:
+    """There is no algorithm where only the KV cache is quantised."""
+    algorithm = fields.get("quant_algo", "").upper()
+    return Quantisation("modelopt", *_MODELOPT.get(algorithm, (algorithm, None, None))) if algorithm else None
+
+
+def _compressed(group: HfConfig) -> Quantisation | None:
+    weights, activations = group.section("weights"), group.section("input_activations")
+    if not weights.values:
+        return None
+    size = weights.get("group_size", -1)
+    block = _block(weights, "block_structure") or ((1, size) if size > 0 else None)
+    inputs = _number_type(activations) if activations.values else None
+    return Quantisation("compressed-tensors", _number_type(weights), inputs, block)
+
+
+def _number_type(fields: HfConfig) -> str:
+    bits = fields.size("num_bits", 8)
+    if fields.get("type", "int") == "int":
+        return f"int{bits}"
+    return {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}.get((bits, fields.get("group_size", 0)), f"fp{bits}")
+
+
+def _block(fields: HfConfig, name: str) -> tuple[int, int] | None:
+    match fields.values.get(name):
+        case None:
+            return None
+        case [int(rows), int(columns)]:
+            return rows, columns
+        case str(text) if sizes := re.fullmatch(r"(\d+)x(\d+)", text):
+            return int(sizes[1]), int(sizes[2])
+    raise fields.error(f"{name} must be two whole numbers")

@@ -47,7 +47,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LayerPlan:
     """One operation of the model: its kernel and problems, or the reason why it is skipped."""
 
     layer: str
@@ -57,8 +57,8 @@ class Entry:
     skipped: str | None = None
 
 
-def problems_of(model: Model, workload: Workload) -> list[Entry]:
-    entries: list[Entry] = []
+def problems_of(model: Model, workload: Workload) -> list[LayerPlan]:
+    entries: list[LayerPlan] = []
     for layer in model.layers:
         if isinstance(layer, Linear):
             entries.append(_linear(model, layer, workload))
@@ -69,7 +69,7 @@ def problems_of(model: Model, workload: Workload) -> list[Entry]:
     return entries
 
 
-def _linear(model: Model, layer: Linear, workload: Workload) -> Entry:
+def _linear(model: Model, layer: Linear, workload: Workload) -> LayerPlan:
     last = workload.batches + [1] * len(workload.prompts)
     rows = {"all": workload.tokens, "last": last, "prompt": workload.prompts}[layer.rows]
     shape: Problem = {"n": layer.n, "k": layer.k, "bias": layer.bias}
@@ -83,7 +83,7 @@ def _linear(model: Model, layer: Linear, workload: Workload) -> Entry:
     return _entry(layer.name, layer, kernel, [{"m": m, **shape, **options} for m in rows])
 
 
-def _experts(model: Model, layer: Experts, workload: Workload) -> Iterator[Entry]:
+def _experts(model: Model, layer: Experts, workload: Workload) -> Iterator[LayerPlan]:
     if layer.quantisation and not layer.quantisation.format:
         yield _unsupported(layer, layer.quantisation)
         return
@@ -95,7 +95,7 @@ def _experts(model: Model, layer: Experts, workload: Workload) -> Iterator[Entry
         yield _entry(f"{layer.name}.{name}", layer, "grouped_matmul", problems)
 
 
-def _attention(model: Model, layer: Attention, workload: Workload) -> Iterator[Entry]:
+def _attention(model: Model, layer: Attention, workload: Workload) -> Iterator[LayerPlan]:
     shared: Problem = {name: getattr(layer, name) for name in ("heads", "kv_heads", "head_dim", "v_head_dim", "window")}
     shared["dtype"] = model.dtype
     # A prompt's tensors are views of the projection's output. A cache keeps each head's keys together.
@@ -108,18 +108,18 @@ def _attention(model: Model, layer: Attention, workload: Workload) -> Iterator[E
     yield _entry(f"{layer.name} (decode)", layer, "attention", decode)
 
 
-def _unsupported(layer: Layer, quantisation: Quantisation) -> Entry:
-    return Entry(layer.name, layer.count, skipped=f"no kernel multiplies {quantisation}")
+def _unsupported(layer: Layer, quantisation: Quantisation) -> LayerPlan:
+    return LayerPlan(layer.name, layer.count, skipped=f"no kernel multiplies {quantisation}")
 
 
-def _entry(name: str, layer: Layer, kernel: str, problems: list[Problem]) -> Entry:
+def _entry(name: str, layer: Layer, kernel: str, problems: list[Problem]) -> LayerPlan:
     if not problems:
         reason = f"no count in --tokens is such a step: up to {MOST_SEQUENCES} tokens decode, and more are a prompt"
-        return Entry(name, layer.count, skipped=reason)
+        return LayerPlan(name, layer.count, skipped=reason)
     try:
         distinct = dict.fromkeys(_SCHEMAS[kernel].model_validate(problem) for problem in problems)
     except ValidationError as error:
         first = error.errors()[0]
         subject = f"{first['loc'][0]}={first['input']}" if first["loc"] else "it"
-        return Entry(name, layer.count, skipped=f"{kernel} cannot take {subject}: {first['msg']}")
-    return Entry(name, layer.count, kernel, [essential_fields(problem) for problem in distinct])
+        return LayerPlan(name, layer.count, skipped=f"{kernel} cannot take {subject}: {first['msg']}")
+    return LayerPlan(name, layer.count, kernel, [essential_fields(problem) for problem in distinct])

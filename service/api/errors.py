@@ -26,6 +26,8 @@ class ProblemDetails(BaseModel):
     status: int
     detail: str = Field(description="The cause and the remedy")
     field: str | None = Field(description="The part of the request to change, where one is to blame")
+    reason: str = Field(description="`detail` without the parts of the request that it names")
+    problem_index: int | None = Field(default=None, description="Which of a job's problems was being checked")
 
 
 class Refusal(InvalidInput):
@@ -40,11 +42,13 @@ def wants_page(request: Request) -> bool:
     return "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/v1/")
 
 
-def error_response(request: Request, status: int, detail: str, field: str | None = None) -> Response:
+def error_response(request: Request, status: int, detail: str, field: str | None = None, **more: object) -> Response:
     title = HTTPStatus(status).phrase
     if wants_page(request):
         return error_page(request, status, title, detail)
-    body = ProblemDetails(title=title, status=status, detail=detail, field=field)
+    body = ProblemDetails.model_validate(
+        {"title": title, "status": status, "detail": detail, "field": field, "reason": detail, **more}
+    )
     return Response(body.model_dump_json(), status, media_type=MEDIA_TYPE)
 
 
@@ -58,7 +62,9 @@ async def _respond(request: Request, error: Exception) -> Response:
         case Refusal():
             return error_response(request, error.status, str(error), error.field)
         case InvalidInput():
-            return error_response(request, 404 if isinstance(error, NotFound) else 422, str(error), error.field)
+            status = 404 if isinstance(error, NotFound) else 422
+            more = {"reason": error.reason, "problem_index": error.problem_index}
+            return error_response(request, status, str(error), error.field, **more)
         case RequestValidationError():
             return error_response(request, 422, *_explain(error))
         case HTTPException():

@@ -11,13 +11,13 @@ from warptune.service.fields import field_path
 
 
 @contextmanager
-def within(place: str, *, has_fields: bool = True) -> Iterator[None]:
+def within(place: str, *, has_fields: bool = True, problem_index: int | None = None) -> Iterator[None]:
     """Names the part of the request, such as `problems[3].m`, in an error raised about that part alone."""
     try:
         yield
     except InvalidInput as error:
         field = f"{place}.{error.field}" if error.field and has_fields else place
-        raise InvalidInput(f"{field}: {error}", field) from None
+        raise InvalidInput(f"{field}: {error}", field, reason=error.reason, problem_index=problem_index) from None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from warptune._verbs import JobVerbs, all_pages
+from warptune._job_methods import JobMethods, all_pages
 from warptune.db import jobs, results, trials
 from warptune.db.core.database import Database
 from warptune.db.core.paging import LARGEST_PAGE, Window
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler
 
 
-class Operations(JobVerbs):
+class Operations(JobMethods):
     """`Client`'s methods on a database. Safe to share between threads; every method may block.
 
     By itself it runs no job: see `serving` and `standalone` in `warptune.service.scheduler.modes`.

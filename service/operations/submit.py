@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Parsed(NamedTuple):
-    place: str
+    position: int
     problem: BaseModel
     keys: KeyedProblem
 
@@ -50,7 +50,7 @@ def submit(
     if (job_id := earlier_job_or_room(database, retry, len(request.problems))) is not None:
         return job_id
     if request.mode == "bench" and request.only:
-        raise InvalidInput("only: a bench searches nothing. Give `configs` to choose what it times.", "only")
+        raise InvalidInput("a bench searches nothing. Give `configs` to choose what it times.", "only")
 
     catalog.refresh_for(request)
     kernel = catalog.get(request.kernel)
@@ -70,10 +70,10 @@ def _distinct_problems(kernel: "Kernel", request: JobRequest) -> list[_Parsed]:
 
     distinct: dict[str, _Parsed] = {}
     for index, fields in enumerate(request.problems):
-        with within(place := f"problems[{index}]"):
+        with within(f"problems[{index}]", problem_index=index):
             problem = parse_problem(kernel, fields)
         keys = keyed(kernel, problem)
-        distinct.setdefault(keys.key, _Parsed(place, problem, keys))
+        distinct.setdefault(keys.key, _Parsed(index, problem, keys))
     return list(distinct.values())
 
 
@@ -91,7 +91,7 @@ def _check_runnable(kernel: "Kernel", parsed: _Parsed, device: Device, request: 
     from warptune.kernels.core.admission import admit
     from warptune.kernels.core.space import Space
 
-    with within(parsed.place):
+    with within(place := f"problems[{parsed.position}]", problem_index=parsed.position):
         admit(kernel, parsed.problem, device)
     try:
         space = Space(kernel, parsed.problem, device, request.only)
@@ -100,5 +100,6 @@ def _check_runnable(kernel: "Kernel", parsed: _Parsed, device: Device, request: 
             with within(f"configs[{index}]", has_fields=False):
                 space.complete(config)
     except InvalidInput as error:
-        raise InvalidInput(f"{error} (for {parsed.place})", error.field or parsed.place) from None
+        message, field = f"{error} (for {place})", error.field or place
+        raise InvalidInput(message, field, reason=error.reason, problem_index=parsed.position) from None
     return space.only

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from warptune import Job, Progress, Result, Trial
 from warptune.cli._export_formats import RecordedSpace, space_paths
+from warptune.cli._jobs.report import show_failures, show_job
 from warptune.cli._output import Output
-from warptune.cli._report import show_failures, show_job
 
 
 def failure(number, status, detail):

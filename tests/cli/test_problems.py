@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from warptune import InvalidInput, KernelInfo
 from warptune._arguments import combine, parse_config, parse_sweep
-from warptune.cli._files import json_records
-from warptune.cli._problem_file import ProblemFile
+from warptune.cli._json_lines import json_records
+from warptune.cli._problems.files import ProblemFile
 
 FIELDS = {"m": {"type": "integer"}, "head_dim": {"type": "integer"}, "dtype": {"type": "string"}}
 KERNEL = KernelInfo(name="toy", problem_schema={"properties": FIELDS})

@@ -2,13 +2,13 @@
 
 from types import SimpleNamespace
 
-from warptune.cli import _progress
+from warptune.cli._jobs import progress
 
 
 def test_only_a_wait_that_lasts_is_told_and_that_once(monkeypatch, capsys):
-    monkeypatch.setattr(_progress, "_LONGEST_POLL_S", 0.001)
+    monkeypatch.setattr(progress, "_LONGEST_POLL_S", 0.001)
     reasons = [None, "next on a card", None, "next on a card", *["no worker"] * 3]
     states = [SimpleNamespace(id=1, finished=False, waiting=reason) for reason in reasons]
     later = iter([*states[1:], SimpleNamespace(finished=True)])
-    _progress.follow(states[:1], lambda _: next(later))
+    progress.follow(states[:1], lambda _: next(later))
     assert capsys.readouterr().err == "Job 1 waits: no worker\n"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from warptune.cli._tunableop import is_tunableop, tunableop_rows
+from warptune.cli._problems.tunableop import is_tunableop, tunableop_rows
 
 FP8 = "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn"
 SIZES = {"m": 16, "n": 64, "k": 32}

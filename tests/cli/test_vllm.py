@@ -9,14 +9,17 @@ from support.cases.vllm import H100, MIXTRAL_FILE, config, mixtral, vllm, write_
 from triton import __version__ as triton_version
 
 from warptune import InvalidInput, WarptuneError
-from warptune.cli._model import Engine, ModelOptions
-from warptune.cli.export import Format, export
+from warptune.cli._engines import ENGINES
+from warptune.cli._problems.model import ModelOptions
+from warptune.cli.export import export
 from warptune.cli.tune import tune
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import parse_problem, problem_fields
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
+from warptune.kernels.engines.engine import Engine, Export, ExportedFile
+from warptune.kernels.engines.vllm.config_files import BATCH_SIZES, FOLDER_VARIABLE, read_table
 from warptune.kernels.engines.vllm.export import ADAPTERS, config_files
-from warptune.kernels.engines.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE, read_table
+from warptune.kernels.models import LayerPlan
 from warptune.service.operations import Operations
 
 pytestmark = pytest.mark.usefixtures("vllm")
@@ -41,7 +44,7 @@ def model_file(folder, example, **changes):
 
 
 def plan_of(path, tp=1, ep=1):
-    return ModelOptions(path, tp, ep, None, None, Engine.vllm).plan(None, {})
+    return ModelOptions(path, tp, ep, None, None, "vllm").plan(None, {})
 
 
 def test_a_model_is_tuned_at_vllms_batch_sizes():
@@ -72,12 +75,12 @@ def test_experts_that_no_adapter_covers_are_skipped_with_the_reason(tmp_path, ch
 
 def test_an_engine_needs_a_model():
     with pytest.raises(InvalidInput, match="--engine needs --model"):
-        tune("matmul", engine=Engine.vllm)
+        tune("matmul", engine="vllm")
 
 
 def test_tune_runs_the_engines_kernel(tmp_path):
     model = model_file(tmp_path, "mixtral-8x7b", dtype="float16", hidden_size=32, intermediate_size=32)
-    tune(model=model, engine=Engine.vllm, tokens="1", trials=1, db=(db := f"sqlite:///{tmp_path}/own.db"))
+    tune(model=model, engine="vllm", tokens="1", trials=1, db=(db := f"sqlite:///{tmp_path}/own.db"))
     with Operations(db) as stored:
         assert [(result.kernel, result.problem["m"]) for result in stored.results()] == [(MOE.name, 1)]
 
@@ -88,7 +91,7 @@ def test_export_writes_the_files_that_vllm_looks_for_and_says_where_they_go(tmp_
     with Operations(db := f"sqlite:///{tmp_path}/own.db") as stored:
         for result in results:
             stored.publish(result)
-    export(Format.vllm, folder=tmp_path / "out", db=db)
+    export("vllm", folder=tmp_path / "out", db=db)
     said = capsys.readouterr().out
     files = sorted((tmp_path / "out").iterdir())
     assert [file.name for file in files] == [
@@ -104,9 +107,33 @@ def test_export_writes_the_files_that_vllm_looks_for_and_says_where_they_go(tmp_
     assert f"N=*.json {DENSE.shipped_folder()}" in said
 
 
+class OtherEngine(Engine):
+    def plan(self, model, tokens):
+        return [LayerPlan(model.model_type, 1, "matmul", [{"m": m, "n": 8, "k": 8} for m in tokens])]
+
+    def export(self, results, folder):
+        return Export([ExportedFile("other.txt", str(len(results)), "none")], [f"Serve with {folder.name}"])
+
+
+def test_another_engine_needs_only_its_row_in_the_table(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(ENGINES, "other", f"{__name__}:OtherEngine")
+    tune(model=EXAMPLES / "mixtral-8x7b.json", engine="other", tokens="3,5", dry_run=True)
+    assert "m=3,5 n=8 k=8" in capsys.readouterr().out
+    export("other", folder=tmp_path / "out", db=f"sqlite:///{tmp_path}/own.db")
+    assert (tmp_path / "out/other.txt").read_text() == "0"
+    assert "Serve with out" in capsys.readouterr().out
+
+
+def test_an_unknown_engine_or_format_is_refused_with_the_closest():
+    with pytest.raises(InvalidInput, match="Did you mean 'vllm'"):
+        tune(model=EXAMPLES / "mixtral-8x7b.json", engine="vlm", dry_run=True)
+    with pytest.raises(InvalidInput, match="Did you mean 'jsonl'"):
+        export("json")
+
+
 def test_export_needs_a_folder():
     with pytest.raises(InvalidInput, match="needs --dir"):
-        export(Format.vllm)
+        export("vllm")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +144,8 @@ def test_export_needs_a_folder():
         ({"baselines": {"vllm_shipped": 10.04}}, THEIRS),
         ({"baselines": {"vllm_shipped": 9.0, "vllm_default": 20.0}}, THEIRS),
         ({"baselines": {"vllm_shipped": 20.0}, "triton": "3.0.0"}, THEIRS),
-        ({"notes": ["vllm_shipped left the race (out_of_resources): shared memory"]}, OURS),
+        ({"failed_baselines": ["vllm_shipped"]}, OURS),
+        ({"failed_baselines": ["vllm_default"], "baselines": {}}, THEIRS),
     ],
 )
 def test_a_batch_size_keeps_vllms_config_unless_ours_clearly_beat_it(changes, kept):

@@ -133,6 +133,7 @@ def decide(task: Task, pool: ProcessPool, space: Space, trials: list[Trial]) -> 
         resources=trial.resources if (trial := tried.get(config_key(config))) else None,
         flops=flops,
         bytes_moved=bytes_moved,
+        failed_baselines=[name for name in final.dropped if isinstance(name, str)],
         notes=final.notes,
     )
 

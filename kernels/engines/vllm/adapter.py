@@ -1,4 +1,4 @@
-"""What the adapters share: vLLM's configs are their default and their baselines."""
+"""The base of vLLM's kernels as a `Kernel`: vLLM's own configs are the default and the baselines."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from warptune.kernels import Kernel, device_of, target_of
-from warptune.kernels.engines.vllm import tiles
+from warptune.kernels.engines.vllm import space
+from warptune.kernels.engines.vllm.config_files import Table, nearest_entry, read_table
 from warptune.kernels.engines.vllm.installed import load_kernel, package_folder
-from warptune.kernels.engines.vllm.tables import Table, nearest_entry, read_table
 from warptune.records import Config, Device
 
 # The baselines, named for where vLLM gets the config: the operator's folder, its own files, or its rule of thumb.
@@ -17,7 +17,7 @@ FROM_FOLDER, SHIPPED, DEFAULT = "vllm_folder", "vllm_shipped", "vllm_default"
 
 
 class Adapter(Kernel):
-    """Its problem is a `Layer` with `m`, the batch size."""
+    """Its problem is a `GemmProblem` with `m`, the batch size."""
 
     # The kernel's file within vLLM, its name, and the names of its arguments.
     file: ClassVar[str]
@@ -57,20 +57,20 @@ class Adapter(Kernel):
         return load_kernel(self.file, self.function, self.arguments)
 
     def space(self, problem: Any, device: Device) -> dict[str, list[int]]:
-        return tiles.space(problem)
+        return space.parameters(problem)
 
     def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
-        return tiles.rejects(config, problem.dtype, target_of(device))
+        return space.rejects(config, problem.dtype, target_of(device))
 
     def skips(self, problem: Any, config: Config, device: Device) -> bool:
-        return tiles.skips(config, problem, target_of(device))
+        return space.skips(config, problem, target_of(device))
 
     def default(self, problem: Any, device: Device) -> Config:
         return self.starts(problem, device)[0]
 
     def starts(self, problem: Any, device: Device) -> list[Config]:
-        theirs = [tiles.within_space(config, problem) for config in self.vllm_configs(problem, device).values()]
-        return theirs + tiles.starts(problem)
+        theirs = [space.within_space(config, problem) for config in self.vllm_configs(problem, device).values()]
+        return theirs + space.starts(problem)
 
     def baselines(self, problem: Any, *inputs: Any) -> dict[str, Callable[[], object]]:
         """vLLM's configs as they are, also where they lie outside the space."""

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from warptune.kernels import Cost, Tolerance
 from warptune.kernels.engines.vllm.adapter import Adapter
+from warptune.kernels.engines.vllm.config_files import device_label, format_label
 from warptune.kernels.engines.vllm.operands import FP8, SCALE_BLOCK, Operand, product_tolerance, random_operand
-from warptune.kernels.engines.vllm.tables import device_label, format_label
 from warptune.records import Config, Device, Scalar
 
 _OUT_DTYPE = torch.bfloat16

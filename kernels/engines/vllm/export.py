@@ -1,8 +1,8 @@
-"""`export --format vllm`: results as the config files that vLLM reads."""
+"""Results as vLLM's config files. Each batch size gets our config only where it beat vLLM's."""
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from warptune._format import format_fields
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.kernels.core.noise import clearly_faster
 from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.engines.engine import ExportedFile
 from warptune.kernels.engines.vllm.adapter import FROM_FOLDER, Adapter
+from warptune.kernels.engines.vllm.config_files import BATCH_SIZES, FOLDER_VARIABLE, Table, table_text
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
 from warptune.kernels.engines.vllm.moe import FusedMoe
-from warptune.kernels.engines.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE, Table, table_text
 from warptune.kernels.lookup.rank import choose
 from warptune.records import INTERPRETER, Config, Result
 
@@ -25,20 +26,9 @@ _STALE = "vLLM's, as ours is from another Triton or kernel"
 
 
 @dataclass(frozen=True)
-class ConfigFile:
+class ConfigFile(ExportedFile):
     kernel: str
-    name: str
     table: Table
-    # How many batch sizes have whose config, and why.
-    origins: Counter[str]
-
-    @property
-    def text(self) -> str:
-        return table_text(self.table)
-
-    @property
-    def summary(self) -> str:
-        return "; ".join(f"{times} {origin}" for origin, times in sorted(self.origins.items()))
 
 
 def config_files(results: Iterable[Result]) -> list[ConfigFile]:
@@ -54,15 +44,20 @@ def config_files(results: Iterable[Result]) -> list[ConfigFile]:
     return [_config_file(name, grouped[name]) for name in sorted(grouped)]
 
 
-def advise(files: list[ConfigFile], folder: Path, say: Callable[[str], None]) -> None:
-    """Where the files go."""
-    kernels, place = {file.kernel for file in files}, shlex.quote(str(folder.resolve()))
+def instructions(files: list[ConfigFile], folder: Path) -> list[str]:
+    kernels, quoted = {file.kernel for file in files}, shlex.quote(str(folder.resolve()))
+    lines = []
     if FusedMoe.name in kernels:
-        say("Restart the server with the folder of the E= files, and with the kernel that they are for:")
-        say(f"  {FOLDER_VARIABLE}={place} vllm serve MODEL --moe-backend triton")
+        lines += [
+            "Restart the server with the folder of the E= files, and with the kernel that they are for:",
+            f"  {FOLDER_VARIABLE}={quoted} vllm serve MODEL --moe-backend triton",
+        ]
     if BlockFp8Matmul.name in kernels:
-        say("vLLM reads the N= files only inside its package. Copy them, and restart with --linear-backend triton:")
-        say(f"  cp {place}/N=*.json {shlex.quote(str(ADAPTERS[BlockFp8Matmul.name].shipped_folder()))}")
+        lines += [
+            "vLLM reads the N= files only inside its package. Copy them, and restart with --linear-backend triton:",
+            f"  cp {quoted}/N=*.json {shlex.quote(str(ADAPTERS[BlockFp8Matmul.name].shipped_folder()))}",
+        ]
+    return lines
 
 
 def _config_file(name: str, results: list[Result]) -> ConfigFile:
@@ -76,7 +71,9 @@ def _config_file(name: str, results: list[Result]) -> ConfigFile:
         tuned[int(str(result.problem["m"]))].append(result)
     entries = {size: _entry(adapter, first, size, tuned[size]) for size in {*their_sizes, *tuned}}
     table = {size: config for size, (config, _) in entries.items()}
-    return ConfigFile(adapter.name, name, table, Counter(origin for _, origin in entries.values()))
+    origins = Counter(origin for _, origin in entries.values())
+    summary = "; ".join(f"{times} {origin}" for origin, times in sorted(origins.items()))
+    return ConfigFile(name, table_text(table), summary, adapter.name, table)
 
 
 def _entry(adapter: Adapter, like: Result, batch_size: int, results: list[Result]) -> tuple[Config, str]:
@@ -97,8 +94,7 @@ def _verdict(result: Result, baseline: str) -> str:
     if baseline in result.baselines:
         error = (result.spread or 0) / 2  # a result keeps no sample count; this holds for seven samples of each
         return _OURS if clearly_faster(result.time_us, result.baselines[baseline], error) else _NOT_FASTER
-    failed = any(note.startswith(baseline) for note in result.notes)
-    return _OURS if failed else _NOT_RACED
+    return _OURS if baseline in result.failed_baselines else _NOT_RACED
 
 
 def _check_one_layer(name: str, results: list[Result]) -> None:

@@ -1,18 +1,19 @@
-"""Starts vLLM's MoE kernel with the arguments that vLLM would give it.
+"""Routes tokens to experts, and launches vLLM's MoE kernel with the arguments that vLLM would give it.
 
 Its own launcher asks the GPU what it is, so a build's dry run would compile another variant than the one that runs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warptune.kernels import device_of
-from warptune.kernels.engines.vllm.moe_problem import Product
-from warptune.kernels.engines.vllm.routing import Assignment
+from warptune.kernels.engines.vllm.operands import Operand
 
+# With at most one slot for so many experts, vLLM gives each slot a block of its own and sorts nothing.
+_SPARSITY = 4
 ARGUMENTS = """
     a_ptr b_ptr b_desc c_ptr b_bias_ptr a_scale_ptr b_scale_ptr
     topk_weights_ptr sorted_token_ids_ptr expert_ids_ptr num_tokens_post_padded_ptr a_desc
@@ -27,6 +28,56 @@ _UNUSED_FEATURES = """
     use_int8_w8a8 use_int8_w8a16 per_channel_quant per_out_ch_quant HAS_BIAS USE_TD USE_TMA_A C_IS_SORTED
 """
 _TMA_TARGETS = ("sm_9", "sm_10")
+
+
+class Assignment(NamedTuple):
+    """A slot is one token at one of its experts."""
+
+    # Sorted by expert, each expert's padded to whole blocks with the number of slots. None for a block to each slot.
+    slots: torch.Tensor | None
+    expert_of_block: torch.Tensor
+    padded_rows: torch.Tensor
+
+
+def random_routing(tokens: int, experts: int, top_k: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's distinct experts, all equally likely, and its weights for them."""
+    if device.type == "meta":
+        weights = torch.empty(tokens, top_k, device=device)
+        return torch.empty(tokens, top_k, dtype=torch.int32, device=device), weights
+    # Not the job's seed: the routing decides the time, and results of different jobs are compared.
+    chance = torch.Generator().manual_seed(0)
+    chosen = torch.rand(tokens, experts, generator=chance).topk(top_k).indices
+    return chosen.to(device, torch.int32), torch.empty(tokens, top_k, device=device).uniform_(0.25, 1)
+
+
+def assign(chosen: torch.Tensor, experts: int, block: int) -> Assignment:
+    """The lists have the lengths that vLLM gives them, since the grid's size follows from those."""
+    count, expert_of_slot = chosen.numel(), chosen.view(-1)
+    if count * _SPARSITY <= experts:
+        return Assignment(None, expert_of_slot, chosen.new_full((1,), count * block))
+    room = min(count + experts * (block - 1), count * block)
+    blocks = -(-room // block)
+    if chosen.is_meta:
+        return Assignment(chosen.new_empty(room), chosen.new_empty(blocks), chosen.new_empty(1))
+
+    sorted_experts, order = expert_of_slot.long().sort(stable=True)
+    rows = torch.bincount(sorted_experts, minlength=experts)
+    padding = -rows % block
+    places = torch.arange(count, device=chosen.device) + (padding.cumsum(0) - padding)[sorted_experts]
+    slots, expert_of_block = chosen.new_full((room,), count), chosen.new_full((blocks,), -1)
+    slots[places] = order.int()
+    expert_of_block[places // block] = sorted_experts.int()
+    return Assignment(slots, expert_of_block, (count + padding.sum()).int().view(1))
+
+
+class Product(NamedTuple):
+    activations: Operand
+    weights: Operand
+    scale_block: int
+    # How many slots read each row of the activations.
+    readers: int
+    # What each slot's result is multiplied by.
+    routing_weights: torch.Tensor | None
 
 
 def launch_product(kernel: Any, config: Any, out: torch.Tensor, product: Product, assignment: Assignment) -> None:

@@ -12,7 +12,7 @@ _CODE_DEVIATION = 32.0  # FP8's largest value is 14 deviations out
 _DRAWN_AT_ONCE = 2**26
 
 
-class Layer(Protocol):
+class GemmProblem(Protocol):
     """What the adapters' problems have in common."""
 
     @property
@@ -41,10 +41,10 @@ class Operand(NamedTuple):
         return values.mul_(scales.repeat_interleave(block, 1)[:, : values.shape[1]])
 
 
-def random_operand(shape: tuple[int, ...], layer: Layer, device: torch.device, *, weights: bool) -> Operand:
+def random_operand(shape: tuple[int, ...], problem: GemmProblem, device: torch.device, *, weights: bool) -> Operand:
     """The product of activations and weights has about unit variance."""
     *stack, rows, k = shape
-    dtype, block = layer.dtype, layer.scale_block
+    dtype, block = problem.dtype, problem.scale_block
     data, scales, deviation = torch.empty(shape, dtype=dtype, device=device), None, k**-0.25
     if dtype == FP8:
         blocks = -(-rows // block) if weights else rows, -(-k // block)

@@ -15,10 +15,10 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import INTERPRETER_DEVICE, nominal_device
 from warptune.kernels.engines.vllm import installed
+from warptune.kernels.engines.vllm.config_files import BATCH_SIZES, FOLDER_VARIABLE
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
 from warptune.kernels.engines.vllm.moe import FusedMoe
-from warptune.kernels.engines.vllm.routing import assign, random_routing
-from warptune.kernels.engines.vllm.tables import BATCH_SIZES, FOLDER_VARIABLE
+from warptune.kernels.engines.vllm.moe_launch import assign, random_routing
 from warptune.tuner.compile import dry_run
 from warptune.tuner.process.worker import Worker
 from warptune.tuner.selftest import verified

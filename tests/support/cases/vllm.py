@@ -8,7 +8,7 @@ import pytest
 from warptune import Device
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.engines.vllm import installed, moe
-from warptune.kernels.engines.vllm.tables import FOLDER_VARIABLE, table_text
+from warptune.kernels.engines.vllm.config_files import FOLDER_VARIABLE, table_text
 
 STAND_IN = Path(__file__).parents[1] / "kernels/stand_in_vllm"
 H100 = Device(name="NVIDIA H100 80GB HBM3", target="sm_90", sm_count=132)

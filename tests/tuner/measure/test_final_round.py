@@ -81,7 +81,7 @@ def test_finalists_and_baselines_that_fail_leave_and_the_next_config_wins():
     pool = ScriptedPool({2: 50, 3: 60, 4: 200, "broken": 1, "vendor": 90}, failing={2, 3, "broken"})
     result = decided(pool, {2: 50, 3: 60, 4: 200}, incumbent=3)
     assert (result.config, result.baselines, result.runners_up) == ({"block": 4}, {"vendor": 90}, [])
-    assert len(result.notes) == 3
+    assert (result.failed_baselines, len(result.notes)) == (["broken"], 3)
 
 
 def test_those_who_lost_on_the_shortlist_enter_again_if_every_finalist_fails():

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from warptune._arguments import flat_object, unique_names
 from warptune._text import read_text
-from warptune.cli._files import is_json, json_records, place, without_json_title
-from warptune.cli._tunableop import Untunable, is_tunableop, tunableop_rows
+from warptune.cli._json_lines import file_line, is_json, json_records, without_json_title
+from warptune.cli._problems.tunableop import Untunable, is_tunableop, tunableop_rows
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import KernelInfo, Problem
 
@@ -37,7 +37,7 @@ class ProblemFile:
         rows = _from_json(self._text) if is_json(self._text) else () if self._is_csv else tunableop_rows(self._text)
         for line, row in rows:
             if isinstance(row, ValueError):
-                raise InvalidInput(f"{place(path, line)}: {row}")
+                raise InvalidInput(f"{file_line(path, line)}: {row}")
             if isinstance(row, Untunable):
                 self.skipped[line] = str(row)
             elif kernel and row[0] not in (None, kernel):
@@ -62,7 +62,7 @@ class ProblemFile:
             found = [(line, self._respelled(line, problem, kernel)) for line, problem in rows]
         if not found:
             raise self._empty()
-        return [(place(self._path, line), problem) for line, problem in found]
+        return [(file_line(self._path, line), problem) for line, problem in found]
 
     def _respelled(self, line: int, problem: Problem, kernel: KernelInfo) -> Problem:
         schemas = kernel.problem_schema.get("properties", {})
@@ -70,7 +70,7 @@ class ProblemFile:
         try:
             return unique_names([(name, value) for name, value in named if not _is_commentary(name, schemas)])
         except ValueError as error:
-            raise InvalidInput(f"{place(self._path, line)}: {error}") from None
+            raise InvalidInput(f"{file_line(self._path, line)}: {error}") from None
 
     def _empty(self) -> InvalidInput:
         return InvalidInput(f"{self._path} holds no problems{' but those skipped' if self.skipped else ''}")
@@ -128,9 +128,9 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
     header_line, delimiter, header = _header(path, text, kernel)
     ignored = {name for name in header if _is_commentary(name, schemas)}
     if unknown := _unknown(header, schemas):
-        raise InvalidInput(f"{place(path, header_line)}: {unknown_name('column', unknown[0], schemas)}")
+        raise InvalidInput(f"{file_line(path, header_line)}: {unknown_name('column', unknown[0], schemas)}")
     if twice := [name for name in header if name in schemas and header.count(name) > 1]:
-        raise InvalidInput(f"{place(path, header_line)}: the column {twice[0]!r} is there twice")
+        raise InvalidInput(f"{file_line(path, header_line)}: the column {twice[0]!r} is there twice")
 
     integers = {name for name, schema in schemas.items() if schema.get("type") == "integer"}
     prose = {name for name in ignored if (match := _COMMENTARY.fullmatch(name)) and match["prose"]}
@@ -140,16 +140,15 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
 
     for line, cells in _rows(path, text, delimiter, is_numbered_name, checked=True):
         if line < header_line and sum(cell.isdigit() for cell in cells) > max(1, len(cells) // 2):
-            raise InvalidInput(
-                f"{place(path, line)}: these numbers stand above the header on line {header_line}; make it one table"
-            )
+            fault = f"these numbers stand above the header on line {header_line}; make it one table"
+            raise InvalidInput(f"{file_line(path, line)}: {fault}")
         if line > header_line and _field_names(cells, schemas) != header:
             try:
                 problem = _problem(header, cells, integers, delimiter)
                 if delimiter == ",":
                     _refuse_shifted(problem, integers, prose)
             except ValueError as error:
-                raise InvalidInput(f"{place(path, line)}: {error}") from None
+                raise InvalidInput(f"{file_line(path, line)}: {error}") from None
             yield line, {name: value for name, value in problem.items() if name not in ignored}
 
 
@@ -163,14 +162,14 @@ def _rows(
     try:
         for row in reader:
             if checked and row and reader.line_num == last_line:
-                raise InvalidInput(f'{place(path, first_line)}: a " is never closed, and would hide the later rows')
+                raise InvalidInput(f'{file_line(path, first_line)}: a " is never closed, and would hide the later rows')
             cells, first_line = [cell.strip().strip("\ufeff\u200b") for cell in row], reader.line_num + 1
             if not any(cells) or _RULE.fullmatch("".join(cells)):
                 continue
             if not _COMMENT.match(cells[0]) or (is_no_comment and is_no_comment(cells)):
                 yield reader.line_num, cells
     except csv.Error as error:
-        raise InvalidInput(f"{place(path, reader.line_num)}: {error}") from None
+        raise InvalidInput(f"{file_line(path, reader.line_num)}: {error}") from None
 
 
 def _problem(header: list[str], cells: list[str], integers: set[str], delimiter: str) -> Problem:

@@ -1,20 +1,20 @@
-"""The blocks that decoder layers are made of, cut for one GPU as Megatron cuts them."""
+"""Attention, MLP and MoE blocks, sharded for tensor and expert parallelism as Megatron shards them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from warptune.errors import InvalidInput
 from warptune.kernels.common.sizes import ceil_div
-from warptune.kernels.models.config import Fields
+from warptune.kernels.models.hf_config import HfConfig
 from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Parallelism
-from warptune.kernels.models.schemes import Scheme
+from warptune.kernels.models.quantisation import QuantisationConfig
 
 
 class Blocks:
     """Each method takes `at`, the path of a decoder layer in the checkpoint, by which its quantisation is found."""
 
-    def __init__(self, config: Fields, parallelism: Parallelism) -> None:
-        self._config, self._parallelism, self._scheme = config, parallelism, Scheme(config)
+    def __init__(self, config: HfConfig, parallelism: Parallelism) -> None:
+        self._config, self._parallelism, self._quantisation = config, parallelism, QuantisationConfig(config)
         self._hidden = config.size("hidden_size")
 
     def attention(self, at: str, qkv_bias: bool, out_bias: bool, window: int) -> Iterator[Layer]:
@@ -67,7 +67,7 @@ class Blocks:
             top_k=top_k,
             hidden=self._hidden,
             intermediate=_divided(size_field, config.size(size_field), split.expert_tp, f"--tp {split.tp}"),
-            quantisation=self._scheme.of(f"{at}.{name}.experts.0.{gate}"),
+            quantisation=self._quantisation.of(f"{at}.{name}.experts.0.{gate}"),
         )
 
     def router(self, name: str, n: int) -> Linear:
@@ -76,7 +76,7 @@ class Blocks:
 
     def head(self) -> Linear:
         n = ceil_div(self._config.size("vocab_size"), self._parallelism.tp)
-        return Linear(name="lm_head", n=n, k=self._hidden, quantisation=self._scheme.of("lm_head"), rows="last")
+        return Linear(name="lm_head", n=n, k=self._hidden, quantisation=self._quantisation.of("lm_head"), rows="last")
 
     def _fused(self, at: str, whole: Linear, parts: Mapping[str, int]) -> list[Linear]:
         """Projections of one input are one matmul, unless they are quantised differently."""
@@ -96,7 +96,7 @@ class Blocks:
         )
 
     def _quantised(self, at: str, linear: Linear) -> Linear:
-        return replace(linear, quantisation=self._scheme.of(f"{at}.{linear.name}"))
+        return replace(linear, quantisation=self._quantisation.of(f"{at}.{linear.name}"))
 
     def _share(self, field: str, times: int = 1) -> int:
         tp = self._parallelism.tp

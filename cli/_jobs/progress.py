@@ -10,8 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 
 from warptune._format import count, format_time
+from warptune.cli._jobs.report import job_heading, problem_labeller
 from warptune.cli._output import table, tell
-from warptune.cli._report import job_heading, problem_labeller
 from warptune.records import Job
 
 _LONGEST_POLL_S = 0.25

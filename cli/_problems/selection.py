@@ -1,6 +1,5 @@
 """Which problems `tune` and `bench` were asked for: by words, a suite or a file."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,41 +8,40 @@ from warptune._arguments import combine
 from warptune._format import count, format_fields
 from warptune.cli._backend import Backend
 from warptune.cli._output import tell
-from warptune.cli._problem_file import ProblemFile
+from warptune.cli._problems.files import ProblemFile
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import Problem, Scalar
 
 _LINES_SHOWN = 8
 
 
-class Chosen:
-    """One kernel's problems. Each of `bases` comes with its place in a file, if it has one."""
+class Selection:
+    """One kernel's problems. Each of `bases` comes with its file and line, if it has one."""
 
     def __init__(self, bases: list[tuple[str | None, Problem]], choices: dict[str, list[Scalar]]) -> None:
         combined = combine([problem for _, problem in bases], choices)
         self.problems = [problem for _, problem in combined]
-        self._places = [bases[index][0] for index, _ in combined]
+        self._lines = [bases[index][0] for index, _ in combined]
 
     @contextmanager
-    def blaming(self) -> Iterator[None]:
+    def locating_errors(self) -> Iterator[None]:
         """If a problem that came from a file is refused in this block or decorated function, the error has its line."""
         try:
             yield
         except InvalidInput as error:
-            # The user wrote no list, so its index would tell them nothing.
-            if blamed := re.match(r"problems[.\[](\d+)\]?", error.field or ""):
-                message = str(error).removeprefix(f"{error.field}: ").removesuffix(f" (for {blamed[0]})")
-            elif blamed := re.search(r" \(for problems\[(\d+)\]\)$", str(error)):
-                message = f"{str(error).removesuffix(blamed[0])} (for {format_fields(self.problems[int(blamed[1])])})"
-            else:
+            if (index := error.problem_index) is None:
                 raise
-            place = self._places[int(blamed[1])]
-            raise InvalidInput(f"{place}: {message}" if place else message, error.field) from None
+            # The user wrote no list, so its index would tell them nothing.
+            message = error.reason
+            if error.field and not error.field.startswith("problems"):
+                message = f"{error.field}: {message} (for {format_fields(self.problems[index])})"
+            line = self._lines[index]
+            raise InvalidInput(f"{line}: {message}" if line else message, error.field) from None
 
 
-def choose_problems(
+def select_problems(
     backend: Backend, kernel: str | None, choices: dict[str, list[Scalar]], suite: str | None, path: Path | None
-) -> tuple[dict[str, Chosen], dict[int, str]]:
+) -> tuple[dict[str, Selection], dict[int, str]]:
     """Each kernel's problems, and the reason for each line that is left out. Without `kernel`, the file names them."""
     file = ProblemFile(path, kernel) if path else None
     skipped = file.skipped if file else {}
@@ -57,7 +55,7 @@ def choose_problems(
             bases += [(None, problem) for problem in suites[suite]]
         if file:
             bases += file.problems(backend.kernel(name))
-        chosen[name] = Chosen(bases or [(None, {})], choices)
+        chosen[name] = Selection(bases or [(None, {})], choices)
     return chosen, skipped
 
 

@@ -1,4 +1,4 @@
-"""What `Client` and the service's own operations do alike."""
+"""`tune`, `bench`, `wait` and pagination, which `Client` and the service's own operations share."""
 
 import time
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from warptune.records import Item, Job, Mode, Page, Sampler, Scalar
 _LONGEST_POLL_S = 0.5
 
 
-class JobVerbs(ABC):
+class JobMethods(ABC):
     @abstractmethod
     def job(self, job_id: int) -> Job: ...
 

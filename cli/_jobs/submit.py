@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from warptune.cli._backend import Backend
+from warptune.cli._jobs.progress import follow
+from warptune.cli._jobs.report import job_heading, show_failures, show_job
 from warptune.cli._output import Output, tell
-from warptune.cli._progress import follow
-from warptune.cli._report import job_heading, show_failures, show_job
 from warptune.errors import InvalidInput, Unavailable, WarptuneError
 from warptune.records import Job, Trial, device_key
 
@@ -47,7 +47,7 @@ def run_jobs(
         for job in jobs:
             out.line(job_heading(job), f". `warptune wait {job.id}` follows it.")
     else:
-        conclude(out, backend, jobs)
+        report_jobs(out, backend, jobs)
     return jobs
 
 
@@ -61,7 +61,7 @@ def _cancel(backend: Backend, job: Job) -> None:
         tell(f"Job {job.id} could not be cancelled; try `warptune cancel {job.id}`.")
 
 
-def conclude(out: Output, backend: Backend, jobs: Sequence[Job]) -> None:
+def report_jobs(out: Output, backend: Backend, jobs: Sequence[Job]) -> None:
     """Shows jobs that have ended, and raises unless all succeeded."""
     for job in () if out.as_json else jobs:
         if job is not jobs[0]:

@@ -2,30 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from warptune._arguments import combine
 from warptune._format import count, format_value
+from warptune.cli._engines import load_engine
 from warptune.cli._output import Cell, Output, plain
 from warptune.errors import InvalidInput
 from warptune.records import Problem, Scalar
 
 if TYPE_CHECKING:
-    from warptune.kernels.models import Entry, Model
+    from warptune.kernels.models import LayerPlan, Model
 
 # An engine's kernels are tuned for many batch sizes, each of which starts from its neighbour's trials.
 ENGINE_SECONDS = 5.0
 
 
-class Engine(StrEnum):
-    vllm = "vllm"
-
-
 class ModelPlan(NamedTuple):
     model: "Model"
-    entries: "list[Entry]"
+    entries: "list[LayerPlan]"
 
     @property
     def problems(self) -> dict[str, list[Problem]]:
@@ -57,7 +53,7 @@ class ModelOptions(NamedTuple):
     ep: int | None
     tokens: str | None
     context: int | None
-    engine: Engine | None = None
+    engine: str | None = None
 
     def plan(self, kernel: str | None, choices: dict[str, list[Scalar]]) -> ModelPlan:
         """With `kernel`, only its layers, and `choices` override their fields."""
@@ -65,17 +61,18 @@ class ModelOptions(NamedTuple):
 
         tokens = _parse_tokens(self.tokens)
         require_triton()
-        from warptune.kernels.engines.vllm.plan import vllm_entries
         from warptune.kernels.models import Workload, problems_of, read_model
 
         usual = Workload()
         workload = Workload(tokens or usual.tokens, self.context or usual.context)
         model = read_model(self.path, self.tp or 1, self.ep or 1)
-        entries = vllm_entries(model, tokens) if self.engine else problems_of(model, workload)
+        entries = (
+            load_engine(self.engine).plan(model, tokens) if self.engine is not None else problems_of(model, workload)
+        )
         return ModelPlan(model, _narrowed(entries, kernel, choices) if kernel else entries)
 
 
-def _narrowed(entries: "list[Entry]", kernel: str, choices: dict[str, list[Scalar]]) -> "list[Entry]":
+def _narrowed(entries: "list[LayerPlan]", kernel: str, choices: dict[str, list[Scalar]]) -> "list[LayerPlan]":
     if kernel not in (used := list(dict.fromkeys(entry.kernel for entry in entries if entry.kernel))):
         raise InvalidInput(f"this model has no layer for {kernel}; it uses {', '.join(used) or 'no kernel'}", "kernel")
     return [
@@ -92,7 +89,7 @@ def _parse_tokens(text: str | None) -> tuple[int, ...]:
     return tuple(sorted({int(word) for word in words}))
 
 
-def _row(entry: "Entry") -> list[Cell]:
+def _row(entry: "LayerPlan") -> list[Cell]:
     verdict = plain("skipped", "yellow") if entry.skipped else plain("covered", "green")
     return [entry.layer, f"{entry.count:,}", verdict, entry.kernel or "", entry.skipped or _as_sweep(entry.problems)]
 

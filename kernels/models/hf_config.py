@@ -14,7 +14,7 @@ _MOST_MIB = 64
 _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object", int: "a whole number"}
 
 
-class Fields:
+class HfConfig:
     """A JSON object. A field that is null counts as left out."""
 
     def __init__(self, values: object, path: Path) -> None:
@@ -47,11 +47,11 @@ class Fields:
         """The entries of all these lists."""
         return [str(entry) for name in names for entry in self.get(name, list[object]())]
 
-    def section(self, name: str) -> "Fields":
-        return Fields(self.get(name, dict[str, Any]()), self.path)
+    def section(self, name: str) -> "HfConfig":
+        return HfConfig(self.get(name, dict[str, Any]()), self.path)
 
 
-def read_config(path: Path) -> Fields:
+def read_config(path: Path) -> HfConfig:
     """The language model's fields, with its dtype and its quantisation wherever the checkpoint keeps them."""
     path = path.expanduser()
     outer = _read(path / "config.json" if path.is_dir() else path)
@@ -61,7 +61,7 @@ def read_config(path: Path) -> Fields:
     if "text_config" in outer:
         inherited = ("model_type", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
         values = {name: outer.values[name] for name in inherited if name in outer}
-        config = Fields(values | outer.section("text_config").values, outer.path)
+        config = HfConfig(values | outer.section("text_config").values, outer.path)
     # NVIDIA's Model Optimizer writes a file of its own.
     beside = outer.path.with_name("hf_quant_config.json")
     if "quantization_config" not in config and beside.is_file():
@@ -69,7 +69,7 @@ def read_config(path: Path) -> Fields:
     return config
 
 
-def _read(path: Path) -> Fields:
+def _read(path: Path) -> HfConfig:
     if str(path) != "-" and not os.path.exists(path):
         remedy = "Give a model's config.json, or the folder that holds it; nothing is downloaded"
         raise InvalidInput(f"there is no file {path}. {remedy}", "model")
@@ -78,4 +78,4 @@ def _read(path: Path) -> Fields:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} is not valid JSON: {error}", "model") from None
-    return Fields(values, path)
+    return HfConfig(values, path)

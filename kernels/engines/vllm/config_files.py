@@ -1,4 +1,4 @@
-"""vLLM's config files. Each maps batch sizes to the configs of one layer on one device."""
+"""The names and JSON of vLLM's config files. Each maps batch sizes to the configs of one layer on one device."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""What each family of models has in its decoder layers."""
+"""The decoder layers of each supported `model_type`: Llama, Mixtral, Qwen, DeepSeek and their kin."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from warptune.errors import unknown_name
 from warptune.kernels.core.dtypes import canonical_dtype
-from warptune.kernels.models.blocks import Blocks
-from warptune.kernels.models.config import Fields, read_config
+from warptune.kernels.models.hf_config import HfConfig, read_config
 from warptune.kernels.models.layers import Layer, Model, Parallelism
+from warptune.kernels.models.sharding import Blocks
 
 _MOST_LAYERS = 4096
 
@@ -20,13 +20,13 @@ def read_model(path: Path, tp: int = 1, ep: int = 1) -> Model:
     if not (model_type := config.get("model_type", "")):
         raise config.error("the field model_type is missing, so this is no Hugging Face config")
     # The language model inside a multimodal one has a name of its own, such as qwen3_vl_moe_text.
-    family = _FAMILIES.get(model_type.removesuffix("_text").replace("_vl", "").replace("qwen2_5", "qwen2"))
-    if family is None:
-        raise config.error(unknown_name("model_type", model_type, _FAMILIES))
+    architecture = _ARCHITECTURES.get(model_type.removesuffix("_text").replace("_vl", "").replace("qwen2_5", "qwen2"))
+    if architecture is None:
+        raise config.error(unknown_name("model_type", model_type, _ARCHITECTURES))
     if (depth := config.size("num_hidden_layers")) > _MOST_LAYERS:
         raise config.error(f"num_hidden_layers may be at most {_MOST_LAYERS}")
     blocks = Blocks(config, parallelism)
-    counts = Counter(layer for index in range(depth) for layer in family(config, blocks, index))
+    counts = Counter(layer for index in range(depth) for layer in architecture(config, blocks, index))
     layers = [replace(layer, count=count) for layer, count in counts.items()]
     if ep > 1 and not any(layer.name.endswith(".experts") for layer in layers):
         raise config.error("this model has no experts, so --ep does not apply")
@@ -34,7 +34,7 @@ def read_model(path: Path, tp: int = 1, ep: int = 1) -> Model:
     return Model(model_type, str(dtype), parallelism, (*layers, blocks.head()))
 
 
-def _llama(config: Fields, blocks: Blocks, index: int) -> Iterator[Layer]:
+def _llama(config: HfConfig, blocks: Blocks, index: int) -> Iterator[Layer]:
     at, bias = f"model.layers.{index}", config.get("attention_bias", False)
     yield from blocks.attention(at, bias, bias, _window(config, index))
     if config.size("num_local_experts", 0, least=0):
@@ -43,7 +43,7 @@ def _llama(config: Fields, blocks: Blocks, index: int) -> Iterator[Layer]:
         yield from blocks.mlp(at, "mlp", "intermediate_size")
 
 
-def _qwen(config: Fields, blocks: Blocks, index: int) -> Iterator[Layer]:
+def _qwen(config: HfConfig, blocks: Blocks, index: int) -> Iterator[Layer]:
     at, bias = f"model.layers.{index}", config.get("attention_bias", False)
     second = config.get("model_type", "").startswith("qwen2")
     slides = config.get("use_sliding_window", False) and index >= config.size("max_window_layers", 0, least=0)
@@ -60,7 +60,7 @@ def _qwen(config: Fields, blocks: Blocks, index: int) -> Iterator[Layer]:
         yield blocks.router("mlp.shared_expert_gate", 1)
 
 
-def _deepseek(config: Fields, blocks: Blocks, index: int) -> Iterator[Layer]:
+def _deepseek(config: HfConfig, blocks: Blocks, index: int) -> Iterator[Layer]:
     at, bias = f"model.layers.{index}", config.get("attention_bias", False)
     yield from blocks.latent_attention(at, bias) if "kv_lora_rank" in config else blocks.attention(at, bias, bias, 0)
     dense = index < config.size("first_k_dense_replace", 0, least=0) or index % config.size("moe_layer_freq", 1)
@@ -72,14 +72,14 @@ def _deepseek(config: Fields, blocks: Blocks, index: int) -> Iterator[Layer]:
         yield from blocks.mlp(at, "mlp.shared_experts", "moe_intermediate_size", times=shared, residual=False)
 
 
-def _window(config: Fields, index: int, slides: bool = True) -> int:
-    """Newer configs list each layer's kind, which overrides the family's own rule."""
+def _window(config: HfConfig, index: int, slides: bool = True) -> int:
+    """Newer configs list each layer's kind, which overrides the architecture's own rule."""
     if index < len(kinds := config.texts("layer_types")):
         slides = kinds[index] == "sliding_attention"
     return config.size("sliding_window", 0, least=0) if slides else 0
 
 
-_FAMILIES: dict[str, Callable[[Fields, Blocks, int], Iterator[Layer]]] = {
+_ARCHITECTURES: dict[str, Callable[[HfConfig, Blocks, int], Iterator[Layer]]] = {
     **dict.fromkeys(("llama", "mistral", "ministral", "ministral3", "mixtral"), _llama),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), _qwen),
     **dict.fromkeys(("deepseek", "deepseek_v2", "deepseek_v3", "kimi_k2"), _deepseek),

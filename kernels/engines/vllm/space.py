@@ -1,11 +1,11 @@
-"""The parameters that both kernels take, under vLLM's names, and which of their values are worth a trial."""
+"""The search space of both kernels, under vLLM's names: legality, pruning and starting configs."""
 
 from typing import Any
 
 import torch
 
 from warptune.kernels import Target
-from warptune.kernels.engines.vllm.operands import FP8, Layer
+from warptune.kernels.engines.vllm.operands import FP8, GemmProblem
 from warptune.records import Config
 
 _MOST_ACCUMULATORS = 128  # for each thread; more spill
@@ -13,22 +13,23 @@ _FEWEST_ACCUMULATORS = 2
 _WARP_GROUP_ROWS = 64
 
 
-def space(layer: Layer) -> dict[str, list[int]]:
+def parameters(problem: GemmProblem) -> dict[str, list[int]]:
     return {
         "BLOCK_SIZE_M": [16, 32, 64, 128, 256],
         "BLOCK_SIZE_N": [32, 64, 128, 256],
         # The kernels apply one scale for each step along k.
-        "BLOCK_SIZE_K": [size for size in (32, 64, 128, 256) if size <= (layer.scale_block or size)],
+        "BLOCK_SIZE_K": [size for size in (32, 64, 128, 256) if size <= (problem.scale_block or size)],
         "GROUP_SIZE_M": [1, 8, 16, 32, 64],
         "num_warps": [2, 4, 8],
         "num_stages": [2, 3, 4, 5, 6],
     }
 
 
-def within_space(config: dict[str, Any], layer: Layer) -> Config:
+def within_space(config: dict[str, Any], problem: GemmProblem) -> Config:
     """The config of the space that is most like one of vLLM's, which may have other keys and values."""
     return {
-        name: min(values, key=lambda value: abs(value - config.get(name, 0))) for name, values in space(layer).items()
+        name: min(values, key=lambda value: abs(value - config.get(name, 0)))
+        for name, values in parameters(problem).items()
     }
 
 
@@ -43,8 +44,8 @@ def rejects(config: dict[str, Any], dtype: torch.dtype, target: Target) -> str |
     return None
 
 
-def skips(config: dict[str, Any], layer: Layer, target: Target) -> bool:
-    dtype, rows, block_m = layer.dtype, layer.rows_per_matrix, config["BLOCK_SIZE_M"]
+def skips(config: dict[str, Any], problem: GemmProblem, target: Target) -> bool:
+    dtype, rows, block_m = problem.dtype, problem.rows_per_matrix, config["BLOCK_SIZE_M"]
     accumulators = block_m * config["BLOCK_SIZE_N"] // (config["num_warps"] * target.warp_size)
     buffers_all = "wgmma" in target.features and block_m >= _WARP_GROUP_ROWS
     return bool(
@@ -55,20 +56,20 @@ def skips(config: dict[str, Any], layer: Layer, target: Target) -> bool:
     )
 
 
-def starts(layer: Layer) -> list[Config]:
+def starts(problem: GemmProblem) -> list[Config]:
     """Few rows are bound by reading the weights, and want long steps along k. Many want large tiles."""
-    rows = layer.rows_per_matrix
+    rows = problem.rows_per_matrix
     # Routing is uneven, and an expert whose rows overflow a block reads its weights again.
     block_m = next((size for size in (16, 32, 64) if size >= 1.5 * rows), 128)
     if block_m < _WARP_GROUP_ROWS:
         tiles = [(128, 128, 4, 4), (64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 8, 3), (32, 256, 4, 4), (64, 64, 4, 5)]
-    elif layer.dtype == FP8:
+    elif problem.dtype == FP8:
         block_m, tiles = _WARP_GROUP_ROWS, [(128, 128, 4, 4), (128, 128, 4, 3), (256, 128, 8, 4), (64, 128, 4, 4)]
     else:
         tiles = [(256, 64, 8, 4), (128, 64, 4, 4), (128, 128, 8, 3), (256, 64, 8, 3), (128, 64, 8, 5)]
     group = 16 if rows > block_m else 1
     listed = [(block_m, block_n, block_k, group, warps, stages) for block_n, block_k, warps, stages in tiles]
-    return [within_space(dict(zip(space(layer), values, strict=True)), layer) for values in listed]
+    return [within_space(dict(zip(parameters(problem), values, strict=True)), problem) for values in listed]
 
 
 def _stage_bytes(config: dict[str, Any], dtype: torch.dtype) -> int:

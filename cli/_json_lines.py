@@ -1,4 +1,4 @@
-"""Reading and writing the user's files, with errors that name the file and the line."""
+"""Reading JSON Lines and JSON arrays record by record, so that an error names its line."""
 
 import json
 import re
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from warptune._arguments import unique_names
-from warptune.errors import InvalidInput
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//|```)[^\n]*)*")
 _BRACKETED_WORDS = re.compile(r"\[[^\W\d]|[\[{]\w[\w .-]*[\]}]")
@@ -15,7 +14,7 @@ _FIRST_RECORD = re.compile(r'\[?\s*\{\s*"')
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_names)
 
 
-def place(path: Path, line: int) -> str:
+def file_line(path: Path, line: int) -> str:
     return f"{'standard input' if str(path) == '-' else path}, line {line}"
 
 
@@ -57,11 +56,3 @@ def json_records(text: str) -> Iterator[tuple[int, Any]]:
 def _skip(text: str, at: int) -> int:
     found = _BETWEEN_VALUES.match(text, at)
     return found.end() if found else at
-
-
-def write_file(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise InvalidInput(f"cannot write {path}: {error.strerror or error}") from None

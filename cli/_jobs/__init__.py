@@ -1,0 +1,1 @@
+"""Submitting jobs, following them, and printing their results."""

@@ -1,0 +1,1 @@
+"""Where `tune` and `bench` get their problems: arguments, suites, files and models."""
