@@ -8,6 +8,7 @@ import ast
 import importlib.metadata
 import importlib.util
 import sys
+import sysconfig
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -26,7 +27,9 @@ _TRIED = f"The adapters were tried with vLLM {', '.join(TRIED_VERSIONS)}."
 def package_folder() -> Path:
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
-        raise InvalidInput(f"vLLM is not installed for {sys.executable}. Install warptune beside it. {_TRIED}")
+        # Not `sys.executable`: a launch reaches this function, so the value would become part of the fingerprint.
+        packages = sysconfig.get_path("purelib")
+        raise InvalidInput(f"vLLM is not installed in {packages}. Install warptune beside it. {_TRIED}")
     return Path(spec.origin).parent
 
 

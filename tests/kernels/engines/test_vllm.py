@@ -10,7 +10,7 @@ from support.cases.vllm import H100, config, forget_vllm, mixtral, vllm, write_t
 from warptune import InvalidInput
 from warptune.kernels.core.coverage import covering_configs
 from warptune.kernels.core.describe import describe
-from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.fingerprint import code_digest, fingerprint
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import INTERPRETER_DEVICE, nominal_device
@@ -127,6 +127,14 @@ def test_no_build_is_spent_on_grouping_where_each_expert_has_one_block():
 )
 def test_an_illegal_config_has_a_reason(number_format, device, tried, reason):
     assert reason in Space(MOE, mixtral(1, format=number_format), device).rejects(tried)
+
+
+@pytest.mark.parametrize("kernel", [MOE, DENSE])
+def test_results_stay_fresh_under_another_python_executable(kernel, monkeypatch):
+    code = tuple(kernel.code(None, {}))
+    before = code_digest(kernel, code)
+    monkeypatch.setattr(sys, "executable", "/elsewhere/bin/python3")
+    assert code_digest(kernel, code) == before
 
 
 def test_results_go_stale_with_vllms_kernel():
