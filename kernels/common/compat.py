@@ -37,4 +37,5 @@ def narrower_view(held, DTYPE: gl.constexpr):
     layout: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, COLUMNS), 1)
     if _REINTERPRETS_WHOLE:
         return held.reinterpret(DTYPE, [ROWS, 2 * COLUMNS], layout).slice(0, COLUMNS)
-    return held.slice(0, COLUMNS // 2)._reinterpret(DTYPE, [ROWS, COLUMNS], layout)
+    else:
+        return held.slice(0, COLUMNS // 2)._reinterpret(DTYPE, [ROWS, COLUMNS], layout)

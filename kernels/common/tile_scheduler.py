@@ -47,8 +47,9 @@ def tile_and_split(work, m, n, TILING: tl.constexpr):
     """Neighbouring programs get the same split: SMs side by side that ask for the same lines load them faster."""
     if TILING.splits == 1:
         return work, 0
-    tiles = tl.cdiv(m, TILING.block_m) * tl.cdiv(n, TILING.block_n)
-    return work % tiles, work // tiles
+    else:
+        tiles = tl.cdiv(m, TILING.block_m) * tl.cdiv(n, TILING.block_n)
+        return work % tiles, work // tiles
 
 
 @triton.jit

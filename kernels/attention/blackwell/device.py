@@ -1,8 +1,5 @@
 """Attention's device code for Blackwell. Compiled, not run on hardware.
 
-It turns each block's scores into weights where they lie, rescales the total, and writes the output. Tensor memory is
-read and written in chunks of columns.
-
 One warp loads, a second starts the products, and a warpgroup does the softmax of each slab of 128 queries. All walk the
 same tiles and count the same blocks of keys, which gives every barrier's phase. A tile that sees no key still takes
 one block, wholly masked, so none is a special case. Each phase takes one arrival:
@@ -11,8 +8,8 @@ one block, wholly masked, so none is a special case. Each phase takes one arriva
     Q, K, V full   the loader, whose copies complete it                   the MMA warp
     Q, K, V empty  the matrix unit, after the last product that reads it  the loader
     scores full    the matrix unit, after Q times K                       the slab's softmax
-    scores empty   that softmax: the probabilities are in, the total rescaled   the MMA warp
-    added          the matrix unit, after the probabilities times V             the slab's softmax
+    scores empty   that softmax: P is written and O is rescaled           the MMA warp
+    added          the matrix unit, after P times V                       the slab's softmax
 """
 
 from dataclasses import dataclass
@@ -64,7 +61,8 @@ def _next_max(chunks, row_max, scale, LAZY: gl.constexpr):
     if LAZY:
         moves = gl.max((risen - row_max > _SLACK).to(gl.int32), 0) > 0
         return gl.where(moves, risen, row_max), moves
-    return risen, True
+    else:
+        return risen, True
 
 
 @gluon.jit

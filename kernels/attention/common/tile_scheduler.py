@@ -58,7 +58,8 @@ def own_tiles(sizes, SCHEDULE: tl.constexpr):
     if SCHEDULE.paired:
         last_round = tl.minimum(tl.maximum(tiles % (2 * programs) - 2 * tl.program_id(0), 0), 2)
         return tiles // (2 * programs) * 2 + last_round
-    return tiles // programs + (_slot(tiles // programs) < tiles % programs).to(tl.int32)
+    else:
+        return tiles // programs + (_slot(tiles // programs) < tiles % programs).to(tl.int32)
 
 
 @triton.jit
@@ -68,10 +69,11 @@ def _head_and_row(turn, sizes, SCHEDULE: tl.constexpr):
         index = (tl.program_id(0) + turn // 2 * tl.num_programs(0)) * 2 + turn % 2
         inside = index % rows
         return index // rows, tl.where(inside % 2 == 0, rows - 1 - inside // 2, inside // 2)
-    index, band = turn * tl.num_programs(0) + _slot(turn), tl.minimum(sizes.band, sizes.batch * sizes.heads)
-    first, inside = index // (band * rows) * band, index % (band * rows)
-    width = tl.minimum(band, sizes.batch * sizes.heads - first)
-    return first + inside % width, rows - 1 - inside // width
+    else:
+        index, band = turn * tl.num_programs(0) + _slot(turn), tl.minimum(sizes.band, sizes.batch * sizes.heads)
+        first, inside = index // (band * rows) * band, index % (band * rows)
+        width = tl.minimum(band, sizes.batch * sizes.heads - first)
+        return first + inside % width, rows - 1 - inside // width
 
 
 @triton.jit
@@ -92,7 +94,8 @@ def visible_keys(row, queries, keys, window, SCHEDULE: tl.constexpr):
 def length_of(lengths, batch, most):
     if lengths is None:
         return most
-    return tl.minimum(tl.maximum(tl.load(lengths + batch), 0), most)
+    else:
+        return tl.minimum(tl.maximum(tl.load(lengths + batch), 0), most)
 
 
 @triton.jit

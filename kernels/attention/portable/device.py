@@ -51,10 +51,12 @@ def pages_of(sequence, start, READING: tl.constexpr):
     """The block's index on the cache's first axis: one for each key if it spans pages. `start` may be past the end."""
     if READING.page_size == 0:
         return sequence.index
-    if READING.page_size % READING.block_n == 0:
-        return tl.load(sequence.table + start // READING.page_size, start < sequence.keys, 0)
-    keys = tl.minimum(start + tl.arange(0, READING.block_n), sequence.keys - 1)
-    return tl.load(sequence.table + keys.to(tl.uint32) // READING.page_size, keys >= 0, 0)
+    else:
+        if READING.page_size % READING.block_n == 0:
+            return tl.load(sequence.table + start // READING.page_size, start < sequence.keys, 0)
+        else:
+            keys = tl.minimum(start + tl.arange(0, READING.block_n), sequence.keys - 1)
+            return tl.load(sequence.table + keys.to(tl.uint32) // READING.page_size, keys >= 0, 0)
 
 
 @triton.jit

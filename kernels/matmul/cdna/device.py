@@ -106,7 +106,8 @@ def _read(buffer, SIDE: gl.constexpr, PLAN: gl.constexpr):
     if PLAN.direct:
         # A plain load would wait for the fills of all the other stages too.
         return async_copy.load_shared_relaxed(buffer, SIDE.fragments)
-    return buffer.load(SIDE.fragments)
+    else:
+        return buffer.load(SIDE.fragments)
 
 
 @gluon.jit
