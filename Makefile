@@ -1,24 +1,30 @@
 PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 NEWEST_TRITON := .venv/newest-triton
 # Each of these is installed as warptune.NAME, and client/ as warptune itself.
 FOLDERS := cli db kernels runtime service tuner web
 
-.PHONY: install run test test-newest-triton lint constraints
+.PHONY: install run test test-exhaustive test-newest-triton lint constraints
 
 install: .venv/installed
 
 run: install
 	exec $(BIN)/warptune serve --port $(PORT) $(ARGS)
 
+# A file's tests share its servers and builds. Files go in their own order, which has the long ones early.
 test: install
-	tests/support/loopback_only $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	tests/support/loopback_only $(PYTEST) --dist loadfile --no-loadscope-reorder -m "not exhaustive" $(ARGS)
+
+# The rest of the compile matrices: every target, suite and start.
+test-exhaustive: install
+	tests/support/loopback_only $(PYTEST) -m exhaustive $(ARGS)
 
 # The tests that compile kernels, on the newest Triton. It lies beside the pinned one, and shadows it for this run.
 test-newest-triton: install
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --upgrade --target $(NEWEST_TRITON) triton
-	PYTHONPATH="$(CURDIR)/$(NEWEST_TRITON)" $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m compiles $(ARGS)
+	PYTHONPATH="$(CURDIR)/$(NEWEST_TRITON)" $(PYTEST) -m compiles $(ARGS)
 
 # mypy does not follow setuptools' mapping of folders to packages, so it reads a tree of links.
 lint: install

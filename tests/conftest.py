@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -46,7 +48,24 @@ def needs_gpu(item):
     return item.get_closest_marker("gpu") is not None
 
 
+def spare_the_cores():
+    """The tests start many Pythons on few cores. They share bytecode, and no idle thread spins."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
+    paths = os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support/startup")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def is_exhaustive(item):
+    """Of a compile matrix, `make test` runs only the cases in whose id the pattern `keep` is found."""
+    if (matrix := item.get_closest_marker("matrix")) is None:
+        return False
+    return "keep" not in matrix.kwargs or not re.search(matrix.kwargs["keep"], item.callspec.id)
+
+
 def pytest_configure(config):
+    spare_the_cores()
     for name in [name for name in os.environ if name.upper().startswith("WARPTUNE_")]:
         del os.environ[name]
     data_folder = os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="warptune-tests-")
@@ -58,8 +77,11 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """GPU tests go first: CUDA reads the visible devices once in a process."""
+    for item in filter(is_exhaustive, items):
+        item.add_marker("exhaustive")
+    # GPU tests go first: CUDA reads the visible devices once in a process.
     items.sort(key=lambda item: not needs_gpu(item))
 
 

@@ -1,5 +1,6 @@
 """A real three-node Ray cluster, a real PostgreSQL, two schedulers and a replica. The tests talk to the replica."""
 
+import os
 import random
 import shlex
 import shutil
@@ -35,6 +36,10 @@ USERS_FILES = {
 }
 
 
+def first_on_path(folder):
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
+
+
 @pytest.fixture(scope="module")
 def users(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my kernels")
@@ -46,7 +51,7 @@ def users(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, ray_cluster, postgres, users):
-    kernels, env = [users / "files/mine.py", "team.kernel"], {"PYTHONPATH": str(users / "modules")}
+    kernels, env = [users / "files/mine.py", "team.kernel"], first_on_path(users / "modules")
     with Fleet(tmp_path_factory.mktemp("fleet"), ray_cluster, postgres, kernels, env) as running:
         yield running
 
@@ -74,7 +79,7 @@ def other_installation(folder):
         shutil.copytree(ROOT / name, folder / "warptune" / name)
     launcher = folder / "warptune/kernels/matmul/portable/device.py"
     launcher.write_text(launcher.read_text().replace("tl.program_id(0)", "(0 + tl.program_id(0))"))
-    return {"PYTHONPATH": str(folder)}
+    return first_on_path(folder)
 
 
 def one_problem_on_each_node(client, kernel, problems, **options):

@@ -32,6 +32,7 @@ def space_of():
     ],
     ids=str,
 )
+@pytest.mark.matrix(keep="causal")
 def test_it_overlaps_its_products_within_its_budget(space_of, fields, changes):
     space = space_of(**fields)
     config = hopper_space.starts(space.problem, DEVICE)[0] | changes

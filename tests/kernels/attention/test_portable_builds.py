@@ -51,6 +51,7 @@ def test_every_target_is_built():
 
 
 @pytest.mark.parametrize(("target", "fields", "changes", "instructions"), BUILDS, ids=[build[0] for build in BUILDS])
+@pytest.mark.matrix(keep="sm_90|gfx90a")
 def test_it_uses_the_intended_instructions_within_its_memory(target, fields, changes, instructions):
     problem, config, binaries = built(target, fields, changes)
     assert [pattern for pattern in instructions if not re.search(pattern, assembly_of(binaries[0]))] == []

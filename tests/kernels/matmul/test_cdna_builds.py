@@ -102,6 +102,7 @@ def test_a_load_is_as_wide_as_asked_for_and_as_its_operand_allows(fields, load_b
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("fields", [{}, {"m": 16, "epilogue": "swiglu"}])
+@pytest.mark.matrix(keep="fields1-gfx950")
 def test_the_first_start_does_not_spill(target, fields):
     space = space_of(target, **fields)
     start = next(config for config in space.starts if config["implementation"] == "cdna")
@@ -109,6 +110,7 @@ def test_the_first_start_does_not_spill(target, fields):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.matrix
 def test_a_random_config_builds(target):
     space = space_of(target, m=200, n=1000, layout="tt", residual=True, bias=True, epilogue="gelu")
     [part] = [part for part in space.parts if part["implementation"] == ["cdna"]]

@@ -154,6 +154,7 @@ def is_hopper(config):
 
 
 @pytest.mark.parametrize("suite", ["llm", "fused"])
+@pytest.mark.matrix
 def test_the_defaults_fit_their_estimate_and_do_not_spill(suite):
     for fields in matmul().suites()[suite]:
         space = space_of("sm_90", **fields)
@@ -161,6 +162,7 @@ def test_the_defaults_fit_their_estimate_and_do_not_spill(suite):
 
 
 @pytest.mark.parametrize("m", [16, 4096])
+@pytest.mark.matrix
 def test_the_starts_fit_their_estimate_and_do_not_spill(m):
     space = space_of("sm_90", m=m)
     tiles = ("block_m", "block_n", "consumers", "take_turns")
@@ -182,12 +184,14 @@ def test_the_starts_fit_their_estimate_and_do_not_spill(m):
     ],
     ids=str,
 )
+@pytest.mark.matrix(keep="gelu_tanh")
 def test_the_default_with_an_epilogue_fits_its_estimate_and_does_not_spill(fields):
     space = space_of("sm_90", **fields)
     check_budget(space, space.default())
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.matrix(keep="0")
 def test_a_random_config_fits_its_estimate(seed):
     chance = random.Random(seed)
     options = chance.choice([{}, {"residual": True}, {"epilogue": "swiglu"}, {"out_dtype": "float32"}])

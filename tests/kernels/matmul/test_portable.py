@@ -1,6 +1,5 @@
 """The portable matmul's results, in the interpreter. A worker verifies each, with its guards against stray accesses."""
 
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,11 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
-from warptune.tuner.process.worker import Worker
 from warptune.tuner.selftest import verified
 from warptune.tuner.task import Task
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples/epilogues.py"
-SOURCES = [str(EXAMPLES), str(ROOT / "tests/support/kernels/matmul.py")]
 # Several tiles and steps, with a ragged edge on every axis.
 RAGGED = {"m": 40, "n": 48, "k": 72}
 TILE = {"block_m": 32, "block_n": 32, "block_k": 32}
@@ -26,19 +23,19 @@ TMA = TILE | {"loads": "tma", "persistent": True, "store_chunks": 2}
 
 
 @pytest.fixture(scope="module")
-def registry():
-    return Registry(SOURCES)
+def registry(sources):
+    return Registry(sources)
 
 
 @pytest.fixture(scope="module")
-def check(registry):
+def check(interpreter):
     def run(fields, configs, name="matmul"):
         task = Task(kernel=name, problem=fields, mode="bench", configs=configs)
-        outcomes = [(trial.status, trial.detail and (trial.detail, trial.config)) for trial in verified(worker, task)]
+        trials = verified(interpreter, task)
+        outcomes = [(trial.status, trial.detail and (trial.detail, trial.config)) for trial in trials]
         assert outcomes == [("ok", None)] * len(configs)
 
-    with closing(Worker(SOURCES)) as worker:
-        yield run
+    return run
 
 
 def test_every_value_of_every_parameter(check, registry):

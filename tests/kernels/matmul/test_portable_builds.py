@@ -29,12 +29,14 @@ def assembly(target, config, **fields):
         ("gfx1201", ["v_wmma"]),
     ],
 )
+@pytest.mark.matrix(keep="sm_80|sm_90|gfx942")
 def test_the_portable_kernel_uses_the_matrix_units(target, instructions):
     code = assembly(target, {"implementation": "portable"})
     assert [instruction for instruction in instructions if instruction not in code] == []
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.matrix(keep="sm_90|gfx942")
 def test_gemv_loads_sixteen_bytes_and_keeps_its_operands_out_of_shared_memory(target):
     binary = built(space_of(target, m=1), {})
     assert binary.name == "gemv_matmul"
@@ -64,6 +66,7 @@ def test_problems_of_other_sizes_share_a_build(implementation):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.matrix(keep="sm_90")
 def test_a_random_portable_config_takes_no_more_shared_memory_than_estimated(target):
     chance = random.Random(target)
     options = chance.choice([{}, {"residual": True}, {"epilogue": "swiglu"}, {"out_dtype": "float32"}])

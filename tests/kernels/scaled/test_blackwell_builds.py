@@ -82,6 +82,7 @@ def expected_bytes(code):
         ("bfloat16", "f16", 256, 0),
     ],
 )
+@pytest.mark.matrix(keep="mxfp8|fp8_block")
 def test_each_format_has_its_instruction_and_its_scales_travel_with_their_tiles(format, kind, row_bytes, scale_tiles):
     code = ptx(space_of(format, experts=8) if format == "bfloat16" else space_of(format))
     assert products(code) == [kind] * (row_bytes // 32)
@@ -130,6 +131,7 @@ def test_the_matrix_unit_is_told_how_b_is_stored(layout, flag):
     [("fp8_block", {"experts": 32}), ("fp8_row", {"bias": True}), ("nvfp4", {"out_dtype": "float32"})],
     ids=str,
 )
+@pytest.mark.matrix
 def test_the_first_start_fits_its_estimates_and_does_not_spill(format, fields):
     space = space_of(format, **fields)
     config = configs.starts(space.problem, space.device)[0]

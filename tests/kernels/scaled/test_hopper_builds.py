@@ -35,6 +35,7 @@ def arrivals(code):
     ],
     ids=str,
 )
+@pytest.mark.matrix(keep="m64n128k32")
 def test_the_first_start_overlaps_its_products_within_its_budget(name, fields, product):
     space = space_of(name, **fields)
     binary = built(space, config := first_start(space))
@@ -76,6 +77,7 @@ def test_a_tile_can_be_staged_whole_and_that_is_tried_early():
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.matrix
 def test_a_random_config_fits_its_estimate(seed):
     space = space_of(experts=4, m=512, n=512) if seed else space_of(out_dtype="float32")
     [part] = [part for part in space.parts if part["implementation"] == ["hopper"]]

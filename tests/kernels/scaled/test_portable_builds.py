@@ -41,6 +41,7 @@ def test_every_target_is_built():
 @pytest.mark.parametrize(
     ("target", "name", "fields", "tile", "instructions"), BUILDS, ids=[" ".join(build[:2]) for build in BUILDS]
 )
+@pytest.mark.matrix(keep="sm_90|gfx950 mxfp4")
 def test_it_uses_the_intended_instructions_within_its_shared_memory(target, name, fields, tile, instructions):
     space = large_space(target, name, **fields)
     config = space.complete({"implementation": "portable"} | tile)

@@ -8,7 +8,6 @@ from support.cases.scaled import CASES, dense, grouped, large_space
 from support.cases.scaled_widening import converted_and_decoded, converted_and_product
 from support.emulator.hopper import Hopper
 from support.emulator.launch import assert_within, emulating, small_device
-from support.services.child import child_python
 
 from warptune.kernels.scaled.formats import FORMATS
 from warptune.kernels.scaled.hopper import launch as hopper
@@ -25,12 +24,6 @@ MULTIPLIED = {
     "each expert's tensor scale": grouped("nvfp4", "3 0 70 0", n=72, twist="with_a_tensor_scale_for_each_expert"),
     "layout nn": dense("mxfp8", m=40, n=72, layout="nn"),
 }
-
-
-@pytest.fixture(scope="module")
-def interpreted():
-    with child_python(TRITON_INTERPRET="1") as run:
-        yield run
 
 
 space_of = partial(large_space, "sm_90")

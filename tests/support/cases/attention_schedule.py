@@ -47,8 +47,3 @@ def check(seed):
     expected &= ahead.abs() < (window or kv_len + q_len)
     assert (visits == 1).all(), seed
     assert torch.equal(seen, expected.int().expand_as(seen)), seed
-
-
-if __name__ == "__main__":
-    for seed in range(24):
-        check(seed)
