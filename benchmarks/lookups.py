@@ -3,8 +3,8 @@
 python benchmarks/lookups.py                                   100,000 and a million results, in SQLite
 python benchmarks/lookups.py --results 100000 --db URL         in this database, which is seeded if it is empty
 
-A first-time lookup asks what this server was never asked: a stored problem, or sizes that have no result. A repeated
-one is among the last 2,000 that it answered. All kinds take turns for a second each, and the medians are reported.
+Each lookup asks what this server was never asked: a stored problem, or sizes that have no result. All kinds take turns
+for a second each, and the medians are reported.
 """
 
 import argparse
@@ -32,10 +32,10 @@ from seeding import DEVICES, OPTIONS, Case, cases, seed
 from warptune import Client
 from warptune.db.core.database import Database
 
-_REPEATED = 2_000
-_MOST_IN_A_ROUND = 60_000
-_TARGETS = {"exact": 0.5, "nearest": 0.25}
-_KINDS = ("empty", "exact, first time", "exact, repeated", "nearest, first time", "nearest, repeated")
+_MOST_IN_A_ROUND = 10_000
+_TARGETS = {"exact": 0.2}
+_MATCHES = ("exact", "nearest")
+_KINDS = ("empty", *_MATCHES)
 _SCRIPT = """
 local requests, sent = {}, 0
 function init(arguments)
@@ -102,6 +102,10 @@ def path_of(case: Case) -> str:
     return f"/v1/configs/matmul?{urlencode(query)}"
 
 
+def _is_for_its_own_problem(answer: dict) -> bool:
+    return bool(answer["result"]) and answer["result"]["problem"] == answer["problem"]
+
+
 class Subject:
     """A server on a seeded database, and the lookups that it has not yet been asked."""
 
@@ -113,37 +117,34 @@ class Subject:
         taken = set(stored)
         # Any m at all, which in some layouts makes the nearest configs illegal.
         others = (case._replace(m=case.m + chance.randrange(8)) for case in source)
-        unstored = dict.fromkeys(itertools.islice((case for case in others if case not in taken), 30_000 * rounds))
+        unstored = dict.fromkeys(
+            itertools.islice((case for case in others if case not in taken), _MOST_IN_A_ROUND * rounds)
+        )
         self._unasked = {"exact": chance.sample(stored, results), "nearest": list(unstored)}
-        self._asked: dict[str, list[Case]] = defaultdict(list)
 
     def warm_up(self) -> None:
         """Loads each family's index, and checks that the answers are of the kinds meant."""
         with httpx.Client(base_url=self.server.url, timeout=120) as http:
-            for match in _TARGETS:
+            for match in _MATCHES:
                 replies = [http.get(path_of(case)).raise_for_status() for case in self._take(match, 500)]
                 answers = [reply.json() for reply in replies]
-                if any((each["result"]["problem"] == each["problem"]) != (match == "exact") for each in answers):
+                if any(_is_for_its_own_problem(each) != (match == "exact") for each in answers):
                     sys.exit(f"a lookup that should be {match} is not. Was the database seeded with this many results?")
                 slowest = max(reply.elapsed.total_seconds() for reply in replies)
                 print(f"  {match}: {dict(Counter(each['match'] for each in answers))}, the slowest in {slowest:.2f} s")
 
     def run(self, kind: str) -> None:
-        match, _, how = kind.partition(", ")
-        wanted = self._unasked[match][:_MOST_IN_A_ROUND] if how == "first time" else self._asked[match][-_REPEATED:]
-        if how and not wanted:
-            return
-        measured = self._wrk(list(map(path_of, wanted)) if how else ["/empty"])
-        if how == "first time":
+        if kind == "empty":
+            self.rounds[kind].append(self._wrk(["/empty"]))
+        elif wanted := self._unasked[kind][:_MOST_IN_A_ROUND]:
+            measured = self._wrk(list(map(path_of, wanted)))
             # Those in flight at the end were asked too. A round that ran out has asked some twice, and is left out.
-            self._take(match, measured.requests + self._connections + 1)
-            if measured.requests > len(wanted):
-                return
-        self.rounds[kind].append(measured)
+            self._take(kind, measured.requests + self._connections + 1)
+            if measured.requests <= len(wanted):
+                self.rounds[kind].append(measured)
 
     def _take(self, match: str, number: int) -> list[Case]:
         taken, self._unasked[match] = self._unasked[match][:number], self._unasked[match][number:]
-        self._asked[match] += taken
         return taken
 
     def _wrk(self, paths: list[str]) -> Round:
@@ -186,7 +187,7 @@ def report(subject: Subject, smallest: Subject) -> None:
     print(f"  {'':20} {'a second':>9} {'CPU µs':>7} {'of empty':>9} {'target':>7} {'cost over the smallest':>23}")
     for kind in _KINDS:
         rate, cpu_us = subject.rate(kind), median(each.cpu_us for each in subject.rounds[kind])
-        target, growth = _TARGETS.get(kind.partition(",")[0], ""), smallest.rate(kind) / rate - 1
+        target, growth = _TARGETS.get(kind, ""), smallest.rate(kind) / rate - 1
         print(f"  {kind:20} {rate:9,.0f} {cpu_us:7.0f} {rate / subject.rate('empty'):9.2f} {target:7} {growth:+23.0%}")
     peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{subject.server.process.pid}/status").read_text())
     print(f"  the server's peak memory: {int(peak[0]) * 1024 / 1e6:,.0f} MB")

@@ -25,7 +25,7 @@ from warptune import Result
 from warptune.db.core import tables
 from warptune.db.problems import KeyedProblem
 from warptune.db.results import publish_results
-from warptune.kernels.lookup.rank import standing
+from warptune.kernels.lookup.rank import precedence
 from warptune.records import device_key
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed
@@ -62,7 +62,7 @@ def _measure_again(operations: Operations, count: int) -> None:
     with operations.database.read() as connection:
         records = iter(connection.scalars(query).all())
     while batch := list(itertools.islice(records, 500)):
-        publish_results(operations.database, [*map(again, batch)], standing)
+        publish_results(operations.database, [*map(again, batch)], precedence)
 
 
 def pages(results: int, sweep: int) -> dict[str, str]:

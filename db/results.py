@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, false, func, or_, select
 
-from warptune.db.core.columns import digest
+from warptune.db.core.columns import SafeText, digest
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
 from warptune.db.core.tables import devices, problem_fields, problems, results, tallies, winners
@@ -20,6 +20,8 @@ from warptune.records import Device, Page, Result, Scalar, device_key
 # A sort key, greater wins. The rule lives beside the kernels, which import torch.
 Standing = Callable[[Result], Any]
 
+_WINNERS_OF = """SELECT record FROM winners JOIN results ON results.id = result_id
+WHERE winners.problem_id = (SELECT id FROM problems WHERE digest = ?) AND winners.device = ?"""
 _RESULTS_LOCK = int.from_bytes(b"results")
 _WINNER_KEY = ("problem_id", "device", "triton", "fingerprint")
 
@@ -210,8 +212,8 @@ def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch], is_sq
 
 def winners_of(database: Database, problem: KeyedProblem, device: str) -> list[Result]:
     """One for each Triton version and fingerprint."""
-    problem_id = select(problems.c.id).where(problems.c.digest == problem.digest).scalar_subquery()
-    return _read(database, winners.c.problem_id == problem_id, winners.c.device == device_key(device))
+    rows = database.fetch(_WINNERS_OF, problem.digest, SafeText().process_bind_param(device_key(device), None))
+    return [Result.model_validate_json(record) for (record,) in rows]
 
 
 def winners_of_all(database: Database, wanted: Sequence[tuple[KeyedProblem, str]]) -> list[list[Result]]:
@@ -233,17 +235,11 @@ def known_devices(database: Database) -> dict[str, Device]:
 
 
 def result_by_id(database: Database, result_id: int) -> Result:
-    with database.read() as connection:
-        return Result.model_validate(connection.scalar(select(results.c.record).where(results.c.id == result_id)))
+    [(record,)] = database.fetch("SELECT record FROM results WHERE id = ?", result_id)
+    return Result.model_validate_json(record)
 
 
 def devices_with_results(database: Database, kernel: str) -> list[str]:
     has_one = exists().where(results.c.kernel == kernel, results.c.device == devices.c.key, results.c.eligible)
     with database.read() as connection:
         return sorted(record["name"] for record in connection.scalars(select(devices.c.record).where(has_one)))
-
-
-def _read(database: Database, *conditions: ColumnElement[bool]) -> list[Result]:
-    with database.read() as connection:
-        records = connection.scalars(select(results.c.record).join_from(winners, results).where(*conditions))
-        return [Result.model_validate(record) for record in records]

@@ -1,4 +1,4 @@
-"""Which config a problem gets in this process."""
+"""Resolves each problem to a config, once for the life of the process."""
 
 import os
 import threading
@@ -9,21 +9,20 @@ from typing import TYPE_CHECKING
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.kernel import Kernel
-from warptune.kernels.core.space import Space, config_key
-from warptune.kernels.lookup.query import Question
-from warptune.records import Answer, Config, Device, Result, device_key
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.space import config_key
+from warptune.kernels.lookup.query import Query
+from warptune.kernels.lookup.rank import best
+from warptune.kernels.lookup.store import MemoryStore
+from warptune.records import Answer, Device, device_key
 from warptune.runtime import _misses
 from warptune.runtime._bounded import Bounded
 from warptune.runtime._snapshot_file import read_snapshot
-from warptune.runtime._sources import log
-from warptune.runtime._stock import Stock, usual_stocks
+from warptune.runtime._sources import log, stores_for
 
 if TYPE_CHECKING:
     from warptune.kernels.core.registry import Registry
-    from warptune.kernels.lookup.index import Pick
 
-# In doublings of the sizes. The defaults follow the sizes, so they beat a winner from further away.
-FARTHEST = 1.0
 _MOST_ANSWERS = 16_384
 
 _Key = tuple[str, str, str]
@@ -36,18 +35,20 @@ class Configs:
         self.snapshot = snapshot
         self._pinned: dict[_Key, Answer] = {}
         self._given: Bounded[_Key, Answer] = Bounded(_MOST_ANSWERS)
-        self._stocks: dict[tuple[str, str], list[Stock]] = {}
+        self._stores: dict[tuple[str, str], list[MemoryStore]] = {}
         self._lock = threading.Lock()
 
-    def answer(self, kernel: Kernel, fields: Mapping[str, object], device: Device) -> tuple[Question, Answer]:
+    def answer(self, kernel: Kernel, fields: Mapping[str, object], device: Device) -> tuple[Query, Answer]:
         with self._lock:
-            question = Question(kernel, fields, lambda: device)  # type: ignore[arg-type]
-            if (answer := self._given.get(key := _key(question))) is None:
-                stocks = self._stocks_for(kernel, device)
-                answer = _checked(self._pinned[key], question) if key in self._pinned else self._found(stocks, question)
+            query = Query(kernel, parse_problem(kernel, fields), device)
+            if (answer := self._given.get(key := _key(query))) is None:
+                stores = self._stores_for(query)
+                answer = _checked(self._pinned[key], query) if key in self._pinned else best(query, stores)
+                if self.snapshot is None and answer.match != "exact" and _misses.wants_jobs():
+                    _misses.report_miss(query, stores)
                 self._given.put(key, answer)
                 log.info("%s %s: %s, %s", kernel.name, answer.problem, answer.match, answer.config)
-            return question, answer
+            return query, answer
 
     def answers(self) -> list[Answer]:
         """Those of the snapshot, and those given since."""
@@ -55,92 +56,40 @@ class Configs:
             pinned = self.snapshot or []
             return pinned + [answer for key, answer in self._given.items() if key not in self._pinned]
 
-    def _stocks_for(self, kernel: Kernel, device: Device) -> list[Stock]:
-        if (key := (kernel.name, device.name)) not in self._stocks:
-            self._stocks[key] = usual_stocks(kernel, device) if self.snapshot is None else [self._pin(kernel, device)]
-        return self._stocks[key]
+    def _stores_for(self, query: Query) -> list[MemoryStore]:
+        if (key := (query.kernel_name, query.device.name)) not in self._stores:
+            self._stores[key] = stores_for(query) if self.snapshot is None else [self._pin(query)]
+        return self._stores[key]
 
-    def _pin(self, kernel: Kernel, device: Device) -> Stock:
+    def _pin(self, query: Query) -> MemoryStore:
+        kernel, device = query.kernel, query.device
         answers = [each for each in self.snapshot or () if device_key(each.device) == device_key(device.name)]
         if self.snapshot and not answers:
             log.warning("the snapshot has nothing for %s, so %s runs its defaults", device.name, kernel.name)
         for answer in answers:
             if answer.kernel == kernel.name:
-                self._pinned[_key(_question_of(answer, kernel, device))] = answer
-        return Stock(kernel, device, lambda: [answer.result for answer in answers if answer.result])
-
-    def _found(self, stocks: list[Stock], question: Question) -> Answer:
-        kernel, device, best = question.kernel, question.device, _best(stocks, question)
-        if self.snapshot is None and _misses.wants_jobs() and not _is_exact(best):
-            _ask_for_job(stocks, question)
-        return Answer(
-            kernel=kernel.name,
-            problem=question.fields,
-            device=device.name,
-            config=_config_of(best, question),
-            match=best[0].rank.match if best else "default",
-            result=best[1] if best else None,
-        )
+                self._pinned[_key(_query_of(answer, kernel, device))] = answer
+        return MemoryStore(query, lambda: [answer.result for answer in answers if answer.result])
 
 
-def _best(stocks: list[Stock], question: Question) -> "tuple[Pick, Result] | None":
-    """A later stock answers only with a better match, or with as good a one against a shipped result."""
-    near = []
-    for stock in stocks:
-        if (found := stock.best(question)) and found[0].rank.distance <= FARTHEST:
-            near.append(found)
-            if found[0].rank.match == "exact" and found[1].source != "shipped":
-                break
-    return min(near, key=_preference, default=None)
+def _key(query: Query) -> _Key:
+    return query.kernel_name, query.device.name, config_key(query.fields)
 
 
-def _preference(found: "tuple[Pick, Result]") -> tuple[int, float, bool]:
-    pick, result = found
-    return pick.rank.place, pick.rank.distance, result.source == "shipped"
-
-
-def _is_exact(best: "tuple[Pick, Result] | None") -> bool:
-    return best is not None and best[0].rank.match == "exact"
-
-
-def _config_of(best: "tuple[Pick, Result] | None", question: Question) -> Config:
-    return best[0].config if best else _space(question).default()
-
-
-def _space(question: Question) -> Space:
-    return Space(question.kernel, question.problem, question.device)
-
-
-def _ask_for_job(stocks: list[Stock], question: Question) -> None:
-    """The usual rounding can give a problem whose configs are illegal for ours, as k=128 is for k=127."""
-    for rounded in (_misses.representative, _misses.strict_representative):
-        wanted = Question(question.kernel, rounded(question), lambda: question.device)
-        best = _best(stocks, wanted)
-        if not _space(question).rejects(_config_of(best, wanted)):
-            break
-    if not _is_exact(best):
-        _misses.ask_for_job(wanted.kernel.name, wanted.fields, wanted.device.name)
-
-
-def _key(question: Question) -> _Key:
-    return question.kernel.name, question.device.name, config_key(question.fields)
-
-
-def _question_of(pinned: Answer, kernel: Kernel, device: Device) -> Question:
+def _query_of(pinned: Answer, kernel: Kernel, device: Device) -> Query:
     try:
-        return Question(kernel, pinned.problem, lambda: device)
+        return Query(kernel, parse_problem(kernel, pinned.problem), device)
     except InvalidInput as error:
         what = f"the snapshot's problem {pinned.kernel} {config_key(pinned.problem)}"
         remedy = "Import your own epilogues before the first call, or make a new snapshot."
         raise InvalidInput(f"{what} is not valid here: {str(error).rstrip('.')}. {remedy}", "snapshot") from None
 
 
-def _checked(pinned: Answer, question: Question) -> Answer:
-    space = _space(question)
-    if reason := space.rejects(pinned.config):
+def _checked(pinned: Answer, query: Query) -> Answer:
+    if reason := query.space.rejects(pinned.config):
         what = f"the snapshot's config for {pinned.kernel} {config_key(pinned.problem)}"
         raise InvalidInput(f"{what} is not legal here: {reason}. Make a new snapshot.", "snapshot")
-    return pinned.model_copy(update={"config": space.upgraded(pinned.config)})
+    return pinned.model_copy(update={"config": query.space.upgraded(pinned.config)})
 
 
 _in_use: list[Configs] = []

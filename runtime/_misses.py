@@ -1,4 +1,4 @@
-"""Asks the service, in the background, to tune what a program has missed."""
+"""`WARPTUNE_TUNE_MISSES`: asks the service, in the background, to tune the problems that had no exact result."""
 
 import atexit
 import hashlib
@@ -7,11 +7,15 @@ import math
 import os
 import threading
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 
 from warptune.errors import WarptuneError
-from warptune.kernels.lookup.query import Question
+from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.lookup.query import Query
+from warptune.kernels.lookup.rank import best
+from warptune.kernels.lookup.store import Store
 from warptune.records import Job, Problem
 from warptune.runtime._sources import Service, log, service, timeout_s
 
@@ -27,17 +31,27 @@ def wants_jobs() -> bool:
     return os.environ.get("WARPTUNE_TUNE_MISSES", "").strip().lower() in ("1", "true", "yes", "on")
 
 
-def representative(question: Question) -> Problem:
+def report_miss(query: Query, stores: Sequence[Store]) -> None:
+    """The usual rounding can give a problem whose configs are illegal for ours, as k=128 is for k=127."""
+    for rounded in (representative, strict_representative):
+        answer = best(Query(query.kernel, parse_problem(query.kernel, rounded(query)), query.device), stores)
+        if not query.space.rejects(answer.config):
+            break
+    if answer.match != "exact":
+        ask_for_job(answer.kernel, answer.problem, answer.device)
+
+
+def representative(query: Query) -> Problem:
     """One problem for all that lie near it, and less than a doubling from each."""
-    return question.fields | {
+    return query.fields | {
         name: 1 << round(math.log2(size)) if name in _COUNTS else _rounded_up(size)
-        for name, size in question.sizes.items()
+        for name, size in query.sizes.items()
     }
 
 
-def strict_representative(question: Question) -> Problem:
+def strict_representative(query: Query) -> Problem:
     """It stands for fewer problems, but no size is smaller or better aligned than theirs."""
-    return question.fields | {name: _rounded_up_as_aligned(size) for name, size in question.sizes.items()}
+    return query.fields | {name: _rounded_up_as_aligned(size) for name, size in query.sizes.items()}
 
 
 def _rounded_up(size: int) -> int:

@@ -40,12 +40,12 @@ def warmup(problems: Mapping[str, Iterable[Mapping[str, Scalar]]] | None = None)
     wanted += _listed(problems or {})
     answers = []
     for name, fields in wanted:
-        question, answer = configs().answer(kernel := registry().get(name), fields, device)
+        query, answer = configs().answer(kernel := registry().get(name), fields, device)
         if not triton.knobs.runtime.interpret and device.target != "cpu":
-            inputs, out = without_data(kernel, question.problem)
+            inputs, out = without_data(kernel, query.problem)
             with standing_in_for(device), diverted_launches(_build):
-                prepared = as_tuple(kernel.prepare(question.problem, answer.config, *inputs))
-                kernel.launch(question.problem, answer.config, out, *prepared)
+                prepared = as_tuple(kernel.prepare(query.problem, answer.config, *inputs))
+                kernel.launch(query.problem, answer.config, out, *prepared)
         answers.append(answer.model_copy(deep=True))
     return answers
 

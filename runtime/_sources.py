@@ -1,13 +1,15 @@
-"""Where a program's results come from and go to: the service that `WARPTUNE_SERVER` names, else the local database.
+"""Where a program's results come from and go to: the service, the local database and the shipped files.
 
-Neither may stop the program. One that fails or is slow costs one timeout and one warning, and is then left alone.
+A service or database that fails or is slow costs one timeout and one warning, and is then left alone.
 """
 
+import hashlib
 import json
 import logging
 import math
 import os
 import threading
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,11 +17,16 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+import platformdirs
+
 from warptune._job_methods import all_pages
+from warptune._shipped import packed_results, read_results, shipped_jobs
 from warptune.client import Client
 from warptune.errors import InvalidInput, NotFound, Unavailable, WarptuneError
-from warptune.kernels.lookup.rank import standing
-from warptune.records import Problem, Result
+from warptune.kernels.lookup.query import Query
+from warptune.kernels.lookup.rank import precedence
+from warptune.kernels.lookup.store import MemoryStore
+from warptune.records import Problem, Result, device_key
 
 if TYPE_CHECKING:
     from warptune.db.core.database import Database
@@ -142,7 +149,8 @@ class LocalDatabase(Source):
         from warptune.db.results import publish_results
 
         key = json.dumps(result.problem, sort_keys=True, separators=(",", ":"))
-        publish_results(self._database, [(KeyedProblem(result.kernel, result.problem, key, key, {}), result)], standing)
+        problem = KeyedProblem(result.kernel, result.problem, key, key, {})
+        publish_results(self._database, [(problem, result)], precedence)
 
 
 def source() -> Source:
@@ -167,6 +175,48 @@ def _service(url: str, process: int) -> Service:
 @lru_cache(maxsize=8)
 def _local_database(url: str | None, process: int) -> LocalDatabase:
     return LocalDatabase(url)
+
+
+def stores_for(query: Query) -> list[MemoryStore]:
+    """For the query's kernel and device, in the order of preference. Each is read once, when it is first needed."""
+    kernel, device = query.kernel_name, query.device.name
+    readers: list[Callable[[], list[Result]]] = [
+        lambda: _fetched(remote, kernel, device) if (remote := service()) else [],
+        lambda: local_database().results(kernel, device) or [],
+        lambda: [result for files in shipped_jobs() for result in files.read_results()],
+    ]
+    return [MemoryStore(query, read) for read in readers]
+
+
+def _fetched(remote: Service, kernel: str, device: str) -> list[Result]:
+    """The service's winners, or while it is down those that it gave last."""
+    name = hashlib.sha256(json.dumps([remote.client.url, kernel, device_key(device)]).encode()).hexdigest()[:32]
+    file = platformdirs.user_cache_path("warptune", appauthor=False) / "results-v1" / f"{name}.jsonl.gz"
+    if (results := remote.winners(kernel, device, keep=lambda arrived: _save_copy(file, arrived))) is not None:
+        return results
+    try:
+        return read_results(file) if file.exists() else []
+    except (InvalidInput, OSError) as error:
+        log.warning("warptune goes on without its copy of the service's results: %s", error)
+        return []
+
+
+def _save_copy(file: Path, results: list[Result]) -> None:
+    try:
+        replace_file(file, packed_results(results, level=1))
+    except OSError as error:
+        log.warning("warptune cannot keep a copy of the service's results: %s", error)
+
+
+def replace_file(file: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, and never a part."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    temporary = file.parent / f".{file.name}.{uuid.uuid4().hex}"
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def timeout_s() -> float:

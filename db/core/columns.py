@@ -39,7 +39,7 @@ def _encodable(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
-    """The text of a `Json` column. Lookups send a record on as it is, so its times are spelled as Pydantic does."""
+    """The text of a `Json` column. Its times are spelled as Pydantic does."""
     text = _ENCODER.encode(value)
     return _ENCODER.encode(_encodable(value)) if "\\ud" in text else text
 

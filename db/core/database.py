@@ -41,7 +41,6 @@ class Database:
         # SQLite's writers wait for each other by sleeping; threads do better in a queue.
         self._writer = threading.Lock() if self.is_sqlite else nullcontext()
         self._guard: Callable[[Connection], None] | None = None
-        self._dedicated: list[Any] = []
         try:
             self._bring_up_to_date()
         except BaseException:
@@ -87,20 +86,14 @@ class Database:
         with self.read() as connection:
             connection.execute(select(schema.version))
 
-    def dedicated(self) -> Any:
-        """A driver's connection outside the pool, on which each statement is a transaction. `close` closes it."""
-        with self.faults():
-            pooled = self.engine.raw_connection()
-        connection: Any = pooled.driver_connection
-        pooled.detach()
-        if not self.is_sqlite:
-            connection.autocommit = True
-        self._dedicated.append(pooled)
-        return connection
+    def fetch(self, statement: str, *values: object) -> list[Any]:
+        """The rows of one statement with `?` for its values. SQLAlchemy's layers would double a lookup's time."""
+        with self.faults(), closing(self.engine.raw_connection()) as connection:
+            cursor = connection.cursor()
+            cursor.execute(statement if self.is_sqlite else statement.replace("?", "%s"), values)
+            return list(cursor.fetchall())
 
     def close(self) -> None:
-        while self._dedicated:
-            self._dedicated.pop().invalidate()
         self.engine.dispose()
 
     def _bring_up_to_date(self) -> None:

@@ -1,210 +1,137 @@
-"""Lists many problems by their distance from another.
-
-The winners of one family on one device, indexed. `Shelf.pick` agrees with `choose`, which a test holds.
-"""
+"""The nearest-neighbour index: k-d trees over the sizes of one family's winners on one device. It ranks nothing."""
 
 import copy
 from array import array
-from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import datetime
-from typing import NamedTuple, Self
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import cKDTree
+from pydantic_core import from_json
 
-from warptune.kernels.core.problems import doublings
-from warptune.kernels.lookup.query import Question
-from warptune.kernels.lookup.rank import Rank, Version, rank, standing_of
-from warptune.records import Config, Source
-
-Numbers = NDArray[np.int64]
-
-_ROUNDING = 1e-9
-_WIDTHS = (4, 48)
-
-
-class TooSlow(Exception):
-    """The search would hold up an event loop."""
-
-
-class Neighbours:
-    """Numbered problems that have the same size fields, each with a numbered config. It never changes."""
-
-    def __init__(self, names: tuple[str, ...], numbers: Numbers, sizes: Numbers, configs: Numbers) -> None:
-        self._names, self.numbers = names, numbers.astype(np.int32)
-        points = np.zeros((len(numbers), len(names) or 1))
-        for column in range(len(names)):
-            values, places = np.unique(sizes[:, column], return_inverse=True)
-            points[:, column] = np.array([doublings(value) for value in values.tolist()])[places]
-        self._tree = cKDTree(points, leafsize=32, balanced_tree=False)
-        self._configs = configs.astype(np.int32)
-        self.configs: list[int] = np.unique(configs).tolist()
-
-    def outward(
-        self, sizes: Mapping[str, int], wanted: Callable[[int], bool], hurry: bool
-    ) -> Iterator[tuple[float, int]]:
-        """Each problem's number, the nearest first, with a distance that is never more than the true one.
-
-        Those whose config is not `wanted` may be left out, and some come twice.
-        """
-        point = [doublings(sizes.get(name, 0)) for name in self._names] or [0.0]
-        for width in _WIDTHS:
-            yield from self._numbered(*self._tree.query(point, width))
-            if width >= len(self.numbers):
-                return
-        if hurry:
-            raise TooSlow
-        # Few configs are legal here, as at a size that breaks their alignment. Each is asked about once.
-        places = np.flatnonzero(np.isin(self._configs, list(filter(wanted, self.configs))))
-        distances = np.linalg.norm(self._tree.data[places] - point, axis=1)
-        order = np.argsort(distances)
-        yield from self._numbered(distances[order], places[order])
-
-    def _numbered(self, distances: NDArray[np.float64], places: Numbers) -> Iterator[tuple[float, int]]:
-        # The tree pads a short list.
-        for at in range(min(len(places), len(self.numbers))):
-            yield distances.item(at) - _ROUNDING, self.numbers.item(places.item(at))
-
+from warptune.errors import InvalidInput
+from warptune.kernels.core.problems import doublings, parse_problem, sizes
+from warptune.kernels.lookup.query import Query, Version
+from warptune.records import Source
 
 # Its result's id, its problem's id, Triton's version, the fingerprint, problem and config as JSON, source and time.
 Winner = tuple[int, int, str, str, str, str, Source, datetime]
 
-# The columns of a row. Its sizes come last, padded with zeros.
-_RESULT, _PROBLEM, _HASH, _KIND, _CONFIG, _TRUST, _TIME, _SIZES = range(8)
+_SOURCES: tuple[Source, ...] = get_args(Source)
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+# A row has the result's id, the problem's id, the config's number, the source's number, the time, and then the sizes.
+_PROBLEM_ID, _SIZES = 1, 5
+_ROUNDING = 1e-9
+_FIRST_WIDTH, _WIDENING = 4, 8
 
 
-class Pick(NamedTuple):
-    rank: Rank
+class Candidate(NamedTuple):
+    """What the ranking reads of a result."""
+
     result_id: int
-    config: Config
+    sizes: dict[str, int]
+    config: str  # JSON
+    version: Version
+    source: Source
+    measured_at: datetime
 
 
-class _Kind(NamedTuple):
-    """The winners of one kind are all fresh or all stale, so only the nearest legal one can answer."""
+class _Partition(NamedTuple):
+    """Winners that share these are all fresh or all stale, for any caller."""
 
     version: Version
-    code: str | None  # Today's fingerprint of their configs.
-    names: tuple[str, ...]
-    parses: bool  # If not, they never answer, but they have displaced others.
+    current_fingerprint: str | None
+    size_names: tuple[str, ...]
 
 
-class Shelf:
-    """It never changes, so threads share it with no lock. A winner takes about 140 bytes, as it holds no record."""
+class _Tree:
+    def __init__(self, rows: NDArray[np.int64]) -> None:
+        from scipy.spatial import cKDTree  # Slow to import, and a program with exact results never needs it.
+
+        self.rows = rows
+        points = np.zeros((len(rows), max(1, rows.shape[1] - _SIZES)))
+        for axis, column in enumerate(rows.T[_SIZES:]):
+            values, positions = np.unique(column, return_inverse=True)
+            points[:, axis] = np.array([doublings(value) for value in values.tolist()])[positions]
+        self._tree = cKDTree(points, leafsize=32, balanced_tree=False)
+
+    def nearest_first(self, point: list[float]) -> Iterator[tuple[float, list[int]]]:
+        seen: set[int] = set()  # A wider search may order ties otherwise.
+        width = _FIRST_WIDTH
+        while len(seen) < len(self.rows):
+            distances, positions = self._tree.query(point or [0.0], width)
+            # The tree pads a short list.
+            for distance, position in zip(distances.tolist(), positions[: len(self.rows)].tolist(), strict=False):
+                if position not in seen:
+                    seen.add(position)
+                    yield distance - _ROUNDING, self.rows[position].tolist()
+            width *= _WIDENING
+
+
+class FamilyIndex:
+    """Immutable, so threads share it with no lock. It holds no records, so a winner takes about 110 bytes."""
 
     def __init__(self) -> None:
-        self._rows = np.empty((0, _SIZES), np.int64)
-        self._kinds: list[_Kind] = []
+        self._trees: dict[_Partition, _Tree] = {}
         self._configs: list[str] = []
-        self._neighbours: dict[int, Neighbours] = {}  # By kind. A row that is in none has been displaced.
-        self._hashes = self._by_hash = memoryview(b"")
 
-    def pick(self, question: Question, *, hurry: bool = False) -> Pick | None:
-        """In a `hurry` it raises `TooSlow` rather than search the whole shelf."""
-        wanted, picks = _hash(question.sizes), []
-        at = bisect_left(self._hashes, wanted)
-        while at < len(self._hashes) and self._hashes[at] == wanted:
-            if (found := self._judge(self._by_hash[at], question)) and found.rank.sizes == sorted(
-                question.sizes.items()
-            ):
-                picks.append(found)
-            at += 1
-        if picks:
-            return min(picks)
-        fresh = [kind for kind in self._neighbours if self._is_fresh(kind, question)]
-        return self._nearest(fresh, question, hurry) or self._nearest(self._neighbours.keys() - fresh, question, hurry)
+    def neighbours(self, wanted: Mapping[str, int]) -> list[Iterator[tuple[float, Candidate]]]:
+        """Streams that are each all fresh or all stale: the nearest first, with a lower bound of its distance."""
+        return [self._stream(partition, wanted) for partition in self._trees]
 
-    def with_winners(self, winners: Iterable[Winner], question: Question) -> Self:
-        """Each displaces the one for its problem and version. `question` is any about this shelf."""
-        new = copy.copy(self)
-        added = new._add_rows(winners, question)
-        if not len(added):
-            return self
-        rows, new._neighbours = new._rows, dict(self._neighbours)
-        added_kinds = rows[added, _KIND]
-        changed = {new._kinds[kind].version for kind in np.unique(added_kinds).tolist()}
-        for number, kind in enumerate(new._kinds):
-            if kind.version not in changed or not kind.parses:
+    def _stream(self, partition: _Partition, wanted: Mapping[str, int]) -> Iterator[tuple[float, Candidate]]:
+        version, _, names = partition
+        point = [doublings(wanted.get(name, 0)) for name in names]
+        for distance, (result_id, _, config, source, time, *values) in self._trees[partition].nearest_first(point):
+            theirs, measured_at = dict(zip(names, values, strict=True)), _EPOCH + time * _MICROSECOND
+            yield distance, Candidate(result_id, theirs, self._configs[config], version, _SOURCES[source], measured_at)
+
+    def with_winners(self, winners: Iterable[Winner], query: Query) -> Self:
+        """Each replaces the earlier one for its problem and version. `query` is any of this family."""
+        configs = {config: number for number, config in enumerate(self._configs)}
+        added: dict[_Partition, array[int]] = defaultdict(lambda: array("q"))
+        replaced: dict[Version, array[int]] = defaultdict(lambda: array("q"))
+        fingerprints: dict[str, str | None] = {}
+        read_sizes = _sizes_reader(query)
+        for result_id, problem_id, triton, digest, problem, config, source, measured_at in winners:
+            replaced[version := Version(triton, digest)].append(problem_id)
+            if (found := read_sizes(problem)) is None:
                 continue
-            rivals = added[np.isin(added_kinds, [n for n, each in enumerate(new._kinds) if each[0] == kind.version])]
-            before = self._neighbours[number].numbers if number in self._neighbours else added[:0]
-            kept = before[~np.isin(rows[before, _PROBLEM], rows[rivals, _PROBLEM])]
-            members = np.concatenate([kept, added[added_kinds == number]])
-            if not len(members):
-                new._neighbours.pop(number, None)
-            elif not np.array_equal(members, before):
-                sizes = rows[members, _SIZES : _SIZES + len(kind.names)]
-                new._neighbours[number] = Neighbours(kind.names, members, sizes, rows[members, _CONFIG])
+            if config not in fingerprints:
+                fingerprints[config] = query.current_fingerprint(config, problem)
+            number, time = configs.setdefault(config, len(configs)), (measured_at - _EPOCH) // _MICROSECOND
+            row = result_id, problem_id, number, _SOURCES.index(source), time, *found.values()
+            added[_Partition(version, fingerprints[config], tuple(found))].extend(row)
+
+        trees = dict(self._trees)
+        for partition in [each for each in {**trees, **added} if each.version in replaced]:
+            rows = np.array(added[partition], np.int64).reshape(-1, _SIZES + len(partition.size_names))
+            if old := trees.pop(partition, None):
+                rows = np.vstack([old.rows[~np.isin(old.rows[:, _PROBLEM_ID], replaced[partition.version])], rows])
+            if len(rows):
+                trees[partition] = _Tree(rows)
+        new = copy.copy(self)
         # The largest is the likeliest to hold the nearest, which cuts the search of the others short.
-        new._neighbours = dict(sorted(new._neighbours.items(), key=lambda item: -len(item[1].numbers)))
-        new._sort(np.concatenate([np.asarray(self._by_hash, np.int64), added]))
+        new._trees, new._configs = dict(sorted(trees.items(), key=lambda item: -len(item[1].rows))), list(configs)
         return new
 
-    def _add_rows(self, winners: Iterable[Winner], question: Question) -> Numbers:
-        kinds = {kind: number for number, kind in enumerate(self._kinds)}
-        configs = {config: number for number, config in enumerate(self._configs)}
-        codes: dict[str, str | None] = {}
-        read_sizes = question.sizes_reader()
-        width, cells = len(question.fields), array("q")
-        for result_id, problem_id, triton, digest, problem, config, source, measured_at in winners:
-            found = read_sizes(problem)
-            sizes = found or {}
-            if config not in codes:
-                codes[config] = question.code_of(config, problem)
-            described = _Kind(Version(triton, digest), codes[config], tuple(sizes), found is not None)
-            kind = kinds.setdefault(described, len(kinds))
-            head = result_id, problem_id, _hash(sizes), kind, configs.setdefault(config, len(configs))
-            cells.extend((*head, *standing_of(source, measured_at), *sizes.values(), *[0] * (width - len(sizes))))
-        self._kinds, self._configs, earlier = list(kinds), list(configs), len(self._rows)
-        columns = _SIZES + max((len(kind.names) for kind in kinds), default=0)
-        rows = np.zeros((earlier + len(cells) // (_SIZES + width), columns), np.int64)
-        rows[:earlier, : self._rows.shape[1]] = self._rows
-        rows[earlier:] = np.frombuffer(cells, np.int64).reshape(-1, _SIZES + width)[:, :columns]
-        self._rows = rows
-        return np.arange(earlier, len(rows))
 
-    def _sort(self, numbers: Numbers) -> None:
-        """`numbers` are mostly in order already, and include the displaced."""
-        live = np.zeros(len(self._rows), bool)
-        for neighbours in self._neighbours.values():
-            live[neighbours.numbers] = True
-        hashes = self._rows[numbers := numbers[live[numbers]], _HASH]
-        order = np.argsort(hashes, kind="stable")
-        self._hashes, self._by_hash = hashes[order].data, numbers[order].astype(np.int32).data
+def _sizes_reader(query: Query) -> Callable[[str], dict[str, int] | None]:
+    """Gives the sizes of a stored problem's JSON, or None if the schema has lost a field. It parses few of them."""
+    size_names: dict[tuple[object, ...], list[str]] = {}
 
-    def _judge(self, number: int, question: Question) -> Pick | None:
-        row = self._rows[number].tolist()
-        if (config := question.legal(self._configs[row[_CONFIG]])) is None:
-            return None
-        version, _, names, _ = self._kinds[row[_KIND]]
-        theirs = dict(zip(names, row[_SIZES:], strict=False))
-        if theirs != question.sizes and not question.allows(theirs):
-            return None
-        fresh = question.caller.has(version, question.kernel, question.problem, config)
-        return Pick(rank(question.sizes, theirs, (row[_TRUST], row[_TIME]), version, fresh), row[_RESULT], config)
+    def read(stored: str) -> dict[str, int] | None:
+        fields = from_json(stored)
+        if (names := size_names.get(shape := (*fields, *map(type, fields.values())))) is not None:
+            return {name: fields[name] for name in names}
+        with suppress(InvalidInput):
+            found = sizes(parse_problem(query.kernel, fields))
+            if found.items() <= fields.items():  # Otherwise the schema has gained a size.
+                size_names[shape] = list(found)
+            return found
+        return None
 
-    def _is_fresh(self, kind: int, question: Question) -> bool:
-        if self._kinds[kind].version.triton != question.caller.triton_version:
-            return False
-        for number in self._neighbours[kind].configs:
-            if (config := question.member(self._configs[number])) is not None:
-                return question.caller.has(self._kinds[kind].version, question.kernel, question.problem, config)
-        return False
-
-    def _nearest(self, kinds: Iterable[int], question: Question, hurry: bool) -> Pick | None:
-        def is_legal(config: int) -> bool:
-            return question.legal(self._configs[config]) is not None
-
-        best = None
-        for kind in kinds:
-            for distance, number in self._neighbours[kind].outward(question.sizes, is_legal, hurry):
-                if best and distance > best.rank.distance:
-                    break
-                if (found := self._judge(number, question)) and (not best or found.rank < best.rank):
-                    best = found
-        return best
-
-
-def _hash(sizes: dict[str, int]) -> int:
-    return hash(frozenset(sizes.items()))
+    return read

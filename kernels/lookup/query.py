@@ -1,86 +1,127 @@
-"""One lookup, and what `choose` would work out for it. What many lookups share is worked out once."""
+"""What a lookup asks: a problem on a device, and the versions of the caller's code."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
+import triton
 from pydantic import BaseModel
-from pydantic_core import from_json
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.faults import kernel_code
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.kernel import Kernel
-from warptune.kernels.core.problems import parse_problem, sizes
+from warptune.kernels.core.problems import family_key, parse_problem, problem_fields, sizes
 from warptune.kernels.core.space import Space
-from warptune.kernels.lookup.phrasings import phrasings_of
-from warptune.kernels.lookup.rank import Caller
-from warptune.records import Config, Device, Scalar
+from warptune.records import Config, Device, Problem
 
 _MOST_CONFIGS = 8192
-_OURSELVES = Caller()
+_MOST_SPACES = 8
 
 
-class Question:
-    """The device is found once the problem has proved sound, as that may wait for workers."""
+class Version(NamedTuple):
+    """Of the code that measured a result."""
+
+    triton: str
+    fingerprint: str
+
+
+class Query:
+    """A lookup for a loaded kernel. The caller's Triton version and fingerprints default to this process's."""
 
     def __init__(
         self,
         kernel: Kernel,
-        given: Mapping[str, Scalar],
-        find_device: Callable[[], Device],
-        caller: Caller = _OURSELVES,
+        problem: BaseModel,
+        device: Device,
+        triton_version: str | None = None,
+        fingerprints: Collection[str] | None = None,
     ) -> None:
-        self.kernel, self.caller = kernel, caller
-        self._phrasings = phrasings_of(kernel)
-        self.problem, self.fields, self.sizes, self.family = self._phrasings.parse(given)
-        self.device = find_device()
-        self._members = _spaces(kernel, self.device.name).members(self.problem, self.device)
+        self.kernel, self.kernel_name, self.problem, self.device = kernel, kernel.name, problem, device
+        self.fields, self.sizes = problem_fields(problem), sizes(problem)
+        self._triton, self._fingerprints = triton_version or str(triton.__version__), fingerprints
+        self._members = _members_of(kernel, problem, device)
 
-    def member(self, stored: str) -> Config | None:
-        """A stored config's JSON as a config of today's space, or None if it lies outside. Do not change it."""
-        return self._members[stored]
+    @cached_property
+    def family(self) -> str:
+        return family_key(self.problem)
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.kernel, self.problem, self.device)
+
+    @cached_property
+    def has_default(self) -> bool:
+        with kernel_code(self.kernel, "default"):
+            return self.kernel.default(self.problem, self.device) is not None
+
+    def default(self) -> Config:
+        return self.space.default()
 
     def legal(self, stored: str) -> Config | None:
+        """A stored config's JSON in today's form, or None if it is illegal here. It is shared: do not change it."""
         if (config := self._members[stored]) is None:
             return None
         with kernel_code(self.kernel, "rejects"):
             return None if self.kernel.rejects(self.problem, config, self.device) else config
 
-    def code_of(self, stored: str, stored_problem: str) -> str | None:
-        """Today's fingerprint of a stored config. A space may depend on the sizes, so its own problem is asked too."""
-        question = self
-        if self.member(stored) is None:
-            with suppress(InvalidInput):
-                question = Question(self.kernel, from_json(stored_problem), lambda: self.device)
-        config = question.member(stored)
-        return None if config is None else fingerprint(self.kernel, question.problem, config)
+    def is_fresh(self, version: Version, config: Config) -> bool:
+        if version.triton != self._triton:
+            return False
+        return version.fingerprint in (self._fingerprints or [fingerprint(self.kernel, self.problem, config)])
 
     def allows(self, other_sizes: Mapping[str, int]) -> bool:
         """Whether the kernel's schema still allows the family's problem of these sizes."""
-        return self._phrasings.validated({**_decoded(self.family), **other_sizes}) is not None
+        try:
+            parse_problem(self.kernel, {**json.loads(self.family), **other_sizes})
+        except InvalidInput:
+            return False
+        return True
 
-    def sizes_reader(self) -> Callable[[str], dict[str, int] | None]:
-        """Gives the sizes of a stored problem's JSON, or None if the schema has lost a field. It parses few of them."""
-        size_names: dict[tuple[object, ...], list[str]] = {}
+    def current_fingerprint(self, stored: str, stored_problem: str) -> str | None:
+        """Of a stored config. A space may depend on the sizes, so the config's own problem is tried too."""
+        problem, config = self.problem, self._members[stored]
+        if config is None:
+            with suppress(InvalidInput):
+                problem = parse_problem(self.kernel, json.loads(stored_problem))
+                config = _members_of(self.kernel, problem, self.device)[stored]
+        return None if config is None else fingerprint(self.kernel, problem, config)
 
-        def read(stored: str) -> dict[str, int] | None:
-            fields = from_json(stored)
-            if (names := size_names.get(shape := (*fields, *map(type, fields.values())))) is not None:
-                return {name: fields[name] for name in names}
-            if fields.keys() <= self.fields.keys():
-                with suppress(InvalidInput):
-                    found = sizes(parse_problem(self.kernel, fields))
-                    if found.items() <= fields.items():  # Otherwise the schema has gained a size.
-                        size_names[shape] = list(found)
-                    return found
-            return None
 
-        return read
+@dataclass
+class OpaqueQuery:
+    """A lookup for a `triton:` kernel, whose code is not at hand. What the caller does not state counts as fresh."""
+
+    kernel_name: str
+    fields: Problem
+    device: Device
+    triton_version: str | None = None
+    fingerprints: Collection[str] | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {}
+
+    def default(self) -> Config:
+        return {}
+
+    def legal(self, stored: str) -> Config:
+        return dict(json.loads(stored))
+
+    def is_fresh(self, version: Version, config: Config) -> bool:
+        same_code = not self.fingerprints or version.fingerprint in self.fingerprints
+        return same_code and self.triton_version in (None, version.triton)
+
+
+AnyQuery = Query | OpaqueQuery
 
 
 class _Members(dict[str, Config | None]):
+    """Stored configs' JSON as points of one space. None for those outside it."""
+
     def __init__(self, declared: object, space: Space) -> None:
         self.declared, self._space = declared, space
 
@@ -92,27 +133,19 @@ class _Members(dict[str, Config | None]):
         return found
 
 
-class _Spaces:
+def _members_of(kernel: Kernel, problem: BaseModel, device: Device) -> _Members:
     """Checking a space takes far longer than declaring it, and most kernels declare the same for every problem."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self._recent: list[_Members] = []
-
-    def members(self, problem: BaseModel, device: Device) -> _Members:
-        with kernel_code(self._kernel, "space"):
-            declared = self._kernel.space(problem, device)
-            for members in self._recent:
-                if members.declared == declared:
-                    return members
-        members = _Members(declared, Space(self._kernel, problem, device))
-        self._recent = [members, *self._recent[:7]]
-        return members
-
-
-_decoded = lru_cache(1024)(json.loads)
+    recent = _recent_spaces(kernel, device.name)
+    with kernel_code(kernel, "space"):
+        declared = kernel.space(problem, device)
+        for members in recent:
+            if members.declared == declared:
+                return members
+    members = _Members(declared, Space(kernel, problem, device))
+    recent[:] = [members, *recent][:_MOST_SPACES]
+    return members
 
 
 @lru_cache(maxsize=256)
-def _spaces(kernel: Kernel, device: str) -> _Spaces:
-    return _Spaces(kernel)
+def _recent_spaces(kernel: Kernel, device: str) -> list[_Members]:
+    return []

@@ -1,80 +1,64 @@
-"""The one rule that says which stored result answers for a problem."""
+"""The one rule that says which config answers a lookup: for the API, the command, the tuned ops and `autotune`."""
 
-from collections.abc import Collection, Iterable
-from datetime import UTC, datetime, timedelta
+import json
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
-import triton as installed_triton
 from pydantic import BaseModel
 
-from warptune.errors import InvalidInput
-from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.kernel import Kernel
-from warptune.kernels.core.problems import distance, family_key, parse_problem, problem_fields, sizes
-from warptune.kernels.core.space import Space
-from warptune.records import Answer, Config, Device, Match, Result, Source, device_key
+from warptune.kernels.core.problems import distance
+from warptune.kernels.lookup.index import Candidate
+from warptune.kernels.lookup.query import AnyQuery, Query, Version
+from warptune.kernels.lookup.store import MemoryStore, Store
+from warptune.records import Answer, Config, Device, Match, Result, Source
 
+# In doublings of the sizes. A kernel's default follows the sizes, so it beats a winner from further away.
+MAX_DISTANCE = 1.0
 _TRUST = {"tuned": 2, "published": 1, "imported": 1, "shipped": 0, "bench": -1}
-# By (same problem, fresh): the place in the order of preference, and what the answer is called.
-_MATCHES: dict[tuple[bool, bool], tuple[int, Match]] = {
-    (True, True): (0, "exact"),
-    (True, False): (1, "stale"),
-    (False, True): (2, "nearest"),
-    (False, False): (3, "stale"),
-}
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
-
-
-class Version(NamedTuple):
-    triton: str
-    fingerprint: str
 
 
 class Rank(NamedTuple):
     """The least answers. No two winners have the same rank, so their order in storage does not matter."""
 
-    place: int
+    other_sizes: bool
+    stale: bool
     distance: float
+    shipped: bool
+    store: int
     distrust: int
-    age: int
+    age: float
     sizes: list[tuple[str, int]]
     version: Version
-    match: Match
-
-
-def standing(result: Result) -> tuple[int, int]:
-    """Orders results for one problem; the greatest serves.
-
-    Times from different runs cannot be compared, but a newer search raced the older winner, so the newest stands.
-    """
-    return standing_of(result.source, result.provenance.measured_at)
-
-
-def standing_of(source: Source, measured_at: datetime) -> tuple[int, int]:
-    return _TRUST[source], (measured_at - _EPOCH) // _MICROSECOND
-
-
-def rank(ours: dict[str, int], theirs: dict[str, int], stands: tuple[int, int], version: Version, fresh: bool) -> Rank:
-    """Of a legal result, by its sizes and ours. Within a family, the sizes tell the problems apart."""
-    place, match = _MATCHES[ours == theirs, fresh]
-    away = 0.0 if ours == theirs else distance(ours, theirs)
-    return Rank(place, away, -stands[0], -stands[1], sorted(theirs.items()), version, match)
-
-
-class Caller(NamedTuple):
-    """Whose versions count as fresh. None means our own."""
-
-    triton: str | None = None
-    fingerprints: Collection[str] | None = None
 
     @property
-    def triton_version(self) -> str:
-        return self.triton or str(installed_triton.__version__)
+    def match(self) -> Match:
+        return "stale" if self.stale else "nearest" if self.other_sizes else "exact"
 
-    def has(self, version: Version, kernel: Kernel, problem: BaseModel, config: Config) -> bool:
-        if version.triton != self.triton_version:
-            return False
-        return version.fingerprint in (self.fingerprints or [fingerprint(kernel, problem, config)])
+
+class _Choice(NamedTuple):
+    rank: Rank
+    config: Config
+    result: Result | int  # Or its id in the store.
+
+
+def best(query: AnyQuery, stores: Sequence[Store]) -> Answer:
+    """Exact, stale for the same problem, nearest, stale for other sizes, default. An earlier store wins a tie."""
+    choices = list(_for_same_problem(query, stores))
+    if not choices and isinstance(query, Query):
+        choices = list(_for_other_sizes(query, stores))
+    name, fields, device = query.kernel_name, query.fields, query.device.name
+    if not choices:
+        return Answer(kernel=name, problem=fields, device=device, config=query.default(), match="default")
+    first, config, found = min(choices, key=lambda choice: choice.rank)
+    result = stores[first.store].result(found) if isinstance(found, int) else found
+    return Answer(kernel=name, problem=fields, device=device, config=config, match=first.match, result=result)
+
+
+def best_of(query: AnyQuery, results: Iterable[Result]) -> Answer:
+    return best(query, [MemoryStore(query, lambda: results)])
 
 
 def choose(
@@ -85,28 +69,64 @@ def choose(
     triton: str | None = None,
     fingerprints: Collection[str] | None = None,
 ) -> Answer:
-    """The best legal config among `results`. `triton` and `fingerprints` are the caller's; None means our own."""
-    space = Space(kernel, problem, device)
-    family, own_sizes = family_key(problem), sizes(problem)
-    ranked = []
-    for result in results:
-        if not result.eligible or result.kernel != kernel.name or device_key(result.device) != device_key(device.name):
-            continue
-        try:
-            theirs = parse_problem(kernel, result.problem)
-        except InvalidInput:
-            continue  # stored under a schema that the kernel no longer has
-        config = space.upgraded(result.config)
-        if family_key(theirs) != family or space.rejects(config):
-            continue
-        version = Version(result.provenance.triton, result.provenance.fingerprint)
-        fresh = Caller(triton, fingerprints).has(version, kernel, problem, config)
-        ranked.append((rank(own_sizes, sizes(theirs), standing(result), version, fresh), config, result))
+    return best_of(Query(kernel, problem, device, triton, fingerprints), results)
 
-    fields = problem_fields(problem)
-    if not ranked:
-        return Answer(kernel=kernel.name, problem=fields, device=device.name, config=space.default(), match="default")
-    best, config, result = min(ranked, key=lambda entry: entry[0])
-    return Answer(
-        kernel=kernel.name, problem=fields, device=device.name, config=config, match=best.match, result=result
-    )
+
+def rank(query: AnyQuery, candidate: Candidate, store: int = 0) -> tuple[Rank, Config] | None:
+    """With its config in today's form, or None if it may not answer. Every stored config that is served passes here."""
+    if (config := query.legal(candidate.config)) is None:
+        return None
+    _, theirs, _, version, source, measured_at = candidate
+    other_sizes, away = theirs != query.sizes, distance(query.sizes, theirs)
+    if other_sizes and (not isinstance(query, Query) or _is_too_far(query, away) or not query.allows(theirs)):
+        return None
+    stale, (trust, time) = not query.is_fresh(version, config), precedence_of(source, measured_at)
+    tie_breaks = source == "shipped", store, -trust, -time, sorted(theirs.items()), version
+    return Rank(other_sizes, stale, away, *tie_breaks), config
+
+
+def precedence(result: Result) -> tuple[int, float]:
+    """Orders results for one problem and version; the greatest is the winner.
+
+    Times from different runs cannot be compared, but a newer search raced the older winner, so the newest wins.
+    """
+    return precedence_of(result.source, result.provenance.measured_at)
+
+
+def precedence_of(source: Source, measured_at: datetime) -> tuple[int, float]:
+    return _TRUST[source], measured_at.timestamp()
+
+
+def _for_same_problem(query: AnyQuery, stores: Sequence[Store]) -> Iterator[_Choice]:
+    for number, store in enumerate(stores):
+        is_settled = False
+        for result in store.same_problem(query):
+            origin = result.provenance
+            config, version = json.dumps(result.config), Version(origin.triton, origin.fingerprint)
+            candidate = Candidate(0, query.sizes, config, version, result.source, origin.measured_at)
+            if ranked := rank(query, candidate, number):
+                yield _Choice(*ranked, result)
+                is_settled |= not (ranked[0].stale or ranked[0].shipped)
+        if is_settled:  # No later store can do better, so none is read.
+            return
+
+
+def _for_other_sizes(query: Query, stores: Sequence[Store]) -> Iterator[_Choice]:
+    """The neighbours that may rank first: each stream's nearest, unless a fresh one is known to be nearer."""
+    nearest_fresh = math.inf
+    for number, store in enumerate(stores):
+        for stream in store.neighbours(query):
+            bound = nearest_fresh
+            for at_least, candidate in stream:
+                if at_least > bound or _is_too_far(query, at_least):
+                    break
+                if ranked := rank(query, candidate, number):
+                    yield _Choice(*ranked, candidate.result_id)
+                    bound = min(bound, ranked[0].distance)
+                    if not ranked[0].stale:
+                        nearest_fresh = bound
+
+
+def _is_too_far(query: Query, away: float) -> bool:
+    """A kernel that declares no default would run its first legal config, which any winner is likely to beat."""
+    return away > MAX_DISTANCE and query.has_default

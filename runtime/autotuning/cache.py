@@ -1,7 +1,4 @@
-"""The names under which a call's winner is stored. They must be the same in every process.
-
-A call's place among the stored results.
-"""
+"""The shared cache of `autotune`'s winners. Its keys must be the same in every process."""
 
 import enum
 import hashlib
@@ -21,6 +18,8 @@ import triton.language as tl
 
 from warptune._version import VERSION
 from warptune.kernels.core.fingerprint import code_digest
+from warptune.kernels.lookup.query import OpaqueQuery
+from warptune.kernels.lookup.rank import best_of
 from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, Scalar
 from warptune.runtime._sources import source
 from warptune.runtime.autotuning.kernel_call import KernelCall
@@ -28,6 +27,8 @@ from warptune.runtime.autotuning.tune import Outcome
 
 # The number is the version of all that this file writes. The database knows the decorator's results by the word.
 _FORMAT = "autotune-1"
+_MOST_RUNNERS_UP = 3
+_MOST_NOTES = 20
 
 
 class Nameless(Exception):
@@ -97,11 +98,9 @@ def _scalar(name: str, value: Any) -> Scalar:
     raise Nameless(f"{name} is a {type(value).__name__}, which has no stored form")
 
 
-_MOST_RUNNERS_UP = 3
-_MOST_NOTES = 20
+class CacheEntry:
+    """The stored winner for one kernel, key, device and set of configs."""
 
-
-class Place:
     def __init__(self, call: KernelCall, configs: Sequence[Any], device: Device) -> None:
         self._call, self._device = call, device
         self._kernel, self._problem = kernel_name(call), problem_of(call)
@@ -110,13 +109,14 @@ class Place:
 
     def winner(self) -> Any:
         """One of the call's own configs, or None."""
-        for result in source().results(self._kernel, self._device.name, self._problem) or ():
-            if (result.provenance.triton, result.provenance.fingerprint) == (triton.__version__, self._fingerprint):
-                return next((config for record, config in self._candidates if record == result.config), None)
-        return None
+        query = OpaqueQuery(self._kernel, self._problem, self._device, triton.__version__, [self._fingerprint])
+        answer = best_of(query, source().results(self._kernel, self._device.name, self._problem) or ())
+        if answer.match != "exact":
+            return None
+        return next((config for record, config in self._candidates if record == answer.config), None)
 
     def publish(self, outcome: Outcome) -> None:
-        """The first result for a place keeps it, so `winner` may then give another process's."""
+        """The first result for an entry keeps it, so `winner` may then give another process's."""
         # The caller's do_bench may give any figure, and a record holds only a time.
         best, *others = outcome.ranked
         if not 0 < best.time_us < math.inf:

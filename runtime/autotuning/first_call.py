@@ -12,7 +12,7 @@ from triton import knobs
 from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.runtime._sources import log
-from warptune.runtime.autotuning.cache import Nameless, Place, kernel_name
+from warptune.runtime.autotuning.cache import Nameless, CacheEntry, kernel_name
 from warptune.runtime.autotuning.compile import fits
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.tune import tune
@@ -44,14 +44,14 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     if len(configs) == 1 and not call.reference:
         config = configs[0]
     else:
-        place = _place(call, configs, on_gpu)
-        if (config := _stored(call, place)) is not None:
+        entry = _cache_entry(call, configs, on_gpu)
+        if (config := _stored(call, entry)) is not None:
             _report(call, key, f"found {config}")
         elif capturing:
             return _untuned(
                 call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before"
             )
-        elif (config := _tune(call, key, configs, place, on_gpu)) is None:
+        elif (config := _tune(call, key, configs, entry, on_gpu)) is None:
             return _first_that_fits(call, configs)
     call.tuner.cache[key] = config
     # Triton does this after tuning. A first call must do the same whoever tuned, but a graph must not replay it.
@@ -60,21 +60,21 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     return config
 
 
-def _place(call: KernelCall, configs: Sequence[Any], on_gpu: bool) -> Place | None:
+def _cache_entry(call: KernelCall, configs: Sequence[Any], on_gpu: bool) -> CacheEntry | None:
     try:
-        return Place(call, configs, gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE)
+        return CacheEntry(call, configs, gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE)
     except Nameless as reason:
         _warn_once(f"{kernel_name(call)} is tuned in each process: {reason}")
         return None
 
 
-def _stored(call: KernelCall, place: Place | None) -> Any:
-    config = place and place.winner()
+def _stored(call: KernelCall, entry: CacheEntry | None) -> Any:
+    config = entry and entry.winner()
     # Arguments outside the key can change what a config needs.
     return config if config is not None and fits(call, config) else None
 
 
-def _tune(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], place: Place | None, on_gpu: bool) -> Any:
+def _tune(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None, on_gpu: bool) -> Any:
     started, name = time.monotonic(), kernel_name(call)
     try:
         outcome = tune(call, configs, on_gpu)
@@ -92,9 +92,9 @@ def _tune(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], place:
         )
     if doubt:
         log.warning("%s: %s. The fastest is used, and not stored", name, doubt)
-    elif place:
-        place.publish(outcome)
-        if (shared := place.winner()) is not None and shared in passed:
+    elif entry:
+        entry.publish(outcome)
+        if (shared := entry.winner()) is not None and shared in passed:
             config = shared
     call.tuner.bench_time = seconds = time.monotonic() - started
     call.tuner.configs_timings = {timed.config: [timed.time_us / 1e3] * 3 for timed in outcome.ranked}

@@ -141,8 +141,8 @@ class Op:
             )
         kernel = registry().get(self._name)
         if given is None:
-            question, answer = configs().answer(kernel, fields, device)
-            return question.problem, answer.config
+            query, answer = configs().answer(kernel, fields, device)
+            return query.problem, answer.config
         problem = parse_problem(kernel, fields)
         return problem, Space(kernel, problem, device).complete(_from_text(given))
 

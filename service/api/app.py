@@ -11,7 +11,6 @@ from warptune.service.api.body_limit import BodyLimit
 from warptune.service.api.credentials import Credentials
 from warptune.service.api.errors import handle_errors
 from warptune.service.api.openapi import complete_openapi
-from warptune.service.api.quick_lookups import QuickLookups
 from warptune.service.api.recorder import RequestRecorder
 from warptune.service.operations import Operations
 from warptune.service.settings import Settings
@@ -38,7 +37,6 @@ def create_app(operations: Operations, settings: Settings, host: str, stopping: 
     add_pages(app, operations)
     handle_errors(app)
     # A request meets the last of these first.
-    app.add_middleware(QuickLookups, operations=operations, route=results.LOOKUP_ROUTE)
     app.add_middleware(BodyLimit)
     app.add_middleware(AccessControl, credentials=app.state.credentials, host=host)
     app.add_middleware(RequestRecorder, registry=app.state.metrics)

@@ -6,30 +6,34 @@ from fastapi import APIRouter, Query, Request, Response
 
 from warptune.records import Answer, Page, Published, Refused, Result, ResultBatch
 from warptune.service.api.parameters import Paging, Service
-from warptune.service.api.quick_lookups import read_lookup
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
 
 router = APIRouter(prefix="/v1", tags=["results"], route_class=StrictRoute)
 _FILTER_PREFIX = "problem."
 _Imported = Annotated[bool, Query(description="Labels it `imported` rather than `published`")]
+# Declared here and not as arguments, which FastAPI takes a fifth of a lookup's time to fill.
+_LOOKUP_PARAMETERS = [
+    {"name": name, "in": "query", "required": False, "schema": {"type": "string"}, "description": description}
+    for name, description in {
+        "device": "May be left out where only one kind is attached",
+        "_triton": "The caller's Triton version",
+        "_fingerprint": "The caller's, separated by commas",
+        "_problem": "The problem as a JSON object",
+    }.items()
+]
 
 
-@router.get("/configs/{kernel}", openapi_extra={PROBLEM_PREFIX: ""})
-def best_config(
-    service: Service,
-    request: Request,
-    kernel: str,
-    device: Annotated[str | None, Query(description="May be left out where only one kind is attached")] = None,
-    triton: Annotated[str | None, Query(alias="_triton", description="The caller's Triton version")] = None,
-    fingerprints: Annotated[str, Query(alias="_fingerprint", description="The caller's, separated by commas")] = "",
-    opaque: Annotated[str | None, Query(alias="_problem", description="The problem as a JSON object")] = None,
-) -> Answer:
+@router.get(
+    "/configs/{kernel}", response_model=Answer, openapi_extra={PROBLEM_PREFIX: "", "parameters": _LOOKUP_PARAMETERS}
+)
+def best_config(service: Service, request: Request, kernel: str) -> Response:
     """The config to use for a problem, and how well it is known to fit."""
-    problem, _, (_, given) = read_lookup(request.query_params)
-    return service.best(kernel, problem, device=device, triton=triton, fingerprints=given or ())
-
-
-LOOKUP_ROUTE = router.routes[-1]
+    problem = dict(request.query_params)
+    device, triton = problem.pop("device", None), problem.pop("_triton", None)
+    fingerprints = filter(None, problem.pop("_fingerprint", "").split(","))
+    answer = service.best(kernel, problem, device=device, triton=triton, fingerprints=fingerprints)
+    # Given the record, FastAPI would validate it again, in a second trip to a thread.
+    return Response(answer.model_dump_json(), media_type="application/json")
 
 
 @router.get("/results", openapi_extra={PROBLEM_PREFIX: _FILTER_PREFIX})

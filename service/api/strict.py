@@ -20,8 +20,9 @@ class StrictRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        known = _query_names(self.dependant)
-        prefix = (self.openapi_extra or {}).get(PROBLEM_PREFIX)
+        extra = self.openapi_extra or {}
+        known = _query_names(self.dependant) + [parameter["name"] for parameter in extra.get("parameters", ())]
+        prefix = extra.get(PROBLEM_PREFIX)
         body_model: Any = self.body_field.field_info.annotation if self.body_field else None
 
         async def handle_strictly(request: Request) -> Response:
@@ -47,10 +48,10 @@ def _check_url(request: Request, known: Sequence[str], prefix: str | None) -> No
             raise InvalidInput(f"{field}: must not contain the NUL character.", field)
     seen: set[str] = set()
     for name, _ in pairs:
-        field = field_path([name])
         if name in seen:
+            field = field_path([name])
             raise InvalidInput(f"{field}: is given more than once. Give one value.", field)
         seen.add(name)
         if name not in known and (prefix is None or not name.startswith(prefix) or name.startswith("_")):
             choices = [*known, f"{prefix}FIELD"] if prefix else known
-            raise InvalidInput(unknown_name("query parameter", name, choices), field)
+            raise InvalidInput(unknown_name("query parameter", name, choices), field_path([name]))

@@ -1,4 +1,4 @@
-"""The kernels of this process, and its index of their winners. Loading them imports torch, so it waits for a need."""
+"""The kernels of this process, and its indexes of their winners. Loading them imports torch, so it waits for a need."""
 
 import json
 import threading
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from warptune.db.problems import KeyedProblem
 from warptune.db.results import Standing
 from warptune.records import JobRequest, KernelInfo, Scalar
-from warptune.service.operations.shelves import Shelves
+from warptune.service.operations.index_cache import IndexCache
 from warptune.tuner.process.platform import require_triton
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Catalog:
 
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._sources = tuple(sources)
-        self.shelves = Shelves()
+        self.indexes = IndexCache()
         self.edition = 0  # How often the kernels were loaded again.
         self._loading = threading.Lock()
         self._registry: Registry | None = None
@@ -62,11 +62,11 @@ class Catalog:
             info = self._descriptions[kernel, detail] = describe(kernel, detail)
         return info
 
-    def standing(self) -> Standing:
+    def precedence(self) -> Standing:
         self.load()
-        from warptune.kernels.lookup.rank import standing
+        from warptune.kernels.lookup.rank import precedence
 
-        return standing
+        return precedence
 
 
 def keyed(kernel: "Kernel", problem: BaseModel) -> KeyedProblem:

@@ -1,8 +1,9 @@
 """All operations behind one object."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Self
 
 from warptune._job_methods import JobMethods, all_pages
@@ -16,6 +17,7 @@ from warptune.db.shipped import add_shipped
 from warptune.errors import Unavailable
 from warptune.records import (
     Answer,
+    Device,
     DeviceInfo,
     Job,
     JobRequest,
@@ -53,6 +55,8 @@ class Operations(JobMethods):
             add_shipped(self.database)
         self.catalog = kernels if isinstance(kernels, Catalog) else Catalog(kernels)
         self.scheduler: Scheduler | None = None
+        # Reading the devices costs as much as the rest of a lookup, so what a name means is kept for up to a second.
+        self._named_device = lru_cache(64)(lambda name, second: device_for_lookup(self.database, self.scheduler, name))
 
     def submit(self, request: JobRequest, *, idempotency_key: str | None = None) -> Job:
         """Checks and queues a job. A repeated `idempotency_key` gives the job that it first made."""
@@ -125,7 +129,12 @@ class Operations(JobMethods):
         fingerprints: Iterable[str] = (),
     ) -> Answer:
         """Values may be strings, as from a query. `{"_problem": JSON}` stands for the fields in that JSON."""
-        chosen = partial(device_for_lookup, self.database, self.scheduler, device)
+
+        def chosen() -> Device:
+            if device:
+                return self._named_device(device, int(time.monotonic()))
+            return device_for_lookup(self.database, self.scheduler, None)
+
         return look_up(self.database, self.catalog, kernel, problem, chosen, triton, list(fingerprints) or None)
 
     def results(

@@ -1,18 +1,19 @@
-"""Answers a lookup from the stored winners."""
+"""Answers a lookup from the database: it hands the stored winners to the ranking."""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, get_args
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from warptune.db.core.database import Database
-from warptune.db.results import Standing, devices_with_results, result_by_id, winners_of
+from warptune.db.results import devices_with_results, result_by_id, winners_of
 from warptune.errors import InvalidInput
-from warptune.records import Answer, Device, Match, Problem, Result, Scalar
+from warptune.records import Answer, Device, Problem, Result, Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.checks import check_name, check_storable
 
 if TYPE_CHECKING:
-    from warptune.kernels.lookup.query import Question
+    from warptune.kernels.lookup.index import Candidate
+    from warptune.kernels.lookup.query import AnyQuery, Query
 
 LARGEST_PROBLEM_BYTES = 2**14
 
@@ -26,54 +27,68 @@ def look_up(
     triton: str | None,
     fingerprints: list[str] | None,
 ) -> Answer:
-    """The device is found last, as that may wait for workers."""
-    fields = unwrapped(fields)
-    if is_opaque(name):
-        check_name(name, "kernel", 200)
-        standing, device = catalog.standing(), find_device()
-        answer = Answer(kernel=name, problem=fields, device=device.name, config={}, match="default")
-        if stored := winners_of(database, keyed_opaque(name, fields), device.name):
-            answer.result, answer.match = choose_opaque(stored, standing, triton, fingerprints)
-            answer.config = answer.result.config
-    else:
-        kernel = catalog.get(name)
-        from warptune.kernels.lookup.query import Question
-        from warptune.kernels.lookup.rank import Caller
-
-        answer = best_stored(database, catalog, Question(kernel, fields, find_device, Caller(triton, fingerprints)))
+    query = query_for(catalog, name, _unwrapped(fields), find_device, triton, fingerprints)
+    answer = best_stored(database, catalog, query)
     if answer.match == "default":
         answer.devices_with_results = devices_with_results(database, name)
     return answer
 
 
-def choose_opaque(
-    winners: list[Result], standing: Standing, triton: str | None, fingerprints: list[str] | None
-) -> tuple[Result, Match]:
-    """Among the winners of one problem. What the caller does not state counts as fresh."""
+def query_for(
+    catalog: Catalog,
+    name: str,
+    fields: Problem,
+    find_device: Callable[[], Device],
+    triton: str | None = None,
+    fingerprints: list[str] | None = None,
+) -> "AnyQuery":
+    """The device is found last, as that may wait for workers."""
+    catalog.load()
+    from warptune.kernels.core.problems import parse_problem
+    from warptune.kernels.lookup.query import OpaqueQuery, Query
 
-    def is_fresh(result: Result) -> bool:
-        origin = result.provenance
-        return triton in (None, origin.triton) and (not fingerprints or origin.fingerprint in fingerprints)
-
-    best = max(winners, key=lambda result: (is_fresh(result), standing(result)))
-    return best, "exact" if is_fresh(best) else "stale"
-
-
-def best_stored(database: Database, catalog: Catalog, question: "Question") -> Answer:
-    """What `choose` would say of all winners. The problem's own come first, so that a command need load no shelf."""
-    from warptune.kernels.lookup.rank import choose
-
-    kernel, problem, device = question.kernel, question.problem, question.device
-    if own := winners_of(database, keyed(kernel, problem), device.name):
-        answer = choose(kernel, problem, device, own, *question.caller)
-        if answer.result:
-            return answer
-    catalog.shelves.follow(database)
-    pick = catalog.shelves.place_of(question).current(database, question).pick(question)
-    return choose(kernel, problem, device, [result_by_id(database, pick.result_id)] if pick else [], *question.caller)
+    if is_opaque(name):
+        check_name(name, "kernel", 200)
+        return OpaqueQuery(name, fields, find_device(), triton, fingerprints)
+    kernel = catalog.get(name)
+    return Query(kernel, parse_problem(kernel, fields), find_device(), triton, fingerprints)
 
 
-def unwrapped(fields: Mapping[str, Scalar]) -> Problem:
+def best_stored(database: Database, catalog: Catalog, query: "AnyQuery") -> Answer:
+    from warptune.kernels.lookup.rank import best
+
+    return best(query, [_DatabaseStore(database, catalog)])
+
+
+class _DatabaseStore(NamedTuple):
+    """A problem's own winners are one indexed read, so a command that finds some builds no index."""
+
+    database: Database
+    catalog: Catalog
+
+    def same_problem(self, query: "AnyQuery") -> list[Result]:
+        from warptune.kernels.lookup.query import Query
+
+        name, device = query.kernel_name, query.device.name
+        if not isinstance(query, Query):
+            return winners_of(self.database, keyed_opaque(name, query.fields), device)
+        # The true key takes a validation for each optional field. Unless a default is computed, this is the same.
+        schema = query.kernel.Problem.model_fields
+        likely = {field: value for field, value in query.fields.items() if value != schema[field].default}
+        winners = winners_of(self.database, keyed_opaque(name, likely), device)
+        if not any(result.problem == query.fields for result in winners):
+            winners = winners_of(self.database, keyed(query.kernel, query.problem), device)
+        # One with a field that the schema has lost was measured on something else.
+        return [result for result in winners if result.problem.keys() <= query.fields.keys()]
+
+    def neighbours(self, query: "Query") -> "Iterable[Iterator[tuple[float, Candidate]]]":
+        return self.catalog.indexes.current(self.database, query).neighbours(query.sizes)
+
+    def result(self, result_id: int) -> Result:
+        return result_by_id(self.database, result_id)
+
+
+def _unwrapped(fields: Mapping[str, Scalar]) -> Problem:
     if "_problem" not in fields:
         check_storable(dict(fields), "problem", LARGEST_PROBLEM_BYTES)
         return dict(fields)

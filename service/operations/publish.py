@@ -1,4 +1,4 @@
-"""Takes in results that were measured elsewhere."""
+"""Takes in results that were measured elsewhere, and says whether lookups now give them."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -11,8 +11,7 @@ from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, Device, Published, Result, Source, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.checks import check_name, check_storable, validating, within
-from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES
-from warptune.service.operations.verdicts import verdict
+from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, query_for
 
 _LARGEST_RESULT_BYTES = 2**18
 _LONGEST_TIME_US = 86_400e6
@@ -30,23 +29,56 @@ def publish_all(
     database: Database, catalog: Catalog, given: Sequence[Result], source: Source
 ) -> list[Published | InvalidInput]:
     """What became of each, or why it was refused. Those that pass are stored in one transaction."""
-    standing, devices = catalog.standing(), known_devices(database)
+    precedence, devices = catalog.precedence(), known_devices(database)
     outcomes: dict[int, Published | InvalidInput] = {}
     passed: dict[int, tuple[KeyedProblem, Result]] = {}
-    for place, each in enumerate(given):
+    for number, each in enumerate(given):
         try:
-            passed[place] = _checked(catalog, devices, each, source)
+            passed[number] = _checked(catalog, devices, each, source)
         except InvalidInput as error:
-            outcomes[place] = error
+            outcomes[number] = error
     if passed:
-        stored = publish_results(database, list(passed.values()), standing)
+        stored = publish_results(database, list(passed.values()), precedence)
         winners = winners_of_all(database, [(problem, result.device) for problem, result in passed.values()])
-        for place, (result, is_new), rivals in zip(passed, stored, winners, strict=True):
-            serving, note = verdict(catalog, devices[device_key(result.device)], result, rivals)
+        for number, (result, is_new), rivals in zip(passed, stored, winners, strict=True):
+            serving, note = _serving_status(catalog, devices[device_key(result.device)], result, rivals)
             if not serving and result.eligible and yields_to_holder(result):
                 note = "the first result that autotune published stands: only an import replaces it"
-            outcomes[place] = Published(result=result, stored=is_new, serving=serving, note=note)
-    return [outcomes[place] for place in range(len(given))]
+            outcomes[number] = Published(result=result, stored=is_new, serving=serving, note=note)
+    return [outcomes[number] for number in range(len(given))]
+
+
+def _serving_status(catalog: Catalog, device: Device, result: Result, winners: list[Result]) -> tuple[bool, str | None]:
+    """Whether lookups give this result, and why not. `winners` are those of its problem and device."""
+    from warptune.kernels.lookup.rank import best_of
+
+    if not result.eligible:
+        return False, "it is not eligible, so lookups pass it over"
+    origin = result.provenance
+    if winners == [result] and origin.device == device:  # It has no rival, and its legality has just been checked.
+        return True, None
+
+    def served(triton: str | None, fingerprints: list[str] | None) -> Result | None:
+        query = query_for(catalog, result.kernel, result.problem, lambda: device, triton, fingerprints)
+        return best_of(query, winners).result
+
+    rival = served(origin.triton, [origin.fingerprint])
+    if result not in winners and (rival is None or _version(rival) != _version(result)):
+        return False, "a result whose config is no longer legal holds its place: tune the problem again"
+    if rival is None:
+        return False, f"its config is not legal on {result.device} as this service knows it"
+    if rival != result:
+        who = "this service measured" if rival.source == "tuned" else "was measured no earlier"
+        return False, f"a result that {who} stands"
+    if not is_opaque(result.kernel) and served(None, None) != result:
+        return False, f"it answers only callers with Triton {origin.triton} and its fingerprint"
+    if result.source != "tuned" and any(winner.source == "tuned" for winner in winners):
+        return True, "it answers ahead of a result that this service measured, which is stale or no longer legal"
+    return True, None
+
+
+def _version(result: Result) -> tuple[str, str]:
+    return result.provenance.triton, result.provenance.fingerprint
 
 
 def _checked(

@@ -98,7 +98,7 @@ class Run:
             raise TaskFailed("the worker ended the task with no result")
         if outbox.dropped:  # The task will resume, and measure them again.
             return
-        self._patiently(outcomes.record_result, result, self._catalog.standing())
+        self._patiently(outcomes.record_result, result, self._catalog.precedence())
         self._log_end("succeeded")
 
     def _record_fault(self, error: Exception) -> None:

@@ -27,13 +27,14 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         raise TaskFailed(
             f"the process that schedules this database has not loaded the kernel; start it with --kernels FILE. {error}"
         ) from None
+    from warptune.kernels.core.problems import parse_problem
     from warptune.kernels.core.space import Space
-    from warptune.kernels.lookup.query import Question
+    from warptune.kernels.lookup.query import Query
 
-    question = Question(kernel, claim.problem, lambda: device)
-    keys = keyed(kernel, question.problem)
-    answer = best_stored(database, catalog, question)
-    space = Space(kernel, question.problem, device, claim.options["only"])
+    problem = parse_problem(kernel, claim.problem)
+    keys = keyed(kernel, problem)
+    answer = best_stored(database, catalog, Query(kernel, problem, device))
+    space = Space(kernel, problem, device, claim.options["only"])
     return Task(
         kernel=kernel.name,
         problem=keys.fields,
@@ -46,7 +47,7 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
 
 
 def _history(database: Database, claim: Claim, problem: KeyedProblem, device: Device) -> list[Precedent]:
-    from warptune.kernels.lookup.rank import standing_of
+    from warptune.kernels.lookup.rank import precedence_of
 
     history: list[Precedent] = []
     candidates = islice(_by_relevance(database, claim, problem, device), _MOST_CANDIDATES)
@@ -55,7 +56,7 @@ def _history(database: Database, claim: Claim, problem: KeyedProblem, device: De
         for relative, name in batch:
             tasks, winners = pasts[relative.problem_id, device_key(name)]
             seen = _observations(database, tuple(sorted(tasks))) if tasks else []
-            config = max(winners, key=lambda winner: standing_of(*winner[1:]))[0] if winners else None
+            config = max(winners, key=lambda winner: precedence_of(*winner[1:]))[0] if winners else None
             if seen or winners:
                 history.append(Precedent(problem=relative.fields, device=name, observations=seen, winner=config))
     return history

@@ -18,13 +18,14 @@ from hypothesis import strategies as st
 from support.cases.stored import CARD, eventually, result_for
 from support.services.threaded_api import api_of
 
-from warptune import InvalidInput, WarptuneError
-from warptune._shipped import JobFiles
+from warptune import Answer, InvalidInput, WarptuneError
+from warptune._shipped import JobFiles, shipped_jobs
 from warptune.db.shipped import RecordedJob, write_job
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import distance, parse_problem, problem_fields
 from warptune.kernels.core.space import Space
-from warptune.kernels.lookup.query import Question
+from warptune.kernels.lookup.query import Query
+from warptune.kernels.lookup.rank import MAX_DISTANCE
 from warptune.runtime import (
     _configs,
     _misses,
@@ -145,6 +146,35 @@ def test_a_winner_answers_within_one_doubling_and_where_it_is_legal(ship):
     assert answer(dtype="float16") == ("default", None)
 
 
+def every_answer(operations, http, fields, device):
+    """The op's, the command's with no server, and the API's."""
+    op = _configs.configs().answer(_configs.registry().get("matmul"), fields, device)[1]
+    served = Answer.model_validate(http.get("/v1/configs/matmul", params={**fields, "device": device.name}).json())
+    answers = op, operations.best("matmul", fields, device=device.name), served
+    return [(each.match, each.config, each.result and each.result.problem) for each in answers]
+
+
+def test_the_ops_the_command_and_the_api_agree_on_the_shipped_results(tmp_path, monkeypatch):
+    monkeypatch.delenv("WARPTUNE_SHIPPED", raising=False)
+    shipped = [result for files in shipped_jobs() for result in files.read_results() if result.kernel == "matmul"]
+    device, configs = shipped[0].provenance.device, {}
+    with Operations(f"sqlite:///{tmp_path}/service.db") as operations, api_of(operations) as http:
+        for m in (1, 4, 8, 16, 33, 100, 700, 4096, 50_000):
+            op, command, api = every_answer(operations, http, SIZES | {"m": m}, device)
+            assert op == command == api
+            configs[m] = op[2]
+    assert configs[16] is not None
+    assert configs[50_000] is None
+
+
+def test_a_fresh_result_that_is_too_far_does_not_hide_a_stale_one_nearby(tmp_path):
+    near = tuned(4, m=20)
+    near.provenance.triton = "3.5.0"
+    with Operations(None) as operations, api_of(operations) as http:
+        operations.publish_all([near, tuned(8, m=512)])
+        assert every_answer(operations, http, SIZES, CARD) == [("stale", near.config, near.problem)] * 3
+
+
 @pytest.mark.parametrize(
     "content",
     [b"plain text", gzip.compress(b"{}\n"), gzip.compress(b"{}\n" * 99)[:-9]],
@@ -215,8 +245,9 @@ def test_a_missed_problem_is_rounded_to_one_whose_winner_it_can_use(tmp_path, mo
 @given(st.tuples(*[st.integers(1, 2**20)] * 3))
 def test_strict_rounding_stays_near_and_makes_no_size_smaller_or_better_aligned(extents):
     ours = dict(zip("mnk", extents, strict=True))
-    rounded = _misses.strict_representative(Question(_configs.registry().get("matmul"), ours, lambda: CARD))
-    assert distance(ours, {name: rounded[name] for name in ours}) <= _configs.FARTHEST
+    kernel = _configs.registry().get("matmul")
+    rounded = _misses.strict_representative(Query(kernel, parse_problem(kernel, ours), CARD))
+    assert distance(ours, {name: rounded[name] for name in ours}) <= MAX_DISTANCE
     for name, size in ours.items():
         assert rounded[name] >= size
         assert math.gcd(rounded[name], 32) == math.gcd(size, 32)

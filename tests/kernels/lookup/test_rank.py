@@ -10,7 +10,8 @@ from warptune import Device, Provenance, Result
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import family_key, parse_problem, problem_fields
 from warptune.kernels.core.space import Space
-from warptune.kernels.lookup.rank import choose
+from warptune.kernels.lookup.query import OpaqueQuery
+from warptune.kernels.lookup.rank import best_of, choose
 from warptune.kernels.matmul import Matmul
 
 KERNEL = Matmul()
@@ -39,8 +40,8 @@ def test_the_order_is_exact_stale_nearest_stale_for_other_sizes_default():
         ("exact", stored(source="shipped")),
         ("stale", stored(made_by="2.0.0", day=2)),
         ("stale", stored(digest="other code")),
-        ("nearest", stored(m=1024)),
-        ("nearest", stored(m=64, day=9)),
+        ("nearest", stored(m=600)),
+        ("nearest", stored(m=256, day=9)),
         ("stale", stored(m=513, made_by="2.0.0")),
     ]
     for step, (match, result) in enumerate(ladder):
@@ -48,6 +49,28 @@ def test_the_order_is_exact_stale_nearest_stale_for_other_sizes_default():
         assert (answer.match, answer.result, answer.config) == (match, result, result.config)
     answer = choose(KERNEL, problem(), CARD, [])
     assert (answer.match, answer.result, answer.config) == ("default", None, Space(KERNEL, problem(), CARD).default())
+
+
+def test_a_winner_beyond_one_doubling_answers_only_for_a_kernel_with_no_default(monkeypatch):
+    far = stored(m=1025)
+    assert choose(KERNEL, problem(), CARD, [far]).match == "default"
+    monkeypatch.setattr(Matmul, "default", lambda *_: None)
+    assert choose(KERNEL, problem(), CARD, [far]).result == far
+
+
+def test_an_opaque_kernel_follows_the_same_order_within_its_own_problem():
+    def opaque(*, n=1, **options):
+        return stored(**options).model_copy(update={"kernel": "triton:a.b", "problem": {"n": n}})
+
+    def answered(results, *caller):
+        answer = best_of(OpaqueQuery("triton:a.b", {"n": 1}, CARD, *caller), results)
+        return answer.match, answer.result
+
+    old, new, other = opaque(digest="a"), opaque(digest="b", day=2), opaque(n=2, day=3)
+    assert answered([old, new, other]) == ("exact", new)
+    assert answered([old, new, other], None, ["a"]) == ("exact", old)
+    assert answered([old, new, other], "9.9") == ("stale", new)
+    assert answered([other]) == ("default", None)
 
 
 def test_stale_is_relative_to_the_caller():
@@ -84,7 +107,7 @@ def test_a_devices_name_matches_in_any_case():
 
 
 def test_tma_tuned_at_an_aligned_size_is_not_offered_for_one_that_is_not():
-    tma, far = stored({"loads": "tma"}), stored(k=8192)
+    tma, far = stored({"loads": "tma"}), stored(k=1000)
     assert choose(KERNEL, problem(k=504), CARD, [tma, far]).result == tma
     assert choose(KERNEL, problem(k=511), CARD, [tma, far]).result == far
 

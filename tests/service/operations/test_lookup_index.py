@@ -1,4 +1,4 @@
-"""The index of winners must give the answer of `choose`, whichever way a lookup takes."""
+"""With or without an index, a lookup gives what ranking every stored winner would."""
 
 import json
 import random
@@ -14,17 +14,15 @@ from support.services.scripted_pool import TINY
 from support.services.threaded_api import api_of
 
 from warptune import InvalidInput
-from warptune.db import feed
 from warptune.db.core import tables
 from warptune.db.results import NewResult, add_results, publish_results
 from warptune.kernels.core.fingerprint import fingerprint
-from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.problems import family_key, parse_problem, sizes
 from warptune.kernels.core.space import Space
-from warptune.kernels.lookup import index as neighbours
-from warptune.kernels.lookup.query import Question
-from warptune.kernels.lookup.rank import choose, standing
-from warptune.service.api import kept_replies
-from warptune.service.operations import Operations, shelves
+from warptune.kernels.lookup import index
+from warptune.kernels.lookup.query import Query, Version
+from warptune.kernels.lookup.rank import best_of, precedence, rank
+from warptune.service.operations import Operations, index_cache
 from warptune.service.operations.catalog import keyed
 
 KERNELS = [*TINY, str(Path(__file__).parents[2] / "support/kernels/awkward.py")]
@@ -80,6 +78,22 @@ def some_result(kernel, chance):
     return keys, result
 
 
+def by_brute_force(query, winners):
+    ranked = []
+    for result in winners:
+        if result.device != query.device.name or "removed" in result.problem:
+            continue
+        problem, origin = parse_problem(query.kernel, result.problem), result.provenance
+        version, config = Version(origin.triton, origin.fingerprint), json.dumps(result.config)
+        candidate = index.Candidate(0, sizes(problem), config, version, result.source, origin.measured_at)
+        if family_key(problem) == query.family and (found := rank(query, candidate)):
+            ranked.append((*found, result))
+    if not ranked:
+        return "default", query.default(), None
+    first, config, result = min(ranked, key=lambda entry: entry[0])
+    return first.match, config, result
+
+
 @pytest.mark.parametrize(
     ("database_url", "name", "seed"),
     [("postgresql", "awkward", 0), ("sqlite", "awkward", 1), ("sqlite", "matmul", 2)],
@@ -87,21 +101,22 @@ def some_result(kernel, chance):
 )
 def test_every_way_to_an_answer_agrees_with_the_rule(database_url, monkeypatch, name, seed):
     if seed:  # Small limits, so that a small test reaches them.
-        monkeypatch.setattr(neighbours, "_WIDTHS", (2, 3))
-        monkeypatch.setattr(shelves, "_MOST_SHELVES", 6)
-        monkeypatch.setattr(feed, "_MOST_CHANGES", 20)
-        monkeypatch.setattr(kept_replies, "_MOST_BYTES", 20_000)
+        monkeypatch.setattr(index, "_FIRST_WIDTH", 2)
+        monkeypatch.setattr(index, "_WIDENING", 2)
+        monkeypatch.setattr(index_cache, "_MOST_FAMILIES", 6)
     chance, matches, asked = random.Random(f"{seed} {database_url[0]}"), set(), []
     with Operations(database_url, KERNELS) as writer, replica(database_url) as (operations, http):
         kernel = writer.catalog.get(name)
         for arrivals in (30, 3, 60, 10):
-            publish_results(writer.database, [some_result(kernel, chance) for _ in range(arrivals)], standing)
+            publish_results(writer.database, [some_result(kernel, chance) for _ in range(arrivals)], precedence)
             winners = list(writer.results(winners=True))
             for _ in range(10):
                 caller = chance.choice([(None, []), (None, []), ("2.0", ["f"]), ("9.9", [])])
                 asked.append((some_problem(name, chance), chance.choice([CARD, CARD, OTHER_CARD]), *caller))
             for fields, device, version, codes in asked[-20:]:
-                expected = choose(kernel, parse_problem(kernel, fields), device, winners, version, codes or None)
+                lookup = Query(kernel, parse_problem(kernel, fields), device, version, codes)
+                expected = best_of(lookup, winners)
+                assert (expected.match, expected.config, expected.result) == by_brute_force(lookup, winners)
                 direct = operations.best(name, fields, device=device.name, triton=version, fingerprints=codes)
                 assert direct.model_copy(update={"devices_with_results": []}) == expected
                 plain = {field: "null" if value is None else value for field, value in fields.items()}
@@ -135,7 +150,7 @@ def test_a_slow_transaction_is_not_overtaken_and_missed(postgres):
 
         with writer.database.write() as slow:
             first = result_for({"n": 2, "flavour": "plain"}, TWO, time_us=2, source="tuned")
-            add_results(slow, [NewResult(1, "test card", first)], standing)
+            add_results(slow, [NewResult(1, "test card", first)], precedence)
             later = thread.submit(writer.publish, result_for({"n": 64}, TWO, day=1, time_us=3))
             eventually(lambda: later.done() or is_waiting())
             assert served(http, 2) == 1
@@ -174,7 +189,7 @@ def test_results_outlive_changes_to_their_kernels_schema(tmp_path):
         for n, then in [(96, {"n": 1001}), (16, {"n": 16}), (64, {"n": 64})]:  # Too large now, or before a new size.
             keys = keyed(kernel, parse_problem(kernel, {"n": n}))
             result = result_for(then, {"block": 1}, kernel="awkward", time_us=n)
-            publish_results(operations.database, [(keys, result)], standing)
+            publish_results(operations.database, [(keys, result)], precedence)
         assert [served(http, n, "awkward") for n in (1000, 16, 8)] == [64, 16, 16]
 
 
@@ -186,7 +201,7 @@ def test_a_second_device_is_noticed(tmp_path):
         eventually(lambda: "several are known" in http.get("/v1/configs/tiny?n=2").text)
 
 
-def test_a_known_phrasing_still_refuses_what_the_kernel_refuses(tmp_path):
+def test_the_route_refuses_what_the_kernel_refuses(tmp_path):
     with replica(f"sqlite:///{tmp_path}/a.db") as (operations, http):
         operations.publish(result_for({"n": 2}, {"block": 1}, kernel="awkward"))
         assert served(http, 4, "awkward")
@@ -199,25 +214,17 @@ def test_a_known_phrasing_still_refuses_what_the_kernel_refuses(tmp_path):
             assert http.get(f"/v1/configs/awkward?{query}").status_code == 422
 
 
-def test_a_reply_from_a_shelf_that_has_just_been_dropped_is_not_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelves, "_MOST_SHELVES", 1)
+def test_an_index_that_made_room_for_another_misses_no_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(index_cache, "_MOST_FAMILIES", 1)
     with replica(f"sqlite:///{tmp_path}/a.db") as (operations, http):
         operations.publish(result_for({"n": 2}, ONE, time_us=1))
-        index = operations.catalog.shelves
-        place_of, elsewhere = index.place_of, Question(operations.catalog.get("tiny"), {"n": 2}, lambda: OTHER_CARD)
-
-        def overtaken(question):
-            place = place_of(question)
-            place_of(elsewhere)
-            return place
-
-        monkeypatch.setattr(index, "place_of", overtaken)
-        assert served(http, 2) == 1
+        assert served(http, 4) == 1
+        assert served(http, 4, "awkward") is None
         operations.publish(result_for({"n": 2}, ONE, day=1, time_us=2))
-        assert served(http, 2) == 2
+        assert served(http, 4) == 2
 
 
-def test_the_first_question_about_a_family_does_not_decide_what_is_fresh(tmp_path, monkeypatch):
+def test_the_first_lookup_about_a_family_does_not_decide_what_is_fresh(tmp_path, monkeypatch):
     """Blocks 4 and 8 once shared their code, and lie outside the space of a small problem."""
     with Operations(f"sqlite:///{tmp_path}/a.db", KERNELS) as operations:
         kernel = operations.catalog.get("awkward")

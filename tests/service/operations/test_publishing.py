@@ -12,7 +12,7 @@ from warptune import InvalidInput
 from warptune.db.results import publish_results
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import parse_problem
-from warptune.kernels.lookup.rank import standing
+from warptune.kernels.lookup.rank import precedence
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed
 from warptune.service.operations.publish import publish_all
@@ -121,7 +121,7 @@ def test_a_result_kept_out_by_one_that_is_no_longer_legal_is_told_so(tmp_path):
     with Operations(f"sqlite:///{tmp_path}/a.db", TINY) as operations:
         kernel, ours = operations.catalog.get("tiny"), our_version(operations)
         outdated = result_for({"n": 6}, {"block": 3, "unroll": 1}, source="tuned", **ours)
-        publish_results(operations.database, [(keyed(kernel, parse_problem(kernel, {"n": 6})), outdated)], standing)
+        publish_results(operations.database, [(keyed(kernel, parse_problem(kernel, {"n": 6})), outdated)], precedence)
         reply = operations.publish(result_for({"n": 6}, TWO, day=1, **ours))
         assert not reply.serving
         assert "no longer legal holds its place" in reply.note

@@ -1,0 +1,73 @@
+"""What the ranking needs of a place that holds results, and such a place in memory."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Protocol
+
+from warptune.errors import InvalidInput
+from warptune.kernels.core.problems import family_key, parse_problem, sizes
+from warptune.kernels.lookup.index import Candidate, FamilyIndex, Winner
+from warptune.kernels.lookup.query import AnyQuery, OpaqueQuery, Query
+from warptune.records import Result, device_key
+
+
+class Store(Protocol):
+    """It supplies candidates, and judges none."""
+
+    def same_problem(self, query: AnyQuery) -> Iterable[Result]:
+        """The eligible results for the query's own problem and device."""
+
+    def neighbours(self, query: Query) -> Iterable[Iterator[tuple[float, Candidate]]]:
+        """Those of its family, as `FamilyIndex.neighbours` gives them."""
+
+    def result(self, result_id: int) -> Result:
+        """A candidate's record."""
+
+
+class MemoryStore:
+    """For the lookups of one kernel on one device. `read` is called once, at the first need, and may give others."""
+
+    def __init__(self, like: AnyQuery, read: Callable[[], Iterable[Result]]) -> None:
+        self._like, self._read = like, read
+        self._indexes: dict[str, FamilyIndex] = {}
+
+    def same_problem(self, query: AnyQuery) -> list[Result]:
+        if isinstance(query, OpaqueQuery):
+            return [result for result in self._results if result.problem == query.fields]
+        family = self._families.get(query.family, {})
+        return [self._results[number] for number in family.get(tuple(query.sizes.items()), ())]
+
+    def neighbours(self, query: Query) -> Iterable[Iterator[tuple[float, Candidate]]]:
+        if query.family not in self._families:
+            return ()
+        if query.family not in self._indexes:
+            winners = (self._winner(number) for same in self._families[query.family].values() for number in same)
+            self._indexes[query.family] = FamilyIndex().with_winners(winners, query)
+        return self._indexes[query.family].neighbours(query.sizes)
+
+    def result(self, result_id: int) -> Result:
+        return self._results[result_id]
+
+    @cached_property
+    def _results(self) -> list[Result]:
+        ours = self._like.kernel_name, device_key(self._like.device.name)
+        return [each for each in self._read() if each.eligible and (each.kernel, device_key(each.device)) == ours]
+
+    @cached_property
+    def _families(self) -> dict[str, dict[object, list[int]]]:
+        """The results' positions, by family and sizes."""
+        assert isinstance(self._like, Query)
+        families: dict[str, dict[object, list[int]]] = defaultdict(dict)
+        for number, result in enumerate(self._results):
+            with suppress(InvalidInput):  # It names a field or an epilogue that this process does not have.
+                problem = parse_problem(self._like.kernel, result.problem)
+                families[family_key(problem)].setdefault(tuple(sizes(problem).items()), []).append(number)
+        return families
+
+    def _winner(self, number: int) -> Winner:
+        result = self._results[number]
+        origin, problem, config = result.provenance, json.dumps(result.problem), json.dumps(result.config)
+        return number, number, origin.triton, origin.fingerprint, problem, config, result.source, origin.measured_at
