@@ -25,7 +25,7 @@ import replayed_kernel
 from warptune import Device, Job, Provenance, Result, Trial
 from warptune.kernels.core.space import config_key
 from warptune.service.operations import Operations
-from warptune.service.pool import PoolStatus, Slot
+from warptune.service.pools.base import PoolStatus, Slot
 from warptune.service.scheduler.modes import scheduling
 from warptune.tuner.search.replay import read_recorded
 from warptune.tuner.task import Observation, Task

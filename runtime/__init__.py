@@ -1,10 +1,10 @@
 """What runs inside a program: tuned ops, and a drop-in `autotune`."""
 
-from warptune.runtime._snapshots import load_snapshot, save_snapshot, warmup
 from warptune.runtime.autotuning.decorator import autotune
 from warptune.runtime.ops.attention import attention
 from warptune.runtime.ops.matmul import matmul
 from warptune.runtime.ops.scaled import grouped_matmul, scaled_matmul
+from warptune.runtime.snapshots import load_snapshot, save_snapshot, warmup
 
 __all__ = [
     "attention",

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from warptune.errors import InvalidInput
 from warptune.records import JobRequest
-from warptune.service.fleet.sources import editable_files
+from warptune.service.kernel_files import editable_files
 from warptune.service.operations.catalog import Catalog
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class ReloadingCatalog(Catalog):
             finally:
                 self._registry = registry
             self._fault, self._descriptions = None, {}
-            self.edition += 1
+            self.generation += 1
         log.info("reloaded the kernels")
 
     def _with_new_files(self, known: dict[Path, _Stamp], read_after: int) -> dict[Path, _Stamp]:

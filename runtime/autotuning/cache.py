@@ -21,9 +21,9 @@ from warptune.kernels.core.fingerprint import code_digest
 from warptune.kernels.lookup.query import OpaqueQuery
 from warptune.kernels.lookup.rank import best_of
 from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, Scalar
-from warptune.runtime._sources import source
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.tune import Outcome
+from warptune.runtime.lookup.sources import source
 
 # The number is the version of all that this file writes. The database knows the decorator's results by the word.
 _FORMAT = "autotune-1"

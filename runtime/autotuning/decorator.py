@@ -9,9 +9,9 @@ from triton.runtime.autotuner import Autotuner
 
 from warptune.errors import InvalidInput, unknown_name
 from warptune.kernels.core.kernel import Tolerance
-from warptune.runtime._sources import log
 from warptune.runtime.autotuning.first_call import choose
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.lookup.sources import log
 from warptune.tuner.measure.verify import tolerance_fault
 
 Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]

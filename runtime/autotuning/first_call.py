@@ -11,11 +11,11 @@ from triton import knobs
 
 from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
-from warptune.runtime._sources import log
-from warptune.runtime.autotuning.cache import Nameless, CacheEntry, kernel_name
+from warptune.runtime.autotuning.cache import CacheEntry, Nameless, kernel_name
 from warptune.runtime.autotuning.compile import fits
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.tune import tune
+from warptune.runtime.lookup.sources import log
 
 # Threads that tuned together would spoil each other's times, and share `tuner.nargs`.
 _one_at_a_time = threading.RLock()
@@ -48,9 +48,7 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
         if (config := _stored(call, entry)) is not None:
             _report(call, key, f"found {config}")
         elif capturing:
-            return _untuned(
-                call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before"
-            )
+            return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
         elif (config := _tune(call, key, configs, entry, on_gpu)) is None:
             return _first_that_fits(call, configs)
     call.tuner.cache[key] = config
@@ -74,7 +72,9 @@ def _stored(call: KernelCall, entry: CacheEntry | None) -> Any:
     return config if config is not None and fits(call, config) else None
 
 
-def _tune(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None, on_gpu: bool) -> Any:
+def _tune(
+    call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None, on_gpu: bool
+) -> Any:
     started, name = time.monotonic(), kernel_name(call)
     try:
         outcome = tune(call, configs, on_gpu)

@@ -12,7 +12,7 @@ from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import activated, finished
 from warptune.kernels.matmul.tensors import Tensors
 from warptune.records import Scalar
-from warptune.runtime._configs import registry
+from warptune.runtime.lookup.resolver import registry
 from warptune.runtime.ops.op import LaunchArguments, Op
 from warptune.runtime.ops.operands import autocast, check, copied, dtype_name, has_rows, is_aligned
 

@@ -16,8 +16,8 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.tensors import has_tangent
 from warptune.records import INTERPRETER, Config, Device, Scalar
-from warptune.runtime._bounded import Bounded
-from warptune.runtime._configs import configs, registry
+from warptune.runtime.bounded_cache import BoundedCache
+from warptune.runtime.lookup.resolver import configs, registry
 from warptune.runtime.ops.launch_recorder import Tensors, record
 from warptune.runtime.ops.launch_replay import LaunchReplay, counters_of, is_capturing
 
@@ -42,7 +42,7 @@ class _SignatureState:
         self.replay: LaunchReplay | None = None
 
 
-_signatures: Bounded[tuple[object, ...], _SignatureState] = Bounded(_MOST_SIGNATURES)
+_signatures: BoundedCache[tuple[object, ...], _SignatureState] = BoundedCache(_MOST_SIGNATURES)
 forget_signatures = _signatures.clear
 
 

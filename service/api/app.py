@@ -7,11 +7,11 @@ from fastapi import FastAPI
 from warptune import __version__
 from warptune.service.api import catalog, jobs, login, monitoring, results
 from warptune.service.api.access import AccessControl
-from warptune.service.api.body_limit import BodyLimit
+from warptune.service.api.body import BodyLimit
 from warptune.service.api.credentials import Credentials
 from warptune.service.api.errors import handle_errors
+from warptune.service.api.monitoring import RequestRecorder
 from warptune.service.api.openapi import complete_openapi
-from warptune.service.api.recorder import RequestRecorder
 from warptune.service.operations import Operations
 from warptune.service.settings import Settings
 from warptune.web.pages import add_pages

@@ -1,4 +1,4 @@
-"""Reading a request's JSON body."""
+"""A request's body: reading its JSON, and the limit on its size."""
 
 import codecs
 import math
@@ -7,12 +7,16 @@ from typing import Any, get_args
 import pydantic_core
 from fastapi import Request
 from pydantic import BaseModel
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warptune.errors import InvalidInput, unknown_name
-from warptune.service.api.errors import Refusal
-from warptune.service.fields import field_path
+from warptune.service.api.errors import Refusal, error_response
+from warptune.service.operations.validation import field_path
 
 _Steps = tuple[str | int, ...]
+MAX_BODY_BYTES = 4 * 2**20
+_TOO_LARGE = f"body: the limit is {MAX_BODY_BYTES // 2**20} MiB. Split the request."
 
 
 class JsonRequest(Request):
@@ -71,3 +75,27 @@ def _model_in(annotation: object) -> type[BaseModel] | None:
     """The record type in `Record`, `Record | None` or `list[Record]`."""
     candidates = (annotation, *get_args(annotation))
     return next((kind for kind in candidates if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+class BodyLimit:
+    """Middleware. A stated length is refused before any of the body is read."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method", "GET") == "GET":
+            return await self._app(scope, receive, send)
+        if int(Headers(scope=scope).get("content-length", 0)) > MAX_BODY_BYTES:
+            return await error_response(Request(scope), 413, _TOO_LARGE, "body")(scope, receive, send)
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise Refusal(413, _TOO_LARGE, "body")
+            return message
+
+        return await self._app(scope, receive_within_limit, send)

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from warptune.errors import InvalidInput, NotFound, QueueFull, WarptuneError
-from warptune.service.fields import LONGEST_ECHO, field_path
+from warptune.service.operations.validation import LONGEST_ECHO, field_path
 from warptune.web.render import error_page
 
 MEDIA_TYPE = "application/problem+json"

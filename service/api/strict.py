@@ -9,7 +9,7 @@ from fastapi.routing import APIRoute
 
 from warptune.errors import InvalidInput, unknown_name
 from warptune.service.api.body import JsonRequest
-from warptune.service.fields import field_path
+from warptune.service.operations.validation import field_path
 
 # A key of a route's `openapi_extra`. Query parameters that start with its value are fields of a problem.
 PROBLEM_PREFIX = "x-problem-prefix"

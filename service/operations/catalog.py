@@ -26,7 +26,7 @@ class Catalog:
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._sources = tuple(sources)
         self.indexes = IndexCache()
-        self.edition = 0  # How often the kernels were loaded again.
+        self.generation = 0  # How often the kernels were loaded again.
         self._loading = threading.Lock()
         self._registry: Registry | None = None
         self._descriptions: dict[tuple[Kernel, bool], KernelInfo] = {}

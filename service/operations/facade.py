@@ -31,12 +31,12 @@ from warptune.records import (
     Trial,
 )
 from warptune.service.operations.catalog import Catalog
-from warptune.service.operations.checks import validating
 from warptune.service.operations.devices import device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
 from warptune.service.operations.publish import publish, publish_all
 from warptune.service.operations.submit import submit
+from warptune.service.operations.validation import validating
 
 if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler

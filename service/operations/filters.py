@@ -11,8 +11,8 @@ from warptune.db.results import FieldMatch, ResultFilter, has_field
 from warptune.errors import InvalidInput, NotFound, unknown_name
 from warptune.records import Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque
-from warptune.service.operations.checks import check_storable
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES
+from warptune.service.operations.validation import check_storable
 
 _MOST_FIELDS = 64
 

@@ -9,7 +9,7 @@ from warptune.db.results import devices_with_results, result_by_id, winners_of
 from warptune.errors import InvalidInput
 from warptune.records import Answer, Device, Problem, Result, Scalar
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
-from warptune.service.operations.checks import check_name, check_storable
+from warptune.service.operations.validation import check_name, check_storable
 
 if TYPE_CHECKING:
     from warptune.kernels.lookup.index import Candidate

@@ -10,8 +10,8 @@ from warptune.db.results import known_devices, publish_results, winners_of_all, 
 from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, Device, Published, Result, Source, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
-from warptune.service.operations.checks import check_name, check_storable, validating, within
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, query_for
+from warptune.service.operations.validation import check_name, check_storable, validating, within
 
 _LARGEST_RESULT_BYTES = 2**18
 _LONGEST_TIME_US = 86_400e6

@@ -13,8 +13,8 @@ from warptune.db.problems import KeyedProblem
 from warptune.errors import InvalidInput
 from warptune.records import Device, JobRequest, Scalar
 from warptune.service.operations.catalog import Catalog, keyed
-from warptune.service.operations.checks import check_name, check_storable, within
 from warptune.service.operations.devices import device_for_job
+from warptune.service.operations.validation import check_name, check_storable, within
 
 if TYPE_CHECKING:
     from warptune.kernels.core.kernel import Kernel

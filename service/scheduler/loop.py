@@ -14,7 +14,7 @@ from warptune.db.scheduling.queue import claim_in_turns, read_queue, requeue_aba
 from warptune.errors import Unavailable
 from warptune.records import DeviceInfo, device_key
 from warptune.service.operations.catalog import Catalog
-from warptune.service.pool import Pool, PoolFactory, PoolStatus, Slot
+from warptune.service.pools.base import Pool, PoolFactory, PoolStatus, Slot
 from warptune.service.scheduler.run import Run, Shared
 from warptune.service.scheduler.trial_writer import TrialWriter
 
@@ -113,7 +113,7 @@ class Scheduler:
             self._runs = {slot: run for slot, run in self._runs.items() if not run.done}
             self._reconcile()
             for slot in pool.status().slots:
-                if slot.edition != self._shared.catalog.edition and slot not in self._runs:
+                if slot.generation != self._shared.catalog.generation and slot not in self._runs:
                     pool.replace(slot)
             status = pool.status()
             self._dispatch(pool, status)

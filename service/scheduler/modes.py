@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from warptune.errors import InvalidInput
-from warptune.service.fleet.cluster import joined
-from warptune.service.local_pool import LocalPool
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import Catalog
-from warptune.service.pool import PoolFactory
+from warptune.service.pools.base import PoolFactory
+from warptune.service.pools.local import LocalPool
+from warptune.service.pools.ray.cluster import joined
 from warptune.service.reloading import ReloadingCatalog
 from warptune.service.scheduler import Scheduler
 
@@ -34,12 +34,12 @@ def serving(
         raise InvalidInput("--reload follows the files that --kernels names, so give at least one", "reload")
     catalog = ReloadingCatalog(kernels) if reload else Catalog(kernels)
     with ExitStack() as stack:
-        pool: PoolFactory = partial(LocalPool, kernels, edition=lambda: catalog.edition)
+        pool: PoolFactory = partial(LocalPool, kernels, generation=lambda: catalog.generation)
         if ray is not None:
             stack.enter_context(joined(ray))
-            from warptune.service.fleet.ray_pool import ray_pool
+            from warptune.service.pools.ray.pool import ray_pool
 
-            pool = ray_pool(kernels, lambda: catalog.edition)
+            pool = ray_pool(kernels, lambda: catalog.generation)
         operations = stack.enter_context(scheduling(db, catalog, pool) if workers else Operations(db, catalog))
         catalog.load()
         if isinstance(catalog, ReloadingCatalog):

@@ -11,7 +11,7 @@ from warptune.db.scheduling.queue import Claim
 from warptune.errors import Unavailable, WarptuneError
 from warptune.records import Result
 from warptune.service.operations.catalog import Catalog
-from warptune.service.pool import Pool, Slot
+from warptune.service.pools.base import Pool, Slot
 from warptune.service.scheduler.task import build_task
 from warptune.service.scheduler.trial_writer import Outbox, TrialWriter
 from warptune.tuner.task import TaskFailed, WorkerLost
@@ -78,7 +78,7 @@ class Run:
     def _follow(self) -> None:
         # This comes after the claim, so no job is run by a worker that is older than the edits before it.
         self._catalog.refresh()
-        if self._slot.edition != self._catalog.edition:
+        if self._slot.generation != self._catalog.generation:
             self._pool.replace(self._slot)
             return  # The scheduler queues the task again.
         task = self._patiently(build_task, self._catalog, self._slot.device)

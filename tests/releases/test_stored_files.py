@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.services.command import Command
 
-from warptune.runtime._snapshot_file import read_snapshot
+from warptune.runtime.lookup.snapshot_file import read_snapshot
 from warptune.service.operations import Operations
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/database.sql"))

@@ -12,8 +12,8 @@ from support.services.server import SUPPORT, Server, wait_until
 from warptune import InvalidInput
 from warptune.kernels.core.epilogue import REGISTERED, forget_unloaded
 from warptune.records import JobRequest
-from warptune.service import kept_pool
-from warptune.service.pool import Slot
+from warptune.service.pools import supervisor
+from warptune.service.pools.base import Slot
 from warptune.service.reloading import ReloadingCatalog
 from warptune.service.scheduler.modes import scheduling, serving
 from warptune.tuner.task import WorkerLost
@@ -58,7 +58,7 @@ def test_an_edit_to_an_imported_file_is_seen_even_if_it_keeps_the_size(catalog, 
     for block in (2, 4, 8):
         files[1].write_text(f"BLOCKS = [{block}]")
         assert blocks(catalog) == [block]
-    assert catalog.edition == 3
+    assert catalog.generation == 3
 
 
 def test_a_renamed_epilogue_gives_up_its_old_name(catalog, files):
@@ -84,7 +84,7 @@ def test_a_broken_file_refuses_its_jobs_and_keeps_the_loaded_code(catalog, files
         with pytest.raises(InvalidInput, match=message):
             catalog.refresh_for(request)
     catalog.refresh_for(JobRequest(kernel="matmul", problems=[{"epilogue": "gelu"}]))
-    assert (catalog.get("tiny"), catalog.edition, epilogues) == (kernel, 0, REGISTERED)
+    assert (catalog.get("tiny"), catalog.generation, epilogues) == (kernel, 0, REGISTERED)
 
     files[0].write_text(KERNEL)
     catalog.refresh_for(REQUEST)
@@ -97,7 +97,7 @@ def test_a_missing_neighbour_is_found_once_it_is_written(catalog, files):
         catalog.refresh_for(REQUEST)
     files[0].with_name("edited_later.py").write_text("")
     catalog.refresh_for(REQUEST)
-    assert catalog.edition == 1
+    assert catalog.generation == 1
 
 
 def test_a_running_problem_keeps_its_worker_and_an_idle_one_is_replaced(catalog, files, tmp_path):
@@ -116,14 +116,14 @@ def test_a_running_problem_keeps_its_worker_and_an_idle_one_is_replaced(catalog,
 
 
 def test_a_worker_that_a_broken_file_stopped_starts_as_soon_as_it_is_mended(catalog, files, monkeypatch):
-    monkeypatch.setattr(kept_pool, "_FIRST_RETRY_S", 1e4)
+    monkeypatch.setattr(supervisor, "_FIRST_RETRY_S", 1e4)
     worker = Mock(has_died=False, **{"slot.side_effect": [WorkerLost("it is broken"), Slot(CARD, None)]})
-    with closing(kept_pool.KeptPool(lambda: None, lambda: catalog.edition)) as pool:
+    with closing(supervisor.SupervisedPool(lambda: None, lambda: catalog.generation)) as pool:
         pool._add_gpu(0, "GPU 0", lambda: worker)
         assert "it is broken" in wait_until(lambda: pool.status().fault, "the fault")
         files[0].write_text(KERNEL)
         catalog.refresh()
-        assert [slot.edition for slot in wait_until(lambda: pool.status().slots, "a worker")] == [1]
+        assert [slot.generation for slot in wait_until(lambda: pool.status().slots, "a worker")] == [1]
 
 
 def test_there_must_be_something_to_follow():

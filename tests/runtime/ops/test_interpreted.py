@@ -9,7 +9,7 @@ from support.services.child import child_python
 
 from warptune.kernels.core.problems import parse_problem, problem_key
 from warptune.kernels.models import Workload, problems_of, read_model
-from warptune.runtime._configs import registry
+from warptune.runtime.lookup.resolver import registry
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from warptune.kernels import quantise
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul, warmup
-from warptune.runtime._bounded import Bounded
+from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.ops.op import _signatures, forget_signatures
 
 pytestmark = pytest.mark.compiles
@@ -219,7 +219,7 @@ def test_warmup_builds_what_the_first_call_runs(gpu, monkeypatch):
 
 
 def test_a_full_cache_drops_its_oldest_entry():
-    cache = Bounded(2)
+    cache = BoundedCache(2)
     for key in "abbc":
         cache.put(key, 1)
     assert list(cache) == ["b", "c"]

@@ -21,11 +21,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from warptune import InvalidInput, WarptuneError
 from warptune.kernels import Tolerance
 from warptune.runtime import autotune
-from warptune.runtime._sources import source
 from warptune.runtime.autotuning import timing
 from warptune.runtime.autotuning.cache import fingerprint_of
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.tensors import TensorBackup
+from warptune.runtime.lookup.sources import source
 
 PLACE = "cpu" if triton.knobs.runtime.interpret else "cuda"
 N = 200

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from warptune import InvalidInput
 from warptune.kernels import dequantise, quantise
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul
-from warptune.runtime._configs import Configs, use
+from warptune.runtime.lookup.resolver import Configs, use
 from warptune.runtime.ops.op import forget_signatures
 
 HALF = torch.float16

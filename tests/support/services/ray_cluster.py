@@ -122,7 +122,7 @@ class Cluster:
     def joined(self):
         """Makes this process a driver."""
         with mock.patch.dict(os.environ, self.env):
-            from warptune.service.fleet.cluster import joined
+            from warptune.service.pools.ray.cluster import joined
 
             with joined(self.address):
                 yield

@@ -7,7 +7,7 @@ from pathlib import Path
 from support.cases.stored import CARD, eventually, result_for
 
 from warptune import Trial
-from warptune.service.pool import PoolStatus, Slot
+from warptune.service.pools.base import PoolStatus, Slot
 from warptune.service.scheduler.modes import scheduling
 
 TINY = [str(Path(__file__).parents[1] / "kernels/tiny.py")]

@@ -17,7 +17,7 @@ from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import best
 from warptune.kernels.lookup.store import Store
 from warptune.records import Job, Problem
-from warptune.runtime._sources import Service, log, service, timeout_s
+from warptune.runtime.lookup.sources import Service, log, service, timeout_s
 
 # These change from call to call. The other sizes are mostly a model's, which are best tuned as they are.
 _COUNTS = ("m", "batch", "q_len", "kv_len")

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from warptune.service.kept_pool import KeptPool
-from warptune.service.pool import Slot
+from warptune.service.pools.base import Slot
+from warptune.service.pools.supervisor import SupervisedPool
 from warptune.tuner.process.worker import Worker
 
 
-class LocalPool(KeptPool):
+class LocalPool(SupervisedPool):
     """One worker for each visible GPU, or one for the interpreter. The first worker tells how many there are."""
 
     def __init__(
-        self, kernels: Sequence[str], on_change: Callable[[], None], edition: Callable[[], int] = lambda: 0
+        self, kernels: Sequence[str], on_change: Callable[[], None], generation: Callable[[], int] = lambda: 0
     ) -> None:
-        super().__init__(on_change, edition)
+        super().__init__(on_change, generation)
         self._kernels = tuple(kernels)
         self._add_gpus(1)
 

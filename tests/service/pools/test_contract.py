@@ -12,7 +12,7 @@ from support.services.ray_cluster import Cluster, is_worker
 from support.services.server import SUPPORT, still_alive, wait_until
 
 from warptune import Result, Trial
-from warptune.service.local_pool import LocalPool
+from warptune.service.pools.local import LocalPool
 from warptune.tuner.task import Task, TaskFailed, WorkerLost
 
 PACED = [str(SUPPORT / "kernels/paced.py")]
@@ -28,7 +28,7 @@ def cluster():
 
 
 def ray_pool(kernels):
-    from warptune.service.fleet import ray_pool  # It imports Ray, which `cluster` must do first.
+    from warptune.service.pools.ray import pool as ray_pool  # It imports Ray, which `cluster` must do first.
 
     return ray_pool.ray_pool(kernels)
 
@@ -178,7 +178,7 @@ def test_on_ray_each_gpu_gets_a_worker_once_it_is_free(cluster, monkeypatch):
         get((group := util.placement_group([{"GPU": 1}])).ready())
         return group
 
-    monkeypatch.setattr("warptune.service.fleet.ray_worker._PLACEMENT_S", 0.5)
+    monkeypatch.setattr("warptune.service.pools.ray.worker._PLACEMENT_S", 0.5)
     of_one = hold_a_gpu()
     cluster.add_node("pair", gpus=2)
     of_pair = hold_a_gpu()

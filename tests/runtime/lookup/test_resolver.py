@@ -27,9 +27,6 @@ from warptune.kernels.core.space import Space
 from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import MAX_DISTANCE
 from warptune.runtime import (
-    _configs,
-    _misses,
-    _sources,
     attention,
     grouped_matmul,
     load_snapshot,
@@ -38,6 +35,7 @@ from warptune.runtime import (
     scaled_matmul,
     warmup,
 )
+from warptune.runtime.lookup import misses, resolver, sources
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed
 
@@ -45,9 +43,9 @@ SIZES = {"m": 16, "n": 4096, "k": 4096}
 
 
 def restart():
-    _configs._in_use.clear()
-    _sources._service.cache_clear()
-    _sources._local_database.cache_clear()
+    resolver._in_use.clear()
+    sources._service.cache_clear()
+    sources._local_database.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +60,7 @@ def process(tmp_path, monkeypatch):
 
 def tuned(mark, **fields):
     """A fresh result, told from the others by its `group_m`."""
-    kernel = _configs.registry().get("matmul")
+    kernel = resolver.registry().get("matmul")
     problem = parse_problem(kernel, SIZES | fields)
     config = Space(kernel, problem, CARD).complete({"implementation": "portable", "group_m": mark})
     version = {"triton": triton.__version__, "fingerprint": fingerprint(kernel, problem, config)}
@@ -70,7 +68,7 @@ def tuned(mark, **fields):
 
 
 def answer(**fields):
-    found = _configs.configs().answer(_configs.registry().get("matmul"), SIZES | fields, CARD)[1]
+    found = resolver.configs().answer(resolver.registry().get("matmul"), SIZES | fields, CARD)[1]
     return found.match, found.result and found.config["group_m"]
 
 
@@ -82,7 +80,7 @@ def store_locally(*results):
 @pytest.fixture
 def ship(tmp_path, monkeypatch):
     def write(*results):
-        kernel, when = _configs.registry().get("matmul"), results[0].provenance.measured_at
+        kernel, when = resolver.registry().get("matmul"), results[0].provenance.measured_at
         tasks = [{"problem": keyed(kernel, parse_problem(kernel, each.problem)), "trials": []} for each in results]
         write_job(tmp_path, "card", RecordedJob(options={}, started_at=when, finished_at=when, tasks=tasks), results)
         monkeypatch.setenv("WARPTUNE_SHIPPED", str(tmp_path))
@@ -127,7 +125,7 @@ def test_the_ops_and_the_database_take_the_same_shipped_files(tmp_path, monkeypa
     files = ship(tuned(4))
     (tmp_path / "._card.jsonl.gz").touch()
     assert answer() == ("exact", 4)
-    assert _configs.configs().answers()[0].result.source == "shipped"
+    assert resolver.configs().answers()[0].result.source == "shipped"
     monkeypatch.setenv("WARPTUNE_SHIPPED", "None")
     restart()
     assert answer() == ("default", None)
@@ -148,7 +146,7 @@ def test_a_winner_answers_within_one_doubling_and_where_it_is_legal(ship):
 
 def every_answer(operations, http, fields, device):
     """The op's, the command's with no server, and the API's."""
-    op = _configs.configs().answer(_configs.registry().get("matmul"), fields, device)[1]
+    op = resolver.configs().answer(resolver.registry().get("matmul"), fields, device)[1]
     served = Answer.model_validate(http.get("/v1/configs/matmul", params={**fields, "device": device.name}).json())
     answers = op, operations.best("matmul", fields, device=device.name), served
     return [(each.match, each.config, each.result and each.result.problem) for each in answers]
@@ -193,7 +191,7 @@ def test_a_silent_service_costs_one_timeout(monkeypatch, caplog):
         monkeypatch.setenv("WARPTUNE_TIMEOUT", "0.2")
         monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
         assert [answer(), answer(m=999)] == [("exact", 8), ("default", None)]
-        assert _sources.source().results("attention", CARD.name) is None
+        assert sources.source().results("attention", CARD.name) is None
         silent.accept()[0].close()
         silent.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -214,16 +212,16 @@ def test_results_that_come_too_late_serve_the_next_process(tmp_path, monkeypatch
 
 
 def asked(operations):
-    _misses.finish_asking()
+    misses.finish_asking()
     return sorted(tuple(job.problems[0][name] for name in "mnk") for job in operations.jobs())
 
 
 def test_many_clients_with_many_near_sizes_cause_few_jobs(tmp_path, monkeypatch):
     def client(number):
-        own, kernel = _configs.Configs(), _configs.registry().get("matmul")
+        own, kernel = resolver.Configs(), resolver.registry().get("matmul")
         for m in range(12 + number, 170, 13):
             own.answer(kernel, SIZES | {"m": m, "n": 4096 - 64 * (m % 2)}, CARD)
-        _sources._service.cache_clear()
+        sources._service.cache_clear()
 
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
         client(0)
@@ -245,8 +243,8 @@ def test_a_missed_problem_is_rounded_to_one_whose_winner_it_can_use(tmp_path, mo
 @given(st.tuples(*[st.integers(1, 2**20)] * 3))
 def test_strict_rounding_stays_near_and_makes_no_size_smaller_or_better_aligned(extents):
     ours = dict(zip("mnk", extents, strict=True))
-    kernel = _configs.registry().get("matmul")
-    rounded = _misses.strict_representative(Query(kernel, parse_problem(kernel, ours), CARD))
+    kernel = resolver.registry().get("matmul")
+    rounded = misses.strict_representative(Query(kernel, parse_problem(kernel, ours), CARD))
     assert distance(ours, {name: rounded[name] for name in ours}) <= MAX_DISTANCE
     for name, size in ours.items():
         assert rounded[name] >= size
@@ -269,10 +267,10 @@ def test_a_process_that_ends_at_once_still_gets_its_job(tmp_path, monkeypatch):
     program = """
 import time
 from warptune import Client
-from warptune.runtime import _misses
+from warptune.runtime.lookup import misses
 best = Client.best
 Client.best = lambda *given, **named: time.sleep(3) or best(*given, **named)
-_misses.ask_for_job("matmul", {"m": 1, "n": 2, "k": 3}, "Test Card")
+misses.ask_for_job("matmul", {"m": 1, "n": 2, "k": 3}, "Test Card")
 """
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
         subprocess.run([sys.executable, "-c", program], check=True)

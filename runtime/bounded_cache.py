@@ -7,7 +7,7 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
-class Bounded(dict[_Key, _Value]):
+class BoundedCache(dict[_Key, _Value]):
     """When it is full, `put` drops the oldest entry."""
 
     def __init__(self, most: int) -> None:

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from warptune.service.fleet.sources import files_at, places_of
+from warptune.service.kernel_files import files_at, places_of
 
 _PACKAGE = "warptune.kernels"  # Also the entry points' group. Importing it would import torch.
 

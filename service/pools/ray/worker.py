@@ -11,10 +11,10 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warptune.records import Node, Result, Trial
-from warptune.service.fleet.actor import WarptuneWorker
-from warptune.service.fleet.bundle import Bundle
-from warptune.service.fleet.software import differences
-from warptune.service.pool import Slot
+from warptune.service.pools.base import Slot
+from warptune.service.pools.ray.actor import WarptuneWorker
+from warptune.service.pools.ray.bundle import Bundle
+from warptune.service.pools.ray.installed_code import differences
 from warptune.tuner.task import Task, TaskFailed, WorkerInfo, WorkerLost
 
 _PLACEMENT_S = 10.0

@@ -10,8 +10,8 @@ from typing import Any
 import joblib
 
 from warptune.records import Trial
-from warptune.service.fleet.bundle import Bundle
-from warptune.service.fleet.software import installed_code
+from warptune.service.pools.ray.bundle import Bundle
+from warptune.service.pools.ray.installed_code import installed_code
 from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import Task, TaskFailed, WorkerLost
 

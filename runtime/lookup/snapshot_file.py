@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from warptune.errors import InvalidInput
 from warptune.kernels.core.space import config_key
 from warptune.records import Answer
-from warptune.runtime._sources import replace_file
+from warptune.runtime.lookup.sources import replace_file
 
 _VERSION = 1
 

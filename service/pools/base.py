@@ -23,7 +23,7 @@ class Slot:
     device: Device
     runner: Runner
     node: Node | None = None  # Only in a Ray cluster. It counts this worker alone.
-    edition: int = 0  # The catalog's, as the worker started.
+    generation: int = 0  # The catalog's, as the worker started.
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from functools import lru_cache, partial
 
 import ray
 
-from warptune.service.fleet.bundle import Bundle
-from warptune.service.fleet.ray_worker import Machine, RayWorker, Software
-from warptune.service.fleet.software import installed_code
-from warptune.service.kept_pool import KeptPool
 from warptune.service.operations.catalog import Catalog
-from warptune.service.pool import PoolFactory, PoolStatus
+from warptune.service.pools.base import PoolFactory, PoolStatus
+from warptune.service.pools.ray.bundle import Bundle
+from warptune.service.pools.ray.installed_code import installed_code
+from warptune.service.pools.ray.worker import Machine, RayWorker, Software
+from warptune.service.pools.supervisor import SupervisedPool
 
 log = logging.getLogger(__name__)
 
@@ -22,28 +22,28 @@ _LISTING_S = 0.5
 _STOP_PATIENCE_S = 5.0
 
 
-def ray_pool(kernels: Sequence[str], edition: Callable[[], int] = lambda: 0) -> PoolFactory:
-    """Reads the kernels' files once for each edition, so that a node which joins next week runs the service's code."""
+def ray_pool(kernels: Sequence[str], generation: Callable[[], int] = lambda: 0) -> PoolFactory:
+    """Reads the kernels' files once for each generation, so that a node which joins later runs the service's code."""
     Catalog(kernels).load()
     import triton
 
     code = installed_code()
 
     @lru_cache(maxsize=1)
-    def software_of(edition: int) -> Software:
+    def software_of(generation: int) -> Software:
         return Software(Bundle.pack(kernels), triton.__version__, code)
 
-    software_of(edition())
-    return partial(RayPool, software_of, edition=edition)
+    software_of(generation())
+    return partial(RayPool, software_of, generation=generation)
 
 
-class RayPool(KeptPool):
+class RayPool(SupervisedPool):
     """One actor for each GPU of each node that Ray holds to be alive. This process must have joined the cluster."""
 
     def __init__(
-        self, software_of: Callable[[int], Software], on_change: Callable[[], None], edition: Callable[[], int]
+        self, software_of: Callable[[int], Software], on_change: Callable[[], None], generation: Callable[[], int]
     ) -> None:
-        super().__init__(on_change, edition)
+        super().__init__(on_change, generation)
         self._software_of = software_of
         self._machines: set[Machine] | None = None
         self._cluster_fault: str | None = None
@@ -95,7 +95,7 @@ class RayPool(KeptPool):
         self._machines = machines
 
     def _worker_on(self, machine: Machine) -> RayWorker:
-        return RayWorker(machine, self._software_of(self._edition()))
+        return RayWorker(machine, self._software_of(self._generation()))
 
 
 def _machines_with_gpus() -> set[Machine]:

@@ -15,10 +15,10 @@ from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import best
 from warptune.kernels.lookup.store import MemoryStore
 from warptune.records import Answer, Device, device_key
-from warptune.runtime import _misses
-from warptune.runtime._bounded import Bounded
-from warptune.runtime._snapshot_file import read_snapshot
-from warptune.runtime._sources import log, stores_for
+from warptune.runtime.bounded_cache import BoundedCache
+from warptune.runtime.lookup import misses
+from warptune.runtime.lookup.snapshot_file import read_snapshot
+from warptune.runtime.lookup.sources import log, stores_for
 
 if TYPE_CHECKING:
     from warptune.kernels.core.registry import Registry
@@ -34,7 +34,7 @@ class Configs:
     def __init__(self, snapshot: list[Answer] | None = None) -> None:
         self.snapshot = snapshot
         self._pinned: dict[_Key, Answer] = {}
-        self._given: Bounded[_Key, Answer] = Bounded(_MOST_ANSWERS)
+        self._given: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
         self._stores: dict[tuple[str, str], list[MemoryStore]] = {}
         self._lock = threading.Lock()
 
@@ -44,8 +44,8 @@ class Configs:
             if (answer := self._given.get(key := _key(query))) is None:
                 stores = self._stores_for(query)
                 answer = _checked(self._pinned[key], query) if key in self._pinned else best(query, stores)
-                if self.snapshot is None and answer.match != "exact" and _misses.wants_jobs():
-                    _misses.report_miss(query, stores)
+                if self.snapshot is None and answer.match != "exact" and misses.wants_jobs():
+                    misses.report_miss(query, stores)
                 self._given.put(key, answer)
                 log.info("%s %s: %s, %s", kernel.name, answer.problem, answer.match, answer.config)
             return query, answer

@@ -1,13 +1,14 @@
-"""Checks that several operations share."""
+"""Checks of input that several operations share, and how an error names the field at fault."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from pydantic import ValidationError
 
 from warptune.errors import InvalidInput
-from warptune.service.fields import field_path
+
+LONGEST_ECHO = 80
 
 
 @contextmanager
@@ -46,3 +47,9 @@ def check_storable(value: object, field: str, largest_bytes: int) -> None:
 def check_name(text: str, field: str, longest: int) -> None:
     if not (text.replace("_", " ").strip() and text.isprintable() and len(text) <= longest):
         raise InvalidInput(f"{field} must be printable text of 1 to {longest} characters", field)
+
+
+def field_path(steps: Iterable[str | int]) -> str:
+    """`problems[0].m` for `("problems", 0, "m")`."""
+    parts = (f"[{step}]" if isinstance(step, int) else f".{step[:LONGEST_ECHO]}" for step in steps)
+    return "".join(parts).removeprefix(".")

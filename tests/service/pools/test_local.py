@@ -10,13 +10,13 @@ from support.cases.stored import CARD, eventually, python_process
 from support.services.server import still_alive
 
 from warptune.db.core.tables import tasks
-from warptune.service.local_pool import LocalPool
 from warptune.service.operations import Operations
+from warptune.service.pools.local import LocalPool
 from warptune.service.scheduler.modes import serving, standalone
 from warptune.tuner.process.worker import Worker
 from warptune.tuner.task import WorkerInfo
 
-PACED = [str(Path(__file__).parents[1] / "support/kernels/paced.py")]
+PACED = [str(Path(__file__).parents[2] / "support/kernels/paced.py")]
 SLOW = [{"n": 64, "pause_ms": 30}]
 COMMAND = """
 import sys

@@ -15,7 +15,7 @@ from warptune.service.scheduler.modes import serving
 def serve(tmp_path, monkeypatch):
     """For starts that must fail before Ray is imported, or the database touched."""
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.setattr("warptune.service.fleet.cluster.find_spec", lambda name: True)
+    monkeypatch.setattr("warptune.service.pools.ray.cluster.find_spec", lambda name: True)
     yield lambda ray, **options: serving(f"sqlite:///{tmp_path}/warptune.db", ray=ray, **options).__enter__()
     assert list(tmp_path.iterdir()) == []
 
@@ -54,7 +54,7 @@ def test_a_missing_ray_names_the_extra(tmp_path):
 
 def test_a_port_that_is_not_rays_is_given_up_and_no_later_call_starts_a_cluster(tmp_path):
     code = (
-        "import sys; from warptune import Unavailable; from warptune.service.fleet.cluster import joined\n"
+        "import sys; from warptune import Unavailable; from warptune.service.pools.ray.cluster import joined\n"
         "try: joined(sys.argv[1]).__enter__()\n"
         "except Unavailable as error: print(error)\n"
         "import ray; ray.init = lambda *_, **__: sys.exit('it was about to start a cluster')\n"

@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from warptune.errors import InvalidInput
-from warptune.service.fleet.sources import find_sources
+from warptune.service.kernel_files import find_sources
 
 LARGEST_BYTES = 64 * 2**20
 

@@ -12,8 +12,8 @@ from warptune.errors import InvalidInput
 from warptune.kernels.core.launching import device_of, standing_in_for
 from warptune.kernels.core.tensors import as_tuple, without_data
 from warptune.records import Answer, Scalar, device_key
-from warptune.runtime._configs import Configs, configs, registry, use
-from warptune.runtime._snapshot_file import read_snapshot, write_snapshot
+from warptune.runtime.lookup.resolver import Configs, configs, registry, use
+from warptune.runtime.lookup.snapshot_file import read_snapshot, write_snapshot
 from warptune.runtime.ops.launch_recorder import diverted_launches
 from warptune.runtime.ops.op import forget_signatures
 

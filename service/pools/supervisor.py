@@ -1,4 +1,4 @@
-"""What both pools do: keep one worker going on each GPU."""
+"""What both pools share: a supervisor for each GPU restarts its worker, with exponential back-off."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
-from warptune.service.pool import PoolStatus, Slot
+from warptune.service.pools.base import PoolStatus, Slot
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 60.0
 
 
-class KeptWorker(Protocol):
+class SupervisedWorker(Protocol):
     def slot(self, held_up: Callable[[str | None], None]) -> Slot:
         """Waits until it is ready. It tells `held_up` why that may take long, and None once it no longer will."""
 
@@ -29,24 +29,24 @@ class KeptWorker(Protocol):
 @dataclass
 class _Gpu:
     title: str
-    start: Callable[[], KeptWorker]
+    start: Callable[[], SupervisedWorker]
     wanted: bool = True
     starting: bool = True
-    edition: int = 0
+    generation: int = 0
     fault: str | None = None
-    worker: KeptWorker | None = None
+    worker: SupervisedWorker | None = None
     slot: Slot | None = None
 
 
-class KeptPool:
+class SupervisedPool:
     """A thread for each GPU starts its worker, and another whenever that one is lost or fails to start."""
 
-    def __init__(self, on_change: Callable[[], None], edition: Callable[[], int] = lambda: 0) -> None:
-        self._on_change, self._edition = on_change, edition
+    def __init__(self, on_change: Callable[[], None], generation: Callable[[], int] = lambda: 0) -> None:
+        self._on_change, self._generation = on_change, generation
         self._changed = threading.Condition()
         self._closed = False
         self._gpus: dict[Hashable, _Gpu] = {}
-        self._keepers: list[threading.Thread] = []
+        self._supervisors: list[threading.Thread] = []
 
     def status(self) -> PoolStatus:
         with self._changed:
@@ -55,7 +55,7 @@ class KeptPool:
                 if gpu.slot and gpu.worker and gpu.worker.has_died:
                     log.warning("the worker for %s has died; starting another", gpu.title)
                     self.replace(gpu.slot)
-                elif gpu.fault and gpu.edition != self._edition():
+                elif gpu.fault and gpu.generation != self._generation():
                     self._changed.notify_all()
             return PoolStatus(
                 slots=[gpu.slot for gpu in gpus if gpu.slot],
@@ -78,30 +78,30 @@ class KeptPool:
             keys = list(self._gpus)
         for key in keys:
             self._remove_gpu(key)
-        for keeper in self._keepers:
-            keeper.join()
+        for supervisor in self._supervisors:
+            supervisor.join()
 
-    def _add_gpu(self, key: Hashable, title: str, start: Callable[[], KeptWorker]) -> None:
+    def _add_gpu(self, key: Hashable, title: str, start: Callable[[], SupervisedWorker]) -> None:
         """Does nothing if it is there already."""
         with self._changed:
             if key not in self._gpus and not self._closed:
                 gpu = self._gpus[key] = _Gpu(title, start)
-                keeper = threading.Thread(target=self._keep, args=(gpu,), name=title, daemon=True)
-                self._keepers = [*(other for other in self._keepers if other.is_alive()), keeper]
-                keeper.start()
+                supervisor = threading.Thread(target=self._supervise, args=(gpu,), name=title, daemon=True)
+                self._supervisors = [*(other for other in self._supervisors if other.is_alive()), supervisor]
+                supervisor.start()
 
     def _remove_gpu(self, key: Hashable) -> None:
         with self._changed:
             if (gpu := self._gpus.pop(key, None)) is None:
                 return
             gpu.wanted = False
-            # A ready worker's keeper closes it. Any other keeper is blocked until its worker is closed.
+            # A ready worker's supervisor closes it. Any other supervisor is blocked until its worker is closed.
             not_ready = None if gpu.slot else gpu.worker
             self._changed.notify_all()
         if not_ready:
             not_ready.close()
 
-    def _keep(self, gpu: _Gpu) -> None:
+    def _supervise(self, gpu: _Gpu) -> None:
         pause = _FIRST_RETRY_S
         while gpu.wanted:
             try:
@@ -114,7 +114,7 @@ class KeptPool:
                     self._report(gpu, str(error))
                     log.warning("%s; trying again in %g s", gpu.fault, pause)
                     # An edit to the kernels may be the remedy.
-                    self._changed.wait_for(lambda: not gpu.wanted or gpu.edition != self._edition(), pause)
+                    self._changed.wait_for(lambda: not gpu.wanted or gpu.generation != self._generation(), pause)
                 pause = min(2 * pause, _LONGEST_RETRY_S)
 
     def _report(self, gpu: _Gpu, obstacle: str | None) -> None:
@@ -128,10 +128,10 @@ class KeptPool:
         with self._changed:
             if not gpu.wanted:
                 return
-            gpu.edition = self._edition()
+            gpu.generation = self._generation()
             worker = gpu.worker = gpu.start()
         try:
-            slot = replace(worker.slot(partial(self._report, gpu)), edition=gpu.edition)
+            slot = replace(worker.slot(partial(self._report, gpu)), generation=gpu.generation)
             with self._changed:
                 gpu.slot, gpu.starting, gpu.fault = slot, False, None
                 self._on_change()

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from warptune import InvalidInput
-from warptune.service.fleet import software
-from warptune.service.fleet.bundle import LARGEST_BYTES, Bundle
+from warptune.service.pools.ray import installed_code as software
+from warptune.service.pools.ray.bundle import LARGEST_BYTES, Bundle
 
 
 @pytest.fixture

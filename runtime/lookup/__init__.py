@@ -1,0 +1,1 @@
+"""Which config a program's problem gets, and where the results behind it come from."""
