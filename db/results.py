@@ -18,7 +18,7 @@ from warptune.db.result_metrics import add_metrics
 from warptune.records import Device, Page, Result, Scalar, device_key
 
 # A sort key, greater wins. The rule lives beside the kernels, which import torch.
-Standing = Callable[[Result], Any]
+Precedence = Callable[[Result], Any]
 
 _WINNERS_OF = """SELECT record FROM winners JOIN results ON results.id = result_id
 WHERE winners.problem_id = (SELECT id FROM problems WHERE digest = ?) AND winners.device = ?"""
@@ -44,7 +44,7 @@ class NewResult(NamedTuple):
 
 
 def publish_results(
-    database: Database, given: Sequence[tuple[KeyedProblem, Result]], standing: Standing
+    database: Database, given: Sequence[tuple[KeyedProblem, Result]], precedence: Precedence
 ) -> list[tuple[Result, bool]]:
     """Each result as stored, and whether it is new. All are stored, or none."""
     with database.write() as connection:
@@ -66,11 +66,11 @@ def publish_results(
                 new.append(arrival)
             replies.append((known[identity], is_new))
         if new:
-            add_results(connection, new, standing)
+            add_results(connection, new, precedence)
         return replies
 
 
-def add_results(connection: Connection, batch: Sequence[NewResult], standing: Standing) -> None:
+def add_results(connection: Connection, batch: Sequence[NewResult], precedence: Precedence) -> None:
     _lock_results(connection)
     problem_ids = {arrival.problem_id for arrival in batch}
     query = select(problems.c.id, problems.c.family).where(problems.c.id.in_(problem_ids))
@@ -95,7 +95,7 @@ def add_results(connection: Connection, batch: Sequence[NewResult], standing: St
 
     held = select(*(winners.c[name] for name in _WINNER_KEY), results.c.record).join_from(winners, results)
     incumbents = {
-        tuple(key): standing(Result.model_validate(record))
+        tuple(key): precedence(Result.model_validate(record))
         for *key, record in connection.execute(held.where(winners.c.problem_id.in_(problem_ids)))
     }
     promoted = {}
@@ -103,9 +103,9 @@ def add_results(connection: Connection, batch: Sequence[NewResult], standing: St
         result, key = arrival.result, arrival.winner_key
         # A problem's tasks run one after another, so the last is the newest, whatever its worker's clock says.
         is_just_tuned = arrival.task_id is not None and result.source != "shipped"
-        displaces = key in incumbents and not yields_to_holder(result) and standing(result) > incumbents[key]
+        displaces = key in incumbents and not yields_to_holder(result) and precedence(result) > incumbents[key]
         if result.eligible and (is_just_tuned or key not in incumbents or displaces):
-            incumbents[key] = standing(result)
+            incumbents[key] = precedence(result)
             promoted[key] = {
                 **dict(zip(_WINNER_KEY, key, strict=True)),
                 **{name: row[name] for name in ("family", "source", "measured_at", "eligible")},

@@ -14,7 +14,7 @@ from warptune.db.core.columns import Id, digest
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.tables import problems, tasks, trials
 from warptune.db.jobs import ACTIVE, end_job
-from warptune.db.results import NewResult, Standing, add_results, add_to_tallies
+from warptune.db.results import NewResult, Precedence, add_results, add_to_tallies
 from warptune.db.scheduling.queue import Claim, lock_jobs
 from warptune.records import Result, Trial
 
@@ -48,12 +48,12 @@ def trial_row(job_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
     }
 
 
-def record_result(database: Database, claim: Claim, result: Result, standing: Standing) -> None:
+def record_result(database: Database, claim: Claim, result: Result, precedence: Precedence) -> None:
     with database.write() as connection:
         if _holds(connection, claim):
             _change(connection, claim, state="succeeded")
             _settle(connection, claim.job_id)
-            add_results(connection, [NewResult(claim.problem_id, claim.device, result, claim.task_id)], standing)
+            add_results(connection, [NewResult(claim.problem_id, claim.device, result, claim.task_id)], precedence)
 
 
 def record_failure(database: Database, claim: Claim, reason: str) -> None:

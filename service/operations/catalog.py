@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from warptune.db.problems import KeyedProblem
-from warptune.db.results import Standing
+from warptune.db.results import Precedence
 from warptune.records import JobRequest, KernelInfo, Scalar
 from warptune.service.operations.index_cache import IndexCache
 from warptune.tuner.process.platform import require_triton
@@ -62,7 +62,7 @@ class Catalog:
             info = self._descriptions[kernel, detail] = describe(kernel, detail)
         return info
 
-    def precedence(self) -> Standing:
+    def precedence(self) -> Precedence:
         self.load()
         from warptune.kernels.lookup.rank import precedence
 
