@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from triton.runtime.autotuner import Autotuner
@@ -38,7 +39,7 @@ def rank(call: KernelCall, configs: Sequence[Any], backup: TensorBackup, on_gpu:
         best = min(min(timing.samples) for timing in left)
         left = [timing for timing in left if min(timing.samples) <= margin * best]
         time_in_rounds(left, rounds, sample)
-    ranked = sorted((Timed(timing.subject, timing.time_us) for timing in timings), key=_time)
+    ranked = sorted((Timed(timing.subject, timing.time_us) for timing in timings), key=attrgetter("time_us"))
     if _has_own_benchmark(call.tuner):
         return _by_own_benchmark(call, ranked, backup), "the caller's do_bench"
     return ranked, timer.method
@@ -62,8 +63,4 @@ def _by_own_benchmark(call: KernelCall, ranked: list[Timed], backup: TensorBacku
         low, high = sorted((time_us, ours.time_us))
         agrees = agrees and low > 0 and high <= _SAME_RATIO * low + _SAME_SLACK_US
         timed.append(Timed(ours.config, time_us))
-    return sorted(timed, key=_time)
-
-
-def _time(timed: Timed) -> float:
-    return timed.time_us
+    return sorted(timed, key=attrgetter("time_us"))

@@ -42,7 +42,8 @@ class Comparator:
             out, expected = out.long(), expected.long()
         if (found := Expectation(name, out, expected, tolerance).mismatch(out)) is None:
             return None
-        return str(found) if self._shows_worst else f"{found.wrong:,} of {found.total:,} elements of {name} differ"
+        brief = f"{found.wrong_elements:,} of {out.numel():,} elements of {name} differ"
+        return found.message if self._shows_worst else brief
 
 
 def _usual_error(dtype: torch.dtype) -> float:

@@ -76,7 +76,8 @@ def _arrange(
     (a, b, scale, bias, residual), out = tensors, outputs[0].view(-1, outputs[0].shape[-1])
     m, (k, n) = len(out), b.shape
     a, scale = a.reshape(m, k), None if scale is None else scale.view(1)
-    bias, residual = (None if each is None else _by_rows(each) for each in (bias, _as_matrix(residual, out)))
+    bias = None if bias is None else _by_rows(bias)
+    residual = None if residual is None else _by_rows(residual.reshape(out.shape))
     if k == 0:
         zeros = out.new_zeros(m, n, dtype=torch.float32)
         out.copy_(finished(_sized(epilogue, a, b), zeros, Tensors(out, a, b, scale, bias, residual)))
@@ -100,10 +101,6 @@ def _arrange(
     }
     operands = a_rows.T if a_transposed else a_rows, b_rows.T if b_transposed else b_rows
     return LaunchArguments(fields, out, (*operands, scale, bias, residual))
-
-
-def _as_matrix(residual: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor | None:
-    return None if residual is None else residual.reshape(out.shape)
 
 
 def _by_rows(tensor: torch.Tensor) -> torch.Tensor:

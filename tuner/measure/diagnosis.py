@@ -29,14 +29,12 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, CompilationError) or any(file.match("triton/compiler/*.py") for file in files):
         return compile_failure(error)
     # One illegal access spoils a CUDA context for good, and any exception may be the first sign of one.
-    return Failure("crashed", summary(_first_cause(error)), needs_restart=True)
+    return Failure("crashed", summary(_causes(error)[-1]), needs_restart=True)
 
 
 def compile_failure(error: Exception) -> Failure:
     """Triton wraps an error once for each calling function. The innermost source excerpt and the cause matter."""
-    chain: list[BaseException] = [error]
-    while chain[-1].__cause__ is not None:
-        chain.append(chain[-1].__cause__)
+    chain = _causes(error)
     excerpt = next((link for link in reversed(chain) if isinstance(link, CompilationError)), None)
     shown = dict.fromkeys(link for link in (chain[-1], excerpt) if link is not None)
     return Failure("compile_error", "\n".join(map(_said, shown)))
@@ -65,5 +63,5 @@ def failed_trial(registry: Registry, space: Space, config: Config, failure: Fail
     )
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _first_cause(error.__cause__)
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error] if error.__cause__ is None else [error, *_causes(error.__cause__)]

@@ -38,12 +38,9 @@ class FinalRound:
 
     def baselines(self) -> list[str]:
         """None in the interpreter, whose times say nothing of a GPU."""
-        try:
-            if self._pool.gpu is not None:
-                return list(self._pool.call(self._task, self._deadlines.unbuilt_run_s, "baseline_names"))
-        except Failure as failure:
-            self.notes.append(f"no baseline ran: {failure.detail}")
-        return []
+        if self._pool.gpu is None:
+            return []
+        return self._ask("no baseline ran", self._deadlines.unbuilt_run_s, "baseline_names") or []
 
     def run(self, entrants: Sequence[Entrant], rounds: int, expected_us: float) -> list[Timing[Entrant]]:
         """The fastest first. A config is verified before and after; one that fails stays out, and the rest rerun."""
@@ -60,20 +57,19 @@ class FinalRound:
 
     def disturbances(self) -> list[str]:
         """Other load and throttling. The GPU's process asks, since it knows which of the GPU's users it is."""
-        try:
-            seconds = time.monotonic() - self._started
-            return list(self._pool.call(self._task, self._deadlines.run_s, "disturbances", seconds))
-        except Failure as failure:
-            self.notes.append(f"the GPU could not be checked for other load: {failure.detail[:500]}")
-            return []
+        seconds, if_failed = time.monotonic() - self._started, "the GPU could not be checked for other load"
+        return self._ask(if_failed, self._deadlines.run_s, "disturbances", seconds) or []
 
     def ceilings(self) -> Ceilings | None:
+        return self._ask("the GPU's ceilings could not be measured", self._deadlines.run_s, "ceilings") or None
+
+    def _ask(self, if_failed: str, allowed_s: float, method: str, *arguments: object) -> Any:
+        """For what a result can do without: a failure gives a note, and None."""
         try:
-            found: Ceilings | None = self._pool.call(self._task, self._deadlines.run_s, "ceilings")
+            return self._pool.call(self._task, allowed_s, method, *arguments)
         except Failure as failure:
-            self.notes.append(f"the GPU's ceilings could not be measured: {failure.detail[:500]}")
+            self.notes.append(f"{if_failed}: {failure.detail[:500]}")
             return None
-        return found
 
     def _attempt(self, timings: list[Timing[Entrant]], rounds: int, per_turn: int) -> None:
         run_s = self._deadlines.run_s
@@ -101,9 +97,8 @@ def decide(task: Task, pool: ProcessPool, space: Space, trials: list[Trial]) -> 
     default = Space(space.kernel, space.problem, space.device).default()
     failed = {config_key(trial.config) for trial in trials if trial.status != "ok"}
     also = [incumbent, default if any(trial.config == default for trial in passed) else None]
-    timings = _time_finalists(
-        task, pool, final, passed, [c for c in also if c is not None and config_key(c) not in failed]
-    )
+    also_timed = [config for config in also if config is not None and config_key(config) not in failed]
+    timings = _time_finalists(task, pool, final, passed, also_timed)
     disturbances, ceilings = final.disturbances(), final.ceilings()
 
     configs = [(timing.subject, timing) for timing in timings if not isinstance(timing.subject, str)]

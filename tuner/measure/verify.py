@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -80,26 +80,9 @@ def bytes_of_storage(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-@dataclass(frozen=True)
-class Mismatch:
-    """How many of an output's elements are out of their range, and the worst of them."""
-
-    name: str
-    wrong: int
-    total: int
-    index: list[int]
-    value: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        low, high = self.low, self.high
-        expected = f"{low:.6g}" if low == high else f"{(low + high) / 2:.6g} ± {(high - low) / 2:.2g}"
-        hint = " (NaN also marks an element that was never written)" if math.isnan(self.value) else ""
-        return (
-            f"{self.wrong:,} of {self.total:,} elements of {self.name} are wrong. "
-            f"The worst, at {self.index}, is {self.value:.6g}; expected {expected}{hint}"
-        )
+class Mismatch(NamedTuple):
+    wrong_elements: int
+    message: str
 
 
 class Expectation:
@@ -146,8 +129,11 @@ class Expectation:
         got, low, high = out.to(wide), self._low.to(wide), self._high.to(wide)
         excess = torch.maximum(low - got, got - high).nan_to_num_(nan=math.inf).masked_fill_(passes, -1)
         at = tuple(int(axis) for axis in np.unravel_index(int(excess.argmax()), out.shape))
-        wrong = out.numel() - int(passes.sum())
-        return Mismatch(self._name, wrong, out.numel(), list(at), float(got[at]), float(low[at]), float(high[at]))
+        bottom, top, value, wrong = float(low[at]), float(high[at]), float(got[at]), out.numel() - int(passes.sum())
+        expected = f"{bottom:.6g}" if bottom == top else f"{(bottom + top) / 2:.6g} ± {(top - bottom) / 2:.2g}"
+        hint = " (NaN also marks an element that was never written)" if math.isnan(value) else ""
+        worst = f"The worst, at {list(at)}, is {value:.6g}; expected {expected}{hint}"
+        return Mismatch(wrong, f"{wrong:,} of {out.numel():,} elements of {self._name} are wrong. {worst}")
 
 
 def _rms(magnitudes: torch.Tensor) -> float:
@@ -243,7 +229,7 @@ class Verifier:
         for output in self._outputs:
             if mismatch := output.expectation.mismatch(output.tensor):
                 # Whatever state the kernel keeps between launches may be spoilt too, and would fail the next config.
-                raise Failure("wrong", str(mismatch), needs_restart=True)
+                raise Failure("wrong", mismatch.message, needs_restart=True)
 
     def check_surroundings(self, candidate: Candidate) -> None:
         if self._torch_device.type == "cuda":

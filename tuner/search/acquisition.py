@@ -38,71 +38,48 @@ class ColdStartModel:
     """Ignores earlier problems. It models speed, which unlike time keeps very slow configs from being outliers."""
 
     def __init__(self, log_lengthscales: Floats) -> None:
-        self._gp = GaussianProcess(log_lengthscales, _SPEED_AMPLITUDE, _SPEED_NOISE)
+        self.gp = GaussianProcess(log_lengthscales, _SPEED_AMPLITUDE, _SPEED_NOISE)
 
-    def fit(self, visited: Covariates, speeds: Floats) -> None:
-        self._gp.fit(self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds))
+    def inputs(self, configs: Covariates) -> Inputs:
+        constant = np.full((len(configs.features), 1), 2)
+        return Inputs(configs.features, _SPEED_AMPLITUDE * np.hstack([constant, quadratic_basis(configs.features)]))
+
+    def residuals(self, visited: Covariates, speeds: Floats) -> Floats:
+        return speeds - 1 - self._prior_mean(visited.features[: len(speeds)])
 
     def log_marginal_likelihood(self, visited: Covariates, speeds: Floats) -> float:
-        return self._gp.log_marginal_likelihood(
-            self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds)
-        )
+        return self.gp.log_marginal_likelihood(self.inputs(visited), self.residuals(visited, speeds))
 
     def expected_improvement(self, visited: Covariates, speeds: Floats, at: Covariates) -> Floats:
-        mean, std = self._gp.predict(self._inputs(visited), self._residuals(visited, speeds), self._inputs(at))
+        mean, std = self.gp.predict(self.inputs(visited), self.residuals(visited, speeds), self.inputs(at))
         return expected_improvement(mean + self._prior_mean(at.features), _STD_INFLATION * std)
-
-    def _residuals(self, visited: Covariates, speeds: Floats) -> Floats:
-        return speeds - 1 - self._prior_mean(visited.features[: len(speeds)])
 
     def _prior_mean(self, features: Floats) -> Floats:
         prior_mean: Floats = _PRIOR_CURVATURE * parabolas(features).sum(axis=1)
         return prior_mean
-
-    def _inputs(self, configs: Covariates) -> Inputs:
-        constant = np.full((len(configs.features), 1), 2)
-        return Inputs(configs.features, _SPEED_AMPLITUDE * np.hstack([constant, quadratic_basis(configs.features)]))
 
 
 class WarmStartModel:
     """The log speed is a weighted sum of the earlier problems', plus a smooth residual. Slowdowns multiply."""
 
     def __init__(self, log_lengthscales: Floats, source_weights: Floats) -> None:
-        self._gp, self._source_weights = (
-            GaussianProcess(log_lengthscales, LOG_SPEED_AMPLITUDE / 2, LOG_SPEED_NOISE),
-            source_weights,
-        )
+        self.gp = GaussianProcess(log_lengthscales, LOG_SPEED_AMPLITUDE / 2, LOG_SPEED_NOISE)
+        self._source_weights = source_weights
 
-    def fit(self, visited: Covariates, speeds: Floats) -> None:
-        self._gp.fit(self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds))
+    def inputs(self, configs: Covariates) -> Inputs:
+        prior_mean = (configs.source_log_speeds @ self._source_weights)[:, None]
+        by_source = _SOURCE_WEIGHT_STD * np.hstack([prior_mean, configs.source_log_speeds - prior_mean])
+        return Inputs(configs.features, np.hstack([np.full_like(prior_mean, 2 * LOG_SPEED_AMPLITUDE), by_source]))
 
-    def log_marginal_likelihood(self, visited: Covariates, speeds: Floats) -> float:
-        of_logs = self._gp.log_marginal_likelihood(
-            self._inputs(visited).first(len(speeds)), self._residuals(visited, speeds)
-        )
-        # The Jacobian, so that both models give densities of speed.
-        return of_logs - float(np.log(speeds + SPEED_FLOOR).sum())
-
-    def expected_improvement(self, visited: Covariates, speeds: Floats, at: Covariates) -> Floats:
-        mean, std = self._gp.predict(self._inputs(visited), self._residuals(visited, speeds), self._inputs(at))
-        mean = mean + at.source_log_speeds @ self._source_weights
-        # The log-normal form, since the model is of log speeds.
-        improvement: Floats = np.exp(mean + std**2 / 2) * ndtr(mean / std + std) - ndtr(mean / std)
-        return improvement
-
-    def _residuals(self, visited: Covariates, speeds: Floats) -> Floats:
+    def residuals(self, visited: Covariates, speeds: Floats) -> Floats:
         return log_speed(speeds) - visited.source_log_speeds[: len(speeds)] @ self._source_weights
 
-    def _inputs(self, configs: Covariates) -> Inputs:
-        prior_mean = (configs.source_log_speeds @ self._source_weights)[:, None]
-        constant = np.full_like(prior_mean, 2 * LOG_SPEED_AMPLITUDE)
-        return Inputs(
-            configs.features,
-            np.hstack(
-                [
-                    constant,
-                    _SOURCE_WEIGHT_STD * prior_mean,
-                    _SOURCE_WEIGHT_STD * (configs.source_log_speeds - prior_mean),
-                ]
-            ),
-        )
+    def log_marginal_likelihood(self, visited: Covariates, speeds: Floats) -> float:
+        of_logs = self.gp.log_marginal_likelihood(self.inputs(visited), self.residuals(visited, speeds))
+        return of_logs - float(np.log(speeds + SPEED_FLOOR).sum())  # the Jacobian, for a density of speeds
+
+    def expected_improvement(self, visited: Covariates, speeds: Floats, at: Covariates) -> Floats:
+        mean, std = self.gp.predict(self.inputs(visited), self.residuals(visited, speeds), self.inputs(at))
+        mean = mean + at.source_log_speeds @ self._source_weights
+        improvement: Floats = np.exp(mean + std**2 / 2) * ndtr(mean / std + std) - ndtr(mean / std)  # log-normal
+        return improvement

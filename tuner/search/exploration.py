@@ -54,9 +54,8 @@ class RegionExplorer:
     def _refined(self, region: int) -> Iterator[Point]:
         """The representative and its variants within the region, by score, since some may be illegal."""
         representative = self._representatives[region : region + 1]
-        points = np.vstack(
-            [representative, self._encoding.mutations(representative.repeat(_VARIANTS, axis=0), 2, self._rng)]
-        )
+        variants = self._encoding.mutations(representative.repeat(_VARIANTS, axis=0), 2, self._rng)
+        points = np.vstack([representative, variants])
         points = points[(self._encoding.features(points)[:, self._columns] == self._regions[region]).all(axis=1)]
         scores = self._scores(points)
         order = np.argsort(-scores)

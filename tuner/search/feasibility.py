@@ -30,9 +30,8 @@ class FeasibilityModel:
         outcomes = self._inherited | {point: bool(time_us) for point, time_us in times.items()}
         if all(outcomes.values()):
             return np.ones(len(at))
-        probabilities = _probit(
-            self._encoding.features(np.array(list(outcomes))), np.array([*outcomes.values()]), features
-        )
+        seen = self._encoding.features(np.array(list(outcomes)))
+        probabilities = _probit(seen, np.array([*outcomes.values()]), features)
         earlier = np.array([self._earlier.get(point, np.nan) for point in map(tuple, at.tolist())], dtype=float)
         probabilities[earlier == 0] *= _PASSES_AFTER_FAILING
         return np.where(earlier == 1, np.maximum(probabilities, _PASSES_AGAIN), probabilities)
@@ -62,8 +61,6 @@ def _site_updates(margins: Floats, variances: Floats, precisions: Floats, shifts
     mean, scale = variance * (margins / variances - shifts), np.sqrt(1 + variance)
     z = mean / scale
     hazard = np.sqrt(2 / np.pi) / erfcx(-z / np.sqrt(2))
-    new_mean, new_variance = (
-        mean + variance * hazard / scale,
-        variance - (variance / scale) ** 2 * hazard * (z + hazard),
-    )
+    new_mean = mean + variance * hazard / scale
+    new_variance = variance - (variance / scale) ** 2 * hazard * (z + hazard)
     return 1 / new_variance - 1 / variance, new_mean / new_variance - mean / variance

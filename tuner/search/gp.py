@@ -32,31 +32,29 @@ class GaussianProcess:
     """The arguments are the priors' centres. With `split`, the kernel is a product over the features on each side."""
 
     def __init__(self, log_lengthscales: Floats, amplitude: float, noise: float, split: int | None = None) -> None:
-        # The logarithms of the inverse squared lengthscales, the signal variance and the noise variance.
+        # Theta is the logarithms of the inverse squared lengthscales, the signal variance and the noise variance.
         self._prior_mean = np.append(-2 * log_lengthscales, 2 * np.log([amplitude, noise]))
         self._prior_std = np.append(np.full(len(log_lengthscales), _LENGTHSCALE_PRIOR_STD), [1.0, 1.0])
-        self._hyperparameters = self._prior_mean.copy()
+        self._theta = self._prior_mean.copy()
         self._groups = [slice(None)] if split is None else [slice(split), slice(split, None)]
 
     @property
     def log_lengthscales(self) -> Floats:
-        log_lengthscales: Floats = self._hyperparameters[:-2] / -2
+        log_lengthscales: Floats = self._theta[:-2] / -2
         return log_lengthscales
 
     @property
     def variance(self) -> float:
-        return float(np.exp(self._hyperparameters[-2]))
+        return float(np.exp(self._theta[-2]))
 
     def fit(self, seen: Inputs, values: Floats) -> None:
         bounds = [(mean - 8, mean + 6) for mean in self._prior_mean]
-        options = {"maxiter": _FIT_STEPS}
-        self._hyperparameters = minimize(
-            self._loss, self._hyperparameters, (seen, values), "L-BFGS-B", True, bounds=bounds, options=options
-        ).x
+        data, options = (seen.first(len(values)), values), {"maxiter": _FIT_STEPS}
+        self._theta = minimize(self._loss, self._theta, data, "L-BFGS-B", True, bounds=bounds, options=options).x
 
     def log_marginal_likelihood(self, seen: Inputs, values: Floats) -> float:
         """With the hyperparameters' log prior, and up to a constant that depends on the number of values alone."""
-        return -self._loss(self._hyperparameters, seen, values)[0] if len(values) else 0.0
+        return -self._loss(self._theta, seen.first(len(values)), values)[0] if len(values) else 0.0
 
     def weights(self, seen: Inputs, values: Floats) -> Floats:
         """The posterior mean at a config is the sum of these, each times that config's covariance with its row."""
@@ -65,16 +63,15 @@ class GaussianProcess:
 
     def predict(self, visited: Inputs, values: Floats, at: Inputs) -> tuple[Floats, Floats]:
         """The posterior mean and standard deviation. Rows of `visited` beyond `values` only reduce the variance."""
-        inverse = solve_triangular(
-            self._cholesky(visited), np.eye(len(visited.features)), lower=True, check_finite=False
-        )
+        factor = self._cholesky(visited)
+        inverse = solve_triangular(factor, np.eye(len(factor)), lower=True, check_finite=False)
         whitened, count = inverse @ self._covariance(visited, at), len(values)
         variance = self.variance + (at.basis**2).sum(axis=1) - np.einsum("ij,ij->j", whitened, whitened)
         return (inverse[:count, :count] @ values) @ whitened[:count], np.sqrt(np.maximum(variance, 1e-12))
 
     def correlation(self, left: Floats, right: Floats, group: int) -> Floats:
         """Between rows that hold one group's features."""
-        return _matern(_squared_distances(left, right, self._hyperparameters[:-2][self._groups[group]]))[0]
+        return _matern(_squared_distances(left, right, self._theta[:-2][self._groups[group]]))[0]
 
     def _covariance(self, left: Inputs, right: Inputs) -> Floats:
         factors = (self.correlation(left.features[:, g], right.features[:, g], n) for n, g in enumerate(self._groups))
@@ -82,16 +79,14 @@ class GaussianProcess:
         return covariance
 
     def _cholesky(self, seen: Inputs) -> Floats:
-        noise = np.exp(self._hyperparameters[-1]) * np.eye(len(seen.features))
+        noise = np.exp(self._theta[-1]) * np.eye(len(seen.features))
         factor: Floats = cholesky(self._covariance(seen, seen) + noise, lower=True, check_finite=False)
         return factor
 
-    def _loss(self, hyperparameters: Floats, seen: Inputs, values: Floats) -> tuple[float, Floats]:
+    def _loss(self, theta: Floats, seen: Inputs, values: Floats) -> tuple[float, Floats]:
         """The negative log posterior, and its gradient."""
-        x, (variance, noise) = seen.features, np.exp(hyperparameters[-2:])
-        factors = [
-            _matern(_squared_distances(x[:, group], x[:, group], hyperparameters[:-2][group])) for group in self._groups
-        ]
+        x, (variance, noise) = seen.features, np.exp(theta[-2:])
+        factors = [_matern(_squared_distances(x[:, group], x[:, group], theta[:-2][group])) for group in self._groups]
         kernel = variance * np.prod([correlation for correlation, _ in factors], axis=0)
         factor = cholesky(kernel + seen.basis @ seen.basis.T + noise * np.eye(len(x)), lower=True, check_finite=False)
         inverse = lapack.dpotri(factor, lower=True)[0]
@@ -104,8 +99,8 @@ class GaussianProcess:
             along, part = by_covariance * kernel * log_slope, x[:, group]
             by_lengthscale.append(2 * (along.sum(axis=0) @ part**2 - (part * (along @ part)).sum(axis=0)))
         gradient = np.hstack([*by_lengthscale, (by_covariance * kernel).sum(), np.trace(by_covariance) * noise])
-        gradient[:-2] *= np.exp(hyperparameters[:-2])
-        z = (hyperparameters - self._prior_mean) / self._prior_std
+        gradient[:-2] *= np.exp(theta[:-2])
+        z = (theta - self._prior_mean) / self._prior_std
         loss = values @ weights / 2 + np.log(np.diag(factor)).sum() + z @ z / 2
         return float(loss), gradient + z / self._prior_std
 

@@ -98,9 +98,8 @@ class GPSampler:
         improvements = posterior @ [model.expected_improvement(visited, speeds, at) for model in self._models]
         # Squared, since no time ever corrects the improvement that the model imagines past a limit.
         improvements *= self._feasibility.probability(times, candidates, at.features) ** 2
-        order = np.argsort(
-            -improvements * np.where(self._compile_cache.is_cached(candidates), _CACHED_BONUS, 1), kind="stable"
-        )
+        bonus = np.where(self._compile_cache.is_cached(candidates), _CACHED_BONUS, 1)
+        order = np.argsort(-improvements * bonus, kind="stable")
         return candidates[order], improvements[order]
 
     def _space_filling(self, visited: list[Point]) -> Iterator[Point]:
@@ -114,7 +113,7 @@ class GPSampler:
         if len(speeds) >= _FEWEST_FITTED and trials >= _REFIT_GROWTH * self._fitted_at:
             self._fitted_at = trials
             for model in self._models:
-                model.fit(visited, speeds)
+                model.gp.fit(model.inputs(visited), model.residuals(visited, speeds))
         if len(self._models) == 1:
             return np.ones(1)
         posterior: Floats = softmax([model.log_marginal_likelihood(visited, speeds) for model in self._models])
@@ -122,9 +121,8 @@ class GPSampler:
 
     def _covariates(self, points: Points) -> Covariates:
         features = self._encoding.features(points)
-        return Covariates(
-            features, self._transfer.source_log_speeds(points, features) if self._transfer else features[:, :0]
-        )
+        in_sources = self._transfer.source_log_speeds(points, features) if self._transfer else features[:, :0]
+        return Covariates(features, in_sources)
 
     def _candidates(self, best: list[Point]) -> Points:
         encoding, rng = self._encoding, self._rng

@@ -14,7 +14,7 @@ from warptune.records import Sampler
 from warptune.tuner.search.encoding import Encoding, Point
 from warptune.tuner.search.gp_sampler import GPSampler
 
-Predicate = Callable[[Point], bool]
+Filter = Callable[[Point], bool]
 
 _TPE_DRAWS = 8
 _RANDOM_BATCHES = 20
@@ -32,8 +32,8 @@ class LegalSampler(BaseSampler):
     def __init__(
         self,
         encoding: Encoding,
-        legal: Predicate,
-        skipped: Predicate,
+        legal: Filter,
+        skipped: Filter,
         strategy: GPSampler | Sampler,
         rng: np.random.Generator,
     ) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from functools import cache
-from itertools import chain, zip_longest
+from itertools import chain, compress, zip_longest
 
 import numpy as np
 import optuna
@@ -28,9 +28,7 @@ class Search:
         uses_gp = task.sampler == "auto"
         sources = self._sources(task) if uses_gp else []
         here = [device_key(precedent.device) == device_key(space.device.name) for precedent in task.history]
-        self._compile_cache = CompileCacheModel(
-            point for source, local in zip(sources, here, strict=False) if local for point in source.times
-        )
+        self._compile_cache = CompileCacheModel(point for source in compress(sources, here) for point in source.times)
         self._gp_sampler = GPSampler(self._encoding, sources, self._compile_cache, rng) if uses_gp else None
         self._sampler = LegalSampler(
             self._encoding, cache(self._legal), cache(self._skipped), self._gp_sampler or task.sampler, rng
@@ -46,9 +44,8 @@ class Search:
             if (point := self._encoding.point(trial.config)) is not None:
                 self._finish(self._enqueued(point), trial)
         incumbent = [task.incumbent] if task.incumbent and space.searches(task.incumbent) else []
-        self._first = deque(
-            [*task.configs, *incumbent, space.default(), *(_initial_configs(space, task) if uses_gp else [])]
-        )
+        initial = _initial_configs(space, task) if uses_gp else []
+        self._first = deque([*task.configs, *incumbent, space.default(), *initial])
 
     @property
     def has_converged(self) -> bool:

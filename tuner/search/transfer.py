@@ -39,29 +39,21 @@ class TransferModel:
         self._measured = [_log_speeds(source) for source in sources]
         self.source_weights = 1 / np.sqrt(np.arange(1, len(sources) + 1))
         self.source_weights /= self.source_weights.sum()
-        self.best_points = np.array(
-            [point for log_speeds in self._measured for point in list(log_speeds)[:_BEST_POINTS]]
-        )
+        self.best_points = np.array([point for ranked in self._measured for point in list(ranked)[:_BEST_POINTS]])
 
         chosen = [_subsample(list(log_speeds), rng) for log_speeds in self._measured]
         owners = np.repeat(np.arange(len(sources)), [len(points) for points in chosen])
         values = np.array([self._measured[n][point] for n, points in enumerate(chosen) for point in points])
         self._features = encoding.features(np.array([point for points in chosen for point in points]))
-        width, problem_features, one_hot = (
-            self._features.shape[1],
-            _problem_features(sources),
-            np.eye(len(sources))[owners],
-        )
+        width, problems, one_hot = self._features.shape[1], _problem_features(sources), np.eye(len(sources))[owners]
         quadratic = quadratic_basis(self._features)
         basis = LOG_SPEED_AMPLITUDE * np.hstack([2 * one_hot, quadratic])
-        seen = Inputs(np.hstack([self._features, problem_features[owners]]), basis)
+        seen = Inputs(np.hstack([self._features, problems[owners]]), basis)
         prior = np.full(seen.features.shape[1], DEFAULT_LOG_LENGTHSCALE)
         self._gp = GaussianProcess(prior, LOG_SPEED_AMPLITUDE, LOG_SPEED_NOISE, split=width)
         self._gp.fit(seen, values - values.mean())
         weights = self._gp.weights(seen, values - values.mean())
-        self._weights = (
-            self._gp.variance * self._gp.correlation(problem_features[owners], problem_features, 1) * weights[:, None]
-        )
+        self._weights = self._gp.variance * self._gp.correlation(problems[owners], problems, 1) * weights[:, None]
         self._offsets = values.mean() + (2 * LOG_SPEED_AMPLITUDE) ** 2 * weights @ one_hot
         self._coefficients = LOG_SPEED_AMPLITUDE**2 * weights @ quadratic
         self.log_lengthscales = self._gp.log_lengthscales[:width]
