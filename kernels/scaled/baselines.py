@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -69,7 +70,7 @@ def _dequantising(problem: BaseProblem, tensors: Tensors) -> Baseline:
 
     def run() -> torch.Tensor:
         a = upcast(a_format, a_bits, scale_a, tensors.tensor_scale_a, offsets)
-        b = upcast(b_format, b_bits, b_scales, tensors.tensor_scale_b, plain=True)
+        b = upcast(b_format, b_bits, b_scales, tensors.tensor_scale_b, None)
         if problem.grouped:
             return torch._grouped_mm(a, b.mT, offsets).to(dtype)
         return functional.linear(a, b, None if tensors.bias is None else tensors.bias.to(a.dtype)).to(dtype)
@@ -77,15 +78,9 @@ def _dequantising(problem: BaseProblem, tensors: Tensors) -> Baseline:
     return run
 
 
-def _to_bfloat16(
-    operand: OperandFormat,
-    rows: torch.Tensor,
-    scales: torch.Tensor | None,
-    tensor_scale: torch.Tensor | None,
-    offsets: torch.Tensor | None = None,
-    plain: bool = False,
-) -> torch.Tensor:
-    values = operand.decode(rows, scales if plain or scales is None else operand.to_plain(scales, offsets))
+def _to_bfloat16(operand: OperandFormat, rows: torch.Tensor, scales: Any, tensor_scale: Any, offsets: Any) -> Any:
+    """The weights' scales are already plain, as a model would keep them."""
+    values = operand.decode(rows, scales if operand.is_weights or scales is None else operand.to_plain(scales, offsets))
     if tensor_scale is not None:
         values = values * tensor_scale.reshape(*operand.stack, 1, 1)
     # Zeros up to whole 16 bytes, which the fast products need.

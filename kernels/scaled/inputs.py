@@ -1,6 +1,6 @@
 """Random operands whose product has about unit variance. The bits are drawn directly, which is quick at any size."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,22 +13,16 @@ _FACTOR_RMS = 1.163  # of 2**x, for x uniform from -1 to 1
 _ROWS_THAT_REACH_ALL = 128  # for each expert, on average
 
 
-class _Operand(NamedTuple):
-    data: torch.Tensor
-    scales: torch.Tensor | None = None
-    tensor_scale: torch.Tensor | None = None
-
-
 def random_inputs(
     problem: BaseProblem, offsets: torch.Tensor | None, device: torch.device
 ) -> list[torch.Tensor | None]:
     """In the order of `Tensors`, after the output."""
-    a = _operand(problem.activations, True, offsets, device)
-    b = _operand(problem.weights, problem.b_transposed, None, device)
+    a, scale_a, tensor_scale_a = _operand(problem.activations, True, offsets, device)
+    b, scale_b, tensor_scale_b = _operand(problem.weights, problem.b_transposed, None, device)
     bias = None
     if isinstance(problem, ScaledProblem) and problem.bias:
         bias = fill_normal(torch.empty(problem.n, dtype=problem.output_dtype, device=device), 0.5)
-    return [a.data, b.data.mT, a.scales, b.scales, a.tensor_scale, b.tensor_scale, bias, offsets]
+    return [a, b.mT, scale_a, scale_b, tensor_scale_a, tensor_scale_b, bias, offsets]
 
 
 def uneven_offsets(experts: int, rows: int, device: torch.device) -> torch.Tensor:
@@ -50,24 +44,26 @@ def busy_experts(experts: int, rows: int) -> int:
     return int(uneven_offsets(experts, rows, torch.device("cpu")).diff(prepend=torch.zeros(1)).count_nonzero())
 
 
-def _operand(operand: OperandFormat, k_major: bool, offsets: torch.Tensor | None, device: torch.device) -> _Operand:
-    """Its data is [..., rows, k]."""
+def _operand(
+    operand: OperandFormat, k_major: bool, offsets: torch.Tensor | None, device: torch.device
+) -> tuple[Any, ...]:
+    """Its data as [..., rows, k], its scales and its tensor scale."""
     element, deviation = operand.element, operand.k**-0.25
     shape = operand.rows, operand.k // element.packing
     memory = torch.empty(*operand.stack, *(shape if k_major else shape[::-1]), dtype=element.dtype, device=device)
     data = memory if k_major else memory.mT
     if operand.scale is None:
         fill_normal(memory, deviation)
-        return _Operand(data)
+        return data, None, None
     tensor_scale = torch.empty(operand.stack or 1, device=device) if operand.has_tensor_scale else None
     if memory.is_meta:
-        return _Operand(data, operand.empty_scales(device), tensor_scale)
+        return data, operand.empty_scales(device), tensor_scale
     typical = deviation / element.fill_random(memory)
     if tensor_scale is not None:
         tensor_scale = _factors(tensor_scale.shape, device).sqrt() * (typical / _BLOCK_SCALE)
         typical = _BLOCK_SCALE
     plain = operand.nearest_scales(_factors(operand.plain_shape, device) * typical)
-    return _Operand(data, operand.from_plain(plain, offsets), tensor_scale)
+    return data, operand.from_plain(plain, offsets), tensor_scale
 
 
 def _factors(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:

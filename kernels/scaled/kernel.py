@@ -27,6 +27,7 @@ _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
 
 # Hopper's FP8 MMA keeps about 14 bits while it sums 128 products.
 _FP8_ACCUMULATION_ERROR = 2**-7
+_META = torch.device("meta")
 
 
 class _BaseKernel(ImplementedKernel):
@@ -41,7 +42,7 @@ class _BaseKernel(ImplementedKernel):
         return torch.empty(problem.m, problem.n, dtype=problem.output_dtype, device=torch_device)
 
     def reference(self, problem: BaseProblem, *inputs: Any) -> torch.Tensor:
-        return reference.product(problem, self._without_output(problem, inputs))
+        return reference.product(problem, Tensors(self.output(problem, _META), *inputs))
 
     def tolerance(self, problem: BaseProblem) -> Tolerance:
         """One rounding of the output, and the error of summing k products of a unit-variance result."""
@@ -53,7 +54,7 @@ class _BaseKernel(ImplementedKernel):
         self.implementation(config).launch(problem, config, Tensors(out, *inputs))
 
     def baselines(self, problem: BaseProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
-        return baselines.baselines(problem, self._without_output(problem, inputs))
+        return baselines.baselines(problem, Tensors(self.output(problem, _META), *inputs))
 
     def cost(self, problem: BaseProblem) -> Cost:
         m, n, k = problem.m, problem.n, problem.k
@@ -63,9 +64,6 @@ class _BaseKernel(ImplementedKernel):
         )
         busy = busy_experts(problem.groups, m)  # an expert with no rows is never read
         return Cost(2 * m * n * k, a + busy * b + m * n * problem.output_dtype.itemsize)
-
-    def _without_output(self, problem: BaseProblem, inputs: Sequence[Any]) -> Tensors:
-        return Tensors(self.output(problem, torch.device("meta")), *inputs)
 
 
 class ScaledMatmul(_BaseKernel):

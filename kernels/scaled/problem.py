@@ -1,6 +1,6 @@
 """What a scaled or a grouped matmul computes."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
@@ -22,6 +22,7 @@ GroupedFormat = Literal[*FORMATS]  # type: ignore[valid-type]
 class BaseProblem(BaseModel, frozen=True, extra="forbid"):
     """What both problems have. A scaled matmul is a grouped one with a single expert and no offsets."""
 
+    grouped: ClassVar[bool] = False
     m: Size
     n: Size
     k: Size = Field(description="It counts values, also where two share a byte")
@@ -56,10 +57,6 @@ class BaseProblem(BaseModel, frozen=True, extra="forbid"):
         return torch_dtype(self.out_dtype)
 
     @property
-    def grouped(self) -> bool:
-        return False
-
-    @property
     def groups(self) -> int:
         return 1
 
@@ -71,9 +68,7 @@ class BaseProblem(BaseModel, frozen=True, extra="forbid"):
         """For an implementation that decodes both operands alike, and so may ask either about both."""
         a, b = self.activations, self.weights
         if (a.dtypes(), a.block_k) != (b.dtypes(), b.block_k):
-            return (
-                f"{self.format}'s activations and weights are encoded differently, and it takes one encoding for both"
-            )
+            return f"it takes one encoding for both operands, and {self.format} has two"
         return None
 
     def tma_obstacle(self) -> str | None:
@@ -102,16 +97,13 @@ class ScaledProblem(BaseProblem, frozen=True, title="scaled_matmul"):
 class GroupedProblem(BaseProblem, frozen=True, title="grouped_matmul"):
     """Each expert's rows of a[m, k] times its own b[k, n]. `m` counts the rows of all experts."""
 
+    grouped: ClassVar[bool] = True
     experts: Annotated[Exact, Field(gt=0, le=MOST_EXPERTS)]
     format: Annotated[GroupedFormat, BeforeValidator(canonical_dtype)] = "bfloat16"
     out_dtype: DType = Field(
         default_factory=lambda fields: "float16" if fields.get("format") == "float16" else "bfloat16",
         description="bfloat16, or float16 for that format, unless given",
     )
-
-    @property
-    def grouped(self) -> bool:
-        return True
 
     @property
     def groups(self) -> int:

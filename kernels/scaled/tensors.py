@@ -10,6 +10,8 @@ from warptune.kernels.common.epilogue import EpilogueArgs, EpiloguePlan
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.common.split_k import split_workspace
 from warptune.kernels.common.tile_scheduler import Routing
+from warptune.kernels.scaled.formats.elements import bits_of
+from warptune.kernels.scaled.formats.operand import OperandFormat
 from warptune.kernels.scaled.problem import BaseProblem
 
 
@@ -45,11 +47,11 @@ def most_tiles(problem: BaseProblem, config: dict[str, Any]) -> int:
 def routing_of(problem: BaseProblem, tensors: Tensors) -> tuple[Routing | None, int]:
     """The tile scheduler's argument, and how many lanes it needs."""
     if tensors.offsets is None:
-        return None, 0
+        return None, 1
     return Routing(tensors.offsets, problem.groups), max(32, next_power_of_two(problem.groups))
 
 
-def tensor_scales_of(tensors: Tensors) -> tuple[torch.Tensor, int, torch.Tensor, int] | None:
+def tensor_scales(tensors: Tensors) -> tuple[torch.Tensor, int, torch.Tensor, int] | None:
     """Each with its stride from one expert to the next."""
     a, b = tensors.tensor_scale_a, tensors.tensor_scale_b
     if a is None or b is None:
@@ -57,28 +59,38 @@ def tensor_scales_of(tensors: Tensors) -> tuple[torch.Tensor, int, torch.Tensor,
     return a, a.stride(0) if a.numel() > 1 else 0, b, b.stride(0) if b.numel() > 1 else 0
 
 
-def stacked_weights(problem: BaseProblem, b: torch.Tensor) -> torch.Tensor:
-    """B with a row for each output column. The experts follow each other along the axis that is not contiguous."""
-    stored = b.mT if problem.b_transposed else b
-    stack = stored.view(-1, stored.shape[-1]) if problem.grouped else stored
-    return stack if problem.b_transposed else stack.T
+def tma_operand(
+    operand: OperandFormat, data: torch.Tensor, k_major: bool, block: Sequence[int], describe: Describe
+) -> object:
+    """With the weights as a row for each output column. Experts follow each other along the axis that is strided."""
+    stored = data.mT if operand.is_weights and k_major else data
+    stored = bits_of(stored) if operand.element.packing > 1 else stored
+    stack = stored.view(-1, stored.shape[-1]) if operand.stack else stored
+    (descriptor,), access = kernel_arguments([stack if k_major else stack.T], not k_major, block, describe)
+    if not access.tma or access.transposed == k_major:
+        raise ValueError("the operands are not aligned and laid out as the problem says, so TMA cannot load them")
+    return descriptor
 
 
-def output_arguments(
+def output_args(
     problem: BaseProblem,
     config: dict[str, Any],
     tensors: Tensors,
     chunk: Sequence[int] = (),
     describe: Describe | None = None,
-    *,
     writers: int = 1,
-) -> tuple[object, EpilogueArgs, EpiloguePlan]:
-    """`chunk` is the shape of one TMA store. `writers` shares of a tile are each written on their own."""
-    (out,), out_access = kernel_arguments([tensors.out], False, chunk, describe)
+) -> tuple[object, object, EpilogueArgs, EpiloguePlan, EpiloguePlan | None]:
+    """`chunk` is the shape of one TMA store, and `writers` shares of a tile are each stored on their own.
+
+    The second output and plan are for tiles that overhang their expert's rows, where TMA would not stop.
+    """
+    (out,), access = kernel_arguments([tensors.out], False, chunk, describe)
+    if describe and not access.tma:
+        raise ValueError("the output is not aligned as the problem says, so TMA cannot store it")
+    (edge,), edge_access = kernel_arguments([tensors.out], False) if describe and problem.grouped else ((None,), None)
     bias, bias_access = (None, None) if tensors.bias is None else kernel_arguments([tensors.bias[None, :]], False)
     splits, tile = config.get("split_k", 1), config["block_m"] * config["block_n"]
     workspace = split_workspace(most_tiles(problem, config), splits, tile, writers, tensors.a.device)
-    epilogue = EpiloguePlan(
-        out_access, bias_access, None, splits, config.get("store_chunks", 1), config.get("swap", False)
-    )
-    return out, EpilogueArgs(None, bias, None, None, None, *workspace), epilogue
+    plan = EpiloguePlan(access, bias_access, None, splits, config.get("store_chunks", 1), config.get("swap", False))
+    edge_plan = plan.through(edge_access) if edge_access else None
+    return out, edge, EpilogueArgs(None, bias, None, None, None, *workspace), plan, edge_plan

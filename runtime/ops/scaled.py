@@ -61,13 +61,8 @@ def grouped_matmul(
     tensors, format, swizzled = _unpacked(a, b, (scale_a, scale_b, tensor_scale_a, tensor_scale_b), format, swizzled)
     if not isinstance(tensors[0], torch.Tensor) or not isinstance(offsets, torch.Tensor):
         _GROUPED.check_types((*tensors, offsets))
-    is_tiled_as_one = (
-        isinstance(a, Quantised)
-        and a.offsets is None
-        and a.swizzled
-        and format_named(a.format).activations.is_microscaled
-    )
-    if is_tiled_as_one and offsets.numel() > 1:
+    is_one_matrix = isinstance(a, Quantised) and a.offsets is None and swizzled
+    if is_one_matrix and format and format_named(format).activations.is_microscaled and offsets.numel() > 1:
         raise InvalidInput("each expert's scales must start a new tile, so give `quantise` the offsets too", "a")
     format = format or _PLAIN_FORMATS.get(tensors[0].dtype, "fp8_block")
     return _GROUPED((*tensors, offsets), (format, swizzled, out_dtype), config)[0]

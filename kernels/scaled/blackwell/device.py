@@ -153,9 +153,8 @@ def _mma(operands, smem, tmem_scales, accumulators, tmem, routing, sizes, PLAN: 
 
 @gluon.jit
 def _load_scale(factors, expert, row, block, mask):
-    first = (
-        factors.base + gl.cast(expert, gl.int64) * factors.expert_stride + gl.cast(block, gl.int64) * factors.k_stride
-    )
+    first = factors.base + gl.cast(expert, gl.int64) * factors.expert_stride
+    first += gl.cast(block, gl.int64) * factors.k_stride
     return gl.load(first + gl.cast(row, gl.int64) * factors.row_stride, mask, 0.0)
 
 
@@ -203,32 +202,26 @@ def _apply_scales(subtile, left, work, factors, n, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _epilogue_tile(index, work, accumulators, tmem, factors, output, n, k, PLAN: gl.constexpr):
-    """`index` counts this program's tiles."""
-    out, edge, epi_args, staging = output
-    WIDTH: gl.constexpr = PLAN.tiling.block_n // PLAN.subtiles
-    if PLAN.promotes:
-        subtiles = _promote(index, work, accumulators, tmem, factors, n, k, PLAN)
-    else:
-        whole = tmem.index(pipeline.wait(accumulators, index))
-        subtiles = [read_columns(whole, each * WIDTH, WIDTH) for each in (0, 1, 2, 3, 4, 5, 6, 7)[: PLAN.subtiles]]
-        pipeline.release(accumulators, index)
-    for each in gl.static_range(len(subtiles)):
-        subtile, left = subtiles[each], work.left + each * WIDTH
-        if factors is not None and not PLAN.promotes:
-            subtile = _apply_scales(subtile, left, work, factors, n, PLAN)
-        place = work.top, left, work.end, n, 0, 0
-        store_rows((subtile,), place, out, edge, epi_args, (staging, 0, 1), PLAN.epilogue, PLAN.edge_epilogue)
-
-
-@gluon.jit
 def _epilogue(accumulators, tmem, factors, output, routing, sizes, PLAN: gl.constexpr):
     m, n, k, group = sizes
+    out, edge, epi_args, staging = output
+    WIDTH: gl.constexpr = PLAN.tiling.block_n // PLAN.subtiles
     lanes, tiles = _schedule(routing, sizes, PLAN)
     for index in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
         tile = gl.program_id(0) + index * gl.num_programs(0)
         work = tile_scheduler.work_at(tile, tiles, routing, lanes, m, n, k, group, PLAN.tiling)
-        _epilogue_tile(index, work, accumulators, tmem, factors, output, n, k, PLAN)
+        if PLAN.promotes:
+            subtiles = _promote(index, work, accumulators, tmem, factors, n, k, PLAN)
+        else:
+            whole = tmem.index(pipeline.wait(accumulators, index))
+            subtiles = [read_columns(whole, each * WIDTH, WIDTH) for each in (0, 1, 2, 3, 4, 5, 6, 7)[: PLAN.subtiles]]
+            pipeline.release(accumulators, index)
+        for each in gl.static_range(len(subtiles)):
+            subtile, left = subtiles[each], work.left + each * WIDTH
+            if factors is not None and not PLAN.promotes:
+                subtile = _apply_scales(subtile, left, work, factors, n, PLAN)
+            place = work.top, left, work.end, n, 0, 0
+            store_rows((subtile,), place, out, edge, epi_args, (staging, 0, 1), PLAN.epilogue, PLAN.edge_epilogue)
     if PLAN.epilogue.out.tma:
         blackwell.tma.store_wait(0)
 
@@ -244,15 +237,9 @@ def blackwell_matmul(a, b, scale_a, scale_b, factors, out, edge, epi_args, routi
     """`scale_a` and `scale_b` are the MMA's scale factors, and `factors` the epilogue's."""
     shape: gl.constexpr = [PLAN.accumulator_stages, PLAN.tiling.block_m, PLAN.tiling.block_n]
     tmem = blackwell.allocate_tensor_memory(gl.float32, shape, clusters.accumulator_layout(gl.num_ctas(), shape[2]))
-    if PLAN.element is None:
-        smem, tmem_scales = (_allocate_stages(a, PLAN), _allocate_stages(b, PLAN)), ()
-    else:
-        smem = (
-            _allocate_stages(a, PLAN),
-            _allocate_stages(b, PLAN),
-            _allocate_stages(scale_a, PLAN),
-            _allocate_stages(scale_b, PLAN),
-        )
+    smem, tmem_scales = (_allocate_stages(a, PLAN), _allocate_stages(b, PLAN)), ()
+    if PLAN.element is not None:
+        smem = smem[0], smem[1], _allocate_stages(scale_a, PLAN), _allocate_stages(scale_b, PLAN)
         tmem_scales = _allocate_scales(scale_a, True), _allocate_scales(scale_b, False)
     output = out, edge, epi_args, staging_buffers(out, 1 if PLAN.epilogue.out.tma else 0)
     operands = tensor_memory.make_operand_ring(PLAN.stages)

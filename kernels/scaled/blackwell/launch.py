@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.common import clusters
-from warptune.kernels.common.addressing import VECTOR_BYTES, kernel_arguments
+from warptune.kernels.common.addressing import VECTOR_BYTES
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
@@ -16,15 +16,9 @@ from warptune.kernels.scaled.blackwell import configs
 from warptune.kernels.scaled.blackwell.device import EpilogueScales, Plan, blackwell_matmul
 from warptune.kernels.scaled.formats.elements import E8M0
 from warptune.kernels.scaled.formats.microscaled import TILE_COLUMNS, TILE_ROWS
+from warptune.kernels.scaled.formats.operand import OperandFormat
 from warptune.kernels.scaled.problem import BaseProblem
-from warptune.kernels.scaled.tensors import (
-    Tensors,
-    most_tiles,
-    output_arguments,
-    routing_of,
-    stacked_weights,
-    tensor_scales_of,
-)
+from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_args, routing_of, tensor_scales, tma_operand
 
 CgaLayout = list[list[int]]  # how a cluster's CTAs divide a tile
 
@@ -32,22 +26,18 @@ CgaLayout = list[list[int]]  # how a cluster's CTAs divide a tile
 def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> None:
     format, ctas = problem.weights, configs.ctas(config)
     by_rows, halves = clusters.divided(ctas, 2, 0), clusters.halved(ctas, 2, 0 if problem.b_transposed else 1)
-    a = _operand_descriptor(problem, config, tensors.a, False, config["block_m"], by_rows)
-    weights = stacked_weights(problem, tensors.b)
-    b = _operand_descriptor(problem, config, weights, not problem.b_transposed, config["block_n"], halves)
+    depth, describe = config["block_k"] // format.element.packing, partial(_descriptor, config["swizzle"])
+    a = tma_operand(problem.activations, tensors.a, True, (config["block_m"], depth), partial(describe, by_rows))
+    b = tma_operand(format, tensors.b, problem.b_transposed, (config["block_n"], depth), partial(describe, halves))
     scale_a, scale_b = scale_descriptors(problem, config, tensors) if format.is_microscaled else (None, None)
     describe_out = partial(_descriptor, 128, by_rows) if config["store"] == "tma" else None
     subtile = config["block_m"], config["store_columns"]
-    out, epi_args, epilogue = output_arguments(problem, config, tensors, subtile, describe_out)
-    if describe_out and isinstance(out, tuple):
-        raise ValueError("the output's rows do not start on 16 bytes, so TMA cannot store them")
-    has_edges = describe_out and problem.grouped
-    (edge,), edge_access = kernel_arguments([tensors.out], False) if has_edges else ((None,), None)
+    out, edge, epi_args, epilogue, edge_epilogue = output_args(problem, config, tensors, subtile, describe_out)
     routing, lanes = routing_of(problem, tensors)
     plan = Plan(
         tiling=Tiling(config["block_m"], config["block_n"], config["block_k"] * config["k_tiles"], 1),
         epilogue=epilogue,
-        edge_epilogue=epilogue.through(edge_access) if edge_access else None,
+        edge_epilogue=edge_epilogue,
         stages=config["num_stages"],
         k_tiles=config["k_tiles"],
         accumulator_stages=config["accumulator_stages"],
@@ -75,49 +65,30 @@ def _descriptor(
     return TensorDescriptor(matrix, shape, strides, block, layout)
 
 
-def _operand_descriptor(
-    problem: BaseProblem, config: dict[str, Any], matrix: torch.Tensor, transposed: bool, rows: int, cga: CgaLayout
-) -> object:
-    packing = problem.weights.element.packing
-    stored = matrix.view(torch.uint8) if packing > 1 else matrix
-    block, describe = (rows, config["block_k"] // packing), partial(_descriptor, config["swizzle"], cga)
-    (descriptor,), access = kernel_arguments([stored], transposed, block, describe)
-    if not access.tma or access.transposed != transposed:
-        raise ValueError("the operands are not aligned and laid out as the problem says, so TMA cannot load them")
-    return descriptor
-
-
 def scale_descriptors(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> tuple[Any, Any]:
-    ctas = configs.ctas(config)
-    return (
-        _scale_descriptor(problem, config, tensors.scale_a, 1, config["block_m"], clusters.divided(ctas, 5, 1)),
-        _scale_descriptor(
-            problem, config, tensors.scale_b, problem.groups, config["block_n"], clusters.copied(ctas, 5)
-        ),
-    )
-
-
-def _scale_descriptor(
-    problem: BaseProblem, config: dict[str, Any], scales: Any, matrices: int, rows: int, cga: CgaLayout
-) -> Any:
     """As [matrix, tile down, tile across, 2, 256]. A box may not be wider than 256, so a tile's 512 bytes are two rows.
 
     Each axis has its true length, so TMA gives zeros for tiles past an end, and never what lies there in memory.
     """
-    if not scales.is_contiguous() or scales.data_ptr() % VECTOR_BYTES:
-        raise ValueError("the swizzled scales must be contiguous and start on 16 bytes, or TMA cannot load them")
-    across = ceil_div(problem.k, TILE_COLUMNS * problem.weights.block_k)
-    # Triton tells the two kinds of scale apart by their types, and has none for E8M0.
-    typed = scales.view(torch.uint8 if problem.weights.scale is E8M0 else torch.float8_e4m3fn)
-    tiles = typed.view(matrices, -1, across, 2, 256)
-    block = [1, rows // TILE_ROWS, configs.scale_tiles_across(problem, config), 2, 256]
-    layout = gl.NVMMASharedLayout(0, 8, 5, cga_layout=cga)
-    return TensorDescriptor(tiles, list(tiles.shape), list(tiles.stride()), block, layout)
+
+    def describe(operand: OperandFormat, scales: Any, rows: int, cga: CgaLayout) -> Any:
+        if not scales.is_contiguous() or scales.data_ptr() % VECTOR_BYTES:
+            raise ValueError("the swizzled scales must be contiguous and start on 16 bytes, or TMA cannot load them")
+        # Triton tells the two kinds of scale apart by their types, and has none for E8M0.
+        typed = scales.view(torch.uint8 if operand.scale is E8M0 else torch.float8_e4m3fn)
+        tiles = typed.view(*operand.stack or [1], -1, ceil_div(operand.plain_shape[-1], TILE_COLUMNS), 2, 256)
+        block = [1, rows // TILE_ROWS, configs.scale_tiles_across(problem, config), 2, 256]
+        layout = gl.NVMMASharedLayout(0, 8, 5, cga_layout=cga)
+        return TensorDescriptor(tiles, list(tiles.shape), list(tiles.stride()), block, layout)
+
+    ctas = configs.ctas(config)
+    a = describe(problem.activations, tensors.scale_a, config["block_m"], clusters.divided(ctas, 5, 1))
+    return a, describe(problem.weights, tensors.scale_b, config["block_n"], clusters.copied(ctas, 5))
 
 
 def _epilogue_scales(problem: BaseProblem, tensors: Tensors) -> tuple[EpilogueScales, EpilogueScales] | None:
-    if tensor_scales := tensor_scales_of(tensors):
-        return EpilogueScales(*tensor_scales[:2], 0, 0), EpilogueScales(*tensor_scales[2:], 0, 0)
+    if scales := tensor_scales(tensors):
+        return EpilogueScales(*scales[:2], 0, 0), EpilogueScales(*scales[2:], 0, 0)
     a, b = tensors.scale_a, tensors.scale_b
     if a is None or b is None or problem.weights.is_microscaled:
         return None

@@ -31,6 +31,8 @@ class LoadPlan(Constants):
     block_k: int
     e8m0: bool
     swizzled: bool
+    microscaled: bool
+    interpreted: bool
 
 
 class Scales(NamedTuple):
@@ -53,14 +55,14 @@ class Operand(NamedTuple):
 
 
 def operands_of(problem: BaseProblem, tensors: Tensors, load_k: int, ragged_k: bool) -> tuple[Operand, Operand]:
-    has_fp8 = "fp8" in target_of(device_of(tensors.a)).features
+    target = target_of(device_of(tensors.a))
 
     def operand(format: OperandFormat, rows: torch.Tensor, transposed: bool, scales: torch.Tensor | None) -> Operand:
         packing = format.element.packing
-        rows = rows if has_fp8 and packing == 1 else bits_of(rows)
+        rows = rows if "fp8" in target.features and packing == 1 else bits_of(rows)
         (matrix,), access = kernel_arguments([rows[0] if format.stack else rows], transposed)
-        block = format.block_rows, format.block_k
-        plan = LoadPlan(access, load_k, ragged_k, packing, *block, format.scale is E8M0, format.tiled)
+        scaling = format.block_rows, format.block_k, format.scale is E8M0, format.tiled, format.is_microscaled
+        plan = LoadPlan(access, load_k, ragged_k, packing, *scaling, target.backend == "cpu")
         return Operand(matrix, rows.stride(0) if format.stack else 0, _scales(format, scales), plan)
 
     return (
@@ -123,21 +125,19 @@ def load_values(tile, depth, k, LOAD: tl.constexpr):
 
 
 @triton.jit
-def load_float_scales(tile, depth, k, LOAD: tl.constexpr):
-    """A column, or one number if the tile's rows share it."""
-    pointers = tile.scales + tl.cast(depth // LOAD.block_k, tl.int64) * tile.scale_stride
-    return tl.load(pointers, tile.mask & (depth < k) if len(pointers.shape) > 0 else depth < k, 0.0)
-
-
-@triton.jit
-def load_byte_scales(tile, depth, k, LOAD: tl.constexpr):
-    COUNT: tl.constexpr = LOAD.load_k // LOAD.block_k
-    columns, width = depth // LOAD.load_k * COUNT + tl.arange(0, COUNT)[None, :], tl.cdiv(k, LOAD.block_k)
-    if LOAD.swizzled:
-        # Four at a time, with the padding, which may hold NaN.
-        pointers = tile.scales + (columns // 4 * 512 + columns % 4)
-        codes = tl.load(pointers, tile.mask & (columns < tl.cdiv(width, 4) * 4), 0)
-        return tl.where(columns < width, codes, 0) if LOAD.ragged_k else codes
+def load_scales(tile, depth, k, LOAD: tl.constexpr):
+    """Bytes for each block of the load. Float scales are a column, or one number if the tile's rows share it."""
+    if not LOAD.microscaled:
+        pointers = tile.scales + tl.cast(depth // LOAD.block_k, tl.int64) * tile.scale_stride
+        return tl.load(pointers, tile.mask & (depth < k) if len(pointers.shape) > 0 else depth < k, 0.0)
     else:
-        mask = tile.mask & (columns < width) if LOAD.ragged_k else tile.mask
-        return tl.load(tile.scales + columns.to(tl.int64) * tile.scale_stride, mask, 0)
+        COUNT: tl.constexpr = LOAD.load_k // LOAD.block_k
+        columns, width = depth // LOAD.load_k * COUNT + tl.arange(0, COUNT)[None, :], tl.cdiv(k, LOAD.block_k)
+        if LOAD.swizzled:
+            # Four at a time, with the padding, which may hold NaN.
+            pointers = tile.scales + (columns // 4 * 512 + columns % 4)
+            codes = tl.load(pointers, tile.mask & (columns < tl.cdiv(width, 4) * 4), 0)
+            return tl.where(columns < width, codes, 0) if LOAD.ragged_k else codes
+        else:
+            mask = tile.mask & (columns < width) if LOAD.ragged_k else tile.mask
+            return tl.load(tile.scales + columns.to(tl.int64) * tile.scale_stride, mask, 0)

@@ -8,14 +8,7 @@ import triton.language as tl
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.epilogue import EpiloguePlan, plain_axes, store_tile
 from warptune.kernels.common.tile_scheduler import Tiling, steps_of_work, tile_count, work_at
-from warptune.kernels.scaled.common.loads import (
-    LoadPlan,
-    load_byte_scales,
-    load_float_scales,
-    load_values,
-    make_tile,
-    rows_of_scales,
-)
+from warptune.kernels.scaled.common.loads import LoadPlan, load_scales, load_values, make_tile, rows_of_scales
 from warptune.kernels.scaled.common.upcast import apply_scales, e2m1, e4m3, e8m0, load_tensor_scale
 
 
@@ -26,8 +19,6 @@ class Plan(Constants):
     a: LoadPlan
     b: LoadPlan
     lanes: int
-    interpreted: bool
-    microscaled: bool
     scaled_dot: bool
 
 
@@ -52,19 +43,18 @@ def _microscaled_dot(a, a_scales, b, b_scales, acc, REAL: tl.constexpr, PLAN: tl
 
 @triton.jit
 def _mainloop_step(acc, a_tile, b_tile, depth, k, PLAN: tl.constexpr):
-    REAL: tl.constexpr = tl.float32 if PLAN.interpreted else tl.bfloat16
+    REAL: tl.constexpr = tl.float32 if PLAN.a.interpreted else tl.bfloat16
     a, b = load_values(a_tile, depth, k, PLAN.a), load_values(b_tile, depth, k, PLAN.b)
-    if PLAN.microscaled:
-        a_scales, b_scales = load_byte_scales(a_tile, depth, k, PLAN.a), load_byte_scales(b_tile, depth, k, PLAN.b)
+    if PLAN.b.microscaled:
+        a_scales, b_scales = load_scales(a_tile, depth, k, PLAN.a), load_scales(b_tile, depth, k, PLAN.b)
         acc = _microscaled_dot(a, a_scales, b, b_scales, acc, REAL, PLAN)
     else:
         if a.dtype == tl.uint8:
             a, b = e4m3(a, REAL), e4m3(b, REAL)
-        elif PLAN.interpreted:
+        elif PLAN.a.interpreted:
             a, b = a.to(REAL), b.to(REAL)
         if PLAN.b.block_k > 0:
-            a_factors = load_float_scales(a_tile, depth, k, PLAN.a)
-            b_factors = load_float_scales(b_tile, depth, k, PLAN.b)
+            a_factors, b_factors = load_scales(a_tile, depth, k, PLAN.a), load_scales(b_tile, depth, k, PLAN.b)
             acc += tl.dot(a, b.T) * (a_factors * (b_factors.T if len(b_factors.shape) > 0 else b_factors))
         elif a.dtype == tl.float8e4nv:
             # Hopper's FP8 MMA drops low bits, so its partial sums are promoted to float32 at short intervals.

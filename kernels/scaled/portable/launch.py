@@ -9,28 +9,20 @@ from warptune.kernels.scaled.common.loads import operands_of
 from warptune.kernels.scaled.portable.configs import uses_scaled_dot
 from warptune.kernels.scaled.portable.device import Plan, portable_scaled_matmul
 from warptune.kernels.scaled.problem import BaseProblem
-from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_arguments, routing_of, tensor_scales_of
+from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_args, routing_of, tensor_scales
 
 
 def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> None:
     weights, block_k, splits = problem.weights, config["block_k"], config["split_k"]
-    target = target_of(device_of(tensors.a))
     # A step is several dots where it is wider than a float scale's block.
     load_k = block_k if weights.is_microscaled else min(block_k, weights.block_k or block_k)
     a, b = operands_of(problem, tensors, load_k, ragged_k=problem.k % (block_k * splits) != 0)
     routing, lanes = routing_of(problem, tensors)
-    out, epi_args, epilogue = output_arguments(problem, config, tensors)
-    plan = Plan(
-        tiling=Tiling(config["block_m"], config["block_n"], block_k, splits),
-        epilogue=epilogue,
-        a=a.plan,
-        b=b.plan,
-        lanes=lanes or 1,
-        interpreted=target.backend == "cpu",
-        microscaled=weights.is_microscaled,
-        scaled_dot=uses_scaled_dot(problem, config, target),
-    )
-    operands = a.matrix, b.matrix, b.expert_stride, a.scales, b.scales, tensor_scales_of(tensors)
+    out, _, epi_args, epilogue, _ = output_args(problem, config, tensors)
+    scaled_dot = uses_scaled_dot(problem, config, target_of(device_of(tensors.a)))
+    tiling = Tiling(config["block_m"], config["block_n"], block_k, splits)
+    plan = Plan(tiling, epilogue, a.plan, b.plan, lanes, scaled_dot)
+    operands = a.matrix, b.matrix, b.expert_stride, a.scales, b.scales, tensor_scales(tensors)
     sizes = problem.m, problem.n, problem.k
     options = {name: config[name] for name in ("num_warps", "num_stages")}
     portable_scaled_matmul[(most_tiles(problem, config) * splits,)](

@@ -5,14 +5,12 @@ from typing import Any
 import torch
 
 from warptune.kernels.common.sizes import ceil_div
-from warptune.kernels.common.tile_scheduler import Routing, Tiling
-from warptune.kernels.core.launching import device_of
-from warptune.kernels.core.targets import target_of
-from warptune.kernels.scaled.common.loads import Operand, operands_of
+from warptune.kernels.common.tile_scheduler import Tiling
+from warptune.kernels.scaled.common.loads import operands_of
 from warptune.kernels.scaled.hopper import launch as hopper
 from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import Tensors, most_tile_rows, routing_of
-from warptune.kernels.scaled.widened.device import LINE, Plan, dequantise_operand
+from warptune.kernels.scaled.widened.device import LINE, dequantise_operand
 
 _ROWS, _COLUMNS = 32, 256
 
@@ -33,16 +31,11 @@ def dequantised(problem: BaseProblem, tensors: Tensors) -> Tensors:
     wide_a = torch.empty(problem.m, k, dtype=torch.bfloat16, device=tensors.a.device)
     wide_b = wide_a.new_empty(*stack, problem.n, k)
     a, b = operands_of(problem, tensors, _COLUMNS, ragged_k=problem.k % _COLUMNS != 0)
-    (routing, lanes), interpreted = routing_of(problem, tensors), target_of(device_of(tensors.a)).backend == "cpu"
-
-    def dequantise(
-        operand: Operand, routing: Routing | None, wide: torch.Tensor, tile_rows: int, matrices: int
-    ) -> None:
-        plan = Plan(Tiling(_ROWS, _COLUMNS, 1, 1), operand.plan, lanes or 1, interpreted)
-        dequantise_operand[tile_rows * ceil_div(k, _COLUMNS), matrices](
-            operand.matrix, operand.expert_stride, operand.scales, routing, wide, wide.shape[-2], problem.k, plan
-        )
-
-    dequantise(a, routing, wide_a, most_tile_rows(problem, _ROWS), 1)
-    dequantise(b, None, wide_b, ceil_div(problem.n, _ROWS), problem.groups)
+    (routing, lanes), tiling = routing_of(problem, tensors), Tiling(_ROWS, _COLUMNS, 1, 1)
+    for (*operand, plan), routed, out, tile_rows, experts in (
+        (a, routing, wide_a, most_tile_rows(problem, _ROWS), 1),
+        (b, None, wide_b, ceil_div(problem.n, _ROWS), problem.groups),
+    ):
+        grid = tile_rows * ceil_div(k, _COLUMNS), experts
+        dequantise_operand[grid](*operand, routed, out, out.shape[-2], problem.k, lanes, tiling, plan)
     return tensors._replace(a=wide_a, b=wide_b.mT, scale_a=None, scale_b=None)
