@@ -74,7 +74,7 @@ class Kernel(ABC):
         return False
 
     def default(self, problem: Any, device: Device) -> Config | None:
-        """The config to use where nothing is stored. None means the first legal one."""
+        """The config to use where no stored result is near. None means the first legal one."""
         return None
 
     def starts(self, problem: Any, device: Device) -> Sequence[Config]:

@@ -11,7 +11,7 @@ from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
 router = APIRouter(prefix="/v1", tags=["results"], route_class=StrictRoute)
 _FILTER_PREFIX = "problem."
 _Imported = Annotated[bool, Query(description="Labels it `imported` rather than `published`")]
-# Declared here and not as arguments, which FastAPI takes a fifth of a lookup's time to fill.
+# The route reads these itself: FastAPI would take a fifth of a lookup's time to fill its arguments.
 _LOOKUP_PARAMETERS = [
     {"name": name, "in": "query", "required": False, "schema": {"type": "string"}, "description": description}
     for name, description in {
@@ -26,12 +26,12 @@ _LOOKUP_PARAMETERS = [
 @router.get(
     "/configs/{kernel}", response_model=Answer, openapi_extra={PROBLEM_PREFIX: "", "parameters": _LOOKUP_PARAMETERS}
 )
-def best_config(service: Service, request: Request, kernel: str) -> Response:
+def best_config(request: Request, kernel: str) -> Response:
     """The config to use for a problem, and how well it is known to fit."""
     problem = dict(request.query_params)
     device, triton = problem.pop("device", None), problem.pop("_triton", None)
     fingerprints = filter(None, problem.pop("_fingerprint", "").split(","))
-    answer = service.best(kernel, problem, device=device, triton=triton, fingerprints=fingerprints)
+    answer = request.app.state.operations.best(kernel, problem, device=device, triton=triton, fingerprints=fingerprints)
     # Given the record, FastAPI would validate it again, in a second trip to a thread.
     return Response(answer.model_dump_json(), media_type="application/json")
 
