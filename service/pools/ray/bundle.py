@@ -47,14 +47,14 @@ class Bundle:
         folder = platformdirs.user_cache_path("warptune", appauthor=False) / "kernels" / digest.hexdigest()[:16]
         if self.files and not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
-            draft = tempfile.mkdtemp(dir=folder.parent)
+            temporary = tempfile.mkdtemp(dir=folder.parent)
             try:
                 for name, content in self.files.items():
-                    Path(draft + name).parent.mkdir(parents=True, exist_ok=True)
-                    Path(draft + name).write_bytes(content)
-                os.rename(draft, folder)
+                    Path(temporary + name).parent.mkdir(parents=True, exist_ok=True)
+                    Path(temporary + name).write_bytes(content)
+                os.rename(temporary, folder)
             except OSError:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(temporary, ignore_errors=True)
                 if not folder.is_dir():  # Else another worker was quicker.
                     raise
         # The registry resolves links, and its paths must still begin with this one.
