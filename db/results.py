@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, false, func, or_, select
 
-from warptune.db.core.columns import SafeText, digest
+from warptune.db.core.columns import digest
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
 from warptune.db.core.tables import devices, problem_fields, problems, results, tallies, winners
@@ -212,7 +212,7 @@ def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch], is_sq
 
 def winners_of(database: Database, problem: KeyedProblem, device: str) -> list[Result]:
     """One for each Triton version and fingerprint."""
-    rows = database.fetch(_WINNERS_OF, problem.digest, SafeText().process_bind_param(device_key(device), None))
+    rows = database.fetch(_WINNERS_OF, problem.digest, device_key(device))
     return [Result.model_validate_json(record) for (record,) in rows]
 
 
