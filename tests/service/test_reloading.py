@@ -21,7 +21,7 @@ from warptune.tuner.task import WorkerLost
 KERNEL = (SUPPORT / "kernels/tiny.py").read_text().replace("[1, 2, 4, 8]", "sizes.BLOCKS")
 KERNEL = KERNEL.replace("import torch\n", "import torch\nfrom edited_parts import sizes\n")
 EPILOGUE = """
-from warptune.kernels.matmul.activations import Relu
+from warptune.kernels.common.activations import Relu
 class Edited(Relu):
     name = "edited"
 del Relu
