@@ -14,7 +14,7 @@ from warptune.cli._engines import ENGINES, load_engine
 from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_as_jsonl, space_paths
 from warptune.cli._output import Output, write_file
 from warptune.errors import InvalidInput, WarptuneError, unknown_name
-from warptune.records import Job, Problem, Result, device_key
+from warptune.records import Job, Result, device_key
 
 _FORMATS = ("jsonl", "csv", "space")
 
@@ -103,13 +103,9 @@ def _recorded_spaces(backend: Backend, newest_first: list[Job]) -> list[Recorded
     spaces: dict[tuple[str, str, str], RecordedSpace] = {}
     for job in newest_first:
         for trial in backend.trials(job.id):
-            key = (job.kernel, job.device, _key(trial.problem))
+            key = (job.kernel, job.device, json.dumps(trial.problem, sort_keys=True))
             space = spaces.setdefault(key, RecordedSpace(job.kernel, job.device, trial.problem))
-            space.trials.setdefault(_key(trial.config), trial)
+            space.trials.setdefault(json.dumps(trial.config, sort_keys=True), trial)
     if not spaces:
         raise WarptuneError("there are no such trials to export")
     return list(spaces.values())
-
-
-def _key(fields: Problem) -> str:
-    return json.dumps(fields, sort_keys=True)

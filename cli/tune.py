@@ -14,7 +14,7 @@ from warptune.cli._backend import Backend, connect
 from warptune.cli._engines import ENGINES
 from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
-from warptune.cli._problems.model import ENGINE_SECONDS, ModelOptions
+from warptune.cli._problems.model import ENGINE_SECONDS, plan_model
 from warptune.cli._problems.selection import Selection, select_problems
 from warptune.errors import InvalidInput
 from warptune.records import Job
@@ -101,7 +101,8 @@ def tune(
             submits = [submit(backend, name, each) for name, each in chosen.items()]
             run_jobs(out, backend, submits, devices, detach, beside=None if kernel else listing)
         return
-    plan = ModelOptions(model, tp, ep, tokens, context, engine).plan(kernel, sweep)
+    plan = plan_model(model, tp, ep, tokens, context, engine)
+    plan = plan.narrowed(kernel, sweep) if kernel else plan
     plan.show(out)
     if dry_run:
         out.document(plan.document() | {"jobs": []})

@@ -19,7 +19,7 @@ from warptune.records import Job, JobRequest, Page, Progress, State, device_key
 
 ACTIVE = ("queued", "running")
 _PROBLEMS_ON_A_PAGE = 20_000
-_JOBS = select(jobs, devices.c.record.label("device_record")).join_from(jobs, devices)
+JOBS = select(jobs, devices.c.record.label("device_record")).join_from(jobs, devices)
 MOST_QUEUED_JOBS = 10_000
 MOST_QUEUED_PROBLEMS = 100_000
 _QUEUE_LOCK = int.from_bytes(b"wt-queue")
@@ -115,13 +115,13 @@ def read_state(database: Database, job_id: int) -> State:
 def read_job(database: Database, job_id: int) -> Job:
     with database.read() as connection:
         state_of(connection, job_id)
-        return _records(connection, connection.execute(_JOBS.where(jobs.c.id == job_id)).all())[0]
+        return _records(connection, connection.execute(JOBS.where(jobs.c.id == job_id)).all())[0]
 
 
 def list_jobs(database: Database, state: str | None, kernel: str | None, window: Window) -> Page[Job]:
     if state and state not in get_args(State):
         raise InvalidInput(unknown_name("state", state, get_args(State)), "state")
-    query = _JOBS.where(*(jobs.c[name] == value for name, value in (("state", state), ("kernel", kernel)) if value))
+    query = JOBS.where(*(jobs.c[name] == value for name, value in (("state", state), ("kernel", kernel)) if value))
     with database.read() as connection:
         found = connection.execute(window.narrow(query, jobs.c.id, newest_first=True)).all()
         rows, following = Window(_fitting(connection, found[: window.limit])).cut(found, lambda row: row.id)

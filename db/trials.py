@@ -27,7 +27,7 @@ def list_trials(database: Database, job_id: int, status: str | None, window: Win
     return [(row.id, Trial.model_validate(row.record)) for row in rows]
 
 
-def trials_of_task(database: Database, task_id: int) -> list[Trial]:
+def trials_of_task(database: Database, task_id: int, most: int | None = None) -> list[Trial]:
+    query = select(trials.c.record).where(trials.c.task_id == task_id).order_by(trials.c.id).limit(most)
     with database.read() as connection:
-        records = connection.scalars(select(trials.c.record).where(trials.c.task_id == task_id).order_by(trials.c.id))
-        return [Trial.model_validate(record) for record in records]
+        return [Trial.model_validate(record) for record in connection.scalars(query)]

@@ -13,7 +13,8 @@ from warptune.errors import InvalidInput
 from warptune.records import Problem, Scalar
 
 if TYPE_CHECKING:
-    from warptune.kernels.models import LayerPlan, Model
+    from warptune.kernels.models.layers import Model
+    from warptune.kernels.models.workload import LayerPlan
 
 # An engine's kernels are tuned for many batch sizes, each of which starts from its neighbour's trials.
 ENGINE_SECONDS = 5.0
@@ -33,6 +34,15 @@ class ModelPlan(NamedTuple):
                 known += [problem for problem in entry.problems if problem not in known]
         return by_kernel
 
+    def narrowed(self, kernel: str, choices: dict[str, list[Scalar]]) -> "ModelPlan":
+        """To this kernel's layers, with `choices` overriding their fields."""
+        if kernel not in self.problems:
+            used = ", ".join(self.problems) or "no kernel"
+            raise InvalidInput(f"this model has no layer for {kernel}; it uses {used}", "kernel")
+        kept = [entry for entry in self.entries if entry.kernel == kernel]
+        entries = [replace(entry, problems=[each for _, each in combine(entry.problems, choices)]) for entry in kept]
+        return ModelPlan(self.model, entries)
+
     def document(self) -> dict[str, object]:
         model, split = self.model, self.model.parallelism
         return {"model_type": model.model_type, "tp": split.tp, "ep": split.ep, "layers": self.entries}
@@ -47,39 +57,20 @@ class ModelPlan(NamedTuple):
         out.line(f"{covered} of {count(len(self.entries), 'layer')} covered, by {count(problems, 'problem')}.")
 
 
-class ModelOptions(NamedTuple):
-    path: Path
-    tp: int | None
-    ep: int | None
-    tokens: str | None
-    context: int | None
-    engine: str | None = None
+def plan_model(
+    path: Path, tp: int | None, ep: int | None, tokens: str | None, context: int | None, engine: str | None
+) -> ModelPlan:
+    from warptune.tuner.process.platform import require_triton
 
-    def plan(self, kernel: str | None, choices: dict[str, list[Scalar]]) -> ModelPlan:
-        """With `kernel`, only its layers, and `choices` override their fields."""
-        from warptune.tuner.process.platform import require_triton
+    counts = _parse_tokens(tokens)
+    require_triton()
+    from warptune.kernels.models.architectures import read_model
+    from warptune.kernels.models.workload import Workload, problems_of
 
-        tokens = _parse_tokens(self.tokens)
-        require_triton()
-        from warptune.kernels.models import Workload, problems_of, read_model
-
-        usual = Workload()
-        workload = Workload(tokens or usual.tokens, self.context or usual.context)
-        model = read_model(self.path, self.tp or 1, self.ep or 1)
-        entries = (
-            load_engine(self.engine).plan(model, tokens) if self.engine is not None else problems_of(model, workload)
-        )
-        return ModelPlan(model, _narrowed(entries, kernel, choices) if kernel else entries)
-
-
-def _narrowed(entries: "list[LayerPlan]", kernel: str, choices: dict[str, list[Scalar]]) -> "list[LayerPlan]":
-    if kernel not in (used := list(dict.fromkeys(entry.kernel for entry in entries if entry.kernel))):
-        raise InvalidInput(f"this model has no layer for {kernel}; it uses {', '.join(used) or 'no kernel'}", "kernel")
-    return [
-        replace(entry, problems=[problem for _, problem in combine(entry.problems, choices)])
-        for entry in entries
-        if entry.kernel == kernel
-    ]
+    model, usual = read_model(path, tp or 1, ep or 1), Workload()
+    if engine is not None:
+        return ModelPlan(model, load_engine(engine).plan(model, counts))
+    return ModelPlan(model, problems_of(model, Workload(counts or usual.tokens, context or usual.context)))
 
 
 def _parse_tokens(text: str | None) -> tuple[int, ...]:

@@ -13,13 +13,12 @@ from sqlalchemy import Connection, Row, Select, case, func, select
 from warptune.db.core.columns import LARGEST_ID
 from warptune.db.core.database import Database
 from warptune.db.core.paging import Window
-from warptune.db.core.tables import FAILED_TRIAL, devices, jobs, problems, result_metrics, results, tasks, trials
-from warptune.db.jobs import ACTIVE, state_of
+from warptune.db.core.tables import FAILED_TRIAL, jobs, problems, result_metrics, results, tasks, trials
+from warptune.db.jobs import ACTIVE, JOBS, state_of
 from warptune.db.reports.results import Entry, read_entries
 from warptune.errors import NotFound
 from warptune.records import Job, Progress, State, Status, Trial
 
-_JOBS = select(jobs, devices.c.record.label("device_record")).join_from(jobs, devices)
 _TASKS = select(tasks, problems.c.fields.label("problem")).join_from(tasks, problems).order_by(tasks.c.id)
 
 
@@ -51,12 +50,12 @@ class TaskRow:
 def job_summary(database: Database, job_id: int) -> JobSummary:
     with database.read() as connection:
         state_of(connection, job_id)
-        return _summaries(connection, connection.execute(_JOBS.where(jobs.c.id == job_id)).all())[0]
+        return _summaries(connection, connection.execute(JOBS.where(jobs.c.id == job_id)).all())[0]
 
 
 def job_summaries(database: Database, states: Sequence[State], window: Window) -> tuple[list[JobSummary], str | None]:
     """The newest first, and the next page's cursor."""
-    query = _JOBS.where(jobs.c.state.in_(states)) if states else _JOBS
+    query = JOBS.where(jobs.c.state.in_(states)) if states else JOBS
     with database.read() as connection:
         found = connection.execute(window.narrow(query, jobs.c.id, newest_first=True)).all()
         rows, following = window.cut(found, lambda row: row.id)
@@ -66,7 +65,7 @@ def job_summaries(database: Database, states: Sequence[State], window: Window) -
 def queue(database: Database, most: int) -> tuple[list[JobSummary], int]:
     """Unfinished jobs, the running ones first, and how many there are."""
     active = jobs.c.state.in_(ACTIVE)
-    query = _JOBS.where(active).order_by(jobs.c.state != "running", jobs.c.id).limit(most)
+    query = JOBS.where(active).order_by(jobs.c.state != "running", jobs.c.id).limit(most)
     with database.read() as connection:
         total = connection.execute(select(func.count()).where(active)).scalar_one()
         return _summaries(connection, connection.execute(query).all()), total
@@ -152,9 +151,3 @@ def trial_rows(
     query = select(trials.c.task_id, trials.c.record).where(trials.c.id.in_(chosen)).order_by(*order)
     with database.read() as connection:
         return [(row.task_id, Trial.model_validate(row.record)) for row in connection.execute(query)]
-
-
-def first_trials(database: Database, task_id: int, most: int) -> list[Trial]:
-    query = select(trials.c.record).where(trials.c.task_id == task_id).order_by(trials.c.id).limit(most)
-    with database.read() as connection:
-        return [Trial.model_validate(record) for record in connection.scalars(query)]

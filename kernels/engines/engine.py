@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from warptune.kernels.models import LayerPlan, Model
+from warptune.kernels.models.layers import Model
+from warptune.kernels.models.workload import LayerPlan
 from warptune.records import Result
 
 

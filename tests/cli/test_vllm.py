@@ -10,7 +10,7 @@ from triton import __version__ as triton_version
 
 from warptune import InvalidInput, WarptuneError
 from warptune.cli._engines import ENGINES
-from warptune.cli._problems.model import ModelOptions
+from warptune.cli._problems.model import plan_model
 from warptune.cli.export import export
 from warptune.cli.tune import tune
 from warptune.kernels.core.fingerprint import fingerprint
@@ -19,7 +19,7 @@ from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.kernels.engines.engine import Engine, Export, ExportedFile
 from warptune.kernels.engines.vllm.config_files import BATCH_SIZES, FOLDER_VARIABLE, read_table
 from warptune.kernels.engines.vllm.export import ADAPTERS, config_files
-from warptune.kernels.models import LayerPlan
+from warptune.kernels.models.workload import LayerPlan
 from warptune.service.operations import Operations
 
 pytestmark = pytest.mark.usefixtures("vllm")
@@ -44,7 +44,7 @@ def model_file(folder, example, **changes):
 
 
 def plan_of(path, tp=1, ep=1):
-    return ModelOptions(path, tp, ep, None, None, "vllm").plan(None, {})
+    return plan_model(path, tp, ep, None, None, "vllm")
 
 
 def test_a_model_is_tuned_at_vllms_batch_sizes():

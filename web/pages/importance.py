@@ -7,7 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from warptune._format import format_value
 from warptune.db.core.database import Database
-from warptune.db.reports.jobs import first_trials, task_row
+from warptune.db.reports.jobs import task_row
+from warptune.db.trials import trials_of_task
 from warptune.records import Scalar, Trial
 from warptune.web.backend import Service
 from warptune.web.pages.jobs import PLOTTED_TRIALS
@@ -42,7 +43,7 @@ def parameters(
 
 @lru_cache(maxsize=4)
 def _analysed(database: Database, task_id: int, count: int) -> tuple[list[Trial], dict[str, float]]:
-    trials = first_trials(database, task_id, count)
+    trials = trials_of_task(database, task_id, count)
     return trials, _importances(trials)
 
 

@@ -1,8 +1,10 @@
-"""The list of results with its plots, and one result."""
+"""The list of results with its plots, and one result with the Python and curl snippets that look it up."""
 
+import json
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
+from urllib.parse import quote, urlencode
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
@@ -12,14 +14,13 @@ from warptune.db.reports import results
 from warptune.db.reports.results import result_stats
 from warptune.db.results import ResultFilter
 from warptune.errors import InvalidInput
-from warptune.records import Result
+from warptune.records import Problem, Result
 from warptune.web.backend import Backend, Service
 from warptune.web.badges import Labels
 from warptune.web.job_form import PREFIX
 from warptune.web.paging import PageNumber, Paging
 from warptune.web.plots import speed
 from warptune.web.render import link, page
-from warptune.web.snippets import lookup_snippets
 
 _PLOTTED = 500
 _HISTORY = 10
@@ -81,7 +82,7 @@ def result(request: Request, service: Service, result_id: int) -> Response:
         result=found,
         problem=problem,
         shared_limit=_shared_limit(found),
-        snippets=lookup_snippets(found, problem, url, has_schema=loaded, wants_token=wants_token),
+        snippets=_lookup_snippets(found, problem, url, has_schema=loaded, wants_token=wants_token),
         again=link("/jobs/new", kernel=found.kernel, device=found.device, **fields) if loaded else None,
         history=results.history(service.database, result_id, _HISTORY),
     )
@@ -121,3 +122,25 @@ def _fields(text: str) -> dict[str, str]:
         return dict(word.split("=", 1) for word in shlex.split(text))
     except ValueError:
         raise InvalidInput("Write the problem as name=value pairs, such as m=16 dtype=bf16.", "problem") from None
+
+
+def _lookup_snippets(
+    result: Result, problem: Problem, url: str, *, has_schema: bool, wants_token: bool
+) -> dict[str, str]:
+    """By language. With no schema to read them, a problem's values must travel as JSON to keep their types."""
+    plain = has_schema and all(isinstance(value, int | float | str) for value in problem.values())
+    fields = (
+        {name: format_value(value) for name, value in problem.items()} if plain else {"_problem": json.dumps(problem)}
+    )
+    query = urlencode({"device": result.device, **fields}, quote_via=quote)
+    address = f"{url}/v1/configs/{quote(result.kernel, safe='')}?{query}"
+    authorization = ' -H "Authorization: Bearer $WARPTUNE_TOKEN"' if wants_token else ""
+    return {
+        "Python": (
+            "from warptune import Client\n\n"
+            f"client = Client({url!r})\n"
+            f"answer = client.best({result.kernel!r}, {problem!r}, device={result.device!r})\n"
+            "print(answer.match, answer.config)"
+        ),
+        "curl": f"curl {shlex.quote(address)}{authorization}",
+    }

@@ -8,7 +8,8 @@ from warptune.kernels.engines.vllm.config_files import BATCH_SIZES
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
 from warptune.kernels.engines.vllm.export import config_files, instructions
 from warptune.kernels.engines.vllm.moe import FusedMoe, MoeProblem
-from warptune.kernels.models import Experts, Layer, LayerPlan, Linear, Model
+from warptune.kernels.models.layers import Experts, Layer, Linear, Model
+from warptune.kernels.models.workload import LayerPlan
 from warptune.records import Problem, Result
 
 

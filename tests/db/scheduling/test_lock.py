@@ -11,8 +11,8 @@ from warptune.db.scheduling.lock import scheduler_lock
 
 HOLDER = """
 import sys
-from warptune.db.database import Database
-from warptune.db.lock import scheduler_lock
+from warptune.db.core.database import Database
+from warptune.db.scheduling.lock import scheduler_lock
 lock = scheduler_lock(Database(sys.argv[1]))
 print(lock.acquire(), flush=True)
 input()

@@ -6,7 +6,9 @@ import re
 import pytest
 
 from warptune import InvalidInput
-from warptune.kernels.models import Experts, Linear, Workload, problems_of, read_model
+from warptune.kernels.models.architectures import read_model
+from warptune.kernels.models.layers import Experts, Linear
+from warptune.kernels.models.workload import Workload, problems_of
 
 LLAMA = {
     "model_type": "llama",

@@ -8,7 +8,8 @@ from support.cases import ops
 from support.services.child import child_python
 
 from warptune.kernels.core.problems import parse_problem, problem_key
-from warptune.kernels.models import Workload, problems_of, read_model
+from warptune.kernels.models.architectures import read_model
+from warptune.kernels.models.workload import Workload, problems_of
 from warptune.runtime.lookup.resolver import registry
 
 
