@@ -1,21 +1,22 @@
 """Reading a user's text file, however it was saved."""
 
-import codecs
 import gzip
 import io
-import json
 import re
 import sys
 import zlib
 from pathlib import Path
 
+import chardet
+
 from warptune.errors import InvalidInput
 
 _GZIP = b"\x1f\x8b"
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_text(path: Path, most_mib: int) -> str:
-    """In any Unicode encoding or Windows-1252, with any line ends, and gzipped or not. `-` is standard input."""
+    """In UTF-8, -16, -32 or Windows-1252, with any line ends, and gzipped or not. `-` is standard input."""
     most = most_mib * 2**20
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as stream:
@@ -26,16 +27,8 @@ def read_text(path: Path, most_mib: int) -> str:
         raise InvalidInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if len(content) > most:
         raise InvalidInput(f"{path} is larger than {most_mib} MiB")
-    try:
-        text = content.decode(_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
+    # The whole file is examined, as its first letter outside ASCII may come late.
+    encoding = chardet.detect(content, max_bytes=most, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None or "\0" in (text := content.decode(encoding, errors="replace")):
         raise InvalidInput(f"{path} is not a text file; unpack it, or save it as text")
-    return re.sub(r"\r*\n|\r", "\n", text.removeprefix("\ufeff").rstrip("\x1a"))
-
-
-def _encoding(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return json.detect_encoding(content)
+    return re.sub(r"\r*\n|\r", "\n", text.rstrip("\x1a"))
