@@ -18,7 +18,8 @@ from warptune.errors import InvalidInput, Unavailable
 _BUSY_TIMEOUT_S = 30
 _DISK_FULL = ("SQLITE_FULL", "53100")
 _DISK_MAYBE_FULL = tuple(f"SQLITE_IOERR_{step}" for step in ("WRITE", "FSYNC", "TRUNCATE", "SHMOPEN", "SHMSIZE"))
-_POOL = {"pool_size": 8, "max_overflow": 24}
+POOL_SIZE = 8
+_POOL = {"pool_size": POOL_SIZE, "max_overflow": 24}
 # Keep-alives let both ends notice a dead peer within half a minute, which frees the scheduler's lock.
 _POSTGRES_DEFAULTS = {
     "connect_timeout": "10",
