@@ -7,6 +7,7 @@ from itertools import groupby
 import pytest
 from support.cases.matmul_builds import PINNED, built, drawn, matmul, serialises_products, space_of
 
+from warptune.kernels.common.wgmma import PRODUCER_REGISTERS
 from warptune.kernels.core.space import config_key
 from warptune.kernels.matmul.hopper import configs as hopper_budget
 from warptune.tuner.compile import assembly_of, resources_of
@@ -107,7 +108,7 @@ def test_a_tma_store_goes_through_stmatrix_in_chunks(swap):
 def test_the_producers_hand_their_registers_to_the_consumers(registers):
     code = ptx(consumers=2, block_m=128, consumer_registers=registers)
     counts = set(map(int, re.findall(r"setmaxnreg\S+\s+(\d+);", code)))
-    assert {hopper_budget.PRODUCER_REGISTERS.value, registers} <= counts
+    assert {PRODUCER_REGISTERS.value, registers} <= counts
 
 
 @pytest.mark.parametrize(("turns", "readers"), [(False, 2), (True, 1)])
