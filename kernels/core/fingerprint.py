@@ -25,10 +25,15 @@ def fingerprint(kernel: Kernel, problem: BaseModel, config: Config) -> str:
         return _digest(kernel, tuple(kernel.code(problem, config)))
 
 
-def reached_modules(kernel: Kernel, problem: BaseModel, config: Config) -> set[str]:
+def reached_modules(kernel: Kernel, problem: BaseModel, config: Config) -> frozenset[str]:
     """The modules that hold the code under this config's fingerprint."""
     with kernel_code(kernel, "code"):
-        return _Reach(kernel, tuple(kernel.code(problem, config))).modules
+        return _modules(kernel, tuple(kernel.code(problem, config)))
+
+
+@lru_cache(maxsize=1024)
+def _modules(kernel: Kernel, roots: tuple[object, ...]) -> frozenset[str]:
+    return frozenset(_Reach(kernel, roots).modules)
 
 
 def read_sources(kernel: Kernel) -> None:
