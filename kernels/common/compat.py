@@ -19,6 +19,15 @@ HAS_CTA_PAIRS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 allocate_cluster_barriers: Any = getattr(blackwell.mbarrier, "allocate_mbarrier", None)
 _registers_by_parts: Any = getattr(blackwell, "get_tmem_reg_layout", None)
 _REINTERPRETS_WHOLE = gl.constexpr(hasattr(blackwell.tensor_memory_descriptor, "reinterpret"))
+_REINTERPRETS_SHARED = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+
+
+@gluon.jit
+def reinterpret_shared(buffer, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr):
+    if _REINTERPRETS_SHARED:
+        return buffer.reinterpret(DTYPE, SHAPE, LAYOUT)
+    else:
+        return buffer._reinterpret(DTYPE, SHAPE, LAYOUT)
 
 
 @gluon.constexpr_function

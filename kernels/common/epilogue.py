@@ -7,17 +7,16 @@ of the tile's row numbers and a row of its column numbers, and `STORE` sends a c
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.common.addressing import Access, addressed
 from warptune.kernels.common.compat import tma_store
 from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.tma import clipped
 
 
 class EpilogueArgs(NamedTuple):
@@ -40,6 +39,7 @@ class EpiloguePlan(Constants):
     splits: int
     chunks: int
     swapped: bool  # the accumulators hold the tile transposed
+    widest: int = 0  # the most columns of the accumulators that count, if the tile's ends may cut them short
 
     def through(self, out: Access) -> "EpiloguePlan":
         """The same, with another way to the output."""
@@ -71,22 +71,29 @@ def store_tile(
         # In strips of eight columns, as the matrix units hold them, so that a warp's accesses are contiguous.
         offsets = columns // 8 * (8 * accs[0].shape[0]) + rows * 8 + columns % 8
         sums = epi_args.partials + tl.cast(slot, tl.int64) * (EPILOGUE.splits * STRIDE) + offsets
+        used = None if EPILOGUE.widest == 0 else (columns < EPILOGUE.widest) & (
+            columns // 8 * 8 < (m - top if EPILOGUE.swapped else n - left)
+        )  # fmt: skip
         for part in tl.static_range(len(accs)):
-            tl.store(sums + (split * STRIDE + part * SIZE), accs[part])
+            tl.store(sums + (split * STRIDE + part * SIZE), accs[part], used)
         tl.debug_barrier()  # one thread signals for all
         if tl.atomic_add(epi_args.arrivals + slot, 1, sem="acq_rel") == EPILOGUE.splits - 1:
-            summed = (_sum_of_splits(sums, STRIDE, EPILOGUE.splits),)
-            if len(accs) == 2:
-                summed = (summed[0], _sum_of_splits(sums + SIZE, STRIDE, EPILOGUE.splits))
+            summed = [
+                _sum_of_splits(accs[part], sums + part * SIZE, used, split, STRIDE, EPILOGUE.splits)
+                for part in (0, 1)[: len(accs)]
+            ]
             _store_whole(summed, biases, top, left, m, n, out, epi_args, staging, AXES, STORE, EPILOGUE)
             tl.store(epi_args.arrivals + slot, 0)
 
 
 @triton.jit
-def _sum_of_splits(sums, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
-    acc = tl.load(sums, cache_modifier=".cg")
-    for split in tl.static_range(1, SPLITS):
-        acc += tl.load(sums + split * STRIDE, cache_modifier=".cg")
+def _sum_of_splits(own, sums, used, own_split, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
+    if SPLITS == 2:  # either order gives the same bits
+        acc = own + tl.load(sums + (1 - own_split) * STRIDE, used, cache_modifier=".cg")
+    else:
+        acc = tl.load(sums, used, cache_modifier=".cg")
+        for split in tl.static_range(1, SPLITS):
+            acc += tl.load(sums + split * STRIDE, used, cache_modifier=".cg")
     return acc
 
 
@@ -116,16 +123,30 @@ def _store_chunks(
                 [pair[side] for pair in halves], down, across, m, n, out, epi_args, staging,
                 FIRST + side * COUNT // 2, COUNT // 2, AXES, STORE, EPILOGUE,
             )  # fmt: skip
-    else:
-        upright = [acc.permute(1, 0) for acc in accs] if EPILOGUE.swapped else accs
-        rows, columns = AXES(upright[0])
-        values = _fused(upright, top + rows, left + columns, m, n, out, epi_args, EPILOGUE)
-        if EPILOGUE.out is not None:
-            if EPILOGUE.out.tma:
-                STORE(out, staging, values.to(out.dtype), top, left, FIRST, EPILOGUE)
+    elif EPILOGUE.widest == 0:
+        _store_chunk(accs, top, left, m, n, out, epi_args, staging, FIRST, AXES, STORE, EPILOGUE)
+    elif FIRST * accs[0].shape[1] < EPILOGUE.widest:  # noqa: SIM102 (decided when it is built)
+        if top < m if EPILOGUE.swapped else left < n:
+            _store_chunk(accs, top, left, m, n, out, epi_args, staging, FIRST, AXES, STORE, EPILOGUE)
+
+
+@triton.jit
+def _store_chunk(
+    accs, top, left, m, n, out, epi_args, staging,
+    CHUNK: tl.constexpr, AXES: tl.constexpr, STORE: tl.constexpr, EPILOGUE: tl.constexpr,
+):  # fmt: skip
+    upright = [acc.permute(1, 0) for acc in accs] if EPILOGUE.swapped else accs
+    rows, columns = AXES(upright[0])
+    values = _fused(upright, top + rows, left + columns, m, n, out, epi_args, EPILOGUE)
+    if EPILOGUE.out is not None:
+        if EPILOGUE.out.tma:
+            if EPILOGUE.out.transposed:
+                STORE(out, staging, values.to(out.dtype).permute(1, 0), (left, top, n, m), CHUNK)
             else:
-                pointers, in_m, in_n = addressed(out, top + rows, left + columns, m, n, EPILOGUE.out)
-                tl.store(pointers, _detached(values), in_m & in_n)
+                STORE(out, staging, values.to(out.dtype), (top, left, m, n), CHUNK)
+        else:
+            pointers, in_m, in_n = addressed(out, top + rows, left + columns, m, n, EPILOGUE.out)
+            tl.store(pointers, _detached(values), in_m & in_n)
 
 
 @triton.jit
@@ -183,23 +204,28 @@ def gluon_axes(tile):
 @gluon.jit
 def staging_buffers(out, COUNT: gl.constexpr):
     if COUNT > 0:
-        return gl.allocate_shared_memory(out.dtype, [COUNT, out.block_shape[0], out.block_shape[1]], out.layout)
+        return gl.allocate_shared_memory(out.dtype, [COUNT] + out.block_type.shape, out.layout)  # noqa: RUF005
     else:
         return ()
 
 
 @gluon.jit
-def store_by_tma(out, staging, values, top, left, CHUNK: gl.constexpr, EPILOGUE: gl.constexpr):
-    """`staging` is (buffers, which writer this is, how many buffers each has). The chunks take those in turn."""
+def store_by_tma(out, staging, values, bounds, CHUNK: gl.constexpr):
+    """`staging` is (buffers, which writer this is, how many buffers each has). The chunks take those in turn.
+
+    `bounds` are the chunk's first row and column, and where it must end, which only a `clipping_descriptor` heeds.
+    """
     COUNT: gl.constexpr = staging[2]
     buffer = staging[0].index(staging[1] * COUNT + CHUNK % COUNT)
-    hopper.tma.store_wait(COUNT - 1)
-    if EPILOGUE.out.transposed:
-        buffer.store(values.permute(1, 0))
-    else:
+    hopper.tma.store_wait(COUNT - 1 if CHUNK > 0 else 0)  # the tile before may have ended in any buffer
+    if len(buffer.shape) == 2:
         buffer.store(values)
+        at = bounds[0], bounds[1]
+    else:
+        buffer.reshape(values.shape).store(values)
+        at = clipped(out, bounds[0], bounds[1], bounds[2], bounds[3])
     hopper.fence_async_shared()
-    tma_store(out, [left, top] if EPILOGUE.out.transposed else [top, left], buffer)
+    tma_store(out, at, buffer)
 
 
 @gluon.jit
@@ -209,13 +235,3 @@ def store_rows(accs, coords, out, edge, epi_args, staging, EPILOGUE: gl.constexp
         store_tile(accs, coords, out, epi_args, staging, gluon_axes, store_by_tma, EPILOGUE)
     else:
         store_tile(accs, coords, edge, epi_args, staging, gluon_axes, store_by_tma, EDGE)
-
-
-def swizzled_descriptor(
-    swizzle: int, matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
-) -> object:
-    size = matrix.element_size()
-    width = min(swizzle, block[-1] * size)
-    return TensorDescriptor(
-        matrix, shape, strides, block, gl.NVMMASharedLayout(width if width >= 32 else 0, 8 * size, 2)
-    )

@@ -1,61 +1,162 @@
 """How a warp-specialised Hopper matmul divides its tile among consumers, and the registers and memory that it takes."""
 
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from warptune.kernels.common.sizes import ceil_div
-from warptune.kernels.common.wgmma import PRODUCER_REGISTERS
+import torch
+
+from warptune.kernels.common.sizes import ceil_div, covering_block
+from warptune.kernels.common.tile_scheduler import Tiling
+from warptune.kernels.common.wgmma import PRODUCER_REGISTERS, Mma
 from warptune.kernels.core.targets import shared_memory_shortage
 from warptune.records import Device, Scalar
 
-BLOCKS: list[Scalar] = [16, 32, 64, 128, 192, 256]
-SM_REGISTERS = 65536
-WARPGROUP = 128
-WORKING_REGISTERS = 32  # beside the accumulators
+WIDTHS = range(8, 257, 8)
+BLOCKS: list[Scalar] = [*WIDTHS]
+STAGES: list[Scalar] = [*range(2, 17)]
+_SM_REGISTERS = 65536
+_WARPGROUP = 128
+_WORKING_REGISTERS = 32  # beside the accumulators
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # by the driver, for each program
+_BOOKKEEPING_BYTES = 2048  # tile info, and the arguments on their way to each role
+_ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
 
-class Shape(NamedTuple):
-    """One consumer's accumulator, in `wgmma`'s orientation, and how many of them make a tile."""
+@dataclass
+class Tile:
+    """A config's tile in `wgmma`'s orientation: a fixed number of rows of the left operand, by a width of the right.
 
-    rows: int
-    columns: int
-    slabs: int
-    store_buffers: int
+    One build serves every width that pads to the same power of two, and any number of stages.
+    """
 
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> Self:
-        left, right = (
-            (config["block_n"], config["block_m"]) if config["swap"] else (config["block_m"], config["block_n"])
-        )
-        slabs = 1 if config.get("take_turns") else config["consumers"]
+    config: dict[str, Any]
+    swizzle: int
+    k_tiles: int
+    out_bytes: int
+    parts: int = 1  # of B
+    a_transposed: bool = False
+    b_transposed: bool = False  # n is contiguous
+    ragged: bool = False  # the width differs from tile to tile
+    other_registers: int = 0  # of each consumer thread
+    other_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        config, swap = self.config, self.config["swap"]
+        self.height: int = config["block_n" if swap else "block_m"]
+        self.width: int = config["block_m" if swap else "block_n"]
+        self.slabs: int = 1 if config.get("take_turns") else config["consumers"]
+        self.rows = self.height // self.slabs  # of one consumer
+        self.padded = covering_block(self.width)
+        self.left_parts, self.right_parts = (self.parts, 1) if swap else (1, self.parts)
+        self.left_transposed = self.b_transposed if swap else self.a_transposed
+        self.right_transposed = self.a_transposed if swap else self.b_transposed
+        self.chunk = (self.rows, self.padded // config["store_chunks"])[:: -1 if swap else 1]  # as the output lies
         # With many chunks, one is filled while the one before is being sent.
-        buffers = 0 if config["store"] == "direct" else 1 if config["store_chunks"] <= 2 else 2
-        return cls(left // slabs, right, slabs, buffers)
+        self.store_buffers = 0 if config["store"] == "direct" else 1 if config["store_chunks"] <= 2 else 2
+        # A transposed operand comes in square boxes. Of ragged tiles, each loads only the boxes that it needs.
+        ragged_box = 32 if self.ragged and self.width > 64 else self.width
+        self.box = self.swizzle // 2 if self.right_transposed else ragged_box
+        self.room = ceil_div(self.width, self.box) * self.box
 
+    @cached_property
+    def widest(self) -> int:
+        """That this build has registers for. ptxas wants one `wgmma` to fit in the count at launch too."""
+        spare = self.config["consumer_registers"] - _WORKING_REGISTERS - self.other_registers
+        at_launch = _SM_REGISTERS // _WARPGROUP // (self.config["consumers"] + 1) - _WORKING_REGISTERS
+        return int(min(self.padded, spare * _WARPGROUP // (self.parts * self.rows), 2 * at_launch) // 8 * 8)
 
-def registers_at_launch(config: dict[str, Any]) -> int:
-    """Every thread starts with this many. The producers' warpgroup then gives up what the consumers take."""
-    total = config["consumers"] * config["consumer_registers"] + PRODUCER_REGISTERS.value
-    # ptxas wants each single wgmma to fit in the count at launch too.
-    return max(ceil_div(total, 8 * (config["consumers"] + 1)) * 8, Shape.of(config).columns // 2 + WORKING_REGISTERS)
+    @property
+    def registers_at_launch(self) -> int:
+        """Every thread starts with this many. The producers' warpgroup then gives up what the consumers take."""
+        consumers = self.config["consumers"]
+        total = consumers * self.config["consumer_registers"] + PRODUCER_REGISTERS.value
+        return 8 * max(ceil_div(total, 8 * (consumers + 1)), ceil_div(self.widest // 2 + _WORKING_REGISTERS, 8))
 
+    @property
+    def stage_bytes(self) -> int:
+        return (self.left_parts * self.height + self.right_parts * self.room) * self.swizzle * self.k_tiles
 
-def program_registers(config: dict[str, Any]) -> int:
-    return registers_at_launch(config) * WARPGROUP * int(config["consumers"] + 1)
+    @property
+    def _staging_bytes(self) -> int:
+        return int(self.config["consumers"] * self.store_buffers * self.chunk[0] * self.chunk[1] * self.out_bytes)
 
+    @property
+    def _fixed_bytes(self) -> int:
+        return self._staging_bytes + self.other_bytes + _BOOKKEEPING_BYTES
 
-def programs_per_sm(config: dict[str, Any], shared: int) -> int:
-    by_memory = _SM_SHARED_BYTES // (shared + _RESERVED_BYTES)
-    return min(by_memory, SM_REGISTERS // program_registers(config))
+    @property
+    def shared_bytes(self) -> int:
+        """The least that it needs."""
+        return int(self.config["num_stages"] * self.stage_bytes + 8 * self.swizzle + self._fixed_bytes)
 
+    @property
+    def programs_per_sm(self) -> int:
+        by_registers = _SM_REGISTERS // (self.registers_at_launch * _WARPGROUP * (self.config["consumers"] + 1))
+        return int(min(by_registers, _SM_SHARED_BYTES // (self.shared_bytes + _RESERVED_BYTES)))
 
-def exceeded_limit(config: dict[str, Any], shape: Shape, accumulators: int, shared: int, device: Device) -> str | None:
-    """Why the config does not fit in an SM, or None. `accumulators` are those of each thread."""
-    if accumulators + WORKING_REGISTERS > config["consumer_registers"]:
-        return f"{accumulators} accumulators for each thread need more registers"
-    if program_registers(config) > SM_REGISTERS:
-        return f"{config['consumers']} consumers of {config['consumer_registers']} registers do not fit in an SM"
-    if shape.columns < 16 * config["store_chunks"]:
-        return "a store chunk needs 16 columns"
-    return shared_memory_shortage(shared, device)
+    def buffer_bytes(self, programs_per_sm: int) -> int:
+        """What is left for the stages and their barriers, where so many programs share an SM."""
+        return _SM_SHARED_BYTES // programs_per_sm - _RESERVED_BYTES - self._fixed_bytes
+
+    def most_stages(self, programs_per_sm: int = 1) -> int:
+        return min(len(STAGES) + 1, (self.buffer_bytes(programs_per_sm) - 8 * self.swizzle) // self.stage_bytes)
+
+    def exceeded_limit(self, device: Device) -> str | None:
+        """Why the config does not fit in an SM, or None."""
+        config = self.config
+        if self.rows not in (64, 128, 256) or self.rows * self.slabs != self.height:
+            return "each consumer takes 64, 128 or 256 rows of wgmma's left operand"
+        if self.width > self.widest:
+            return f"accumulators of {self.rows}×{self.width} for each consumer need more registers"
+        if self.registers_at_launch * _WARPGROUP * (config["consumers"] + 1) > _SM_REGISTERS:
+            return f"{config['consumers']} consumers of {config['consumer_registers']} registers do not fit in an SM"
+        if self.padded < 16 * config["store_chunks"]:
+            return "a store chunk needs 16 columns"
+        if reason := shared_memory_shortage(self.shared_bytes, device):
+            return reason
+        if self._staging_bytes >= self.buffer_bytes(self.programs_per_sm):
+            return "the output's staging would take more shared memory than the stages: use more store chunks"
+        return None
+
+    def plan(self, dtype: torch.dtype, piece: int | None = None) -> dict[str, Any]:
+        """The fields of a `MainloopPlan` but its epilogue. A tile wider than `piece` takes two `wgmma`s."""
+        widest = min(self.widest, piece or self.widest)
+        config, blocks = self.config, (0, self.height) if self.config["swap"] else (self.height, 0)
+        return {
+            "tiling": Tiling(*blocks, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"]),
+            "mma": Mma(
+                element=_ELEMENTS[dtype],
+                swizzle=self.swizzle,
+                rows=self.rows,
+                narrowest=8 if self.ragged or self.padded == 16 or widest < self.widest else self.padded // 2 + 8,
+                widest=widest,
+                left_parts=self.left_parts,
+                right_parts=self.right_parts,
+                left_transposed=self.left_transposed,
+                right_transposed=self.right_transposed,
+                left_atoms=self.height // 8,
+            ),
+            "atoms": self.buffer_bytes(self.programs_per_sm) // (8 * self.swizzle),
+            "slabs": self.slabs,
+            "k_tiles": self.k_tiles,
+            "overlap": int(config["overlap"]),
+            "registers": config["consumer_registers"],
+            "store_buffers": self.store_buffers,
+        }
+
+    @property
+    def arguments(self) -> tuple[int, int, int, int]:
+        """What a kernel learns at run time: the width, and `make_stages`' count, box and room."""
+        return self.width, self.config["num_stages"], self.box, self.room // 8
+
+    @property
+    def boxes(self) -> tuple[int, ...]:
+        """Of A and of each part of B."""
+        left = self.swizzle // 2 if self.left_transposed else self.height
+        a, b = (self.box, left) if self.config["swap"] else (left, self.box)
+        return a, *[b] * self.parts
+
+    def programs(self, works: int, device: Device) -> int:
+        return min(works, device.sm_count * self.programs_per_sm) if self.config["persistent"] else works

@@ -15,6 +15,8 @@ from warptune.kernels.common.constants import Constants
 
 @dataclass(frozen=True)
 class Tiling(Constants):
+    """A block of 0 is the `width` that `tile_count` and `work_at` are given at run time."""
+
     block_m: int
     block_n: int
     step_k: int
@@ -61,15 +63,9 @@ def corner_of_work(work, m, n, k, group, TILING: tl.constexpr):
 
 
 @triton.jit
-def pinned_index(value):
-    """The same 32-bit integer. The compiler would otherwise put its arithmetic off until it is used. NVIDIA only."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def on_tile_edge(column):
     """The same column. Where the compiler has lost sight of what divides it, it would access one element at a time."""
-    return column // 16 * 16
+    return column // 8 * 8
 
 
 class Routing(NamedTuple):
@@ -90,6 +86,8 @@ class Work(NamedTuple):
     depth: Any
     tile: Any
     split: Any
+    bottom: Any
+    right: Any
 
 
 @triton.jit
@@ -100,15 +98,17 @@ def _rows_of_experts(routing, lanes, m):
 
 
 @triton.jit
-def tile_count(routing, lanes, m, n, TILING: tl.constexpr):
+def tile_count(routing, lanes, m, n, TILING: tl.constexpr, width=None):
+    block_m = width if TILING.block_m == 0 else TILING.block_m
+    block_n = width if TILING.block_n == 0 else TILING.block_n
     if routing is None:
-        tile_rows = tl.cdiv(m, TILING.block_m)
+        tile_rows = tl.cdiv(m, block_m)
     else:
-        tile_rows = tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], TILING.block_m), 0)
+        tile_rows = tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], block_m), 0)
         # Only offsets that fall and rise again give more, and split-K's workspace has no room for those.
         busy = tl.minimum(routing.experts, m)
-        tile_rows = tl.minimum(tile_rows, busy + (m - busy) // TILING.block_m)
-    return tile_rows * tl.cdiv(n, TILING.block_n)
+        tile_rows = tl.minimum(tile_rows, busy + (m - busy) // block_m)
+    return tile_rows * tl.cdiv(n, block_n)
 
 
 @triton.jit
@@ -117,21 +117,26 @@ def _add(left, right):
 
 
 @triton.jit
-def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr):
+def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, width=None):
     """`work` is below `tiles` times the splits."""
+    block_m = width if TILING.block_m == 0 else TILING.block_m
+    block_n = width if TILING.block_n == 0 else TILING.block_n
     tile, split = (work, 0) if TILING.splits == 1 else (work % tiles, work // tiles)
-    columns = tl.cdiv(n, TILING.block_n)
+    columns = tl.cdiv(n, block_n)
     if routing is None:
         expert, start, end, own_tile = 0, 0, m, tile
     else:
-        heights = tl.cdiv(_rows_of_experts(routing, lanes, m)[1], TILING.block_m)
+        heights = tl.cdiv(_rows_of_experts(routing, lanes, m)[1], block_m)
         passed = tl.associative_scan(heights, 0, _add) <= tile // columns
         expert = tl.sum(passed.to(tl.int32), 0)
         start, count = _rows_of_experts(routing, expert, m)
         end, own_tile = start + count, tile - tl.sum(heights * passed.to(tl.int32), 0) * columns
-    row, column = grouped_tile(own_tile, tl.cdiv(end - start, TILING.block_m), columns, group)
-    depth = split * steps_of_work(k, TILING) * TILING.step_k
-    return Work(expert, start, end, start + row * TILING.block_m, column * TILING.block_n, depth, tile, split)
+    row, column = grouped_tile(own_tile, tl.cdiv(end - start, block_m), columns, group)
+    if routing is not None and TILING.block_m == 0:  # an expert's tiles share its rows evenly
+        block_m = tl.cdiv(end - start, 8 * tl.cdiv(end - start, block_m)) * 8
+    top, left, depth = start + row * block_m, column * block_n, split * steps_of_work(k, TILING) * TILING.step_k
+    bottom, right = tl.minimum(top + block_m, end), tl.minimum(left + block_n, n)
+    return Work(expert, start, end, top, left, depth, tile, split, bottom, right)
 
 
 @triton.jit

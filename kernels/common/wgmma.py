@@ -1,135 +1,145 @@
-"""Hopper's main loop: TMA loads the operands into the pipeline's stages, and `wgmma` multiplies them.
+"""Hopper's `wgmma` at any width that is a multiple of 8, chosen at run time.
 
-`wgmma` takes 64 rows of its left operand at a time, and any multiple of 8 of its right. A is on the left unless the
-operands are swapped, which suits a small m. Each operand is a tuple of matrices: two for B under a gated epilogue.
+Gluon's tensors are powers of two, and so are its own `wgmma`s. These are inline PTX instead. An accumulator is padded
+to a power of two, and its columns from the width on keep what they held. The PTX has a case for each width, so one
+build serves them all.
+
+`wgmma` takes 64 rows of its left operand at a time. Operands lie in shared memory in swizzle atoms of 8 rows, and are
+named by their offsets in atoms. An operand has two parts under a gated epilogue, each with its own accumulator.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 
-from warptune.kernels.common import pipeline
-from warptune.kernels.common.compat import tma_load
 from warptune.kernels.common.constants import Constants
-from warptune.kernels.common.tile_scheduler import Tiling
 
 PRODUCER_REGISTERS = gl.constexpr(32)
+ATOM_ROWS = gl.constexpr(8)
 
 
 @dataclass(frozen=True)
-class OperandPlan(Constants):
-    """One operand's share of a stage: for each K tile and matrix, `slabs` buffers of `rows` rows."""
+class Mma(Constants):
+    """One consumer's `wgmma`s."""
 
+    element: str  # as PTX names it
+    swizzle: int  # the bytes of each row of a K tile
     rows: int
-    slabs: int
-    transposed: bool
+    narrowest: int
+    widest: int
+    left_parts: int
+    right_parts: int
+    left_transposed: bool
+    right_transposed: bool
+    left_atoms: int  # of one part of one K tile, with all consumers' rows
 
 
-@dataclass(frozen=True)
-class RingPlan(Constants):
-    tiling: Tiling
-    left: OperandPlan
-    right: OperandPlan
-    stages: int
-    k_tiles: int
-    overlap: int  # 1 if the next products are started before the last ones are waited for, else 0
+@gluon.constexpr_function
+def padded(width):
+    return max(16, 1 << (width - 1).bit_length())
 
 
-class Operand(NamedTuple):
-    matrices: Any
-    buffers: Any
+@gluon.constexpr_function
+def _tied(outputs, others):
+    return ",".join(["=f"] * outputs + [str(index) for index in range(outputs)] + ["r"] * others + ["~{memory}"])
+
+
+@gluon.constexpr_function
+def _instructions(mma, k_tiles, accumulates):
+    """Operands: the accumulators, the same as inputs, and a copy for each register of `multiply`'s four scalars."""
+    plain = {name: getattr(value, "value", value) for name, value in vars(mma).items()}
+    element, swizzle, rows = plain["element"], plain["swizzle"], plain["rows"]
+    parts = plain["left_parts"] * plain["right_parts"]
+    wide = element in ("bf16", "f16")
+    held_columns = padded(plain["widest"])
+    registers = rows * held_columns // 128
+    left, right, right_atoms, width = (f"${(2 * parts + index) * registers}" for index in range(4))
+    atom = swizzle // 2  # in a descriptor's units of 16 bytes
+    high = atom | {128: 1, 64: 2, 32: 3}[swizzle] << 30
+
+    def low(transposed, atoms, step):
+        """Transposed, a K tile is a row of square boxes, and a step of K is two atoms down in each."""
+        box = swizzle // 16 * atom
+        return atoms * atom + (step * 2 * atom + (box << 16) if transposed else step * 2 + (1 << 16))
+
+    def case(columns):
+        yield "wgmma.fence.sync.aligned;"
+        for k_tile in range(k_tiles):
+            for step in range(swizzle // 32):
+                for part in range(parts):
+                    of_left = k_tile * plain["left_parts"] + part % plain["left_parts"]
+                    of_right = k_tile * plain["right_parts"] + part % plain["right_parts"]
+                    yield f"mad.lo.u32 lo, {right_atoms}, {of_right * atom}, right;"
+                    yield f"add.u32 lo, lo, {low(plain['right_transposed'], 0, step)}; mov.b64 b, {{lo, hi}};"
+                    for slab in range(rows // 64):
+                        offset = low(plain["left_transposed"], of_left * plain["left_atoms"] + 8 * slab, step)
+                        first = part * registers + slab * held_columns // 2
+                        held = ",".join(f"${first + index}" for index in range(columns // 2))
+                        adds = "1" if accumulates or k_tile > 0 or step > 0 else "never"
+                        majors = f", {plain['left_transposed']:d}, {plain['right_transposed']:d}" if wide else ""
+                        yield f"add.u32 lo, left, {offset}; mov.b64 a, {{lo, hi}};"
+                        yield (
+                            f"wgmma.mma_async.sync.aligned.m64n{columns}k{16 if wide else 32}.f32.{element}.{element} "
+                            f"{{{held}}}, a, b, {adds}, 1, 1{majors};"
+                        )
+        yield "wgmma.commit_group.sync.aligned;"
+
+    widths = range(plain["narrowest"], plain["widest"] + 1, 8)
+    lines = [
+        f"{{ .reg .b32 left, right, lo, hi; .reg .b64 a, b; mov.b32 hi, {high};",
+        # With a constant, ptxas would give each case registers of its own, and run every `wgmma` alone.
+        f".reg .pred never; setp.eq.s32 never, {right}, 0;",
+        "mov.u32 lo, global_smem; bfe.u32 lo, lo, 4, 14;",
+        f"mad.lo.u32 left, {left}, {atom}, lo; mad.lo.u32 right, {right}, {atom}, lo;",
+    ]
+    if len(widths) > 1:
+        lines.append(f"max.s32 lo, {width}, {widths[0]}; add.s32 lo, lo, {7 - widths[0]}; shr.u32 lo, lo, 3;")
+        lines.append(f"cases: .branchtargets {', '.join(f'n{each}' for each in widths)}; brx.idx.uni lo, cases;")
+    for each in widths:
+        lines += [f"n{each}:", *case(each), "bra.uni done;"]
+    return "\n".join([*lines, "done: }"])
 
 
 @gluon.jit
-def allocate(matrices, OPERAND: gl.constexpr, PLAN: gl.constexpr):
-    COUNT: gl.constexpr = PLAN.stages * PLAN.k_tiles * len(matrices) * OPERAND.slabs
-    first = matrices[0]
-    shape: gl.constexpr = [COUNT, first.block_type.shape[0], first.block_type.shape[1]]
-    return Operand(matrices, gl.allocate_shared_memory(first.dtype, shape, first.layout))
+def zero_accumulator(MMA: gl.constexpr):
+    COLUMNS: gl.constexpr = padded(MMA.widest)
+    return gl.zeros([MMA.rows, COLUMNS], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16]))
 
 
 @gluon.jit
-def _buffer(operand, k_tile, part, slab, OPERAND: gl.constexpr):
-    """`k_tile` counts through the whole ring."""
-    return operand.buffers.index((k_tile * len(operand.matrices) + part) * OPERAND.slabs + slab)
+def multiply(accs, left, right, right_atoms, width, K_TILES: gl.constexpr, ADDS: gl.constexpr, MMA: gl.constexpr):
+    """Starts a group of `wgmma`s, for so many K tiles and at least `width` columns. Unless `ADDS` it overwrites.
 
-
-@gluon.jit
-def fill(operand, stage, barrier, top, depth, OPERAND: gl.constexpr, PLAN: gl.constexpr):
-    for k_tile in gl.static_range(PLAN.k_tiles):
-        for part in gl.static_range(len(operand.matrices)):
-            for slab in gl.static_range(OPERAND.slabs):
-                row, column = top + slab * OPERAND.rows, depth + k_tile * (PLAN.tiling.step_k // PLAN.k_tiles)
-                buffer = _buffer(operand, stage * PLAN.k_tiles + k_tile, part, slab, OPERAND)
-                tma_load(
-                    operand.matrices[part], [column, row] if OPERAND.transposed else [row, column], barrier, buffer
-                )
-
-
-@gluon.jit
-def zero_accumulator(left, PLAN: gl.constexpr):
-    DEPTH: gl.constexpr = 256 // left.buffers.dtype.primitive_bitwidth
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.right.rows, DEPTH])
-    return gl.zeros([PLAN.left.rows, PLAN.right.rows], gl.float32, layout)
-
-
-@gluon.jit
-def multiply(
-    acc, left, right, k_tile,
-    adds, PART: gl.constexpr, SLAB: gl.constexpr, RIGHT_SLAB: gl.constexpr, PLAN: gl.constexpr,
-):  # fmt: skip
-    """Starts a product. It replaces `acc` unless it `adds`."""
-    x = _buffer(left, k_tile, PART % len(left.matrices), SLAB, PLAN.left)
-    y = _buffer(right, k_tile, PART % len(right.matrices), RIGHT_SLAB, PLAN.right)
-    rows_by_k = x.permute((1, 0)) if PLAN.left.transposed else x
-    k_by_columns = y if PLAN.right.transposed else y.permute((1, 0))
-    return hopper.warpgroup_mma(rows_by_k, k_by_columns, acc, use_acc=adds, is_async=True)
+    `left` is where this consumer's rows start in the first K tile, and `right_atoms` the size of one part of a K tile.
+    """
+    HELD: gl.constexpr = accs[0].numel // 128
+    spread = gl.full(accs[0].shape, 0, gl.int32, accs[0].type.layout)
+    return gl.inline_asm_elementwise(
+        _instructions(MMA, K_TILES, ADDS),
+        _tied(len(accs) * HELD, 4 * HELD),
+        accs + (spread + left, spread + right, spread + right_atoms, spread + width),  # noqa: RUF005
+        (gl.float32,) * len(accs),
+        is_pure=False,
+        pack=HELD,
+    )
 
 
 @gluon.jit
 def wait(accs, PENDING: gl.constexpr):
-    """The accumulators, once no more than `PENDING` products are under way."""
-    if len(accs) == 1:
-        return (hopper.warpgroup_mma_wait(PENDING, deps=[accs[0]]),)
-    else:
-        return hopper.warpgroup_mma_wait(PENDING, deps=[accs[0], accs[1]])
+    """The accumulators, once no more than `PENDING` groups are under way."""
+    HELD: gl.constexpr = accs[0].numel // 128
+    return gl.inline_asm_elementwise(
+        f"wgmma.wait_group.sync.aligned {PENDING};",
+        _tied(len(accs) * HELD, 0),
+        accs,
+        (gl.float32,) * len(accs),
+        is_pure=False,
+        pack=HELD,
+    )
 
 
 @gluon.jit
 def pinned(values):
-    """The same float32 values. LLVM would otherwise put their arithmetic off, past the next wait or product."""
+    """The same float32 values. LLVM would otherwise put their arithmetic off, past the next wait or `wgmma`."""
     return gl.inline_asm_elementwise("", "=r,0", [values], gl.float32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def first_step(stages, position, left, right, SLAB: gl.constexpr, PLAN: gl.constexpr):
-    unread = hopper.warpgroup_mma_init(zero_accumulator(left, PLAN))
-    accs = (unread, unread) if len(left.matrices) * len(right.matrices) == 2 else (unread,)
-    return step(accs, stages, position, left, right, SLAB, True, PLAN)
-
-
-@gluon.jit
-def step(accs, stages, position, left, right, SLAB: gl.constexpr, FIRST: gl.constexpr, PLAN: gl.constexpr):
-    """Starts one stage's products. With `overlap` they stay under way, and the stage before is released."""
-    stage = pipeline.wait(stages, position)
-    for offset in gl.static_range(PLAN.k_tiles):
-        k_tile = stage * PLAN.k_tiles + offset
-        accs = [
-            multiply(accs[part], left, right, k_tile, not FIRST or offset > 0, part, SLAB, 0, PLAN)
-            for part in (0, 1)[: len(accs)]
-        ]
-    if not (FIRST and PLAN.overlap):
-        accs = [hopper.warpgroup_mma_init(t) for t in wait(accs, len(accs) * PLAN.k_tiles * PLAN.overlap)]
-        pipeline.release(stages, position - PLAN.overlap)
-    return accs
-
-
-@gluon.jit
-def drain(accs, stages, last_position, PLAN: gl.constexpr):
-    sums = wait(accs, 0)
-    if PLAN.overlap:
-        pipeline.release(stages, last_position)
-    return sums

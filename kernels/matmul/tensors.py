@@ -8,6 +8,7 @@ import torch
 from warptune.kernels.common.addressing import Access, Describe, kernel_arguments
 from warptune.kernels.common.epilogue import EpilogueArgs, EpiloguePlan
 from warptune.kernels.common.heuristics import is_wasteful
+from warptune.kernels.common.occupancy import Tile
 from warptune.kernels.common.repacking import on_cache_lines
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.split_k import split_workspace
@@ -75,10 +76,9 @@ def output_arguments(
     tensors: Tensors,
     chunk: Sequence[int] = (),
     describe: Describe | None = None,
-    *,
-    writers: int = 1,
+    tile: Tile | None = None,
 ) -> tuple[object, EpilogueArgs, EpiloguePlan]:
-    """`chunk` is the shape of one TMA store. `writers` groups of warps each write their own share of a tile."""
+    """`chunk` is the shape of one TMA store. `tile` is for the kernels whose tiles are padded, and shared out."""
     out, out_access = tensors.out, None
     if not problem.stores_itself:
         (out,), out_access = kernel_arguments([out], False, chunk, describe)
@@ -88,8 +88,11 @@ def output_arguments(
     bias, bias_access = None, None
     if tensors.bias is not None:
         bias, bias_access = kernel_arguments([half[None, :] for half in _halves(problem, tensors.bias)], False)
-    splits, tile = config["split_k"], problem.parts * config["block_m"] * config["block_n"]
-    partials, arrivals = split_workspace(tile_count(problem, config), splits, tile, writers, tensors.a.device)
+    splits = config["split_k"]
+    area, writers = (tile.height * tile.padded, tile.slabs) if tile else (config["block_m"] * config["block_n"], 1)
+    partials, arrivals = split_workspace(
+        tile_count(problem, config), splits, problem.parts * area, writers, tensors.a.device
+    )
     epi_args = EpilogueArgs(
         scale=tensors.scale,
         bias=bias,
@@ -100,6 +103,12 @@ def output_arguments(
         arrivals=arrivals,
     )
     epilogue = EpiloguePlan(
-        out_access, bias_access, residual_access, splits, config["store_chunks"], config.get("swap", False)
+        out_access,
+        bias_access,
+        residual_access,
+        splits,
+        config["store_chunks"],
+        config.get("swap", False),
+        tile.widest if tile else 0,
     )
     return out, epi_args, epilogue

@@ -7,6 +7,7 @@ import torch
 
 from warptune.kernels.common.addressing import Describe, kernel_arguments
 from warptune.kernels.common.epilogue import EpilogueArgs, EpiloguePlan
+from warptune.kernels.common.occupancy import Tile
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.common.split_k import split_workspace
 from warptune.kernels.common.tile_scheduler import Routing
@@ -78,19 +79,15 @@ def output_args(
     tensors: Tensors,
     chunk: Sequence[int] = (),
     describe: Describe | None = None,
-    writers: int = 1,
-) -> tuple[object, object, EpilogueArgs, EpiloguePlan, EpiloguePlan | None]:
-    """`chunk` is the shape of one TMA store, and `writers` shares of a tile are each stored on their own.
-
-    The second output and plan are for tiles that overhang their expert's rows, where TMA would not stop.
-    """
+    tile: Tile | None = None,
+) -> tuple[object, EpilogueArgs, EpiloguePlan]:
+    """`chunk` is the shape of one TMA store. `tile` is for the kernels whose tiles are padded, and shared out."""
     (out,), access = kernel_arguments([tensors.out], False, chunk, describe)
     if describe and not access.tma:
         raise ValueError("the output is not aligned as the problem says, so TMA cannot store it")
-    (edge,), edge_access = kernel_arguments([tensors.out], False) if describe and problem.grouped else ((None,), None)
     bias, bias_access = (None, None) if tensors.bias is None else kernel_arguments([tensors.bias[None, :]], False)
-    splits, tile = config.get("split_k", 1), config["block_m"] * config["block_n"]
-    workspace = split_workspace(most_tiles(problem, config), splits, tile, writers, tensors.a.device)
-    plan = EpiloguePlan(access, bias_access, None, splits, config.get("store_chunks", 1), config.get("swap", False))
-    edge_plan = plan.through(edge_access) if edge_access else None
-    return out, edge, EpilogueArgs(None, bias, None, None, None, *workspace), plan, edge_plan
+    splits, chunks, swap = config.get("split_k", 1), config.get("store_chunks", 1), config.get("swap", False)
+    area, writers = (tile.height * tile.padded, tile.slabs) if tile else (config["block_m"] * config["block_n"], 1)
+    workspace = split_workspace(most_tiles(problem, config), splits, area, writers, tensors.a.device)
+    plan = EpiloguePlan(access, bias_access, None, splits, chunks, swap, tile.widest if tile else 0)
+    return out, EpilogueArgs(None, bias, None, None, None, *workspace), plan

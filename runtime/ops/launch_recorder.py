@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from warptune.kernels.common.tma import Shifted
 from warptune.runtime.ops import launch_replay
 from warptune.runtime.ops.launch_replay import Binder, Launch, LaunchReplay
 
@@ -135,8 +136,8 @@ class _Recorder(TorchDispatchMode):
         return kept, [(place, binder) for place, binder in enumerate(binders) if binder]
 
     def _binder(self, value: Any) -> Binder | None:
-        if isinstance(value, torch.Tensor):
-            root = self._root_of(value)
+        if isinstance(value, torch.Tensor | Shifted):
+            root = self._root_of(value.tensor if isinstance(value, Shifted) else value)
             return launch_replay.pointer_binder(root, value.data_ptr() - self._roots[root].data_ptr())
         if isinstance(value, tuple | list):
             items, binders = self._split(value)

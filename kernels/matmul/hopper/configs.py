@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from warptune.kernels.common.heuristics import GROUPS, SPLITS, rough_cycles, usual_group
-from warptune.kernels.common.occupancy import BLOCKS, WARPGROUP, Shape, exceeded_limit, programs_per_sm
+from warptune.kernels.common.occupancy import BLOCKS, STAGES, Tile
 from warptune.kernels.common.repacking import LINE_BYTES
 from warptune.kernels.common.sizes import covering_block
 from warptune.kernels.core.kernel import Choices
@@ -14,15 +14,14 @@ from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.tensors import tile_count, wastes_schedule
 from warptune.records import Config, Device, Scalar
 
-_BOOKKEEPING_BYTES = 1024  # barriers, and the arguments on their way to each role
 
-
-def shared_bytes(problem: MatmulProblem, config: dict[str, Any]) -> int:
-    shape = Shape.of(config)
-    stage = (config["block_m"] + config["block_n"] * problem.parts) * config["block_k"] * config["k_tiles"]
-    chunk = shape.rows * shape.columns // config["store_chunks"] * problem.output_dtype.itemsize
-    ring: int = config["num_stages"] * stage * problem.element_bytes
-    return ring + int(config["consumers"] * shape.store_buffers * chunk) + _BOOKKEEPING_BYTES
+def tile_of(problem: MatmulProblem, config: dict[str, Any]) -> Tile:
+    """A K tile is as deep as the swizzle is wide, so a deeper `block_k` is several of them."""
+    depth = config["block_k"] * problem.element_bytes
+    swizzle = min(config["swizzle"], depth)
+    k_tiles = config["k_tiles"] * depth // swizzle
+    out_bytes = problem.output_dtype.itemsize
+    return Tile(config, swizzle, k_tiles, out_bytes, problem.parts, problem.a_transposed, not problem.b_transposed)
 
 
 def space(device: Device) -> Choices | None:
@@ -34,7 +33,7 @@ def space(device: Device) -> Choices | None:
         "block_n": BLOCKS,
         "block_k": [32, 64, 128],
         "k_tiles": [1, 2, 4],
-        "num_stages": [2, 3, 4, 5, 6, 7, 8, 9, 12],
+        "num_stages": STAGES,
         "swizzle": [32, 64, 128],
         "repack": [False, True],
         "swap": [False, True],
@@ -52,15 +51,11 @@ def space(device: Device) -> Choices | None:
 
 
 def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> str | None:
-    shape = Shape.of(config)
     if problem.element_bytes != 2:
         return "this implementation multiplies bfloat16 and float16"
-    if shape.rows not in (64, 128, 256) or shape.columns == 192:
-        return "each consumer takes 64, 128 or 256 rows of wgmma's left operand, and a power of two of its right"
     if config["take_turns"] and (config["consumers"] == 1 or not config["persistent"]):
         return "taking turns needs several consumers, and a persistent program with several tiles"
-    accumulators = problem.parts * shape.rows * shape.columns // WARPGROUP
-    if reason := exceeded_limit(config, shape, accumulators, shared_bytes(problem, config), device):
+    if reason := tile_of(problem, config).exceeded_limit(device):
         return reason
     if not config["repack"] and (obstacle := problem.tma_obstacle()):
         return obstacle
@@ -68,7 +63,7 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
 
 
 def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> bool:
-    shape, works = Shape.of(config), tile_count(problem, config) * config["split_k"]
+    shape, works = tile_of(problem, config), tile_count(problem, config) * config["split_k"]
     least_m, least_n = (16, 64) if config["swap"] else (64, 16)
     return (
         config["block_m"] > max(least_m, covering_block(problem.m))
@@ -80,7 +75,7 @@ def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> boo
         # Without overlap the ring is a stage deeper, but the matrix units pause. Only a small tile has time for that.
         or (not config["overlap"] and config["block_m"] * config["block_n"] * problem.parts > 64 * 128)
         or (config["take_turns"] and works <= device.sm_count)
-        or (config["store_chunks"] > 1 and (config["store"] == "direct" or shape.rows * shape.columns < 64 * 128))
+        or (config["store_chunks"] > 1 and (config["store"] == "direct" or shape.rows * shape.width < 64 * 128))
     )
 
 
@@ -119,7 +114,7 @@ def _shallower(problem: MatmulProblem, config: dict[str, Any], device: Device) -
     variant["k_tiles"] = 4 if config["block_n"] * problem.parts <= 64 else 2
     if rejects(problem, variant, device):
         return []
-    return [variant | {"overlap": programs_per_sm(variant, shared_bytes(problem, variant)) > 1}]
+    return [variant | {"overlap": tile_of(problem, variant).programs_per_sm > 1}]
 
 
 def _tiles(problem: MatmulProblem) -> list[tuple[int, int, int, bool, bool]]:

@@ -1,4 +1,4 @@
-"""The Hopper matmul, in Gluon: producer warps fill a ring by TMA, and consumer warpgroups multiply."""
+"""The Hopper matmul, in Gluon: producer warps fill the pipeline by TMA, and consumer warpgroups multiply."""
 
 from dataclasses import dataclass
 
@@ -6,96 +6,70 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from warptune.kernels.common import pipeline, wgmma
-from warptune.kernels.common.epilogue import (
-    EpiloguePlan,
-    gluon_axes,
-    load_biases,
-    staging_buffers,
-    store_by_tma,
-    store_tile,
-)
-from warptune.kernels.common.tile_scheduler import (
-    corner_of_work,
-    on_tile_edge,
-    pinned_index,
-    steps_of_work,
-    tile_and_split,
-    work_count,
-)
-from warptune.kernels.common.wgmma import PRODUCER_REGISTERS, RingPlan, fill
+from warptune.kernels.common import mainloop, pipeline, wgmma
+from warptune.kernels.common.epilogue import gluon_axes, load_biases, staging_buffers, store_by_tma, store_tile
+from warptune.kernels.common.mainloop import MainloopPlan
+from warptune.kernels.common.tile_scheduler import on_tile_edge, steps_of_work, work_at
+from warptune.kernels.common.tma import jit_with_boxes
+from warptune.kernels.common.wgmma import PRODUCER_REGISTERS
 
 
 @dataclass(frozen=True)
-class Plan(RingPlan):
-    epilogue: EpiloguePlan
+class Plan(MainloopPlan):
     producers: int
     consumers: int
     ping_pong: bool  # one consumer runs its epilogue while another runs `wgmma`
-    registers: int
-    store_buffers: int
 
 
 @gluon.jit
 def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
-    m, n, k, group = sizes
-    LEFT: gl.constexpr = WHO == 0
-    RIGHT: gl.constexpr = PLAN.producers - 1 == WHO
-    LEFT_BYTES: gl.constexpr = len(left.matrices) * PLAN.left.slabs * left.matrices[0].block_type.nbytes
-    RIGHT_BYTES: gl.constexpr = len(right.matrices) * right.matrices[0].block_type.nbytes
+    m, n, k, group, width, tiles = sizes
     position = 0
-    for work in range(gl.program_id(0), work_count(m, n, PLAN.tiling), gl.num_programs(0)):
-        row, column, depth = corner_of_work(work, m, n, k, group, PLAN.tiling)
+    for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
+        work = work_at(index, tiles, None, None, m, n, k, group, PLAN.tiling, width)
+        left_top, right_top = (work.left, work.top) if PLAN.epilogue.swapped else (work.top, work.left)
+        if WHO == 0:
+            mainloop.wait_empty(position)
+            info = work.top, work.left, work.bottom, work.right, work.tile, work.split
+            pipeline.write_tile_info(stages.info, mainloop.slot(position), info)
+        depth = work.depth
         for _ in range(steps_of_work(k, PLAN.tiling)):
-            stage, barrier = pipeline.acquire(
-                stages, position, PLAN.k_tiles * (LEFT * LEFT_BYTES + RIGHT * RIGHT_BYTES)
-            )
-            if LEFT:
-                fill(left, stage, barrier, column if PLAN.epilogue.swapped else row, depth, PLAN.left, PLAN)
-            if RIGHT:
-                fill(right, stage, barrier, row if PLAN.epilogue.swapped else column, depth, PLAN.right, PLAN)
+            mainloop.wait_empty(position)
+            mainloop.fill(
+                stages, position, left, right, (left_top, depth), (right_top, depth),
+                stages.right_atoms * wgmma.ATOM_ROWS, WHO == 0, WHO == PLAN.producers - 1, PLAN,
+            )  # fmt: skip
             depth += PLAN.tiling.step_k
-            position += 1
+            position = mainloop.advanced(stages, position)
 
 
 @gluon.jit
-def _coords(work, sizes, SLAB: gl.constexpr, PLAN: gl.constexpr):
-    m, n, k, group = sizes
-    row, column, _ = corner_of_work(work, m, n, k, group, PLAN.tiling)
-    tile, split = tile_and_split(work, m, n, PLAN.tiling)
-    if PLAN.epilogue.swapped:
-        column += SLAB * PLAN.left.rows
-    else:
-        row += SLAB * PLAN.left.rows
-    return pinned_index(row), on_tile_edge(pinned_index(column)), m, n, tile * PLAN.left.slabs + SLAB, split
-
-
-@gluon.jit
-def _consume(WHO: gl.constexpr, stages, turns, left, right, out, epi_args, buffers, sizes, PLAN: gl.constexpr):
-    m, n, k, _ = sizes
+def _consume(WHO: gl.constexpr, stages, turns, out, epi_args, buffers, sizes, PLAN: gl.constexpr):
+    k, tiles = sizes[2], sizes[5]
     SLAB: gl.constexpr = 0 if PLAN.ping_pong else WHO
     TEAMS: gl.constexpr = PLAN.consumers if PLAN.ping_pong else 1
+    SWAPPED: gl.constexpr = PLAN.epilogue.swapped
     # A bias that is not loaded in pairs takes twice the registers, too many to hold through the loop.
     EARLY_BIAS: gl.constexpr = PLAN.epilogue.bias is not None and PLAN.epilogue.bias.vector > 1
-    steps = steps_of_work(k, PLAN.tiling)
-    own_works = gl.cdiv(work_count(m, n, PLAN.tiling) - gl.program_id(0), gl.num_programs(0))
-    for index in range(WHO % TEAMS, own_works, TEAMS):
+    steps, position = steps_of_work(k, PLAN.tiling), 0
+    for index in range(WHO % TEAMS, gl.cdiv(tiles * PLAN.tiling.splits - gl.program_id(0), gl.num_programs(0)), TEAMS):
         if PLAN.ping_pong:
+            position = mainloop.position_after(stages, index * steps)
             hopper.mbarrier.wait(turns.index(WHO), (index // TEAMS & 1) ^ (1 if WHO == 0 else 0))
-        pending = wgmma.first_step(stages, index * steps, left, right, SLAB, PLAN)
-        # Its divisions take hundreds of cycles. Here the first products hide them.
-        coords = _coords(gl.program_id(0) + index * gl.num_programs(0), sizes, SLAB, PLAN)
+        mainloop.wait_full(position)
+        top, left, bottom, right, tile, split = pipeline.read_tile_info(stages.info, mainloop.slot(position), 6)
+        width = bottom - top if SWAPPED else right - left
+        top, left = top + SLAB * PLAN.mma.rows * (1 - SWAPPED), on_tile_edge(left + SLAB * PLAN.mma.rows * SWAPPED)
         biases = load_biases(
-            wgmma.zero_accumulator(left, PLAN), coords[1], n, epi_args, gluon_axes, PLAN.epilogue
+            wgmma.zero_accumulator(PLAN.mma), left, right, epi_args, gluon_axes, PLAN.epilogue
         ) if EARLY_BIAS else None  # fmt: skip
-        for position in range(index * steps + 1, (index + 1) * steps):
-            pending = wgmma.step(pending, stages, position, left, right, SLAB, False, PLAN)
+        accs, last = mainloop.accumulate(stages, position, steps, width, SLAB, PLAN)
         if PLAN.ping_pong:
             hopper.mbarrier.arrive(turns.index((WHO + 1) % TEAMS))
-        accs = wgmma.drain(pending, stages, (index + 1) * steps - 1, PLAN)
+        position = mainloop.advanced(stages, last)
         store_tile(
-            accs, coords, out, epi_args, (buffers, WHO, PLAN.store_buffers),
-            gluon_axes, store_by_tma, PLAN.epilogue, biases,
+            mainloop.drain(accs, last, PLAN), (top, left, bottom, right, tile * PLAN.slabs + SLAB, split),
+            out, epi_args, (buffers, WHO, PLAN.store_buffers), gluon_axes, store_by_tma, PLAN.epilogue, biases,
         )  # fmt: skip
     if PLAN.store_buffers > 0:
         hopper.tma.store_wait(0)
@@ -103,22 +77,24 @@ def _consume(WHO: gl.constexpr, stages, turns, left, right, out, epi_args, buffe
 
 @gluon.jit
 def _run_role(ROLE: gl.constexpr, stages, turns, left, right, out, epi_args, buffers, sizes, PLAN: gl.constexpr):
-    if PLAN.consumers > ROLE:
-        _consume(ROLE, stages, turns, left, right, out, epi_args, buffers, sizes, PLAN)
+    if ROLE < PLAN.consumers:
+        _consume(ROLE, stages, turns, out, epi_args, buffers, sizes, PLAN)
     else:
         _produce(ROLE - PLAN.consumers, stages, left, right, sizes, PLAN)
 
 
-@gluon.jit(do_not_specialize=["m", "n", "k", "group"])
-def hopper_matmul(a, b, partner, out, epi_args, m, n, k, group, PLAN: gl.constexpr):
+@jit_with_boxes("m", "n", "k", "group", "width", "tiles", "stage_count", "box", "right_atoms")
+def hopper_matmul(
+    a, b, partner, out, epi_args, m, n, k, group, tiles, width, stage_count, box, right_atoms,
+    PLAN: gl.constexpr, BOXES: gl.constexpr,
+):  # fmt: skip
     halves = (b,) if partner is None else (b, partner)
-    left = wgmma.allocate(halves if PLAN.epilogue.swapped else (a,), PLAN.left, PLAN)
-    right = wgmma.allocate((a,) if PLAN.epilogue.swapped else halves, PLAN.right, PLAN)
+    left, right = (halves, (a,)) if PLAN.epilogue.swapped else ((a,), halves)
+    stages = mainloop.make_stages(a, stage_count, box, right_atoms, PLAN.producers, PLAN)
     buffers = staging_buffers(out, PLAN.consumers * PLAN.store_buffers)
-    stages = pipeline.make_ring(PLAN.stages, PLAN.producers, PLAN.left.slabs)
     turns = pipeline.make_barriers(PLAN.consumers, 1) if PLAN.ping_pong else ()
-    hopper.fence_async_shared()  # the copy engine must see the barriers initialised
-    sizes = m, n, k, group
+    hopper.fence_async_shared()  # TMA must see the barriers initialised
+    sizes = m, n, k, group, width, tiles
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [

@@ -26,11 +26,8 @@ class Plan(Constants):
 
 
 @triton.jit
-def _store_by_tma(out, staging, values, top, left, CHUNK: tl.constexpr, EPILOGUE: tl.constexpr):
-    if EPILOGUE.out.transposed:
-        out.store([left, top], values.T)
-    else:
-        out.store([top, left], values)
+def _store_by_tma(out, staging, values, bounds, CHUNK: tl.constexpr):
+    out.store([bounds[0], bounds[1]], values)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.common import clusters
-from warptune.kernels.common.addressing import VECTOR_BYTES
+from warptune.kernels.common.addressing import VECTOR_BYTES, kernel_arguments
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
@@ -32,12 +32,16 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     scale_a, scale_b = scale_descriptors(problem, config, tensors) if format.is_microscaled else (None, None)
     describe_out = partial(_descriptor, 128, by_rows) if config["store"] == "tma" else None
     subtile = config["block_m"], config["store_columns"]
-    out, edge, epi_args, epilogue, edge_epilogue = output_args(problem, config, tensors, subtile, describe_out)
+    out, epi_args, epilogue = output_args(problem, config, tensors, subtile, describe_out)
+    # For tiles that overhang their expert's rows, where TMA would not stop.
+    (edge,), by_pointers = (
+        kernel_arguments([tensors.out], False) if describe_out and problem.grouped else ((None,), None)
+    )
     routing, lanes = routing_of(problem, tensors)
     plan = Plan(
         tiling=Tiling(config["block_m"], config["block_n"], config["block_k"] * config["k_tiles"], 1),
         epilogue=epilogue,
-        edge_epilogue=edge_epilogue,
+        edge_epilogue=epilogue.through(by_pointers) if by_pointers else None,
         stages=config["num_stages"],
         k_tiles=config["k_tiles"],
         accumulator_stages=config["accumulator_stages"],

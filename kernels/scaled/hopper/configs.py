@@ -5,7 +5,7 @@ from itertools import islice, product, tee
 from typing import Any
 
 from warptune.kernels.common.heuristics import GROUPS, SPLITS, is_wasteful, rough_cycles, usual_group
-from warptune.kernels.common.occupancy import BLOCKS, WARPGROUP, Shape, exceeded_limit, programs_per_sm
+from warptune.kernels.common.occupancy import BLOCKS, STAGES, Tile
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
@@ -14,9 +14,7 @@ from warptune.kernels.scaled.tensors import most_tiles
 from warptune.records import Config, Device
 
 TILE_BYTES = 128  # of each row of a K tile: the widest swizzle, and one block of FP8
-_WIDEST_PIECE = 128  # one block of B's scales; a piece's partial sum also needs registers beside the accumulator
-_OVERHEAD_BYTES = 640
-_STAGE_BYTES = 64  # barriers and tile info
+PIECE = 128  # columns: one block of B's scales; a piece's partial sum also needs registers beside the accumulator
 
 
 def space(device: Device) -> Choices | None:
@@ -27,7 +25,7 @@ def space(device: Device) -> Choices | None:
         "block_m": BLOCKS,
         "block_n": BLOCKS,
         "k_tiles": [1, 2, 4],
-        "num_stages": [2, 3, 4, 5, 6, 8, 12],
+        "num_stages": STAGES,
         "swap": [False, True],
         "consumers": [1, 2, 3],
         "overlap": [False, True],
@@ -40,24 +38,21 @@ def space(device: Device) -> Choices | None:
     }
 
 
-def pieces_of(problem: BaseProblem, config: dict[str, Any]) -> int:
-    """How many `wgmma` tiles, side by side, make up a consumer's accumulator."""
-    return 1 if problem.weights.scale is None else ceil_div(Shape.of(config).columns, _WIDEST_PIECE)
+def tile_of(problem: BaseProblem, config: dict[str, Any]) -> Tile:
+    out_bytes, ragged = problem.output_dtype.itemsize, problem.grouped and config["swap"]
+    tile = Tile(config, TILE_BYTES, config["k_tiles"], out_bytes, b_transposed=not problem.b_transposed, ragged=ragged)
+    if problem.weights.scale is not None:  # partial sums await promotion
+        in_flight = min(1 + config["overlap"], _mmas(tile))
+        tile.other_registers = in_flight * tile.rows * min(tile.padded, PIECE) // 128
+    if problem.weights.block_k:
+        scales = (tile.padded if config["swap"] else tile.height) + 4
+        tile.other_bytes = 4 * scales * config["k_tiles"] * config["num_stages"]
+    return tile
 
 
-def accumulators(problem: BaseProblem, config: dict[str, Any]) -> int:
-    """Registers of each thread: the accumulator, and for FP8 the partial sums that await promotion."""
-    shape, pieces = Shape.of(config), pieces_of(problem, config)
-    in_flight = 0 if problem.weights.scale is None else min(1 + config["overlap"], pieces * config["k_tiles"])
-    return int((pieces + in_flight) * shape.rows * shape.columns // pieces // WARPGROUP)
-
-
-def shared_bytes(problem: BaseProblem, config: dict[str, Any]) -> int:
-    shape = Shape.of(config)
-    scales = 4 * (config["block_m"] + 4) if problem.weights.block_k else 0
-    stage = ((config["block_m"] + config["block_n"]) * TILE_BYTES + scales) * config["k_tiles"] + _STAGE_BYTES
-    chunk = shape.rows * shape.columns // config["store_chunks"] * problem.output_dtype.itemsize
-    return int(config["num_stages"] * stage + shape.slabs * shape.store_buffers * chunk + _OVERHEAD_BYTES)
+def _mmas(tile: Tile) -> int:
+    """The partial sums of an FP8 stage."""
+    return ceil_div(tile.padded, PIECE) * tile.k_tiles
 
 
 def steps_of(problem: BaseProblem, config: dict[str, Any]) -> int:
@@ -76,10 +71,12 @@ def obstacle(problem: BaseProblem) -> str | None:
 def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str | None:
     if reason := obstacle(problem):
         return reason
-    shape = Shape.of(config)
-    if shape.rows not in (64, 128) or config["block_m" if config["swap"] else "block_n"] == 192:
-        return "each consumer takes 64 or 128 rows of wgmma's left operand, and a power of two of its right"
-    if reason := exceeded_limit(config, shape, accumulators(problem, config), shared_bytes(problem, config), device):
+    tile = tile_of(problem, config)
+    if tile.rows > 128:
+        return "each consumer takes 64 or 128 rows of wgmma's left operand"
+    if problem.weights.scale is not None and tile.widest < tile.padded:
+        return f"accumulators and partial sums of {tile.rows}×{tile.padded} for each consumer need more registers"
+    if reason := tile.exceeded_limit(device):
         return reason
     whole_steps = problem.weights.row_bytes(problem.k) % (TILE_BYTES * config["k_tiles"] * config["split_k"]) == 0
     if not problem.b_transposed and not whole_steps:
@@ -88,16 +85,16 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
 
 
 def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
-    shape, pieces = Shape.of(config), pieces_of(problem, config)
+    tile = tile_of(problem, config)
     rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
     least_m, least_n = (16, 64) if config["swap"] else (64, 16)
-    one_mma = problem.weights.scale is not None and pieces * config["k_tiles"] == 1
+    one_mma = problem.weights.scale is not None and _mmas(tile) == 1
     return bool(
         config["block_m"] > max(least_m, covering_block(rows))
         or config["block_n"] > max(least_n, covering_block(problem.n))
         or is_wasteful(config, device, most_tiles(problem, config), steps_of(problem, config), rows)
         or (config["overlap"] and one_mma)
-        or (config["store_chunks"] > 1 and (config["store"] == "direct" or shape.rows * shape.columns < 64 * 128))
+        or (config["store_chunks"] > 1 and (config["store"] == "direct" or tile.rows * tile.padded < 64 * 128))
     )
 
 
@@ -194,7 +191,7 @@ def _variants(problem: BaseProblem, config: dict[str, Any], device: Device) -> I
     pipelines = _pipelines(
         problem, config | {"persistent": False, "k_tiles": fewer, "consumer_registers": registers}, device
     )
-    yield next((each for each in pipelines if programs_per_sm(each, shared_bytes(problem, each)) > 1), None)
+    yield next((each for each in pipelines if tile_of(problem, each).programs_per_sm > 1), None)
 
 
 def _rough_cycles(problem: BaseProblem, config: dict[str, Any], device: Device) -> float:

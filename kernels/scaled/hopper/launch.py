@@ -3,53 +3,36 @@
 from functools import partial
 from typing import Any
 
-from warptune.kernels.common.epilogue import swizzled_descriptor
-from warptune.kernels.common.occupancy import Shape, programs_per_sm, registers_at_launch
-from warptune.kernels.common.tile_scheduler import Tiling
-from warptune.kernels.common.wgmma import OperandPlan
+from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
-from warptune.kernels.scaled.hopper.configs import TILE_BYTES, pieces_of, shared_bytes
+from warptune.kernels.scaled.hopper.configs import PIECE, TILE_BYTES, tile_of
 from warptune.kernels.scaled.hopper.device import Plan, hopper_scaled_matmul
 from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_args, routing_of, tensor_scales, tma_operand
 
-_describe = partial(swizzled_descriptor, TILE_BYTES)
+_describe = partial(atom_descriptor, TILE_BYTES)
 
 
 def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> None:
-    shape, pieces, swap = Shape.of(config), pieces_of(problem, config), config["swap"]
-    block_k = TILE_BYTES // problem.activations.element.dtype.itemsize
-    columns = shape.columns // pieces
-    a_rows, b_rows = (columns, shape.rows) if swap else (shape.rows, columns)
-    a = tma_operand(problem.activations, tensors.a, True, (a_rows, block_k), _describe)
-    b = tma_operand(problem.weights, tensors.b, problem.b_transposed, (b_rows, block_k), _describe)
-    chunk, by_tma = (shape.rows, shape.columns // config["store_chunks"]), config["store"] == "tma"
-    out, edge, epi_args, epilogue, edge_epilogue = output_args(
-        problem, config, tensors, chunk[::-1] if swap else chunk, _describe if by_tma else None, writers=shape.slabs
-    )
+    tile = tile_of(problem, config)
+    a = tma_operand(problem.activations, tensors.a, True, (), _describe)
+    b = tma_operand(problem.weights, tensors.b, problem.b_transposed, (), _describe)
+    describe_out = clipping_descriptor if config["store"] == "tma" else None
+    out, epi_args, epilogue = output_args(problem, config, tensors, tile.chunk, describe_out, tile)
     routing, lanes = routing_of(problem, tensors)
     scaling, *scales = _scales(problem, tensors)
     plan = Plan(
-        tiling=Tiling(config["block_m"], config["block_n"], block_k * config["k_tiles"], config["split_k"]),
-        left=OperandPlan(shape.rows, shape.slabs, swap and not problem.b_transposed),
-        right=OperandPlan(columns, pieces, not swap and not problem.b_transposed),
-        stages=config["num_stages"],
-        k_tiles=config["k_tiles"],
-        overlap=int(config["overlap"]),
+        **tile.plan(tensors.a.dtype, PIECE if scaling in ("row", "block") else None),
         epilogue=epilogue,
-        edge_epilogue=edge_epilogue,
         scaling=scaling,
         lanes=lanes,
-        registers=config["consumer_registers"],
-        store_buffers=shape.store_buffers,
+        scale_stages=config["num_stages"] if scaling == "block" else 0,
+        straddles=scaling == "block" and not config["swap"] and tile.width != tile.padded,
     )
-    programs = most_tiles(problem, config) * config["split_k"]
-    if config["persistent"]:
-        programs = min(programs, device_of(tensors.a).sm_count * programs_per_sm(config, shared_bytes(problem, config)))
-    sizes = problem.m, problem.n, problem.k, config["group_m"]
+    programs = tile.programs(most_tiles(problem, config) * config["split_k"], device_of(tensors.a))
     hopper_scaled_matmul[(programs,)](
-        a, b, out, edge, *scales, routing, epi_args, *sizes, plan,
-        num_warps=4, maxnreg=registers_at_launch(config),
+        a, b, out, *scales, routing, epi_args, problem.m, problem.n, problem.k, config["group_m"], *tile.arguments,
+        plan, tile.boxes, num_warps=4, maxnreg=tile.registers_at_launch,
     )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     load_k = block_k if weights.is_microscaled else min(block_k, weights.block_k or block_k)
     a, b = operands_of(problem, tensors, load_k, ragged_k=problem.k % (block_k * splits) != 0)
     routing, lanes = routing_of(problem, tensors)
-    out, _, epi_args, epilogue, _ = output_args(problem, config, tensors)
+    out, epi_args, epilogue = output_args(problem, config, tensors)
     scaled_dot = uses_scaled_dot(problem, config, target_of(device_of(tensors.a)))
     tiling = Tiling(config["block_m"], config["block_n"], block_k, splits)
     plan = Plan(tiling, epilogue, a.plan, b.plan, lanes, scaled_dot)

@@ -1,0 +1,191 @@
+"""The main loop of Hopper's matmuls: a producer fills the pipeline's stages by TMA, and consumers run `wgmma`.
+
+A tile has a fixed number of rows of the left operand, and a width of the right one that is only known at run time. So
+the stages' size and number are run-time values too. They are carved from one buffer of swizzle atoms, which starts
+shared memory. Its first atom holds the barriers. A stage has the left operand's K tiles, and then the right one's.
+
+A is on the left unless the operands are swapped. Each operand is a tuple of matrices: two for B under a gated epilogue.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from warptune.kernels.common import pipeline, wgmma
+from warptune.kernels.common.compat import reinterpret_shared, tma_load
+from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.epilogue import EpiloguePlan
+from warptune.kernels.common.tile_scheduler import Tiling
+from warptune.kernels.common.wgmma import ATOM_ROWS, Mma
+
+# The barriers of each kind. A position skips those that have no stage.
+SLOTS = gl.constexpr(16)
+
+# Of the barrier numbered $1, with the value $2.
+_AT = "{ .reg .pred p; .reg .b32 at; mov.u32 at, global_smem; mad.lo.u32 at, $1, 8, at; "
+_INIT = gl.constexpr(  # eight of them, but never the very first
+    _AT
+    + ".reg .pred q; elect.sync _|p, -1; setp.ne.and.u32 q, $1, 0, p; @q mbarrier.init.shared::cta.b64 [at], $2; "
+    + "".join(f"@p mbarrier.init.shared::cta.b64 [at + {8 * index}], $2; " for index in range(1, 8))
+    + "}"
+)
+_EXPECT = gl.constexpr(_AT + "elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [at], $2; }")
+_ARRIVE = gl.constexpr(
+    _AT + "elect.sync _|p, -1; setp.ne.and.u32 p, $2, 0, p; @p mbarrier.arrive.shared::cta.b64 _, [at]; }"
+)
+_WAIT = gl.constexpr(_AT + "again: mbarrier.try_wait.parity.shared::cta.b64 p, [at], $2; @!p bra.uni again; }")
+_FIRST_OF_WARP = gl.constexpr(
+    "mov.u32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1; shl.b32 $0, $0, 3;"
+)
+
+
+@dataclass(frozen=True)
+class MainloopPlan(Constants):
+    tiling: Tiling
+    epilogue: EpiloguePlan
+    mma: Mma
+    atoms: int  # of the whole buffer
+    slabs: int  # consumers that share a tile
+    k_tiles: int
+    overlap: int  # 1 if the next group of `wgmma`s is started before the last one is waited for, else 0
+    registers: int
+    store_buffers: int
+
+
+class Stages(NamedTuple):
+    """`box` is the rows of one load of the right operand, and `right_atoms` the room for a part of its K tile."""
+
+    ring: Any
+    atoms: Any
+    info: Any
+    count: Any
+    box: Any
+    right_atoms: Any
+
+
+@gluon.jit
+def _on_barrier(TEXT: gl.constexpr, index, value):
+    """Gluon has no run-time byte count and no arrival by warp, and puts a `bar.sync` between its own operations."""
+    gl.inline_asm_elementwise(TEXT, "=r,r,r,~{memory}", [index, value], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def make_stages(matrix, count, box, right_atoms, PRODUCERS: gl.constexpr, PLAN: gl.constexpr):
+    """Each stage takes so many arrivals of producers, and one from each warp that reads it."""
+    shape: gl.constexpr = [PLAN.atoms, matrix.block_type.shape[0], matrix.block_type.shape[1]]
+    atoms = gl.allocate_shared_memory(matrix.dtype, shape, matrix.layout)
+    barriers = reinterpret_shared(atoms.index(0), gl.int64, [PLAN.mma.swizzle, 1], mbarrier.MBarrierLayout())
+    mbarrier.init(barriers.index(0), count=PRODUCERS)  # by Gluon, so that the build shows where it lies
+    first = gl.inline_asm_elementwise(_FIRST_OF_WARP, "=r", [], gl.int32, is_pure=True, pack=1)
+    _on_barrier(_INIT, first, gl.where(first < SLOTS, PRODUCERS, 4 * PLAN.slabs))
+    return Stages(barriers, atoms, pipeline.make_tile_info(SLOTS), count, box, right_atoms)
+
+
+@gluon.jit
+def position_after(stages, steps):
+    return steps // stages.count * SLOTS + steps % stages.count
+
+
+@gluon.jit
+def advanced(stages, position):
+    return gl.where(slot(position) + 1 == stages.count, position | (SLOTS - 1), position) + 1
+
+
+@gluon.jit
+def slot(position):
+    return position & (SLOTS - 1)
+
+
+@gluon.jit
+def full_barrier(stages, position):
+    return stages.ring.index(slot(position))
+
+
+@gluon.jit
+def wait_empty(position):
+    # A new barrier counts as having passed the odd phase, so the first lap does not wait.
+    _on_barrier(_WAIT, SLOTS + slot(position), gl.where(position & SLOTS == 0, 1, 0))
+
+
+@gluon.jit
+def wait_full(position):
+    _on_barrier(_WAIT, slot(position), gl.where(position & SLOTS == 0, 0, 1))
+
+
+@gluon.jit
+def release(position, really):
+    _on_barrier(_ARRIVE, SLOTS + slot(position), gl.cast(really, gl.int32))
+
+
+@gluon.jit
+def operands_at(stages, position, PLAN: gl.constexpr):
+    """The first atoms of the stage's left and right operands."""
+    LEFT: gl.constexpr = PLAN.k_tiles * PLAN.mma.left_parts * PLAN.mma.left_atoms
+    left = 1 + slot(position) * (LEFT + PLAN.k_tiles * PLAN.mma.right_parts * stages.right_atoms)
+    return left, left + LEFT
+
+
+@gluon.jit
+def _load(stages, barrier, matrices, first, top, depth, rows, box, room, TRANSPOSED: gl.constexpr, PLAN: gl.constexpr):
+    DEPTH: gl.constexpr = PLAN.tiling.step_k // PLAN.k_tiles
+    row = 0
+    while row < rows:
+        for k_tile in gl.static_range(PLAN.k_tiles):
+            for part in gl.static_range(len(matrices)):
+                atom = stages.atoms.index(first + (k_tile * len(matrices) + part) * room + (row >> 3))
+                down, across = top + row, depth + k_tile * DEPTH
+                tma_load(matrices[part], [across, down] if TRANSPOSED else [down, across], barrier, atom)
+        row += box
+
+
+@gluon.jit
+def fill(
+    stages, position, left, right, left_at, right_at, width, LEFT: gl.constexpr, RIGHT: gl.constexpr, PLAN: gl.constexpr
+):
+    """Once the stage is empty. Each operand is loaded from a (row, depth). `width` is a multiple of the box."""
+    MMA: gl.constexpr = PLAN.mma
+    ROWS: gl.constexpr = MMA.left_atoms * ATOM_ROWS
+    LEFT_BOX: gl.constexpr = PLAN.tiling.step_k // PLAN.k_tiles if MMA.left_transposed else ROWS
+    rows = LEFT * MMA.left_parts * ROWS + RIGHT * MMA.right_parts * width
+    _on_barrier(_EXPECT, slot(position), gl.cast(rows * (PLAN.k_tiles * MMA.swizzle), gl.int32))
+    barrier = full_barrier(stages, position)
+    left_atom, right_atom = operands_at(stages, position, PLAN)
+    if LEFT:
+        top, depth = left_at
+        _load(stages, barrier, left, left_atom, top, depth, ROWS, LEFT_BOX, MMA.left_atoms, MMA.left_transposed, PLAN)
+    if RIGHT:
+        top, depth = right_at
+        room = stages.right_atoms
+        _load(stages, barrier, right, right_atom, top, depth, width, stages.box, room, MMA.right_transposed, PLAN)
+
+
+@gluon.jit
+def accumulate(stages, position, steps, width, SLAB: gl.constexpr, PLAN: gl.constexpr):
+    """Starts all of a tile's `wgmma`s. Returns the accumulators for `drain`, and the last position that they read."""
+    MMA: gl.constexpr = PLAN.mma
+    accs = [wgmma.zero_accumulator(MMA) for _ in (0, 1)[: MMA.left_parts * MMA.right_parts]]
+    last = 0  # not `position`: Triton would take an alias of it for unchanged by the loop
+    gl.assume(steps > 0)
+    for step in range(steps):
+        wait_full(position)
+        left, right = operands_at(stages, position, PLAN)
+        left += SLAB * MMA.rows // ATOM_ROWS
+        accs = wgmma.multiply(accs, left, right, stages.right_atoms, width, PLAN.k_tiles, True, MMA)
+        accs = wgmma.wait(accs, PLAN.overlap)
+        if PLAN.overlap:
+            release(last, step > 0)
+        else:
+            release(position, True)
+        last, position = position, advanced(stages, position)
+    return accs, last
+
+
+@gluon.jit
+def drain(accs, last, PLAN: gl.constexpr):
+    if PLAN.overlap:
+        accs = wgmma.wait(accs, 0)
+        release(last, True)
+    return accs

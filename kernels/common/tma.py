@@ -1,0 +1,99 @@
+"""TMA descriptors whose boxes need not be powers of two: for loads of any number of rows, and stores that clip."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from warptune.kernels.common.addressing import VECTOR_BYTES
+
+_LARGEST_TILE = gl.constexpr(256)
+_VECTOR_BITS = gl.constexpr(8 * VECTOR_BYTES)
+# The first barrier, in the LLVM IR of a kernel that has its stages at the start of shared memory.
+_FIRST_BARRIER = re.compile(r"mbarrier\.init.*ptr addrspace\(3\) (?:nonnull )?@global_smem[,)]")
+
+
+def swizzled_descriptor(
+    swizzle: int, matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
+) -> Any:
+    size = matrix.element_size()
+    width = min(swizzle, block[-1] * size)
+    layout = gl.NVMMASharedLayout(width if width >= 32 else 0, 8 * size, len(block))
+    return TensorDescriptor(matrix, shape, strides, block, layout)
+
+
+def atom_descriptor(
+    swizzle: int, matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
+) -> object:
+    """To the compiler its box is one swizzle atom. A kernel made by `jit_with_boxes` is told the real rows."""
+    return swizzled_descriptor(swizzle, matrix, shape, strides, [8, swizzle // matrix.element_size()])
+
+
+class Shifted(NamedTuple):
+    """A descriptor's base, so many bytes from its tensor's start."""
+
+    tensor: torch.Tensor
+    offset: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() + self.offset
+
+
+def clipping_descriptor(matrix: torch.Tensor, shape: list[int], strides: list[int], block: list[int]) -> object:
+    """For stores that stop at any row, and at any 16 bytes of a row.
+
+    TMA clips only at the end of an axis. So the inner two axes are a window the size of the largest tile, and the
+    outer two place its far corner. A window may start before the matrix; that part of it is never touched.
+    """
+    size, window = matrix.element_size(), _LARGEST_TILE.value
+    vector = VECTOR_BYTES // size
+    axes = [shape[0] + 1, shape[1] // vector + 1, window, window]
+    descriptor = swizzled_descriptor(128, matrix, axes, [strides[0], vector, strides[0], 1], [1, 1, *block])
+    descriptor.base = Shifted(matrix, -window * (strides[0] + 1) * size)
+    return descriptor
+
+
+@gluon.jit
+def clipped(out, row, column, row_end, column_end):
+    """The coordinates in a `clipping_descriptor` of a box that starts and must end there."""
+    VECTOR: gl.constexpr = _VECTOR_BITS // out.dtype.primitive_bitwidth
+    return row_end, column_end // VECTOR, _LARGEST_TILE - (row_end - row), _LARGEST_TILE - (column_end - column)
+
+
+class _BoxedFunction(gluon._runtime.GluonJITFunction):  # type: ignore[misc]
+    def create_binder(self) -> Any:
+        binder = super().create_binder()
+        self.compile = _compile_with_boxes
+        return binder
+
+
+def jit_with_boxes(*unspecialised: str) -> Callable[[Any], Any]:
+    """`gluon.jit` for a kernel with a parameter `BOXES`: the rows of the boxes of its first descriptors.
+
+    A box is in the descriptor and not in the binary, so all values of `BOXES` share a build.
+    """
+    return lambda function: _BoxedFunction(function, do_not_specialize=unspecialised)
+
+
+def _compile_with_boxes(source: Any, **options: Any) -> Any:
+    place = (source.fn.arg_names.index("BOXES"),)
+    boxes, source.constants[place] = source.constants[place], None
+    binary = triton.compile(source, **options)
+    unexpected = f"Triton {triton.__version__} built {binary.name} in a way that warptune does not know"
+    if "llir" in binary.asm and not _FIRST_BARRIER.search(binary.asm["llir"]):
+        raise RuntimeError(f"{unexpected}: the stages are not at the start of shared memory")
+    # Each call of `compile` reads the metadata anew, so no other binary has these dictionaries.
+    for rows, descriptor in zip(boxes, binary.metadata.tensordesc_meta, strict=False):
+        if descriptor["block_size"][0] != 8:
+            raise RuntimeError(f"{unexpected}: an operand's box is {descriptor['block_size']}")
+        descriptor["block_size"][0] = rows
+    return binary
