@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from warptune.kernels.core.kernel import Choices, Kernel
+from warptune.kernels.core.kernel import Choices, Estimate, Kernel
 from warptune.records import Config, Device, Scalar
 
 
@@ -28,6 +28,8 @@ class Implementation(NamedTuple):
     configs: ConfigRules
     # The targets on whose hardware it has been verified. For any other it has only been compiled.
     ran_on: tuple[str, ...] = ()
+    # As `Kernel.estimate`.
+    estimate: Callable[[Any, Config, Device], Estimate | None] | None = None
 
 
 class ImplementedKernel(Kernel):
@@ -53,6 +55,10 @@ class ImplementedKernel(Kernel):
         """Each implementation's best, then each one's second best, and so on."""
         ranks = zip_longest(*(each.configs.starts(problem, device) for each in self._usable(device)))
         return [config for rank in ranks for config in rank if config is not None]
+
+    def estimate(self, problem: Any, config: Config, device: Device) -> Estimate | None:
+        model = self.implementation(config).estimate
+        return model(problem, config, device) if model else None
 
     def _usable(self, device: Device) -> list[Implementation]:
         return [each for each in self.implementations.values() if each.configs.space(device)]

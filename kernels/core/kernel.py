@@ -17,6 +17,8 @@ Exact = Annotated[int, EXACT_MARK]
 NAME_PATTERN, NAME_RULE = r"(?a)\w[\w.-]{0,99}", "up to 100 letters, digits, '_', '.' and '-'"
 
 Choices = Mapping[str, Sequence[Scalar]]
+# Seconds, or named parts in seconds that add up to it.
+Estimate = float | Mapping[str, float]
 
 
 class Cost(NamedTuple):
@@ -37,7 +39,7 @@ class Tolerance(NamedTuple):
 class Kernel(ABC):
     """An operation with its problem schema, space, reference and launcher.
 
-    `space`, `rejects`, `skips`, `default`, `starts` and `cost` must work with no GPU.
+    `space`, `rejects`, `skips`, `default`, `starts`, `estimate` and `cost` must work with no GPU.
     """
 
     name: ClassVar[str]
@@ -80,6 +82,10 @@ class Kernel(ABC):
     def starts(self, problem: Any, device: Device) -> Sequence[Config]:
         """Configs that a search should try early, the most promising first."""
         return ()
+
+    def estimate(self, problem: Any, config: Config, device: Device) -> Estimate | None:
+        """A cost model: a legal config's time in seconds, or named parts that add up to it. None for no estimate."""
+        return None
 
     def initial(self, problem: Any, *inputs: Any, **_: Any) -> Any:
         """The outputs' starting values, restored before each run. None for an output that is only written."""
