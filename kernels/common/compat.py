@@ -14,6 +14,9 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
+# Every launch of ours passes these options, as from 3.10 Triton forms fused multiply-adds only on request.
+FP_FUSION = {"enable_fp_fusion": True}
+
 # 3.6 has no block-scaled MMA for a pair of CTAs. From 3.9 the compiler is known to synchronise their start and end.
 HAS_CTA_PAIRS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 allocate_cluster_barriers: Any = getattr(blackwell.mbarrier, "allocate_mbarrier", None)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.common.addressing import addressed, kernel_arguments, storage_of
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.sizes import ceil_div
 
 LINE_BYTES = 128
@@ -34,7 +35,7 @@ def _copied(rows: torch.Tensor) -> torch.Tensor:
     copy = torch.empty((height, lines * line), dtype=rows.dtype, device=rows.device)
     (source,), access = kernel_arguments([rows], False)
     programs = ceil_div(height, _TILE[0]) * ceil_div(lines * line, _TILE[1])
-    repack[(programs,)](source, copy, height, width, lines, access, line, *_TILE)
+    repack[(programs,)](source, copy, height, width, lines, access, line, *_TILE, **FP_FUSION)
     return copy
 
 

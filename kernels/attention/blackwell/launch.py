@@ -8,6 +8,7 @@ from warptune.kernels.attention.common.loads import head_descriptor
 from warptune.kernels.attention.common.tile_scheduler import Schedule
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.tensors import Tensors
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.core.launching import device_of
 
@@ -33,5 +34,5 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         head_descriptor(tensors.out, budget.SLAB_ROWS, out_columns),
         tensors.lse, tensors.q_lengths, tensors.kv_lengths, tensors.log2_scale,
         problem.batch, problem.heads, problem.group, problem.q_len, problem.kv_len, problem.window, config["band"],
-        plan, num_warps=4,
+        plan, num_warps=4, **FP_FUSION,
     )  # fmt: skip

@@ -8,6 +8,7 @@ from warptune.kernels.attention.hopper.configs import CONSUMER_ROWS, consumer_re
 from warptune.kernels.attention.hopper.device import Plan, hopper_attention
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.tensors import Tensors
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.core.launching import device_of
 
@@ -41,7 +42,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         head_descriptor(tensors.v, block_n, width), head_descriptor(tensors.out, CONSUMER_ROWS, width),
         tensors.lse, tensors.q_lengths, tensors.kv_lengths, tensors.log2_scale,
         problem.batch, problem.heads, problem.group, problem.q_len, problem.kv_len, problem.window, config["band"],
-        plan, num_warps=4, maxnreg=_REGISTERS_AT_LAUNCH[consumers],
+        plan, num_warps=4, maxnreg=_REGISTERS_AT_LAUNCH[consumers], **FP_FUSION,
     )  # fmt: skip
 
 

@@ -19,6 +19,7 @@ from warptune.kernels.attention.portable.device import (
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.tensors import Tensors, aligned_strides
 from warptune.kernels.common.addressing import VECTOR_BYTES
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.common.split_k import zeroed_counters
 from warptune.kernels.core.launching import device_of
@@ -52,7 +53,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
     lengths = tensors.q_lengths, tensors.kv_lengths
     pages = tensors.pages, 0 if tensors.pages is None else tensors.pages.stride(0)
     sizes = problem.q_len, problem.kv_len, splits
-    options = {name: config[name] for name in _COMPILER_OPTIONS}
+    options = {name: config[name] for name in _COMPILER_OPTIONS} | FP_FUSION
     portable_attention[(tiles * splits,)](
         _strided(tensors.q), k, v, results, arrivals, *lengths, *pages, *sizes, tensors.log2_scale, plan, **options
     )
@@ -60,7 +61,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         rows, merging = _merging_by_kernel(problem, splits, target)
         programs = problem.batch * problem.kv_heads * ceil_div(problem.q_len * problem.group, rows)
         options = {"num_warps": _MERGING_WARPS} | ({"launch_pdl": True} if early else {})
-        merge_attention[(programs,)](results, problem.q_len, splits, heads, merging, early, **options)
+        merge_attention[(programs,)](results, problem.q_len, splits, heads, merging, early, **options, **FP_FUSION)
 
 
 def _strided(tensor: torch.Tensor) -> Strided:

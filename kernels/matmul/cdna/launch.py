@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import AMDMFMALayout
 
 from warptune.kernels.common.addressing import VECTOR_BYTES, Access
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.targets import target_of
@@ -53,7 +54,9 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     if config["persistent"]:
         programs = min(programs, device.sm_count * programs_per_cu(problem, config, target_of(device).shared_bytes))
     sizes = problem.m, problem.width, problem.k
-    cdna_matmul[(programs,)](a, b, partner, out, epi_args, *sizes, config["group_m"], plan, num_warps=waves(config))
+    cdna_matmul[(programs,)](
+        a, b, partner, out, epi_args, *sizes, config["group_m"], plan, num_warps=waves(config), **FP_FUSION
+    )
 
 
 def _check_reach(name: str, matrix: torch.Tensor, *block: int) -> None:

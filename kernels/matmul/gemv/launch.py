@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.matmul.gemv.device import Plan, gemv_matmul
 from warptune.kernels.matmul.problem import MatmulProblem
@@ -13,6 +14,5 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     b, partner, b_access = b_arguments(problem, tensors)
     out, epi_args, epilogue = output_arguments(problem, config | {"split_k": 1, "store_chunks": 1}, tensors)
     plan = Plan(Tiling(config["block_m"], config["block_n"], config["block_k"], 1), epilogue, a_access, b_access)
-    gemv_matmul[(tile_count(problem, config),)](
-        a, b, partner, out, epi_args, problem.m, problem.width, problem.k, plan, num_warps=config["num_warps"]
-    )
+    sizes, programs = (problem.m, problem.width, problem.k), tile_count(problem, config)
+    gemv_matmul[(programs,)](a, b, partner, out, epi_args, *sizes, plan, num_warps=config["num_warps"], **FP_FUSION)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.matmul.hopper.configs import tile_of
@@ -37,5 +38,5 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     tiles = tile_count(problem, config)
     hopper_matmul[(tile.programs(tiles * config["split_k"], device_of(tensors.a)),)](
         a, b, partner, out, epi_args, problem.m, problem.width, problem.k, config["group_m"], tiles, *tile.arguments,
-        plan, tile.boxes, num_warps=4, maxnreg=tile.registers_at_launch,
+        plan, tile.boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
     )  # fmt: skip

@@ -4,6 +4,7 @@ from typing import Any
 
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.targets import target_of
@@ -37,4 +38,4 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     programs = min(works, device.sm_count) if config["persistent"] else works
     options = {name: config[name] for name in _COMPILER_OPTIONS if name in config}
     sizes = problem.m, problem.width, problem.k
-    portable_matmul[(programs,)](a, b, partner, out, epi_args, *sizes, config["group_m"], plan, **options)
+    portable_matmul[(programs,)](a, b, partner, out, epi_args, *sizes, config["group_m"], plan, **options, **FP_FUSION)

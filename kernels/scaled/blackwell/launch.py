@@ -9,6 +9,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.common import clusters
 from warptune.kernels.common.addressing import VECTOR_BYTES, kernel_arguments
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
@@ -57,7 +58,7 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     sizes = problem.m, problem.n, problem.k, config["group_m"]
     blackwell_matmul[(programs,)](
         a, b, scale_a, scale_b, _epilogue_scales(problem, tensors), out, edge, epi_args, routing, *sizes, plan,
-        num_warps=configs.epilogue_warps(config), num_ctas=ctas,
+        num_warps=configs.epilogue_warps(config), num_ctas=ctas, **FP_FUSION,
     )  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.scaled.hopper.configs import PIECE, TILE_BYTES, tile_of
@@ -32,7 +33,7 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     programs = tile.programs(most_tiles(problem, config) * config["split_k"], device_of(tensors.a))
     hopper_scaled_matmul[(programs,)](
         a, b, out, *scales, routing, epi_args, problem.m, problem.n, problem.k, config["group_m"], *tile.arguments,
-        plan, tile.boxes, num_warps=4, maxnreg=tile.registers_at_launch,
+        plan, tile.boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
     )  # fmt: skip
 
 

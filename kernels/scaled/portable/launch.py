@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.targets import target_of
@@ -26,5 +27,5 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     sizes = problem.m, problem.n, problem.k
     options = {name: config[name] for name in ("num_warps", "num_stages")}
     portable_scaled_matmul[(most_tiles(problem, config) * splits,)](
-        *operands, routing, out, epi_args, *sizes, config["group_m"], plan, **options
+        *operands, routing, out, epi_args, *sizes, config["group_m"], plan, **options, **FP_FUSION
     )

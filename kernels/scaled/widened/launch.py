@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.tile_scheduler import Tiling
 from warptune.kernels.scaled.common.loads import operands_of
@@ -37,5 +38,5 @@ def dequantised(problem: BaseProblem, tensors: Tensors) -> Tensors:
         (b, None, wide_b, ceil_div(problem.n, _ROWS), problem.groups),
     ):
         grid = tile_rows * ceil_div(k, _COLUMNS), experts
-        dequantise_operand[grid](*operand, routed, out, out.shape[-2], problem.k, lanes, tiling, plan)
+        dequantise_operand[grid](*operand, routed, out, out.shape[-2], problem.k, lanes, tiling, plan, **FP_FUSION)
     return tensors._replace(a=wide_a, b=wide_b.mT, scale_a=None, scale_b=None)
