@@ -1,14 +1,15 @@
 """`warptune kernels`"""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
-from warptune._format import MISSING, count, format_value
+from warptune._fields import problem_fields
+from warptune._format import count, format_values
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
 from warptune.cli._output import Output, plain
-from warptune.records import KernelInfo
+from warptune.records import Implementation, KernelInfo
 
 
 def kernels(
@@ -34,37 +35,24 @@ def _show_kernel(out: Output, kernel: KernelInfo) -> None:
     out.document(kernel)
     out.line(plain(kernel.name, "bold"), f": {kernel.summary}" if kernel.summary else "")
     out.line()
-    definitions = kernel.problem_schema.get("$defs", {})
-    required = kernel.problem_schema.get("required", [])
-    rows = [
-        [
-            name,
-            _values(field, definitions),
-            # A default that follows other fields is not in the schema.
-            "required" if name in required else format_value(field.get("default", MISSING)),
-            field.get("description", ""),
-        ]
-        for name, field in kernel.problem_schema.get("properties", {}).items()
-    ]
-    out.table(["field", "values", "default", ""], rows)
+    fields = problem_fields(kernel.problem_schema)
+    rows = [[field.name, field.values_shown, field.default_shown, field.description] for field in fields]
+    out.table(["field", "values", "default", "meaning"], rows)
     if kernel.suites:
         out.line()
         out.line("Suites: ", ", ".join(f"{n} ({count(len(suite), 'problem')})" for n, suite in kernel.suites.items()))
 
     # Targets with the same space are shown together.
-    targets: dict[tuple[str, bool | None, tuple[tuple[str, str], ...]], list[str]] = {}
+    alike: dict[str, list[Implementation]] = {}
     for each in kernel.spaces:
-        space = tuple((name, ", ".join(map(format_value, values))) for name, values in each.space.items())
-        targets.setdefault((each.name, each.run_on_hardware, space), []).append(each.target)
-    for (implementation, run_on_hardware, space), names in targets.items():
+        alike.setdefault(each.model_dump_json(exclude={"target"}), []).append(each)
+    for group in alike.values():
+        first = group[0]
         out.line()
-        caveat = " (compiled, not run on hardware)" if run_on_hardware is False else ""
-        out.line(plain(f"{implementation} on {', '.join(names)}", "bold"), caveat)
-        out.facts({f"  {name}": values for name, values in space})
-
-
-def _values(field: dict[str, Any], definitions: dict[str, Any]) -> str:
-    field = definitions.get(field.get("$ref", "").rpartition("/")[2], field)
-    if "anyOf" in field:
-        return " or ".join(_values(option, definitions) for option in field["anyOf"])
-    return ", ".join(map(format_value, field.get("enum", []))) or str(field.get("type", ""))
+        caveat = " (compiled, not run on hardware)" if first.run_on_hardware is False else ""
+        out.line(plain(f"{first.name} on {', '.join(each.target for each in group)}", "bold"), caveat)
+        rows = [
+            [f"  {name}", format_values(values), first.descriptions.get(name, "")]
+            for name, values in first.space.items()
+        ]
+        out.table(["  parameter", "values", "meaning"], rows)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from warptune.records import Problem, Scalar
 
@@ -35,6 +36,16 @@ def format_ratio(ratio: float | None) -> str:
 def format_value(value: Scalar) -> str:
     """A value as it is typed on the command line."""
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def format_values(values: Sequence[Scalar]) -> str:
+    """A parameter's values. A long run of even steps is `8, 16, …, 256`."""
+    numbers = sorted(value for value in values if type(value) is int)
+    if len(numbers) < len(values):
+        return ", ".join(map(format_value, values))
+    if len(numbers) > 6 and len({high - low for low, high in pairwise(numbers)}) == 1:
+        return f"{numbers[0]}, {numbers[1]}, …, {numbers[-1]}"
+    return ", ".join(map(str, numbers))
 
 
 def format_fields(fields: Mapping[str, Scalar]) -> str:

@@ -230,6 +230,7 @@ class Implementation(Record):
     target: str
     run_on_hardware: bool | None = Field(description="False: compiled, not run on hardware. None: not declared")
     space: dict[str, list[Scalar]]
+    descriptions: dict[str, str] = Field(default={}, description="What each parameter means, where its kernel says")
 
 
 class KernelInfo(Record):

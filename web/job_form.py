@@ -4,12 +4,12 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
 from warptune._arguments import combine, parse_assignments, parse_one_problem
-from warptune._format import format_value
+from warptune._fields import ProblemField, problem_fields
 from warptune.errors import InvalidInput, WarptuneError, unknown_name
 from warptune.records import JobRequest, KernelInfo, Problem, Scalar
 
@@ -20,31 +20,6 @@ PREFIX = "problem."
 _OPTIONS = ("mode", "device", "trials", "seconds", "trial_timeout_s", "seed", "sampler")
 # Where an error can be shown, beside the problem's own fields. Any other goes above the form, under "".
 _PLACES = (*_OPTIONS, "suite", "problem", "only", "configs")
-
-
-class ProblemField(NamedTuple):
-    name: str
-    description: str
-    required: bool
-    default: str  # Empty where it has none, or one that follows other fields.
-    choices: list[str]
-    is_number: bool
-
-
-def problem_fields(schema: Mapping[str, Any]) -> list[ProblemField]:
-    fields = []
-    for name, declared in schema.get("properties", {}).items():
-        forms = [_resolved(schema, form) for form in declared.get("anyOf", [declared])]
-        listed = [_choices(form) for form in forms if form.get("type") != "null"]
-        default = declared.get("default")
-        choices = [format_value(value) for values in listed for value in values] if all(listed) else []
-        if choices and default is not None and len(listed) < len(forms):
-            choices.append(format_value(None))
-        is_number = all(form.get("type") in ("integer", "number", "null") for form in forms)
-        shown = "" if default is None else format_value(default)
-        required = name in schema.get("required", ())
-        fields.append(ProblemField(name, declared.get("description", ""), required, shown, choices, is_number))
-    return fields
 
 
 class JobForm:
@@ -122,16 +97,4 @@ def _words(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError:
-        raise InvalidInput("A quotation badge is not closed.") from None
-
-
-def _resolved(schema: Mapping[str, Any], form: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An `Enum` is described apart from the fields that use it."""
-    resolved: Mapping[str, Any] = schema.get("$defs", {}).get(form.get("$ref", "").rpartition("/")[2], form)
-    return resolved
-
-
-def _choices(form: Mapping[str, Any]) -> list[Scalar]:
-    if "const" in form:
-        return [form["const"]]
-    return [False, True] if form.get("type") == "boolean" else list(form.get("enum", ()))
+        raise InvalidInput("A quotation mark is not closed.") from None

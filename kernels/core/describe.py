@@ -7,10 +7,11 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from warptune.errors import InvalidInput
+from warptune.kernels.core.faults import kernel_code
 from warptune.kernels.core.fingerprint import reached_modules
 from warptune.kernels.core.kernel import Kernel
 from warptune.kernels.core.problems import parse_problem, suites
-from warptune.kernels.core.space import Space, configs_of, implementation_of
+from warptune.kernels.core.space import Part, Space, configs_of, implementation_of
 from warptune.kernels.core.targets import TARGETS, nominal_device
 from warptune.records import Implementation, KernelInfo
 
@@ -29,14 +30,20 @@ def describe(kernel: Kernel, detail: bool = False) -> KernelInfo:
             with suppress(InvalidInput):  # the kernel has no space on this target
                 for part in Space(kernel, problem, nominal_device(target)).parts:
                     config = next(configs_of(part))
-                    name = implementation_of(config)
-                    ran = kernel.run_on_hardware(name, target)
-                    info.spaces.append(Implementation(name=name, target=target, run_on_hardware=ran, space=part))
+                    info.spaces.append(_implementation(kernel, implementation_of(config), target, part))
                     modules |= reached_modules(kernel, problem, config)
     for module in sorted(modules):
         with suppress(OSError, TypeError):
             info.source[module] = inspect.getsource(sys.modules[module])
     return info
+
+
+def _implementation(kernel: Kernel, name: str, target: str, part: Part) -> Implementation:
+    with kernel_code(kernel, "describe_parameters"):
+        known = kernel.describe_parameters(name)
+        descriptions = {parameter: str(known[parameter]) for parameter in part if parameter in known}
+    ran = kernel.run_on_hardware(name, target)
+    return Implementation(name=name, target=target, run_on_hardware=ran, space=part, descriptions=descriptions)
 
 
 def sample_problem(kernel: Kernel) -> BaseModel | None:

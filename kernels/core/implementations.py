@@ -28,6 +28,8 @@ class Implementation(NamedTuple):
     configs: ConfigRules
     # The targets on whose hardware it has been verified. For any other it has only been compiled.
     ran_on: tuple[str, ...] = ()
+    # What each parameter means. Under `implementation`, what this one is.
+    descriptions: Mapping[str, str] = {}
     # As `Kernel.estimate`.
     estimate: Callable[[Any, Config, Device], Estimate | None] | None = None
 
@@ -65,6 +67,9 @@ class ImplementedKernel(Kernel):
 
     def code(self, problem: Any, config: Config) -> Sequence[object]:
         return (self.implementation(config).launch,)
+
+    def describe_parameters(self, implementation: str) -> Mapping[str, str]:
+        return self.implementations[implementation].descriptions
 
     def run_on_hardware(self, implementation: str, target: str) -> bool:
         return target in self.implementations[implementation].ran_on

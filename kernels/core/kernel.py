@@ -46,6 +46,8 @@ class Kernel(ABC):
     Problem: ClassVar[type[pydantic.BaseModel]]
     # Parameters added after results were stored, each with the value that those results' configs take.
     added_parameters: ClassVar[Mapping[str, Scalar]] = {}
+    # What each parameter means, for the dashboard and `warptune kernels`.
+    parameter_descriptions: ClassVar[Mapping[str, str]] = {}
 
     @abstractmethod
     def space(self, problem: Any, device: Device) -> Choices | Sequence[Choices]:
@@ -113,6 +115,10 @@ class Kernel(ABC):
     def code(self, problem: Any, config: Config) -> Sequence[object]:
         """The functions that run this config. Its fingerprint covers them and the project code that they reach."""
         return (self.prepare, self.launch)
+
+    def describe_parameters(self, implementation: str) -> Mapping[str, str]:
+        """`parameter_descriptions`, for a kernel whose implementations give one name different meanings."""
+        return self.parameter_descriptions
 
     def run_on_hardware(self, implementation: str, target: str) -> bool | None:
         """False for an implementation that its authors have only compiled for this target. None if undeclared."""

@@ -22,22 +22,27 @@ def _list_epilogues(schema: dict[str, Any]) -> None:
 class MatmulProblem(BaseModel, frozen=True, extra="forbid", title="matmul"):
     """out = epilogue(scale * (a[m, k] @ b[k, n]) + bias) + residual, accumulated in float32."""
 
-    m: Size
-    n: Size = Field(description="With a gated epilogue it counts both halves, the gate's first")
-    k: Size
+    m: Size = Field(description="Rows of `a` and of the output: the tokens of a linear layer")
+    n: Size = Field(description="Columns of `b`. With a gated epilogue it counts both halves, the gate's first")
+    k: Size = Field(description="Columns of `a` and rows of `b`, over which the sum runs")
     dtype: Annotated[Literal["bfloat16", "float16", "float32", "tf32"], BeforeValidator(canonical_dtype)] = Field(
-        default="bfloat16", description="tf32 is float32 data, multiplied with 10-bit mantissas"
+        default="bfloat16",
+        description="The operands' type. `float32` has full precision; `tf32` is float32 data, with 10-bit mantissas",
     )
     layout: Literal["nt", "nn", "tn", "tt"] = Field(
-        default="nt", description="A letter each for A and B: n is row-major, t is transposed. nt is F.linear's"
+        default="nt",
+        description="A letter each for `a` and `b`: `n` is row-major, `t` is transposed. `nt` is `F.linear`'s",
     )
-    epilogue: str = Field(default="none", json_schema_extra=_list_epilogues)
+    epilogue: str = Field(
+        default="none", description="The activation that is fused into the product", json_schema_extra=_list_epilogues
+    )
     bias: bool = Field(default=False, description="Adds a vector of n")
     scale: bool = Field(default=False, description="Multiplies by one float32 in device memory")
     residual: bool = Field(default=False, description="Adds a matrix like the output")
-    out_dtype: DType | None = Field(default=None, description="The operands' dtype, unless given")
+    out_dtype: DType | None = Field(default=None, description="The output's type: the operands', unless given")
     aligned: bool = Field(
-        default=True, description="Tensors start on 16 bytes, and rows are padded by whole 16 bytes if at all"
+        default=True,
+        description="Tensors start on 16 bytes, and any padding of rows is whole 16 bytes. `false` allows any strides",
     )
 
     @field_validator("epilogue")

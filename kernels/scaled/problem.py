@@ -13,6 +13,7 @@ from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS
 from warptune.kernels.scaled.formats.operand import OperandFormat
 
 MOST_EXPERTS = 1024
+_FORMAT = "How both operands and their scales are encoded"
 
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 ScaledFormat = Literal[*SCALED_FORMATS]  # type: ignore[valid-type]
@@ -23,15 +24,18 @@ class BaseProblem(BaseModel, frozen=True, extra="forbid"):
     """What both problems have. A scaled matmul is a grouped one with a single expert and no offsets."""
 
     grouped: ClassVar[bool] = False
-    m: Size
-    n: Size
-    k: Size = Field(description="It counts values, also where two share a byte")
+    m: Size = Field(description="Rows of `a` and of the output: the tokens")
+    n: Size = Field(description="Columns of `b` and of the output")
+    k: Size = Field(description="Columns of `a` and rows of `b`. It counts values, also where two share a byte")
     format: str
-    layout: Literal["nt", "nn"] = Field(default="nt", description="nt stores B as n×k, as F.linear does; nn as k×n")
-    swizzled: bool = Field(
-        default=True, description="MX and NVFP4 scales lie in tiles of 128×4, as PyTorch has them on NVIDIA's GPUs"
+    layout: Literal["nt", "nn"] = Field(
+        default="nt", description="`nt` stores `b` with k contiguous, as `F.linear` does; `nn` with n contiguous"
     )
-    out_dtype: DType = "bfloat16"
+    swizzled: bool = Field(
+        default=True,
+        description="MX and NVFP4 scales lie in tiles of 128×4, as PyTorch has them for NVIDIA. `false` is row-major",
+    )
+    out_dtype: DType = Field(default="bfloat16", description="The output's type")
 
     @model_validator(mode="after")
     def _expressible(self) -> Self:
@@ -90,7 +94,7 @@ class BaseProblem(BaseModel, frozen=True, extra="forbid"):
 class ScaledProblem(BaseProblem, frozen=True, title="scaled_matmul"):
     """out = dequantise(a[m, k]) @ dequantise(b[k, n]) + bias, accumulated in float32."""
 
-    format: Annotated[ScaledFormat, BeforeValidator(canonical_dtype)] = "fp8_block"
+    format: Annotated[ScaledFormat, BeforeValidator(canonical_dtype)] = Field(default="fp8_block", description=_FORMAT)
     bias: bool = Field(default=False, description="Adds a vector of n, of the output's dtype")
 
 
@@ -98,11 +102,14 @@ class GroupedProblem(BaseProblem, frozen=True, title="grouped_matmul"):
     """Each expert's rows of a[m, k] times its own b[k, n]. `m` counts the rows of all experts."""
 
     grouped: ClassVar[bool] = True
-    experts: Annotated[Exact, Field(gt=0, le=MOST_EXPERTS)]
-    format: Annotated[GroupedFormat, BeforeValidator(canonical_dtype)] = "bfloat16"
+    m: Size = Field(description="Rows of `a` and of the output, of all experts together")
+    experts: Annotated[Exact, Field(gt=0, le=MOST_EXPERTS)] = Field(
+        description=f"Each has its own `b`. Up to {MOST_EXPERTS:,}"
+    )
+    format: Annotated[GroupedFormat, BeforeValidator(canonical_dtype)] = Field(default="bfloat16", description=_FORMAT)
     out_dtype: DType = Field(
         default_factory=lambda fields: "float16" if fields.get("format") == "float16" else "bfloat16",
-        description="bfloat16, or float16 for that format, unless given",
+        description="The output's type: bfloat16, or float16 for that format, unless given",
     )
 
     @property

@@ -7,7 +7,7 @@ import pytest
 from support.cases.stored import OTHER_CARD
 from support.kernels.marked import MARKUP
 
-from warptune.web.job_form import problem_fields
+from warptune._fields import problem_fields
 
 FORM = {"kernel": "marked", "device": OTHER_CARD.name, "problem.n": "8"}
 

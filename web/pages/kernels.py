@@ -8,12 +8,12 @@ from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
+from warptune._fields import problem_fields
 from warptune.db.reports.results import result_stats
 from warptune.errors import NotFound, unknown_name
 from warptune.records import Implementation
 from warptune.web.backend import Service
 from warptune.web.badges import Labels
-from warptune.web.job_form import problem_fields
 from warptune.web.render import page
 from warptune.web.speedups import speedup_summaries
 

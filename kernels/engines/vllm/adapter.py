@@ -23,6 +23,7 @@ class Adapter(Kernel):
     file: ClassVar[str]
     function: ClassVar[str]
     arguments: ClassVar[str]
+    parameter_descriptions = space.DESCRIPTIONS
 
     @abstractmethod
     def file_name(self, problem: Any, device: Device) -> str:

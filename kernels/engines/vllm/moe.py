@@ -36,9 +36,11 @@ class MoeProblem(BaseModel, frozen=True, title="vllm_fused_moe"):
     m: PositiveInt = Field(description="Tokens in the batch")
     n: PositiveInt = Field(description="An expert's intermediate size on one GPU: the N of vLLM's file names")
     k: PositiveInt = Field(description="The model's hidden size")
-    experts: Annotated[Exact, Field(gt=0)]
+    experts: Annotated[Exact, Field(gt=0, description="Experts on one GPU")]
     top_k: Annotated[Exact, Field(gt=0, description="Experts for each token")]
-    format: Annotated[Literal["bfloat16", "float16", "fp8_block"], *DType.__metadata__] = "bfloat16"
+    format: Annotated[Literal["bfloat16", "float16", "fp8_block"], *DType.__metadata__] = Field(
+        default="bfloat16", description="How the weights and activations are encoded"
+    )
 
     @model_validator(mode="after")
     def _routable(self) -> Self:

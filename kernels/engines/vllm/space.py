@@ -12,6 +12,15 @@ _MOST_ACCUMULATORS = 128  # for each thread; more spill
 _FEWEST_ACCUMULATORS = 2
 _WARP_GROUP_ROWS = 64
 
+DESCRIPTIONS = {
+    "BLOCK_SIZE_M": "Tokens in a tile of the output",
+    "BLOCK_SIZE_N": "Columns of a tile of the output",
+    "BLOCK_SIZE_K": "Values along k in each step. At most the block of a scale",
+    "GROUP_SIZE_M": "The tile order: tile rows that are walked together, so that programs share operands in L2",
+    "num_warps": "Warps in each program",
+    "num_stages": "Steps of K that are in shared memory or on their way",
+}
+
 
 def parameters(problem: GemmProblem) -> dict[str, list[int]]:
     return {
