@@ -9,6 +9,8 @@ from triton.experimental.gluon.language.nvidia import blackwell
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -18,16 +20,18 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 FP_FUSION = {"enable_fp_fusion": True}
 
 # 3.6 has no block-scaled MMA for a pair of CTAs. From 3.9 the compiler is known to synchronise their start and end.
-HAS_CTA_PAIRS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+HAS_CTA_PAIRS = _VERSION >= (3, 9)
 allocate_cluster_barriers: Any = getattr(blackwell.mbarrier, "allocate_mbarrier", None)
 _registers_by_parts: Any = getattr(blackwell, "get_tmem_reg_layout", None)
-_REINTERPRETS_WHOLE = gl.constexpr(hasattr(blackwell.tensor_memory_descriptor, "reinterpret"))
-_REINTERPRETS_SHARED = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+_HAS_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+# From 3.8 tensor memory is reinterpreted whole and then sliced; before, the other way round.
+_REINTERPRETS_WHOLE = gl.constexpr(_VERSION >= (3, 8))
 
 
 @gluon.jit
 def reinterpret_shared(buffer, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr):
-    if _REINTERPRETS_SHARED:
+    """It serves tensor memory too."""
+    if _HAS_PUBLIC_REINTERPRET:
         return buffer.reinterpret(DTYPE, SHAPE, LAYOUT)
     else:
         return buffer._reinterpret(DTYPE, SHAPE, LAYOUT)
@@ -48,6 +52,6 @@ def narrower_view(held, DTYPE: gl.constexpr):
     COLUMNS: gl.constexpr = held.shape[1]
     layout: gl.constexpr = blackwell.TensorMemoryLayout((ROWS, COLUMNS), 1)
     if _REINTERPRETS_WHOLE:
-        return held.reinterpret(DTYPE, [ROWS, 2 * COLUMNS], layout).slice(0, COLUMNS)
+        return reinterpret_shared(held, DTYPE, [ROWS, 2 * COLUMNS], layout).slice(0, COLUMNS)
     else:
         return held.slice(0, COLUMNS // 2)._reinterpret(DTYPE, [ROWS, COLUMNS], layout)
