@@ -4,12 +4,12 @@ import random
 
 import pytest
 from support.cases.scaled import dense, grouped
-from support.emulator.hopper import Hopper
+from support.emulator.fitted import FittedHopper
 from support.emulator.launch import check_scaled, emulating, small_device
 
 from warptune.kernels.scaled.hopper import launch as hopper
 
-ACTORS = [0, 1, 2, 3, 4, *Hopper.engines]
+ACTORS = [0, 1, 2, 3, 4, *FittedHopper.engines]
 USUAL = {
     "implementation": "hopper",
     "block_m": 128,
@@ -56,13 +56,42 @@ CASES = {
         grouped("float16", "20 1", m=21, layout="nn", k=128, n=72),
         {"swap": True, "block_m": 16, "split_k": 2},
     ),
+    "tiles that straddle two blocks of scales": (
+        dense("fp8_block", m=60, n=392, k=272, twist="with_nan_around_scales"),
+        {"block_m": 64, "consumers": 1, "block_n": 104},
+    ),
+    "both pieces straddle, and the last tile has one": (
+        dense("fp8_block", m=70, n=440, bias=True, twist="with_nan_around_scales"),
+        {"block_n": 168, "store_chunks": 4},
+    ),
+    "straddling experts, split and overlapped": (
+        grouped("fp8_block", "3 0 66", m=75, n=200, k=528),
+        {"block_m": 64, "consumers": 1, "block_n": 72, "k_tiles": 2, "overlap": True, "split_k": 2},
+    ),
+    "experts' rows shared among swapped tiles": (
+        grouped("fp8_block", "0 147 1 0 73 8", m=233, n=72, twist="with_nan_around_scales"),
+        {"swap": True, "block_m": 72, "store_chunks": 2},
+    ),
+    "experts' rows in one swapped piece or two": (
+        grouped("fp8_block", "5 131 0 290", m=426, n=64),
+        {"swap": True, "block_m": 200, "block_n": 64, "consumers": 1, "store_chunks": 4},
+    ),
+    "experts' rows of a fitted width, in 16 bits": (
+        grouped("bfloat16", "0 250 7 0 33 1", m=300, n=136, k=72),
+        {"swap": True, "block_m": 152, "overlap": True, "store_chunks": 8, "num_stages": 3},
+    ),
+    "a fitted width in layout nn": (
+        grouped("bfloat16", "70 0 10", m=80, layout="nn", k=128, n=200),
+        {"block_n": 88, "overlap": True},
+    ),
+    "row scales of a fitted width": (dense("fp8_row", m=70, n=328, out_dtype="float32"), {"block_n": 24}),
     "all experts empty": (grouped("fp8_block", "0 0 0 0"), {}),
 }
 
 
 def check(case, changes, priorities, sm_count=2):
     space = case.space(small_device("sm_90", sm_count))
-    with emulating(hopper, "hopper_scaled_matmul", Hopper, priorities, space.device):
+    with emulating(hopper, "hopper_scaled_matmul", FittedHopper, priorities, space.device):
         check_scaled(space, USUAL | changes)
 
 
@@ -77,7 +106,7 @@ def test_swapped_scales_are_read_before_their_stage_is_released(slowest):
     check(dense("fp8_block", m=70, n=64, k=400), {"swap": True, "block_n": 64, "consumers": 1}, priorities)
 
 
-@pytest.mark.parametrize("slowest", [0, 1, 2, 3, *Hopper.engines])
+@pytest.mark.parametrize("slowest", [0, 1, 2, 3, *FittedHopper.engines])
 def test_the_barriers_hold_whoever_is_slowest(slowest):
     """One program has a whole tile, one that leaves the second consumer no rows, and one that overhangs."""
     priorities = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]

@@ -37,11 +37,15 @@ def _multiply(a, b, total, *, use_acc=True, is_async):
     return product
 
 
-def _wait_for_products(pending, deps):
+def wait_for_products(pending):
     role = threading.current_thread()
     role.pause()
     while len(role.products) > pending:
         role.products.popleft().finish()
+
+
+def _wait_for_results(pending, deps):
+    wait_for_products(pending)
     results = tuple(each.result if isinstance(each, Product) and each.done else each for each in deps)
     return results[0] if len(results) == 1 else results
 
@@ -68,7 +72,7 @@ class Hopper(Emulator):
         common["gl"].inline_asm_elementwise = _assembly
         hopper = SimpleNamespace(
             **ASYNC_PROXY, mbarrier=common["mbarrier"], warpgroup_mma_init=lambda total: total,
-            warpgroup_mma=_multiply, warpgroup_mma_wait=_wait_for_products,
+            warpgroup_mma=_multiply, warpgroup_mma_wait=_wait_for_results,
         )  # fmt: skip
         async_copy = SimpleNamespace(mbarrier_arrive=self._arrive_after_copies)
         return common | {"hopper": hopper, "async_copy": async_copy, "copy_async": self._copy}

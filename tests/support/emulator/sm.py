@@ -5,10 +5,13 @@ or a deadlock. Memory starts as NaN, and a copy poisons its buffer as soon as it
 warps. Layouts, and the barriers between a role's warps, are left to the tests that compile.
 """
 
+import ast
+import inspect
 import threading
 from collections import deque
 from dataclasses import is_dataclass
-from types import FunctionType, ModuleType, SimpleNamespace
+from functools import cache
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 
 import torch
 import triton.language as tl
@@ -63,6 +66,27 @@ class Engine(deque):
         self.popleft()()
 
 
+class _Dialect(ast.NodeTransformer):
+    """What Triton's language spells otherwise than Python and torch do."""
+
+    def visit_ListComp(self, node):
+        return ast.Call(ast.Name("tuple", ast.Load()), [self.generic_visit(node)], [])
+
+    def visit_Attribute(self, node):
+        spelling = {"numel": "({}).shape.numel()", "primitive_bitwidth": "8 * ({}).itemsize"}.get(node.attr)
+        if spelling is None:
+            return self.generic_visit(node)
+        return ast.parse(spelling.format(ast.unparse(node.value)), mode="eval").body
+
+
+@cache
+def _code_of(function):
+    lines, first = inspect.getsourcelines(function)
+    tree = ast.fix_missing_locations(_Dialect().visit(ast.parse("".join(lines))))
+    module = compile(ast.increment_lineno(tree, first - 1), function.__code__.co_filename, "exec")
+    return next(each for each in module.co_consts if isinstance(each, CodeType) and each.co_name == function.__name__)
+
+
 class Emulator:
     """Stands in for `kernel`. The first of `priorities` that can go on does: a role's number, or an engine's name.
 
@@ -100,7 +124,7 @@ class Emulator:
             num_programs=lambda axis: integer(self._programs if axis == 0 else 1),
         )  # fmt: skip
         mbarrier = SimpleNamespace(
-            MBarrierLayout=nothing, init=Barrier.init, wait=_wait, arrive=_arrive,
+            MBarrierLayout=nothing, init=Barrier.init, wait=wait_for_phase, arrive=_arrive,
             expect=lambda barrier, size: barrier.arrive(1, size),
         )  # fmt: skip
         return {"gl": language, "tl": language, "mbarrier": mbarrier, "tma_load": self._load, "tma_store": _store}
@@ -121,8 +145,8 @@ class Emulator:
     def _lowered(self, thing):
         if isinstance(thing, tl.constexpr):
             return thing.value
-        if isinstance(thing, JITFunction) and thing.fn.__module__.startswith("warptune"):
-            return FunctionType(thing.fn.__code__, self._scope(thing.fn.__globals__), argdefs=thing.fn.__defaults__)
+        if isinstance(thing, JITFunction) and not thing.fn.__module__.startswith("triton."):
+            return FunctionType(_code_of(thing.fn), self._scope(thing.fn.__globals__), argdefs=thing.fn.__defaults__)
         if isinstance(thing, ModuleType):
             return SimpleNamespace(**self._scope(vars(thing))) if thing.__name__.startswith("warptune") else thing
         return thing
@@ -166,7 +190,7 @@ def _range(*limits):
     return map(integer, range(*map(int, limits)))
 
 
-def _wait(barrier, parity):
+def wait_for_phase(barrier, parity):
     parity = int(parity)
     threading.current_thread().pause(lambda: barrier.phase % 2 != parity)
     barrier.waited_for = barrier.phase

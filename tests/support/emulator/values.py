@@ -60,8 +60,7 @@ class Memory:
     type = None
 
     def __init__(self, data):
-        self.data, self.shape = data, data.shape
-        self.dtype = SimpleNamespace(primitive_bitwidth=8 * data.itemsize)
+        self.data, self.shape, self.dtype = data, data.shape, data.dtype
 
     def index(self, index):
         assert 0 <= int(index) < len(self.data)
@@ -107,12 +106,16 @@ class Barrier:
 
 
 class Descriptor:
+    """Its axes may overlap and its base may be shifted, but no block may reach outside its tensor."""
+
     def __init__(self, given):
-        self.data = given.base.as_strided(given.shape, given.strides)
-        self.dtype, self.layout, self.block_shape = self.data.dtype, None, given.block_shape
+        tensor = getattr(given.base, "tensor", given.base)
+        self._memory, self._shape, self._strides = Pointer.to(tensor).data, given.shape, given.strides
+        self._start = (given.base.data_ptr() - tensor.data_ptr()) // tensor.itemsize
+        self.dtype, self.layout, self.block_shape = tensor.dtype, None, given.block_shape
         nbytes = math.prod(given.block_shape) * self.dtype.itemsize
         self.block_type = SimpleNamespace(shape=given.block_shape, nbytes=nbytes)
-        assert all(map(self._aligned, (*given.strides[:-1], given.block_shape[-1])))
+        assert all(map(self._aligned, (self._start, *given.strides[:-1], given.block_shape[-1])))
         assert max(given.block_shape) <= 256
 
     def _aligned(self, elements):
@@ -120,15 +123,17 @@ class Descriptor:
 
     def overlap(self, corner, buffer):
         """What a block at `corner` covers of the tensor, and the same part of the buffer."""
-        inside, held, corner = self.data, buffer.data, list(map(int, corner))
+        start, held, corner = self._start, buffer.data, list(map(int, corner))
         assert list(held.shape) == list(self.block_shape)
         assert self._aligned(corner[-1]), "a block must start on 16 bytes"
         for axis, first in enumerate(corner):
-            low, high = max(first, 0), min(first + held.shape[axis], inside.shape[axis])
+            low, high = max(first, 0), min(first + held.shape[axis], self._shape[axis])
             if high <= low:
                 return torch.empty(0), torch.empty(0)
-            inside, held = inside.narrow(axis, low, high - low), held.narrow(axis, low - first, high - low)
-        return inside, held
+            start, held = start + low * self._strides[axis], held.narrow(axis, low - first, high - low)
+        last = start + sum((size - 1) * stride for size, stride in zip(held.shape, self._strides, strict=True))
+        assert 0 <= start <= last < len(self._memory), "a block outside its tensor"
+        return self._memory[start:].as_strided(held.shape, self._strides), held
 
 
 class Pointer:
@@ -163,11 +168,12 @@ class Pointer:
         offsets, mask = self._reached(mask)
         self.data[offsets] = value(values).expand(mask.shape)[mask].to(self.data.dtype)
 
-    def atomic_add(self, amount, sem):
-        self.store((before := self.load()) + amount)
+    def atomic_add(self, amount, mask=True, sem=None):
+        self.store((before := self.load(mask)) + amount, mask)
         return before
 
     def _reached(self, mask):
+        mask = True if mask is None else mask
         offsets, mask = torch.broadcast_tensors(self.offset, torch.as_tensor(mask).as_subclass(torch.Tensor))
         offsets = offsets[mask]
         assert ((offsets >= 0) & (offsets < len(self.data))).all(), "an access outside its tensor"
@@ -229,4 +235,5 @@ OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "log2": torch.log2,
     "rsqrt": torch.rsqrt,
     "abs": torch.abs,
+    "sigmoid": torch.sigmoid,
 }
