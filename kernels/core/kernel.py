@@ -29,7 +29,10 @@ class Cost(NamedTuple):
 
 
 class Tolerance(NamedTuple):
-    """An element passes within `relative * abs(expected) + of_rms * rms(expected) + absolute`."""
+    """An element passes within `relative * abs(expected) + of_rms * local_rms + absolute`.
+
+    The local RMS is that of the expected values in the element's own row and column, less masks and outliers.
+    """
 
     relative: float = 0.0
     of_rms: float = 0.0

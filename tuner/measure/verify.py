@@ -19,6 +19,7 @@ from warptune.kernels.core.faults import kernel_code
 from warptune.kernels.core.kernel import Kernel, Tolerance
 from warptune.kernels.core.tensors import as_tuple, tensors_in
 from warptune.records import Config, Device
+from warptune.tuner.measure.magnitude import local_rms
 from warptune.tuner.process.child import Failure
 from warptune.tuner.task import TaskFailed
 
@@ -105,7 +106,9 @@ class Expectation:
             raise TaskFailed(f"the reference for {name} holds NaN, so no config could pass")
         # An infinity must be matched exactly, and says nothing of the data's scale.
         error = expected.nan_to_num(posinf=0.0, neginf=0.0).abs_()
-        floor = allowed.absolute + (allowed.of_rms * _rms(error) if allowed.of_rms else 0.0)
+        floor: torch.Tensor | float = allowed.absolute
+        if allowed.of_rms:
+            floor = local_rms(error).mul_(allowed.of_rms).add_(allowed.absolute + _underflow(out.dtype))
         error.mul_(allowed.relative).add_(floor)
         self._low, self._high = expected - error, error.add_(expected)
 
@@ -118,11 +121,18 @@ class Expectation:
         else:
             out.copy_(self._low.to(out.dtype) ^ (torch.iinfo(out.dtype).max // 2 + 1))
 
-    def mismatch(self, out: torch.Tensor) -> Mismatch | None:
+    def is_wrong(self, out: torch.Tensor) -> torch.Tensor:
+        """A boolean scalar on the output's device. The host does not wait for it."""
+        return self._passes(out).all().logical_not_()
+
+    def _passes(self, out: torch.Tensor) -> torch.Tensor:
         """NaN is in no range."""
         if out.is_floating_point() and out.element_size() == 1:
             out = out.float()
-        passes = (out >= self._low).logical_and_(out <= self._high)
+        return (out >= self._low).logical_and_(out <= self._high)
+
+    def mismatch(self, out: torch.Tensor) -> Mismatch | None:
+        passes = self._passes(out)
         if bool(passes.all()):
             return None
         wide = self._low.dtype if self._low.is_floating_point() else torch.float64
@@ -136,9 +146,12 @@ class Expectation:
         return Mismatch(wrong, f"{wrong:,} of {out.numel():,} elements of {self._name} are wrong. {worst}")
 
 
-def _rms(magnitudes: torch.Tensor) -> float:
-    peak = float(magnitudes.max()) if magnitudes.numel() else 0.0
-    return peak * float((magnitudes / peak).square_().mean().sqrt()) if peak else 0.0
+def _underflow(dtype: torch.dtype) -> float:
+    """What is lost near zero: one subnormal step, or all of float32's subnormals, which GPUs flush."""
+    if not dtype.is_floating_point:
+        return 0.0
+    flushed = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).tiny
+    return max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, flushed)
 
 
 def _as_tolerance(given: Tolerance | float | None, dtype: torch.dtype) -> Tolerance:

@@ -1,0 +1,105 @@
+"""The local RMS of a tensor: for each element, the size of the values among which it belongs.
+
+A sum that cancels to nearly zero keeps the rounding error of its terms, so an element's own size is too strict a scale
+for its error. The whole tensor's RMS is too lax, as one mask value or one large row sets it. The local RMS is a product
+of factors, one for each line through the element, fitted an axis at a time as in Tukey's median polish. Each factor is
+an RMS that leaves out zeros, mask values and outliers.
+"""
+
+import math
+
+import torch
+
+_SHORTEST_LINE = 16
+_RUN = 64  # consecutive elements that stand for a row, where the rows are too short or there is only one
+_BATCH = 1 << 22  # elements sorted at once. Long lines are sampled down to about this many in all
+_FEWEST_SAMPLES, _WHOLE_SAMPLES = 64, 1 << 14
+# The smallest lines are raised to this quantile. A whole row may cancel, as the first of causal attention's dQ does.
+_FLOOR_QUANTILE = 1 / 8
+_ALIKE = 1.02  # a mask is often added to the data, not put in its place
+
+
+def local_rms(magnitudes: torch.Tensor) -> torch.Tensor:
+    """`magnitudes` are finite and not negative. The result has their shape."""
+    values = magnitudes.squeeze()
+    sample = _sampled(values.reshape(-1), 0, _WHOLE_SAMPLES)
+    if int(sample.count_nonzero()) < _FEWEST_SAMPLES:
+        sample = _sampled(values[values > 0], 0, _WHOLE_SAMPLES)
+    if not len(sample):
+        return torch.zeros_like(magnitudes)
+    if math.isnan(overall := float(_trimmed_rms(sample[None]))):
+        overall = min(float(sample[sample > 0].min()), 1.0)  # too few values, or only one, which may be a mask
+    for mask in _repeated(sample[sample > 16 * overall]):
+        values = values.masked_fill((values >= mask / _ALIKE) & (values <= mask * _ALIKE), 0)
+
+    scale = torch.full_like(values, overall, memory_format=torch.contiguous_format)
+    if values.dim() > 1:
+        for axis in reversed(range(values.dim())):
+            if values.shape[axis] >= _SHORTEST_LINE:
+                _fit(values, scale, axis)
+    if (values.dim() < 2 or values.shape[-1] < _SHORTEST_LINE) and values.numel() >= _RUN:
+        flat, whole = scale.view(-1), values.numel() // _RUN * _RUN
+        last = flat[whole - 1].clone()
+        _fit(values.reshape(-1)[:whole].view(-1, _RUN), flat[:whole].view(-1, _RUN), 1)
+        flat[whole:] *= flat[whole - 1] / last
+    return scale.view(magnitudes.shape)
+
+
+def _repeated(large: torch.Tensor) -> list[float]:
+    """The values that each make up a good part of these: masks, which may fill whole lines."""
+    ordered = large.sort().values
+    repeats = torch.searchsorted(ordered, ordered * _ALIKE, right=True) - torch.searchsorted(ordered, ordered)
+    found: list[float] = []
+    for value in ordered[repeats >= max(4, len(ordered) // 8)].unique().tolist():
+        if not found or value > found[-1] * _ALIKE:
+            found.append(value)
+    return found
+
+
+def _fit(values: torch.Tensor, scale: torch.Tensor, axis: int) -> None:
+    """Multiplies each line of `scale` along the axis by what it lacks to be that line's RMS."""
+    count = max(_FEWEST_SAMPLES, min(_WHOLE_SAMPLES, _BATCH * values.shape[axis] // values.numel()))
+    ratios = (_sampled(values, axis, count) / _sampled(scale, axis, count)).nan_to_num_(nan=0.0).movedim(axis, -1)
+    lines = ratios.reshape(-1, ratios.shape[-1])
+    factors = torch.cat([_trimmed_rms(batch) for batch in lines.split(_BATCH // lines.shape[1])])
+    floor = _sampled(factors, 0, _BATCH).nanquantile(_FLOOR_QUANTILE, interpolation="lower").nan_to_num(nan=1.0)
+    factors = torch.fmax(factors, floor)
+    factors.masked_fill_((factors > 0.5) & (factors < 1), 1.0)  # sampling noise must not tighten anything
+    scale.mul_(factors.view(ratios.shape[:-1]).unsqueeze(axis))
+
+
+def _sampled(values: torch.Tensor, axis: int, count: int) -> torch.Tensor:
+    if (length := values.shape[axis]) <= count:
+        return values
+    # Steps of the golden ratio fall in with no period of the data.
+    places = torch.arange(count, dtype=torch.float64).mul_((math.sqrt(5) - 1) / 2).frac_().mul_(length).long()
+    return values.index_select(axis, places.to(values.device))
+
+
+def _trimmed_rms(lines: torch.Tensor) -> torch.Tensor:
+    """The RMS of each line's lowest cluster of nonzero values. NaN for a line that says nothing of its scale.
+
+    Values that spread over many octaves with no cluster, as a softmax's do, are all kept.
+    """
+    ordered = lines.contiguous().sort().values
+    length = ordered.shape[1]
+
+    def count_to(limits: torch.Tensor) -> torch.Tensor:
+        return torch.searchsorted(ordered, limits, right=True, out_int32=True)
+
+    zeros, rank = count_to(torch.zeros_like(ordered[:, :1])), count_to(ordered)
+    nonzero, below = length - zeros, rank - zeros
+    # A cluster ends at a value if most of what is smaller lies within four octaves, and little in the next three.
+    near, above = rank - count_to(ordered / 16), count_to(ordered * 8) - rank
+    is_large = ((near >= 6) & (16 * near >= nonzero)) | (2 * below > nonzero)
+    ends = is_large & (5 * near >= 3 * below) & (4 * above <= near)
+    # A mask value may outnumber the data by any factor. It stands far above them, and repeats.
+    following = torch.cat((ordered[:, 1:], ordered[:, -1:]), 1)
+    repeats = count_to(following * _ALIKE) - rank
+    ends |= (following > 16 * ordered) & (4 * repeats >= length - rank) & (repeats >= 4)
+    limit = 4 * ordered.masked_fill(~ends | (ordered == 0), math.inf).amin(1, keepdim=True)
+
+    kept = ordered.masked_fill(ordered > limit, 0)
+    count, peak = kept.count_nonzero(1), kept.amax(1)
+    rms = peak * (kept / peak[:, None]).square_().sum(1).div_(count).sqrt_()
+    return rms.masked_fill_((count < 4) | (1.01 * rms > peak), math.nan)
