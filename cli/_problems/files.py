@@ -11,6 +11,7 @@ from pathlib import Path
 from warptune._arguments import flat_object, unique_names
 from warptune._text import read_text
 from warptune.cli._json_lines import file_line, is_json, json_records, without_json_title
+from warptune.cli._problems import totals
 from warptune.cli._problems.tunableop import Untunable, is_tunableop, tunableop_rows
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import KernelInfo, Problem
@@ -54,18 +55,27 @@ class ProblemFile:
         return list(dict.fromkeys(filter(None, named)))
 
     def problems(self, kernel: KernelInfo) -> list[tuple[str, Problem]]:
-        """Each with its place in the file."""
+        """Each with its place in the file. Rows of totals are added to `skipped`."""
         if self._is_csv:
-            found = list(_from_csv(self._path, self._text, kernel))
+            rows = list(_from_csv(self._path, self._text, kernel))
         else:
-            rows = [(line, problem) for line, name, problem in self._rows if name in (None, kernel.name)]
-            found = [(line, self._respelled(line, problem, kernel)) for line, problem in rows]
+            own = [(line, problem) for line, name, problem in self._rows if name in (None, kernel.name)]
+            rows = [(line, self._respelled(line, problem, kernel)) for line, problem in own]
+        self.skipped |= {line: totals.REASON for line, problem in rows if problem is None}
+        found = [(line, problem) for line, problem in rows if problem is not None]
+        # Where a row was labelled as the total, the last of the others is none.
+        if self._is_csv and len(found) == len(rows) > 0:
+            *above, last = (problem for _, problem in found)
+            if totals.sums_up(last, above, _integers(kernel)):
+                self.skipped[found.pop()[0]] = totals.REASON
         if not found:
             raise self._empty()
         return [(file_line(self._path, line), problem) for line, problem in found]
 
-    def _respelled(self, line: int, problem: Problem, kernel: KernelInfo) -> Problem:
+    def _respelled(self, line: int, problem: Problem, kernel: KernelInfo) -> Problem | None:
         schemas = kernel.problem_schema.get("properties", {})
+        if totals.is_labelled(value for name, value in problem.items() if _is_label(name, schemas)):
+            return None
         named = zip(_field_names(problem, schemas), problem.values(), strict=True)
         try:
             return unique_names([(name, value) for name, value in named if not _is_commentary(name, schemas)])
@@ -123,7 +133,8 @@ def _unknown(names: list[str], fields: Collection[str]) -> list[str]:
     return [name for name in names if name and name not in fields and not _is_commentary(name, fields)]
 
 
-def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, Problem]]:
+def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, Problem | None]]:
+    """None stands for a row that is labelled as a total."""
     schemas = kernel.problem_schema.get("properties", {})
     header_line, delimiter, header = _header(path, text, kernel)
     ignored = {name for name in header if _is_commentary(name, schemas)}
@@ -132,8 +143,8 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
     if twice := [name for name in header if name in schemas and header.count(name) > 1]:
         raise InvalidInput(f"{file_line(path, header_line)}: the column {twice[0]!r} is there twice")
 
-    integers = {name for name, schema in schemas.items() if schema.get("type") == "integer"}
-    prose = {name for name in ignored if (match := _COMMENTARY.fullmatch(name)) and match["prose"]}
+    integers, prose = _integers(kernel), {name for name in ignored if not _is_label(name, schemas)}
+    labelling = [not name or name in integers or _is_label(name, schemas) for name in header]
 
     def is_numbered_name(cells: list[str]) -> bool:
         return header[0] in ignored and bool(re.match(r"#\d", cells[0]))
@@ -142,7 +153,11 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
         if line < header_line and sum(cell.isdigit() for cell in cells) > max(1, len(cells) // 2):
             fault = f"these numbers stand above the header on line {header_line}; make it one table"
             raise InvalidInput(f"{file_line(path, line)}: {fault}")
-        if line > header_line and _field_names(cells, schemas) != header:
+        if line <= header_line or _field_names(cells, schemas) == header:
+            continue
+        if totals.is_labelled(itertools.compress(cells, labelling)):
+            yield line, None
+        else:
             try:
                 problem = _problem(header, cells, integers, delimiter)
                 if delimiter == ",":
@@ -212,6 +227,17 @@ def _field_names(names: Iterable[str], fields: Collection[str]) -> list[str]:
 
 def _is_commentary(name: str, fields: Collection[str]) -> bool:
     return name not in fields and bool(_COMMENTARY.fullmatch(name))
+
+
+def _is_label(name: str, fields: Collection[str]) -> bool:
+    """Commentary that names its row, unlike a note."""
+    match = _COMMENTARY.fullmatch(name)
+    return name not in fields and match is not None and not match["prose"]
+
+
+def _integers(kernel: KernelInfo) -> set[str]:
+    schemas = kernel.problem_schema.get("properties", {})
+    return {name for name, schema in schemas.items() if schema.get("type") == "integer"}
 
 
 @lru_cache(maxsize=256)

@@ -45,18 +45,24 @@ def select_problems(
     """Each kernel's problems, and the reason for each line that is left out. Without `kernel`, the file names them."""
     file = ProblemFile(path, kernel) if path else None
     skipped = file.skipped if file else {}
-    _report(path, skipped)
-    chosen = {}
-    for name in file.kernels() if file and kernel is None else [str(kernel)]:
-        bases: list[tuple[str | None, Problem]] = []
-        if suite is not None:
-            if suite not in (suites := backend.kernel(name).suites):
-                raise InvalidInput(f"{name}: {unknown_name('suite', suite, suites)}", "suite")
-            bases += [(None, problem) for problem in suites[suite]]
-        if file:
-            bases += file.problems(backend.kernel(name))
-        chosen[name] = Selection(bases or [(None, {})], choices)
-    return chosen, skipped
+    try:
+        names = file.kernels() if file and kernel is None else [str(kernel)]
+        return {name: Selection(_bases(backend, name, suite, file), choices) for name in names}, skipped
+    finally:
+        _report(path, skipped)
+
+
+def _bases(
+    backend: Backend, kernel: str, suite: str | None, file: ProblemFile | None
+) -> list[tuple[str | None, Problem]]:
+    bases: list[tuple[str | None, Problem]] = []
+    if suite is not None:
+        if suite not in (suites := backend.kernel(kernel).suites):
+            raise InvalidInput(f"{kernel}: {unknown_name('suite', suite, suites)}", "suite")
+        bases += [(None, problem) for problem in suites[suite]]
+    if file:
+        bases += file.problems(backend.kernel(kernel))
+    return bases or [(None, {})]
 
 
 def _report(path: Path | None, skipped: dict[int, str]) -> None:

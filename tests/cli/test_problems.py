@@ -134,6 +134,32 @@ def test_a_doubtful_file_is_refused_with_its_line(read, content, message):
         read(content)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name,m,head_dim\nq,16,64\ntotal_proj,32,64\nTotal,48,128",
+        "layer;m;head_dim\nq;16;64\nk;32;64\nGRAND TOTAL:;#REF!;",
+        "name,m,head_dim\nq,16,64\nk,32,64\n**Average**,24.0,64",
+        ",m,head_dim\n0,16,64\n1,32,64\nsum,48,128",
+        "m,head_dim\n16,64\n32,64\nTotal,128",
+        "m,head_dim,note\n16,64,total of two\n32,64,\n48,128,",
+        '\n{"m": 16, "head_dim": 64}\n{"m": 32, "head_dim": 64}\n{"name": "Subtotal", "m": 48, "head_dim": 128}',
+    ],
+)
+def test_a_row_of_totals_is_skipped_with_its_line(tmp_path, content):
+    (tmp_path / "f").write_text(content)
+    file = ProblemFile(tmp_path / "f", KERNEL.name)
+    assert [int(problem["m"]) for _, problem in file.problems(KERNEL)] == [16, 32]
+    assert file.skipped == {4: "a row of totals or averages is no problem"}
+
+
+@pytest.mark.parametrize(
+    "content", ["m\n1\n2\n3", "m,head_dim\n1,4\n2,8\n3,12", "m,head_dim,dtype\n1,8,bf16\n2,8,bf16\n3,16,bf16"]
+)
+def test_a_sweep_that_happens_to_add_up_is_kept(read, content):
+    assert len(read(content)) == 3
+
+
 def test_a_spreadsheets_error_is_not_dropped_as_a_comment(read):
     assert read("m\n#N/A\n# note\n#DIV/0!\n####") == [{"m": "#N/A"}, {"m": "#DIV/0!"}, {"m": "####"}]
 

@@ -1,10 +1,15 @@
 """PyTorch's TunableOp files as problems."""
 
+import itertools
+
 import pytest
+import torch
 
 from warptune.cli._problems.tunableop import is_tunableop, tunableop_rows
+from warptune.runtime.ops.matmul import _arrange
 
 FP8 = "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn"
+FP4 = "ScaledGemmTunableOp_Float4_e2m1fn_x2_Float4_e2m1fn_x2"
 SIZES = {"m": 16, "n": 64, "k": 32}
 UNTUNED = f"""\
 GemmTunableOp_Half_TN,tn_64_16_32_ld_32_32_64
@@ -40,9 +45,69 @@ def test_scaled_rows(suffix, bias):
     assert list(tunableop_rows(f"{FP8}_Half_TN,tn_64_16_32{suffix}")) == [(1, ("scaled_matmul", SIZES | fields))]
 
 
+def cuda_row(op, scale_type, b_scaling, a_scaling, bias="None"):
+    """As torch 2.15 and later write a scaled product."""
+    operand = "Float8_e4m3fn" if op == FP8 else "Float4_e2m1fn_x2"
+    types = f"a_{operand}_b_{operand}_c_Half_as_{scale_type}_bs_{scale_type}"
+    return f"{op}_Half_TN,tn_64_16_32_ld_32_32_64_{types}_ast_{b_scaling}_bst_{a_scaling}_dscale_0_fast_1_bias_{bias}"
+
+
+@pytest.mark.parametrize(
+    ("row", "fields"),
+    [
+        (cuda_row(FP8, "Float", 0, 0), {"format": "fp8_row"}),
+        (cuda_row(FP8, "Float", 1, 1, "BFloat16"), {"format": "fp8_row", "bias": True}),
+        (cuda_row(FP8, "Float", 5, 4), {"format": "fp8_block"}),
+        (cuda_row(FP8, "Float8_e8m0fnu", 3, 3), {"format": "mxfp8"}),
+        (cuda_row(FP4, "Float8_e8m0fnu", 3, 3), {"format": "mxfp4"}),
+        (cuda_row(FP4, "Float8_e4m3fn", 2, 2), {"format": "nvfp4"}),
+        (f"{FP8}_Half_TN,tn_64_16_32_ld_32_32_64_rw_0_bias_None_swz_1_1", {"format": "mxfp8", "swizzled": True}),
+        (f"{FP4}_Half_TN,tn_64_16_32_ld_32_32_64_rw_0_bias_None", {"format": "mxfp4", "swizzled": False}),
+    ],
+)
+def test_a_rows_scaling_gives_its_format(row, fields):
+    usual = {"layout": "nt", "out_dtype": "float16", "bias": False}
+    assert list(tunableop_rows(f"{row},Default,0.01")) == [(1, ("scaled_matmul", SIZES | usual | fields))]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "fields"),
+    [
+        ("_act_GELU", {"bias": True, "epilogue": "gelu_tanh"}),
+        ("_compute_bf16x9_r_act_RELU_bias_None", {"epilogue": "relu"}),
+        ("_bias_None", {}),
+    ],
+)
+def test_a_rows_activation_and_bias(suffix, fields):
+    expected = SIZES | {"layout": "nt", "dtype": "float32"} | fields
+    row = f"GemmAndBiasTunableOp_float_TN,tn_64_16_32_ld_32_32_64{suffix}"
+    assert list(tunableop_rows(row)) == [(1, ("matmul", expected))]
+
+
+def test_a_row_is_the_problem_that_the_op_asks_for_with_the_same_tensors():
+    def stored(letter, rows, columns, padding):
+        height, width = (columns, rows) if letter == "t" else (rows, columns)
+        matrix = torch.empty(height, width + padding, dtype=torch.float16)[:, :width]
+        return matrix.T if letter == "t" else matrix, width + padding
+
+    for m, n, k, a_letter, b_letter, padding in itertools.product((1, 8), (1, 16), (1, 24), "nt", "nt", (0, 3, 8)):
+        (a, lda), (b, ldb) = stored(a_letter, m, k, padding), stored(b_letter, k, n, padding)
+        letters = b_letter + a_letter
+        row = f"GemmTunableOp_Half_{letters.upper()},{letters}_{n}_{m}_{k}_ld_{ldb}_{lda}_{n}"
+        [(_, (_, problem))] = tunableop_rows(row)
+        asked = _arrange([a.new_empty(m, n)], (a, b, None, None, None), "none", None).fields
+        assert (problem["layout"], problem.get("aligned", True)) == (asked["layout"], asked["aligned"]), row
+
+
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
+        ("GemmTunableOp_Half_TN,tn_64_*_32_ld_32_32_64,Default,0.01", "* stands for any"),
+        ("GemmStridedBatchedTunableOp_Half_NN,nn_*_2_3_B_*_ld_*_3_*", "* stands for any"),
+        ("GemmAndBiasTunableOp_Half_TN,tn_64_16_32_ld_32_32_64_act_SILU", "_act_silu are not known"),
+        (cuda_row(FP8, "Float", 4, 4), "each 1×128 of A and each 1×128 of B"),
+        (cuda_row(FP8, "Float8_e8m0fnu", 5, 4), "scales are float32"),
+        (cuda_row(FP8, "Float8_e8m0fnu", 3, 3) + "_swz_SWIZZLE_MN_K4_SWIZZLE_MN_K4", "swizzle"),
         ("GemmTunableOp_c10::complex<float>_NN,nn_1_2_3", "matmul takes no c10::complex<float>"),
         ("GemmStridedBatchedTunableOp_Half_NN,nn_1_2_3_B_8_ld_1_3_1", "batched"),
         ("ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,tn_1_2_3", "both float8_e4m3fn"),
