@@ -31,6 +31,7 @@ def results_as_csv(results: Sequence[Result]) -> str:
         [_prefixed("baseline_us", r.baselines) for r in results],
         [_prefixed("config", r.config) for r in results],
         [{"source": r.source, **r.provenance.model_dump(mode="json", include=_PROVENANCE)} for r in results],
+        [{"superseded": r.superseded} for r in results],
     ]
     return _csv(groups) if results else ""
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from warptune.cli._engines import ENGINES, load_engine
 from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_as_jsonl, space_paths
 from warptune.cli._output import Output, write_file
 from warptune.errors import InvalidInput, WarptuneError, unknown_name
-from warptune.records import Job, Result, device_key
+from warptune.records import Job, Result, WrongConfig, device_key
 
 _FORMATS = ("jsonl", "csv", "space")
 
@@ -63,7 +64,9 @@ def export(
             spaces = _recorded_spaces(backend, list(filter(wanted, jobs)))
             files = dict(zip(space_paths(spaces), (space.as_csv() for space in spaces), strict=True))
         else:
-            results = job.results if job else list(backend.results(kernel=kernel, device=device, winners=True))
+            results = (
+                _results_of(backend, job) if job else list(backend.results(kernel=kernel, device=device, winners=True))
+            )
             if file_format in ENGINES and folder:
                 _write_for_engine(out, file_format, folder, results)
                 return
@@ -78,6 +81,31 @@ def export(
         out.document({"items": results})
     else:
         out.data(*files.values())
+
+
+def _results_of(backend: Backend, job: Job) -> list[Result]:
+    """Those that lookups no longer give are marked, or left out if their config was found wrong."""
+
+    def key(each: Result | WrongConfig) -> str:
+        return json.dumps([each.problem, each.config], sort_keys=True)
+
+    listed = backend.results(kernel=job.kernel, device=job.device, winners=True)
+    served = {(key(each), each.provenance.measured_at) for each in listed if not each.superseded}
+    targets = {result.provenance.device.target for result in job.results}
+    wrong = defaultdict(list)
+    for found in backend.wrong_configs(kernel=job.kernel):
+        if found.target in targets:
+            wrong[key(found)].append(found)
+    kept = []
+    for result in job.results:
+        origin = result.provenance
+        if (key(result), origin.measured_at) in served:
+            kept.append(result)
+        elif not any(
+            f.fingerprint == origin.fingerprint or f.found_at > origin.measured_at for f in wrong[key(result)]
+        ):
+            kept.append(result.model_copy(update={"superseded": result.eligible}))
+    return kept
 
 
 def _write(out: Output, files: dict[Path, str]) -> None:

@@ -20,6 +20,7 @@ from warptune.records import (
     Resources,
     Result,
     Trial,
+    WrongConfig,
 )
 
 __all__ = [
@@ -46,5 +47,6 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "WarptuneError",
+    "WrongConfig",
     "__version__",
 ]

@@ -13,7 +13,19 @@ from pydantic import BaseModel, ValidationError
 from warptune._job_methods import JobMethods, all_pages
 from warptune._retry import Sender
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
-from warptune.records import Answer, DeviceInfo, Job, KernelInfo, Page, Published, Refused, Result, Scalar, Trial
+from warptune.records import (
+    Answer,
+    DeviceInfo,
+    Job,
+    KernelInfo,
+    Page,
+    Published,
+    Refused,
+    Result,
+    Scalar,
+    Trial,
+    WrongConfig,
+)
 
 _Record = TypeVar("_Record", bound=BaseModel)
 _PAGE_SIZE = 1000
@@ -82,6 +94,10 @@ class Client(JobMethods):
         filters = {f"problem.{name}": value for name, value in (problem or {}).items()}
         query = {"kernel": kernel, "device": device, "winners": winners or None, **filters}
         return self._items(Page[Result], "/v1/results", query)
+
+    def wrong_configs(self, *, kernel: str | None = None) -> Iterator[WrongConfig]:
+        """The configs that were found wrong, the newest first. Some may be of code that has changed since."""
+        return self._items(Page[WrongConfig], "/v1/wrong-configs", {"kernel": kernel})
 
     def publish(self, result: Result, *, imported: bool = False) -> Published:
         """Stores a result that was measured elsewhere. It never displaces one that this service measured."""

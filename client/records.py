@@ -14,6 +14,7 @@ Sampler = Literal["auto", "tpe", "random", "grid"]
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Status = Literal["ok", "wrong", "compile_error", "out_of_resources", "crashed", "timeout"]
 Match = Literal["exact", "nearest", "stale", "default"]
+ResultStatus = Literal["served", "stale", "superseded", "illegal", "wrong"]
 Source = Literal["tuned", "bench", "published", "imported", "shipped"]
 Microseconds = Annotated[float, Field(gt=0)]
 
@@ -79,6 +80,21 @@ class Trial(Record):
     elapsed_s: float = Field(default=0.0, description="Seconds of this problem's budget spent when the trial ended")
     resources: Resources | None = None
     fingerprint: str | None = None
+    triton: str | None = Field(default=None, description="Given with a failed trial")
+
+
+class WrongConfig(Record):
+    """A config that gave a wrong result for a problem. Lookups withhold it."""
+
+    kernel: str
+    problem: Problem
+    device: str
+    target: str
+    config: Config
+    fingerprint: str
+    triton: str | None = None
+    detail: str = ""
+    found_at: AwareDatetime
 
 
 class Ceilings(Record):
@@ -129,6 +145,9 @@ class Result(Record):
     eligible: bool = Field(
         default=True,
         description="False where lookups pass it over: a bench result, or a restricted search that lost its race",
+    )
+    superseded: bool = Field(
+        default=False, description="Set in lists of winners and in exports, where lookups give another result"
     )
     match: Match | None = Field(default=None, description="For a bench of the stored answer, how that answer matched")
     default_time_us: Microseconds | None = None

@@ -11,11 +11,12 @@ from sqlalchemy import ColumnElement, Connection, Table, exists, false, func, or
 from warptune.db.core.columns import digest
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
-from warptune.db.core.tables import devices, problem_fields, problems, results, tallies, winners
+from warptune.db.core.tables import devices, problem_fields, problems, result_metrics, results, tallies, winners
 from warptune.db.devices import remember_device
 from warptune.db.problems import KeyedProblem, store_problems, value_digest
 from warptune.db.result_metrics import add_metrics
-from warptune.records import Device, Page, Result, Scalar, device_key
+from warptune.db.wrong_configs import wrong_for_problems
+from warptune.records import Device, Page, Result, Scalar, WrongConfig, device_key
 
 # A sort key, greater wins. The rule lives beside the kernels, which import torch.
 Precedence = Callable[[Result], Any]
@@ -94,8 +95,14 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
     add_metrics(connection, [(id_, new.problem_id, new.result) for id_, new in zip(result_ids, batch, strict=True)])
 
     held = select(*(winners.c[name] for name in _WINNER_KEY), results.c.record).join_from(winners, results)
+    wrong = wrong_for_problems(connection, problem_ids)
+
+    def standing(problem_id: int, result: Result) -> tuple[bool, Any]:
+        """One that was found wrong neither takes a place nor holds one."""
+        return not any(_disproves(found, result) for found in wrong[problem_id]), precedence(result)
+
     incumbents = {
-        tuple(key): precedence(Result.model_validate(record))
+        tuple(key): standing(key[0], Result.model_validate(record))
         for *key, record in connection.execute(held.where(winners.c.problem_id.in_(problem_ids)))
     }
     promoted = {}
@@ -103,9 +110,10 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
         result, key = arrival.result, arrival.winner_key
         # A problem's tasks run one after another, so the last is the newest, whatever its worker's clock says.
         is_just_tuned = arrival.task_id is not None and result.source != "shipped"
-        displaces = key in incumbents and not yields_to_holder(result) and precedence(result) > incumbents[key]
+        own = standing(arrival.problem_id, result)
+        displaces = key in incumbents and not yields_to_holder(result) and own > incumbents[key]
         if result.eligible and (is_just_tuned or key not in incumbents or displaces):
-            incumbents[key] = precedence(result)
+            incumbents[key] = own
             promoted[key] = {
                 **dict(zip(_WINNER_KEY, key, strict=True)),
                 **{name: row[name] for name in ("family", "source", "measured_at", "eligible")},
@@ -120,6 +128,12 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
             insert.on_conflict_do_update(index_elements=_WINNER_KEY, set_=changes), list(promoted.values())
         )
     add_to_tallies(connection, "results", Counter(arrival.result.source for arrival in batch))
+
+
+def _disproves(found: WrongConfig, result: Result) -> bool:
+    origin = result.provenance
+    ours = result.config, origin.triton, origin.fingerprint, device_key(result.device)
+    return (found.config, found.triton, found.fingerprint, device_key(found.device)) == ours
 
 
 def yields_to_holder(result: Result) -> bool:
@@ -225,6 +239,20 @@ def winners_of_all(database: Database, wanted: Sequence[tuple[KeyedProblem, str]
         for row in connection.execute(query.where(problems.c.digest.in_({problem.digest for problem, _ in wanted}))):
             found[row.digest, row.device].append(Result.model_validate(row.record))
     return [found[problem.digest, device_key(device)] for problem, device in wanted]
+
+
+def stored_beside(database: Database, result: Result) -> tuple[list[Result], list[WrongConfig]]:
+    """The winners and the wrong configs of a winner's problem. It needs no kernel to make the problem's key."""
+    origin, device = result.provenance, device_key(result.device)
+    own = select(result_metrics.c.problem_id).join(winners, winners.c.result_id == result_metrics.c.id)
+    own = own.where(result_metrics.c.measured_at == origin.measured_at, result_metrics.c.kernel == result.kernel)
+    own = own.where(winners.c.device == device, winners.c.problem == result.problem)
+    with database.read() as connection:
+        problem_ids = set(connection.scalars(own))
+        rivals = select(results.c.record).join_from(winners, results)
+        records = connection.scalars(rivals.where(winners.c.problem_id.in_(problem_ids), winners.c.device == device))
+        found = [Result.model_validate(record) for record in records]
+        return found, [each for listed in wrong_for_problems(connection, problem_ids).values() for each in listed]
 
 
 def known_devices(database: Database) -> dict[str, Device]:

@@ -20,6 +20,7 @@ from warptune.db.jobs import lock_queue
 from warptune.db.problems import KeyedProblem, store_problems
 from warptune.db.results import NewResult, add_results, add_to_tallies
 from warptune.db.scheduling.outcomes import trial_row
+from warptune.db.wrong_configs import add_wrong_configs
 from warptune.errors import InvalidInput
 from warptune.records import Result, Trial, device_key
 
@@ -97,6 +98,7 @@ def _add(connection: Connection, key: str, job: RecordedJob, results: list[Resul
         )
         task_id = connection.execute(added.returning(tasks.c.id)).scalar_one()
         tried += [trial_row(job_id, task_id, trial) for trial in task.trials]
+        add_wrong_configs(connection, [(problem_id, device_key(name), trial) for trial in task.trials])
         arrivals.append(NewResult(problem_id, device_key(name), result.model_copy(update={"device": name}), task_id))
     if tried:
         connection.execute(trials.insert(), tried)

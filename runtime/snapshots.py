@@ -13,14 +13,14 @@ from warptune.kernels.core.launching import device_of, standing_in_for
 from warptune.kernels.core.tensors import as_tuple, without_data
 from warptune.records import Answer, Scalar, device_key
 from warptune.runtime.lookup.resolver import Configs, configs, registry, use
-from warptune.runtime.lookup.snapshot_file import read_snapshot, write_snapshot
+from warptune.runtime.lookup.snapshot_file import Snapshot, read_snapshot, write_snapshot
 from warptune.runtime.ops.launch_recorder import diverted_launches
 from warptune.runtime.ops.op import forget_signatures
 
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:
     """Writes the config of every problem that this process has run, warmed up or pinned."""
-    write_snapshot(Path(path), configs().answers())
+    write_snapshot(Path(path), Snapshot(configs().answers(), configs().wrong_configs()))
 
 
 def load_snapshot(path: str | os.PathLike[str]) -> None:

@@ -38,6 +38,8 @@ class Task(BaseModel):
     # The lookup's answer when the task starts. It enters the final round, and a bench with no configs times it.
     incumbent: Config | None = None
     incumbent_match: Match = "default"
+    # An earlier job found them wrong with this very code. One that passes now is wrong at times, and cannot win.
+    withheld: list[Config] = []
     # This task's own trials from before a restart. They count against the budget and are not repeated.
     resumed: list[Trial] = []
     # The most relevant first.

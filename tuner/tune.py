@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from warptune.kernels.core.admission import admit
 from warptune.kernels.core.problems import parse_problem, problem_fields
 from warptune.kernels.core.space import Space, config_key
 from warptune.records import Config, Result, Trial
+from warptune.tuner.measure.diagnosis import failed_trial
 from warptune.tuner.measure.final_round import decide
 from warptune.tuner.pipeline import Pipeline
+from warptune.tuner.process.child import Failure
 from warptune.tuner.process.pool import ProcessPool
 from warptune.tuner.search.stopping import unbudgeted_trials
 from warptune.tuner.search.study import Search
@@ -36,12 +38,32 @@ def tune(task: Task, pool: ProcessPool) -> Iterator[Trial | Result]:
             yield trial
         if not task.has_final_round:
             return
-        if not any(trial.status == "ok" for trial in trials):
-            raise TaskFailed(_why_none_passed(trials))
-        result = decide(task, pool, space, trials)
+        result = yield from _final_round(task, pool, space, trials)
     finally:
         pool.release()
     yield result
+
+
+def _final_round(task: Task, pool: ProcessPool, space: Space, trials: list[Trial]) -> Generator[Trial, None, Result]:
+    """A finalist that turns out wrong is reported as a trial, so that lookups come to withhold it."""
+    if not any(trial.status == "ok" for trial in trials):
+        raise TaskFailed(_why_none_passed(trials))
+    if task.mode == "tune":
+        trials = [trial for trial in trials if trial.config not in task.withheld]
+        if not any(trial.status == "ok" for trial in trials):
+            raise TaskFailed("each config that passed was found wrong by an earlier job, so it is wrong at times")
+    wrong: list[Trial] = []
+
+    def on_wrong(config: Config, failure: Failure) -> None:
+        wrong.append(failed_trial(pool.registry, space, config, failure, task.seed))
+
+    try:
+        result = decide(task, pool, space, trials, on_wrong)
+    except TaskFailed:
+        yield from wrong
+        raise
+    yield from wrong
+    return result
 
 
 def _trials(task: Task, pool: ProcessPool, space: Space) -> Iterator[Trial]:

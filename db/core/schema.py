@@ -9,7 +9,7 @@ from warptune.db.core.tables import metadata
 from warptune.errors import InvalidInput
 
 # The newest migration. Revisions count up, so a greater one comes from a newer warptune.
-HEAD = "0002"
+HEAD = "0003"
 MIGRATIONS = Path(__file__).parents[1] / "migrations"
 version = table("warptune_version", column("version_num"))
 

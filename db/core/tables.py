@@ -206,6 +206,21 @@ winners = Table(
     Index("winners_by_family", "family", "device", "result_id"),
 )
 
+wrong_configs = Table(
+    "wrong_configs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("problem_id", Id, ForeignKey("problems.id"), nullable=False),
+    Column("kernel", SafeText, nullable=False),
+    # Digests of the problem's sizes, and of the problem, device, config, Triton version and fingerprint.
+    Column("sizes", SafeText, nullable=False),
+    Column("digest", SafeText, nullable=False),
+    Column("record", Json, nullable=False),
+    UniqueConstraint("problem_id", "digest", name="wrong_configs_once"),
+    Index("wrong_configs_by_sizes", "kernel", "sizes"),
+    sqlite_autoincrement=True,
+)
+
 # One narrow row for each result, for the dashboard. A speed is null where it is unknown, and in the interpreter.
 result_metrics = Table(
     "figures",

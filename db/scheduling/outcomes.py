@@ -1,6 +1,6 @@
 """Stores a running task's trials, then its result or failure.
 
-Each write is idempotent, and does nothing once the task's claim has lapsed.
+Each write is idempotent, and does nothing to the task once its claim has lapsed.
 """
 
 from collections import Counter
@@ -16,6 +16,7 @@ from warptune.db.core.tables import problems, tasks, trials
 from warptune.db.jobs import ACTIVE, end_job
 from warptune.db.results import NewResult, Precedence, add_results, add_to_tallies
 from warptune.db.scheduling.queue import Claim, lock_jobs
+from warptune.db.wrong_configs import add_wrong_configs
 from warptune.records import Result, Trial
 
 _FAILURES_NAMED = 5
@@ -28,6 +29,8 @@ def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> s
     """In one transaction. Returns the `start` of each claim that still holds."""
     with database.write() as connection:
         held = _holding(connection, [claim for claim, _ in given])
+        # A config is no less wrong for its job having been cancelled.
+        add_wrong_configs(connection, [(claim.problem_id, claim.device, trial) for claim, trial in given])
         rows = [trial_row(claim.job_id, claim.task_id, trial) for claim, trial in given if claim.start in held]
         insert = upsert(connection, trials).on_conflict_do_nothing()
         stored = insert.returning(trials.c.task_id, trials.c.status, trials.c.time_us)

@@ -37,6 +37,7 @@ class Candidate(NamedTuple):
     version: Version
     source: Source
     measured_at: datetime
+    by_consensus: bool = False  # Known only of a result for the same problem.
 
 
 class _Partition(NamedTuple):

@@ -69,9 +69,11 @@ class Query:
             return None if self.kernel.rejects(self.problem, config, self.device) else config
 
     def is_fresh(self, version: Version, config: Config) -> bool:
-        if version.triton != self._triton:
-            return False
-        return version.fingerprint in (self._fingerprints or [fingerprint(self.kernel, self.problem, config)])
+        return version.triton == self._triton and self.runs(version.fingerprint, config)
+
+    def runs(self, digest: str, config: Config) -> bool:
+        """Whether the caller's code for this config has this fingerprint."""
+        return digest in (self._fingerprints or [fingerprint(self.kernel, self.problem, config)])
 
     def allows(self, other_sizes: Mapping[str, int]) -> bool:
         """Whether the kernel's schema still allows the family's problem of these sizes."""
@@ -112,8 +114,10 @@ class OpaqueQuery:
         return dict(json.loads(stored))
 
     def is_fresh(self, version: Version, config: Config) -> bool:
-        same_code = not self.fingerprints or version.fingerprint in self.fingerprints
-        return same_code and self.triton_version in (None, version.triton)
+        return self.triton_version in (None, version.triton) and self.runs(version.fingerprint, config)
+
+    def runs(self, digest: str, config: Config) -> bool:
+        return not self.fingerprints or digest in self.fingerprints
 
 
 AnyQuery = Query | OpaqueQuery

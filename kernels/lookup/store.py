@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Protocol
@@ -11,7 +11,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.core.problems import family_key, parse_problem, sizes
 from warptune.kernels.lookup.index import Candidate, FamilyIndex, Winner
 from warptune.kernels.lookup.query import AnyQuery, OpaqueQuery, Query
-from warptune.records import Result, device_key
+from warptune.records import Result, WrongConfig, device_key
 
 
 class Store(Protocol):
@@ -26,12 +26,20 @@ class Store(Protocol):
     def result(self, result_id: int) -> Result:
         """A candidate's record."""
 
+    def wrong_configs(self, query: Query, sizes: Mapping[str, int]) -> Iterable[WrongConfig]:
+        """Those of the kernel's problems with these sizes, on any device."""
+
 
 class MemoryStore:
-    """For the lookups of one kernel on one device. `read` is called once, at the first need, and may give others."""
+    """For the lookups of one kernel on one device. Each reader is called once, at need, and may give others."""
 
-    def __init__(self, like: AnyQuery, read: Callable[[], Iterable[Result]]) -> None:
-        self._like, self._read = like, read
+    def __init__(
+        self,
+        like: AnyQuery,
+        read: Callable[[], Iterable[Result]],
+        read_wrong: Callable[[], Iterable[WrongConfig]] = tuple,
+    ) -> None:
+        self._like, self._read, self._read_wrong = like, read, read_wrong
         self._indexes: dict[str, FamilyIndex] = {}
 
     def same_problem(self, query: AnyQuery) -> list[Result]:
@@ -50,6 +58,24 @@ class MemoryStore:
 
     def result(self, result_id: int) -> Result:
         return self._results[result_id]
+
+    def wrong_configs(self, query: Query, sizes: Mapping[str, int]) -> list[WrongConfig]:
+        return self._wrong_by_sizes.get(tuple(sizes.items()), [])
+
+    @cached_property
+    def all_wrong_configs(self) -> list[WrongConfig]:
+        ours = self._like.kernel_name, self._like.device.target
+        return [found for found in self._read_wrong() if (found.kernel, found.target) == ours]
+
+    @cached_property
+    def _wrong_by_sizes(self) -> dict[object, list[WrongConfig]]:
+        assert isinstance(self._like, Query)
+        by_sizes: dict[object, list[WrongConfig]] = {}
+        for found in self.all_wrong_configs:
+            with suppress(InvalidInput):
+                problem = parse_problem(self._like.kernel, found.problem)
+                by_sizes.setdefault(tuple(sizes(problem).items()), []).append(found)
+        return by_sizes
 
     @cached_property
     def _results(self) -> list[Result]:

@@ -16,6 +16,7 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import best
 from warptune.kernels.lookup.store import Store
+from warptune.kernels.lookup.withheld import NothingLeft
 from warptune.records import Job, Problem
 from warptune.runtime.lookup.sources import Service, log, service, timeout_s
 
@@ -34,7 +35,10 @@ def wants_jobs() -> bool:
 def report_miss(query: Query, stores: Sequence[Store]) -> None:
     """The usual rounding can give a problem whose configs are illegal for ours, as k=128 is for k=127."""
     for rounded in (representative, strict_representative):
-        answer = best(Query(query.kernel, parse_problem(query.kernel, rounded(query)), query.device), stores)
+        try:
+            answer = best(Query(query.kernel, parse_problem(query.kernel, rounded(query)), query.device), stores)
+        except NothingLeft:  # A job would only find that again.
+            return
         if not query.space.rejects(answer.config):
             break
     if answer.match != "exact":

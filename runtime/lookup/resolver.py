@@ -14,10 +14,10 @@ from warptune.kernels.core.space import config_key
 from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import best
 from warptune.kernels.lookup.store import MemoryStore
-from warptune.records import Answer, Device, device_key
+from warptune.records import Answer, Device, WrongConfig, device_key
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.lookup import misses
-from warptune.runtime.lookup.snapshot_file import read_snapshot
+from warptune.runtime.lookup.snapshot_file import Snapshot, read_snapshot
 from warptune.runtime.lookup.sources import log, stores_for
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ _Key = tuple[str, str, str]
 class Configs:
     """With a `snapshot` nothing else is consulted, so all processes that have it agree on every problem."""
 
-    def __init__(self, snapshot: list[Answer] | None = None) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot | None = None) -> None:
+        self.snapshot, self._pinned_wrong = snapshot or (None, [])
         self._pinned: dict[_Key, Answer] = {}
         self._given: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
         self._stores: dict[tuple[str, str], list[MemoryStore]] = {}
@@ -56,6 +56,12 @@ class Configs:
             pinned = self.snapshot or []
             return pinned + [answer for key, answer in self._given.items() if key not in self._pinned]
 
+    def wrong_configs(self) -> list[WrongConfig]:
+        """Those of the snapshot, or else of the kernels and devices that have been asked about."""
+        with self._lock:
+            stores = [store for listed in self._stores.values() for store in listed]
+            return self._pinned_wrong or [found for store in stores for found in store.all_wrong_configs]
+
     def _stores_for(self, query: Query) -> list[MemoryStore]:
         if (key := (query.kernel_name, query.device.name)) not in self._stores:
             self._stores[key] = stores_for(query) if self.snapshot is None else [self._pin(query)]
@@ -69,7 +75,8 @@ class Configs:
         for answer in answers:
             if answer.kernel == kernel.name:
                 self._pinned[_key(_query_of(answer, kernel, device))] = answer
-        return MemoryStore(query, lambda: [answer.result for answer in answers if answer.result])
+        results = [answer.result for answer in answers if answer.result]
+        return MemoryStore(query, lambda: results, lambda: self._pinned_wrong)
 
 
 def _key(query: Query) -> _Key:

@@ -13,11 +13,13 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import platformdirs
+from pydantic import TypeAdapter, ValidationError
 
 from warptune._job_methods import all_pages
 from warptune._shipped import packed_results, read_results, shipped_jobs
@@ -26,15 +28,21 @@ from warptune.errors import InvalidInput, NotFound, Unavailable, WarptuneError
 from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import precedence
 from warptune.kernels.lookup.store import MemoryStore
-from warptune.records import Problem, Result, device_key
+from warptune.records import Problem, Result, WrongConfig, device_key
 
 if TYPE_CHECKING:
     from warptune.db.core.database import Database
 
 _Reply = TypeVar("_Reply")
 _USUAL_TIMEOUT_S = 2.0
+_WRONG_CONFIGS = TypeAdapter(list[WrongConfig])
 
 log = logging.getLogger("warptune.runtime")
+
+
+class _Known(NamedTuple):
+    winners: list[Result]
+    wrong: list[WrongConfig]
 
 
 class Source(ABC):
@@ -92,11 +100,14 @@ class Service(Source):
         self.client = Client(url, retry_seconds=0)
         self.name = "the service"
 
-    def winners(self, kernel: str, device: str, keep: Callable[[list[Result]], None]) -> list[Result] | None:
-        """`keep` gets them even if they come too late for this process."""
+    def winners(self, kernel: str, device: str, keep: Callable[[_Known], None]) -> _Known | None:
+        """With the kernel's wrong configs. `keep` gets them even if they come too late for this process."""
 
-        def fetch() -> list[Result]:
-            keep(found := self._results(kernel, device, {}, True))
+        def fetch() -> _Known:
+            wrong: list[WrongConfig] = []
+            with suppress(NotFound):  # It has never heard of the kernel.
+                wrong += self.client.wrong_configs(kernel=kernel)
+            keep(found := _Known(self._results(kernel, device, {}, True), wrong))
             return found
 
         return self._attempt(fetch)
@@ -144,6 +155,18 @@ class LocalDatabase(Source):
         wanted = ResultFilter(kernel, device, {name: [FieldMatch(value)] for name, value in problem.items()}, winners)
         return list(all_pages(lambda cursor: list_results(self._database, wanted, Window.of(LARGEST_PAGE, cursor))))
 
+    def wrong_configs(self, kernel: str) -> list[WrongConfig]:
+        def read() -> list[WrongConfig]:
+            if self._file and not self._file.exists():
+                return []
+            from warptune.db.core.paging import LARGEST_PAGE, Window
+            from warptune.db.wrong_configs import list_wrong_configs
+
+            database = self._database
+            return list(all_pages(lambda cursor: list_wrong_configs(database, kernel, Window.of(LARGEST_PAGE, cursor))))
+
+        return self._attempt(read) or []
+
     def _publish(self, result: Result) -> None:
         from warptune.db.problems import KeyedProblem
         from warptune.db.results import publish_results
@@ -180,30 +203,35 @@ def _local_database(url: str | None, process: int) -> LocalDatabase:
 def stores_for(query: Query) -> list[MemoryStore]:
     """For the query's kernel and device, in the order of preference. Each is read once, when it is first needed."""
     kernel, device = query.kernel_name, query.device.name
-    readers: list[Callable[[], list[Result]]] = [
-        lambda: _fetched(remote, kernel, device) if (remote := service()) else [],
-        lambda: local_database().results(kernel, device) or [],
-        lambda: [result for files in shipped_jobs() for result in files.read_results()],
+    fetched = cache(lambda: _fetched(remote, kernel, device) if (remote := service()) else _Known([], []))
+    local = local_database()
+    return [
+        MemoryStore(query, lambda: fetched().winners, lambda: fetched().wrong),
+        MemoryStore(query, lambda: local.results(kernel, device) or [], lambda: local.wrong_configs(kernel)),
+        MemoryStore(query, lambda: [result for files in shipped_jobs() for result in files.read_results()]),
     ]
-    return [MemoryStore(query, read) for read in readers]
 
 
-def _fetched(remote: Service, kernel: str, device: str) -> list[Result]:
-    """The service's winners, or while it is down those that it gave last."""
+def _fetched(remote: Service, kernel: str, device: str) -> _Known:
+    """What the service knows, or while it is down what it gave last."""
     name = hashlib.sha256(json.dumps([remote.client.url, kernel, device_key(device)]).encode()).hexdigest()[:32]
     file = platformdirs.user_cache_path("warptune", appauthor=False) / "results-v1" / f"{name}.jsonl.gz"
-    if (results := remote.winners(kernel, device, keep=lambda arrived: _save_copy(file, arrived))) is not None:
-        return results
+    wrong_file = file.with_name(f"{name}.wrong.json")
+    if (known := remote.winners(kernel, device, lambda arrived: _save_copy(file, wrong_file, arrived))) is not None:
+        return known
     try:
-        return read_results(file) if file.exists() else []
-    except (InvalidInput, OSError) as error:
+        wrong = _WRONG_CONFIGS.validate_json(wrong_file.read_bytes()) if wrong_file.exists() else []
+        return _Known(read_results(file) if file.exists() else [], wrong)
+    except (InvalidInput, OSError, ValidationError) as error:
         log.warning("warptune goes on without its copy of the service's results: %s", error)
-        return []
+        return _Known([], [])
 
 
-def _save_copy(file: Path, results: list[Result]) -> None:
+def _save_copy(file: Path, wrong_file: Path, known: _Known) -> None:
     try:
-        replace_file(file, packed_results(results, level=1))
+        if known.wrong or wrong_file.exists():
+            replace_file(wrong_file, _WRONG_CONFIGS.dump_json(known.wrong))
+        replace_file(file, packed_results(known.winners, level=1))
     except OSError as error:
         log.warning("warptune cannot keep a copy of the service's results: %s", error)
 

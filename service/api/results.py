@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from warptune.db.core.database import POOL_SIZE
-from warptune.records import Answer, Page, Published, Refused, Result, ResultBatch
+from warptune.records import Answer, Page, Published, Refused, Result, ResultBatch, WrongConfig
 from warptune.service.api.parameters import Paging, Service
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
 
@@ -58,6 +58,12 @@ def list_results(
     return service.results_page(
         kernel=kernel, device=device, problem=problem, winners=winners, limit=paging.limit, cursor=paging.cursor
     )
+
+
+@router.get("/wrong-configs")
+def list_wrong_configs(service: Service, paging: Paging, kernel: str | None = None) -> Page[WrongConfig]:
+    """The configs that were found wrong, the newest first."""
+    return service.wrong_configs_page(kernel=kernel, limit=paging.limit, cursor=paging.cursor)
 
 
 @router.post("/results", status_code=201, responses={200: {"model": Published, "description": "It was there already"}})

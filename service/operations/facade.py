@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Self
 
 from warptune._job_methods import JobMethods, all_pages
-from warptune.db import jobs, results, trials
+from warptune.db import jobs, results, trials, wrong_configs
 from warptune.db.core.database import Database
 from warptune.db.core.paging import LARGEST_PAGE, Window
 from warptune.db.devices import read_inventory
@@ -26,15 +26,18 @@ from warptune.records import (
     Published,
     Refused,
     Result,
+    ResultStatus,
     Scalar,
     State,
     Trial,
+    WrongConfig,
 )
 from warptune.service.operations.catalog import Catalog
 from warptune.service.operations.devices import device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
 from warptune.service.operations.publish import publish, publish_all
+from warptune.service.operations.status import as_winners, statuses
 from warptune.service.operations.submit import submit
 from warptune.service.operations.validation import validating
 
@@ -163,7 +166,24 @@ class Operations(JobMethods):
     ) -> Page[Result]:
         """The newest first. `problem` has bare field names, and its values may be strings."""
         window = Window.of(limit, cursor)
-        return results.list_results(self.database, self.result_filter(kernel, device, problem or {}, winners), window)
+        page = results.list_results(self.database, self.result_filter(kernel, device, problem or {}, winners), window)
+        if winners and page.items:
+            page.items = as_winners(self.database, self.catalog, page.items)
+        return page
+
+    def statuses(self, stored: Sequence[Result]) -> list[ResultStatus | None]:
+        """What lookups make of each; a `stale` one is given too. None if its kernel is not loaded."""
+        return statuses(self.database, self.catalog, stored)
+
+    def wrong_configs(self, *, kernel: str | None = None) -> Iterator[WrongConfig]:
+        return all_pages(partial(self.wrong_configs_page, kernel=kernel, limit=LARGEST_PAGE))
+
+    def wrong_configs_page(
+        self, *, kernel: str | None = None, limit: int = 100, cursor: str | None = None
+    ) -> Page[WrongConfig]:
+        """The newest first."""
+        check_kernel_filter(self.database, self.catalog, kernel)
+        return wrong_configs.list_wrong_configs(self.database, kernel, Window.of(limit, cursor))
 
     def result_filter(
         self, kernel: str | None, device: str | None, problem: Mapping[str, Scalar], winners: bool

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from warptune.db.core.database import Database
 from warptune.db.results import devices_with_results, result_by_id, winners_of
+from warptune.db.wrong_configs import wrong_for_sizes
 from warptune.errors import InvalidInput
-from warptune.records import Answer, Device, Problem, Result, Scalar
+from warptune.records import Answer, Device, Problem, Result, Scalar, WrongConfig
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.validation import check_name, check_storable
 
@@ -57,10 +58,10 @@ def query_for(
 def best_stored(database: Database, catalog: Catalog, query: "AnyQuery") -> Answer:
     from warptune.kernels.lookup.rank import best
 
-    return best(query, [_DatabaseStore(database, catalog)])
+    return best(query, [DatabaseStore(database, catalog)])
 
 
-class _DatabaseStore(NamedTuple):
+class DatabaseStore(NamedTuple):
     """A problem's own winners are one indexed read, so a command that finds some builds no index."""
 
     database: Database
@@ -86,6 +87,9 @@ class _DatabaseStore(NamedTuple):
 
     def result(self, result_id: int) -> Result:
         return result_by_id(self.database, result_id)
+
+    def wrong_configs(self, query: "Query", sizes: Mapping[str, int]) -> list[WrongConfig]:
+        return wrong_for_sizes(self.database, query.kernel_name, sizes)
 
 
 def _unwrapped(fields: Mapping[str, Scalar]) -> Problem:

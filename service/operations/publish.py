@@ -7,8 +7,9 @@ from warptune.db.core.columns import now
 from warptune.db.core.database import Database
 from warptune.db.problems import KeyedProblem
 from warptune.db.results import known_devices, publish_results, winners_of_all, yields_to_holder
+from warptune.db.wrong_configs import wrong_for_sizes
 from warptune.errors import InvalidInput
-from warptune.records import INTERPRETER, Device, Published, Result, Source, device_key
+from warptune.records import INTERPRETER, Device, Published, Result, Source, WrongConfig, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, query_for
 from warptune.service.operations.validation import check_name, check_storable, validating, within
@@ -41,26 +42,37 @@ def publish_all(
         stored = publish_results(database, list(passed.values()), precedence)
         winners = winners_of_all(database, [(problem, result.device) for problem, result in passed.values()])
         for number, (result, is_new), rivals in zip(passed, stored, winners, strict=True):
-            serving, note = _serving_status(catalog, devices[device_key(result.device)], result, rivals)
+            wrong = wrong_for_sizes(database, result.kernel, passed[number][0].sizes)
+            serving, note = _serving_status(catalog, devices[device_key(result.device)], result, rivals, wrong)
             if not serving and result.eligible and yields_to_holder(result):
                 note = "the first result that autotune published stands: only an import replaces it"
             outcomes[number] = Published(result=result, stored=is_new, serving=serving, note=note)
     return [outcomes[number] for number in range(len(given))]
 
 
-def _serving_status(catalog: Catalog, device: Device, result: Result, winners: list[Result]) -> tuple[bool, str | None]:
+def _serving_status(
+    catalog: Catalog, device: Device, result: Result, winners: list[Result], wrong: list[WrongConfig]
+) -> tuple[bool, str | None]:
     """Whether lookups give this result, and why not. `winners` are those of its problem and device."""
-    from warptune.kernels.lookup.rank import best_of
+    from warptune.kernels.lookup.rank import best_of, status_of
+    from warptune.kernels.lookup.withheld import NothingLeft
 
     if not result.eligible:
         return False, "it is not eligible, so lookups pass it over"
     origin = result.provenance
+    if wrong:
+        query = query_for(catalog, result.kernel, result.problem, lambda: device)
+        if status_of(query, result, winners, wrong) == "wrong":
+            return False, "its config was found wrong for this problem, so lookups withhold it"
     if winners == [result] and origin.device == device:  # It has no rival, and its legality has just been checked.
         return True, None
 
     def served(triton: str | None, fingerprints: list[str] | None) -> Result | None:
         query = query_for(catalog, result.kernel, result.problem, lambda: device, triton, fingerprints)
-        return best_of(query, winners).result
+        try:
+            return best_of(query, winners, wrong).result
+        except NothingLeft:
+            return None
 
     rival = served(origin.triton, [origin.fingerprint])
     if result not in winners and (rival is None or _version(rival) != _version(result)):
@@ -69,6 +81,8 @@ def _serving_status(catalog: Catalog, device: Device, result: Result, winners: l
         return False, f"its config is not legal on {result.device} as this service knows it"
     if rival != result:
         who = "this service measured" if rival.source == "tuned" else "was measured no earlier"
+        if (rival.provenance.verified, origin.verified) == ("reference", "consensus"):
+            who = "was checked against a reference"
         return False, f"a result that {who} stands"
     if not is_opaque(result.kernel) and served(None, None) != result:
         return False, f"it answers only callers with Triton {origin.triton} and its fingerprint"
@@ -94,7 +108,8 @@ def _checked(
     eligible = result.eligible and result.source != "bench"
     if source == "imported" and result.source == "shipped":  # Otherwise it would outrank every later release's.
         source = "shipped"
-    return problem, result.model_copy(update={"problem": problem.fields, "source": source, "eligible": eligible})
+    own = {"problem": problem.fields, "source": source, "eligible": eligible, "superseded": False}
+    return problem, result.model_copy(update=own)
 
 
 def _check_record(result: Result) -> None:

@@ -13,7 +13,7 @@ from warptune.db.trials import trials_of_task
 from warptune.errors import NotFound
 from warptune.records import INTERPRETER, Device, device_key
 from warptune.service.operations.catalog import Catalog, keyed
-from warptune.service.operations.lookup import best_stored
+from warptune.service.operations.lookup import DatabaseStore, best_stored
 from warptune.tuner.task import Observation, Precedent, Task, TaskFailed
 
 MOST_PRECEDENTS = 16
@@ -30,17 +30,23 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
     from warptune.kernels.core.problems import parse_problem
     from warptune.kernels.core.space import Space
     from warptune.kernels.lookup.query import Query
+    from warptune.kernels.lookup.withheld import NothingLeft, Withheld
 
     problem = parse_problem(kernel, claim.problem)
     keys = keyed(kernel, problem)
-    answer = best_stored(database, catalog, Query(kernel, problem, device))
+    query = Query(kernel, problem, device)
+    try:
+        answer = best_stored(database, catalog, query)
+    except NothingLeft:  # The job still runs, so that its trials say what is wrong.
+        answer = None
     space = Space(kernel, problem, device, claim.options["only"])
     return Task(
         kernel=kernel.name,
         problem=keys.fields,
         **{**claim.options, "configs": [space.complete(config) for config in claim.options["configs"]]},
-        incumbent=answer.config,
-        incumbent_match=answer.match,
+        incumbent=answer.config if answer else None,
+        incumbent_match=answer.match if answer else "default",
+        withheld=Withheld(query, [DatabaseStore(database, catalog)]).certain(),
         resumed=trials_of_task(database, claim.task_id),
         history=_history(database, claim, keys, device) if claim.options["mode"] == "tune" else [],
     )

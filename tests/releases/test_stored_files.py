@@ -47,4 +47,5 @@ def test_its_export_is_imported(release, tmp_path):
 
 def test_its_snapshot_is_read(release):
     saved = json.loads((release / "snapshot.json").read_text())["answers"]
-    assert [answer.config for answer in read_snapshot(release / "snapshot.json")] == [each["config"] for each in saved]
+    answers = read_snapshot(release / "snapshot.json").answers
+    assert [answer.config for answer in answers] == [each["config"] for each in saved]

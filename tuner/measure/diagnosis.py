@@ -6,10 +6,12 @@ import traceback
 from pathlib import PurePath
 
 import torch
+import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 from warptune.kernels.core.faults import summary
+from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import essential_fields, problem_fields
 from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.scalars import spelled
@@ -60,6 +62,8 @@ def failed_trial(registry: Registry, space: Space, config: Config, failure: Fail
         status=failure.status,
         detail=failure.detail[:_LONGEST_DETAIL],
         command=shlex.join(command),
+        fingerprint=fingerprint(space.kernel, space.problem, config),
+        triton=triton.__version__,
     )
 
 

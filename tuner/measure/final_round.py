@@ -1,7 +1,7 @@
 """The final round, which makes a result: the best trials, the incumbent, the default and the baselines are retimed."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -26,11 +26,12 @@ _TURN_US = 3_000
 _SLOW_US = 20_000
 _SHORTLIST, _SHORTLIST_ROUNDS, _SHORTLIST_WITHIN = 10, 3, 1.1
 _FINALISTS, _FINAL_ROUNDS, _BENCH_ROUNDS = 3, 9, 21
+_OnWrong = Callable[[Config, Failure], None]
 
 
 class FinalRound:
-    def __init__(self, pool: ProcessPool, task: Task) -> None:
-        self._pool, self._task = pool, task
+    def __init__(self, pool: ProcessPool, task: Task, on_wrong: _OnWrong | None = None) -> None:
+        self._pool, self._task, self._on_wrong = pool, task, on_wrong
         self._deadlines = Deadlines(task, pool)
         self._started = time.monotonic()
         self.notes: list[str] = []
@@ -87,11 +88,15 @@ class FinalRound:
             who = entrant if isinstance(entrant, str) else config_key(entrant)
             self.notes.append(f"{who} left the race ({failure.status}): {failure.detail[:500]}")
             self.dropped.append(entrant)
+            if self._on_wrong and failure.status == "wrong" and not isinstance(entrant, str):
+                self._on_wrong(entrant, failure)
             raise
 
 
-def decide(task: Task, pool: ProcessPool, space: Space, trials: list[Trial]) -> Result:
-    final = FinalRound(pool, task)
+def decide(
+    task: Task, pool: ProcessPool, space: Space, trials: list[Trial], on_wrong: _OnWrong | None = None
+) -> Result:
+    final = FinalRound(pool, task, on_wrong)
     passed = sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)
     incumbent = task.incumbent if task.mode == "tune" and task.incumbent_match == "exact" else None
     default = Space(space.kernel, space.problem, space.device).default()

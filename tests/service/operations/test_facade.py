@@ -194,7 +194,7 @@ import warptune.service.scheduler.modes
 with Operations(sys.argv[1]) as operations:
     [job] = operations.jobs()
     operations.cancel(job.id), operations.wait(job.id), list(operations.trials(job.id)), operations.devices()
-    list(operations.results(kernel="tiny", device="Test Card", winners=True)), operations.counts()
+    list(operations.results(kernel="tiny", device="Test Card")), operations.counts()
 print(sorted({"torch", "triton", "alembic", "fastapi"} & set(sys.modules)))
 """
     with python_process(code, database_url) as process:
