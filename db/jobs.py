@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast, get_args
 from sqlalchemy import Connection, Row, func, select, update
 
 from warptune.db.core.columns import LARGEST_ID, now
-from warptune.db.core.database import Database
+from warptune.db.core.database import Database, insert_row
 from warptune.db.core.paging import Window
 from warptune.db.core.tables import devices, jobs, problems, results, tasks
 from warptune.db.problems import KeyedProblem, store_problems
@@ -50,11 +50,11 @@ def add_job(
         lock_queue(connection)
         if (job_id := _earlier_job_or_room(connection, retry, len(wanted))) is not None:
             return job_id
-        job_id = connection.scalar(jobs.insert().values(row).returning(jobs.c.id))
+        job_id = insert_row(connection, jobs, row)
         shared = {"job_id": job_id, "device": row["device"], "state": "queued"}
         problem_ids = dict.fromkeys(store_problems(connection, wanted))
         connection.execute(tasks.insert(), [{**shared, "problem_id": problem_id} for problem_id in problem_ids])
-        return cast(int, job_id)
+        return job_id
 
 
 def earlier_job_or_room(database: Database, retry: Retry | None, problem_count: int) -> int | None:

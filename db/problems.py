@@ -41,20 +41,21 @@ def store_problems(connection: Connection, wanted: Sequence[KeyedProblem]) -> li
     """Their ids, in order."""
     # In one order everywhere, so that two writers cannot wait for each other.
     by_digest = dict(sorted({problem.digest: problem for problem in wanted}.items()))
-    rows = [
-        {name: getattr(problem, name) for name in ("kernel", "key", "digest", "family", "fields", "sizes")}
-        for problem in by_digest.values()
-    ]
-    insert = upsert(connection, problems).on_conflict_do_nothing().returning(problems.c.digest, problems.c.id)
-    fields = [
-        {"problem_id": added.id, "name": value_digest(name), "value": value_digest(value)}
-        for added in connection.execute(insert, rows).all()
-        for name, value in by_digest[added.digest].fields.items()
-    ]
-    if fields:
-        connection.execute(problem_fields.insert(), fields)
-    found = connection.execute(select(problems.c.digest, problems.c.id).where(problems.c.digest.in_(by_digest)))
-    ids = {row.digest: row.id for row in found}
+    stored = select(problems.c.digest, problems.c.id).where(problems.c.digest.in_(by_digest))
+    ids = {row.digest: row.id for row in connection.execute(stored)}
+    if new := [problem for problem in by_digest.values() if problem.digest not in ids]:
+        columns = ("kernel", "key", "digest", "family", "fields", "sizes")
+        rows = [{name: getattr(problem, name) for name in columns} for problem in new]
+        # On PostgreSQL another writer may add the same ones meanwhile.
+        connection.execute(upsert(connection, problems).on_conflict_do_nothing(), rows)
+        ids = {row.digest: row.id for row in connection.execute(stored)}
+        fields = [
+            {"problem_id": ids[problem.digest], "name": value_digest(name), "value": value_digest(value)}
+            for problem in new
+            for name, value in problem.fields.items()
+        ]
+        if fields:
+            connection.execute(upsert(connection, problem_fields).on_conflict_do_nothing(), fields)
     return [ids[problem.digest] for problem in wanted]
 
 

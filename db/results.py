@@ -89,9 +89,9 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
         }
         for arrival in batch
     ]
-    added = connection.execute(results.insert().returning(results.c.digest, results.c.id), rows)
-    id_of = {row.digest: row.id for row in added}
-    result_ids = [id_of[row["digest"]] for row in rows]
+    connection.execute(results.insert(), rows)
+    # Under the lock, the newest are these.
+    result_ids = sorted(connection.scalars(select(results.c.id).order_by(results.c.id.desc()).limit(len(rows))))
     add_metrics(connection, [(id_, new.problem_id, new.result) for id_, new in zip(result_ids, batch, strict=True)])
 
     held = select(*(winners.c[name] for name in _WINNER_KEY), results.c.record).join_from(winners, results)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection, select
 
 from warptune._shipped import JobFiles, packed_results, shipped_jobs
-from warptune.db.core.database import Database
+from warptune.db.core.database import Database, insert_row
 from warptune.db.core.tables import jobs, tasks, trials
 from warptune.db.devices import remember_device
 from warptune.db.jobs import lock_queue
@@ -86,17 +86,15 @@ def _add(connection: Connection, key: str, job: RecordedJob, results: list[Resul
     ended = {"device": device_key(name), "state": "succeeded"}
     times = {"created_at": job.started_at, "started_at": job.started_at, "finished_at": job.finished_at}
     row = {"kernel": results[0].kernel, "options": job.options | {"shipped": True}, "turn": 0, "idempotency_key": key}
-    job_id = connection.execute(jobs.insert().values(row | ended | times).returning(jobs.c.id)).scalar_one()
+    job_id = insert_row(connection, jobs, row | ended | times)
     problem_ids = store_problems(connection, [task.problem for task in job.tasks])
     arrivals, tried = [], []
     for task, result, problem_id in zip(job.tasks, results, problem_ids, strict=True):
         passed = [trial.time_us for trial in task.trials if trial.time_us]
         failed = len(task.trials) - len(passed) + task.more_failed
         progress = {"trials": len(passed) + task.more_passed + failed, "failed_trials": failed}
-        added = tasks.insert().values(
-            job_id=job_id, problem_id=problem_id, best_time_us=min(passed, default=None), **ended, **progress
-        )
-        task_id = connection.execute(added.returning(tasks.c.id)).scalar_one()
+        added = {"job_id": job_id, "problem_id": problem_id, "best_time_us": min(passed, default=None)}
+        task_id = insert_row(connection, tasks, added | ended | progress)
         tried += [trial_row(job_id, task_id, trial) for trial in task.trials]
         add_wrong_configs(connection, [(problem_id, device_key(name), trial) for trial in task.trials])
         arrivals.append(NewResult(problem_id, device_key(name), result.model_copy(update={"device": name}), task_id))

@@ -4,7 +4,7 @@ import copy
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Self
 
@@ -123,6 +123,11 @@ class Database:
 def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
     """An insert that takes an `ON CONFLICT` clause."""
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def insert_row(connection: Connection, table: Table, row: Mapping[str, Any]) -> int:
+    """Gives its id."""
+    return int(connection.execute(table.insert().values(dict(row))).inserted_primary_key_rows[0][0])
 
 
 def _explained(name: str, error: BaseException) -> str:

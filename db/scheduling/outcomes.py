@@ -5,13 +5,14 @@ Each write is idempotent, and does nothing to the task once its claim has lapsed
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, func, select, update
 
 from warptune._format import format_fields
 from warptune.db.core.columns import Id, digest
-from warptune.db.core.database import Database, upsert
+from warptune.db.core.database import Database
 from warptune.db.core.tables import problems, tasks, trials
 from warptune.db.jobs import ACTIVE, end_job
 from warptune.db.results import NewResult, Precedence, add_results, add_to_tallies
@@ -23,6 +24,9 @@ _FAILURES_NAMED = 5
 _PROGRESS = ("trials", "failed_trials", "best_time_us")
 _IDS = bindparam("ids", expanding=True, type_=Id)
 _RUNNING_TASKS = select(*tasks.c["id", "attempt", *_PROGRESS]).where(tasks.c.id.in_(_IDS), tasks.c.state == "running")
+_STORED_TRIALS = select(trials.c.task_id, trials.c.config_digest).where(
+    trials.c.task_id.in_(_IDS), trials.c.config_digest.in_(bindparam("configs", expanding=True))
+)
 
 
 def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> set[tuple[int, int]]:
@@ -32,12 +36,23 @@ def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> s
         # A config is no less wrong for its job having been cancelled.
         add_wrong_configs(connection, [(claim.problem_id, claim.device, trial) for claim, trial in given])
         rows = [trial_row(claim.job_id, claim.task_id, trial) for claim, trial in given if claim.start in held]
-        insert = upsert(connection, trials).on_conflict_do_nothing()
-        stored = insert.returning(trials.c.task_id, trials.c.status, trials.c.time_us)
-        if rows and (added := connection.execute(stored, rows).all()):
+        if added := _unstored(connection, rows):
+            connection.execute(trials.insert(), added)
             _count_trials(connection, added, held)
-            add_to_tallies(connection, "trials", Counter(trial.status for trial in added))
+            add_to_tallies(connection, "trials", Counter(row["status"] for row in added))
         return set(held)
+
+
+def _unstored(connection: Connection, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A task's first trial of a config stands. The jobs' locks keep other writers out."""
+    asked = {"ids": list({row["task_id"] for row in rows}), "configs": list({row["config_digest"] for row in rows})}
+    seen = {tuple(key) for key in connection.execute(_STORED_TRIALS, asked)}
+    unstored = []
+    for row in rows:
+        if (key := (row["task_id"], row["config_digest"])) not in seen:
+            seen.add(key)
+            unstored.append(row)
+    return unstored
 
 
 def trial_row(job_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
@@ -89,7 +104,7 @@ def _holding(connection: Connection, claims: Sequence[Claim]) -> dict[tuple[int,
 def _count_trials(connection: Connection, added: Sequence[Any], held: dict[tuple[int, int], Any]) -> None:
     before = {task.id: task for task in held.values()}
     changes: dict[int, dict[str, Any]] = {}
-    for task_id, status, time_us in added:
+    for task_id, status, time_us in map(itemgetter("task_id", "status", "time_us"), added):
         if task_id not in changes:
             changes[task_id] = {"task": task_id, **{name: getattr(before[task_id], name) for name in _PROGRESS}}
         change = changes[task_id]
