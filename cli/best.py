@@ -13,7 +13,7 @@ _MEANINGS = {
     "exact": "measured on this problem",
     "nearest": "measured on other sizes, and legal for these",
     "stale": "measured with another Triton version or other kernel code",
-    "default": "nothing stored fits; `warptune tune` finds a better one",
+    "default": "no stored config fits, or is expected to be as fast; `warptune tune` finds a better one",
 }
 
 

@@ -5,6 +5,7 @@ from warptune.client import Client
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import (
     Answer,
+    Calibration,
     Ceilings,
     Device,
     DeviceInfo,
@@ -25,6 +26,7 @@ from warptune.records import (
 
 __all__ = [
     "Answer",
+    "Calibration",
     "Ceilings",
     "Client",
     "Device",

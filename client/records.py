@@ -19,6 +19,7 @@ Source = Literal["tuned", "bench", "published", "imported", "shipped"]
 Microseconds = Annotated[float, Field(gt=0)]
 
 INTERPRETER = "cpu-interpreter"
+MOST_PARTS = 48
 Item = TypeVar("Item")
 
 
@@ -129,6 +130,15 @@ class Finalist(Record):
     spread: float | None = None
 
 
+class Calibration(Record):
+    """What a task's trials say of the kernel's cost model: the normal equations for the logs of its parts' weights."""
+
+    model: str = Field(max_length=64, description="A digest of the estimate's code")
+    parts: list[str] = Field(max_length=MOST_PARTS)
+    gram: list[Annotated[float, Field(ge=-1e4, le=1e4)]] = Field(description="The upper triangle, row by row")
+    moments: list[Annotated[float, Field(ge=-1e4, le=1e4)]]
+
+
 class Result(Record):
     """A job's winner for one problem."""
 
@@ -155,6 +165,7 @@ class Result(Record):
     resources: Resources | None = None
     flops: float | None = None
     bytes_moved: float | None = None
+    calibration: Calibration | None = None
     notes: list[str] = Field(default=[], description="Finalists and baselines that failed in the race, and why")
 
     @property

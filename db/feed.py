@@ -33,7 +33,7 @@ def newest_cursor(database: Database) -> Cursor:
 def winners_since(database: Database, family: str, device: str, cursor: Cursor) -> Iterator[Changes]:
     columns = winners.c
     texts = (type_coerce(columns[name], Text) for name in ("triton", "fingerprint", "problem", "config", "source"))
-    query = select(columns.result_id, columns.problem_id, *texts, columns.measured_at)
+    query = select(columns.result_id, columns.problem_id, *texts, columns.measured_at, columns.calibration)
     with database.read() as connection:
         is_gone = connection.scalar(select(results.c.digest).where(results.c.id == cursor.id)) != cursor.digest
         after = 0 if is_gone else cursor.id

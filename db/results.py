@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, exists, false, func, or_, select
 
-from warptune.db.core.columns import digest
+from warptune.db.core.columns import as_json, digest
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
 from warptune.db.core.tables import devices, problem_fields, problems, result_metrics, results, tallies, winners
@@ -120,10 +120,12 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
                 "result_id": result_id,
                 "problem": result.problem,
                 "config": result.config,
+                "calibration": as_json(result.calibration) if result.calibration else None,
             }
     if promoted:
         insert = upsert(connection, winners)
-        changes = {name: insert.excluded[name] for name in ("result_id", "problem", "config", "source", "measured_at")}
+        changed = "result_id", "problem", "config", "source", "measured_at", "calibration"
+        changes = {name: insert.excluded[name] for name in changed}
         connection.execute(
             insert.on_conflict_do_update(index_elements=_WINNER_KEY, set_=changes), list(promoted.values())
         )

@@ -44,6 +44,8 @@ class Task(BaseModel):
     resumed: list[Trial] = []
     # The most relevant first.
     history: list[Precedent] = []
+    # The calibration of the kernel's estimate for this family and device.
+    weights: dict[str, float] = {}
     # If not, the task ends with its trials, and has no result.
     has_final_round: bool = True
 

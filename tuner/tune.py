@@ -4,9 +4,11 @@ import math
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 
+from warptune.errors import InvalidInput
 from warptune.kernels.core.admission import admit
 from warptune.kernels.core.problems import parse_problem, problem_fields
 from warptune.kernels.core.space import Space, config_key
+from warptune.kernels.lookup.calibration import summarise
 from warptune.records import Config, Result, Trial
 from warptune.tuner.measure.diagnosis import failed_trial
 from warptune.tuner.measure.final_round import decide
@@ -41,6 +43,11 @@ def tune(task: Task, pool: ProcessPool) -> Iterator[Trial | Result]:
         result = yield from _final_round(task, pool, space, trials)
     finally:
         pool.release()
+    if task.mode == "tune":
+        try:
+            result.calibration = summarise(space, trials)
+        except InvalidInput as error:  # The winner was verified and timed all the same.
+            result.notes.append(str(error))
     yield result
 
 

@@ -198,6 +198,7 @@ winners = Table(
     Column("config", Json, nullable=False),
     Column("source", SafeText, nullable=False),
     Column("measured_at", Moment, nullable=False),
+    Column("calibration", SafeText),  # JSON
     # Always true: with the foreign key, it keeps ineligible results out.
     Column("eligible", Boolean, nullable=False),
     CheckConstraint("eligible", name="eligible"),

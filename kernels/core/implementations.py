@@ -1,7 +1,7 @@
 """A kernel that has a table of implementations, each with its own launcher and configs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from warptune.kernels.core.kernel import Choices, Estimate, Kernel
@@ -57,6 +57,16 @@ class ImplementedKernel(Kernel):
         """Each implementation's best, then each one's second best, and so on."""
         ranks = zip_longest(*(each.configs.starts(problem, device) for each in self._usable(device)))
         return [config for rank in ranks for config in rank if config is not None]
+
+    def default_and_starts(self, problem: Any, device: Device, count: int) -> tuple[Config | None, list[Config]]:
+        """With the first `count` starts of each implementation that has an estimate. None is asked twice."""
+        default, starts = None, []
+        for each in self._usable(device):
+            if default is None or each.estimate:
+                first = list(islice(each.configs.starts(problem, device), count if each.estimate else 1))
+                default = default or next(iter(first), None)
+                starts += first
+        return default if type(self).default is ImplementedKernel.default else self.default(problem, device), starts
 
     def estimate(self, problem: Any, config: Config, device: Device) -> Estimate | None:
         model = self.implementation(config).estimate

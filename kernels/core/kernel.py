@@ -1,7 +1,7 @@
 """The `Kernel` interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import pydantic
@@ -84,7 +84,7 @@ class Kernel(ABC):
         """The config to use where no stored result is near. None means the first legal one."""
         return None
 
-    def starts(self, problem: Any, device: Device) -> Sequence[Config]:
+    def starts(self, problem: Any, device: Device) -> Iterable[Config]:
         """Configs that a search should try early, the most promising first."""
         return ()
 

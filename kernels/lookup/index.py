@@ -14,11 +14,13 @@ from pydantic_core import from_json
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.problems import doublings, parse_problem, sizes
+from warptune.kernels.lookup.calibration import Evidence
 from warptune.kernels.lookup.query import Query, Version
 from warptune.records import Source
 
-# Its result's id, its problem's id, Triton's version, the fingerprint, problem and config as JSON, source and time.
-Winner = tuple[int, int, str, str, str, str, Source, datetime]
+# Its result's id, its problem's id, Triton's version, the fingerprint, problem and config as JSON, source and time,
+# and its calibration as JSON if it has one.
+Winner = tuple[int, int, str, str, str, str, Source, datetime, str | None]
 
 _SOURCES: tuple[Source, ...] = get_args(Source)
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
@@ -78,6 +80,9 @@ class FamilyIndex:
     def __init__(self) -> None:
         self._trees: dict[_Partition, _Tree] = {}
         self._configs: list[str] = []
+        self._evidence: dict[tuple[int, Version], Evidence] = {}
+        # Of the winners that were measured with today's kernel code, under any Triton.
+        self.evidence: frozenset[Evidence] = frozenset()
 
     def neighbours(self, wanted: Mapping[str, int]) -> list[Iterator[tuple[float, Candidate]]]:
         """Streams that are each all fresh or all stale: the nearest first, with a lower bound of its distance."""
@@ -97,12 +102,16 @@ class FamilyIndex:
         replaced: dict[Version, array[int]] = defaultdict(lambda: array("q"))
         fingerprints: dict[str, str | None] = {}
         read_sizes = _sizes_reader(query)
-        for result_id, problem_id, triton, digest, problem, config, source, measured_at in winners:
+        evidence = dict(self._evidence)
+        for result_id, problem_id, triton, digest, problem, config, source, measured_at, calibration in winners:
             replaced[version := Version(triton, digest)].append(problem_id)
+            evidence.pop((problem_id, version), None)
             if (found := read_sizes(problem)) is None:
                 continue
             if config not in fingerprints:
                 fingerprints[config] = query.current_fingerprint(config, problem)
+            if calibration and digest == fingerprints[config]:
+                evidence[problem_id, version] = Evidence(measured_at, tuple(found.values()), calibration)
             number, time = configs.setdefault(config, len(configs)), (measured_at - _EPOCH) // _MICROSECOND
             row = result_id, problem_id, number, _SOURCES.index(source), time, *found.values()
             added[_Partition(version, fingerprints[config], tuple(found))].extend(row)
@@ -115,6 +124,8 @@ class FamilyIndex:
             if len(rows):
                 trees[partition] = _Tree(rows)
         new = copy.copy(self)
+        if evidence != self._evidence:
+            new._evidence, new.evidence = evidence, frozenset(evidence.values())
         # The largest is the likeliest to hold the nearest, which cuts the search of the others short.
         new._trees, new._configs = dict(sorted(trees.items(), key=lambda item: -len(item[1].rows))), list(configs)
         return new

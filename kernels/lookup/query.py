@@ -11,6 +11,7 @@ import triton
 from pydantic import BaseModel
 
 from warptune.errors import InvalidInput
+from warptune.kernels.core.estimates import default_and_starts, has_estimate
 from warptune.kernels.core.faults import kernel_code
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.kernel import Kernel
@@ -54,12 +55,24 @@ class Query:
         return Space(self.kernel, self.problem, self.device)
 
     @cached_property
+    def _default_and_starts(self) -> tuple[Config | None, list[Config]]:
+        return default_and_starts(self.kernel, self.problem, self.device)
+
+    @cached_property
     def has_default(self) -> bool:
+        if has_estimate(self.kernel):
+            return self._default_and_starts[0] is not None
         with kernel_code(self.kernel, "default"):
             return self.kernel.default(self.problem, self.device) is not None
 
     def default(self) -> Config:
         return self.space.default()
+
+    def unmeasured(self) -> list[Config]:
+        """The default, and then the legal ones of the first few starts. They are shared: do not change them."""
+        declared, starts = self._default_and_starts
+        default = (declared and self.legal(json.dumps(declared))) or self.default()
+        return [default, *filter(None, (self.legal(json.dumps(each)) for each in starts if each != declared))]
 
     def legal(self, stored: str) -> Config | None:
         """A stored config's JSON in today's form, or None if it is illegal here. It is shared: do not change it."""

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from warptune.kernels.core.estimates import estimated_seconds, has_estimate
 from warptune.kernels.core.kernel import Kernel
 from warptune.kernels.core.problems import distance
-from warptune.kernels.lookup.index import Candidate
+from warptune.kernels.lookup.calibration import calibrated
+from warptune.kernels.lookup.index import Candidate, FamilyIndex
 from warptune.kernels.lookup.query import AnyQuery, Query, Version
 from warptune.kernels.lookup.store import MemoryStore, Store
 from warptune.kernels.lookup.withheld import Withheld
@@ -18,6 +20,7 @@ from warptune.records import Answer, Config, Device, Match, Result, ResultStatus
 
 # In doublings of the sizes. A kernel's default follows the sizes, so it beats a winner from further away.
 MAX_DISTANCE = 1.0
+_NEIGHBOURS = 3
 _TRUST = {"tuned": 2, "published": 1, "imported": 1, "shipped": 0, "bench": -1}
 
 
@@ -49,16 +52,22 @@ class _Choice(NamedTuple):
 def best(query: AnyQuery, stores: Sequence[Store]) -> Answer:
     """Exact, stale for the same problem, nearest, stale for other sizes, default. An earlier store wins a tie.
 
+    Unless this problem was measured with this kernel code, the kernel's estimate overrules that order.
     It gives no config that was found wrong, and raises `NothingLeft` if all were.
     """
     withheld = Withheld(query, stores)
-    choices = list(_for_same_problem(query, stores, withheld))
-    if not choices and isinstance(query, Query):
-        choices = list(_for_other_sizes(query, stores, withheld))
+    choices = sorted(_for_same_problem(query, stores, withheld), key=_rank_of)
+    chosen: _Choice | Config | None = choices[0] if choices else None
+    if isinstance(query, Query):
+        if has_estimate(query.kernel):
+            measured = next((each for each in choices if query.runs(each.rank.version.fingerprint, each.config)), None)
+            chosen = measured or _by_estimate(query, stores, choices[:1], withheld)
+        elif not choices:
+            chosen = next(iter(_nearest(query, [store.family(query) for store in stores], 1, withheld)), None)
     name, fields, device = query.kernel_name, query.fields, query.device.name
-    if not choices:
-        return Answer(kernel=name, problem=fields, device=device, config=withheld.default(), match="default")
-    first, config, found = min(choices, key=lambda choice: choice.rank)
+    if not isinstance(chosen, _Choice):
+        return Answer(kernel=name, problem=fields, device=device, config=chosen or withheld.default(), match="default")
+    first, config, found = chosen
     result = stores[first.store].result(found) if isinstance(found, int) else found
     return Answer(kernel=name, problem=fields, device=device, config=config, match=first.match, result=result)
 
@@ -141,20 +150,47 @@ def _for_same_problem(query: AnyQuery, stores: Sequence[Store], withheld: Withhe
             return
 
 
-def _for_other_sizes(query: Query, stores: Sequence[Store], withheld: Withheld) -> Iterator[_Choice]:
-    """The neighbours that may rank first: each stream's nearest, unless a fresh one is known to be nearer."""
-    nearest_fresh = math.inf
-    for number, store in enumerate(stores):
-        for stream in store.neighbours(query):
-            bound = nearest_fresh
+def _by_estimate(
+    query: Query, stores: Sequence[Store], own: list[_Choice], withheld: Withheld
+) -> _Choice | Config | None:
+    """A candidate without an estimate beats none that has one, and a tie goes to the earlier in the usual order."""
+    kernel, families = query.kernel, [store.family(query) for store in stores]
+    weights = calibrated(kernel, *(family.evidence for family in families))
+
+    def seconds(candidate: _Choice | Config) -> float:
+        config = candidate.config if isinstance(candidate, _Choice) else candidate
+        return estimated_seconds(kernel, query.problem, config, query.device, weights) or math.inf
+
+    candidates: list[_Choice | Config] = [*own, *_nearest(query, families, _NEIGHBOURS, withheld)]
+    candidates += (config for config in query.unmeasured() if config not in withheld)
+    return min(candidates, key=seconds, default=None)
+
+
+def _nearest(query: Query, families: Sequence[FamilyIndex], count: int, withheld: Withheld) -> list[_Choice]:
+    """The first in rank of each of `count` other sizes. A stream is read until it or the fresh ones give that many."""
+    found: list[_Choice] = []
+    fresh_bound = math.inf
+    for number, family in enumerate(families):
+        for stream in family.neighbours(query.sizes):
+            bound, own = fresh_bound, []
             for at_least, candidate in stream:
                 if at_least > bound or _is_too_far(query, at_least):
                     break
-                if ranked := rank(query, candidate, number, withheld):
-                    yield _Choice(*ranked, candidate.result_id)
-                    bound = min(bound, ranked[0].distance)
-                    if not ranked[0].stale:
-                        nearest_fresh = bound
+                if candidate.sizes != query.sizes and (ranked := rank(query, candidate, number, withheld)):
+                    own.append(_Choice(*ranked, candidate.result_id))
+                    if len(own) == count:
+                        bound = min(bound, max(each.rank.distance for each in own))
+            found += own
+            if own and not own[0].rank.stale:
+                fresh_bound = bound
+    by_sizes: dict[object, _Choice] = {}
+    for choice in sorted(found, key=_rank_of):
+        by_sizes.setdefault(tuple(choice.rank.sizes), choice)
+    return list(by_sizes.values())[:count]
+
+
+def _rank_of(choice: _Choice) -> Rank:
+    return choice.rank
 
 
 def _is_too_far(query: Query, away: float) -> bool:

@@ -2,14 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Protocol
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.problems import family_key, parse_problem, sizes
-from warptune.kernels.lookup.index import Candidate, FamilyIndex, Winner
+from warptune.kernels.lookup.index import FamilyIndex, Winner
 from warptune.kernels.lookup.query import AnyQuery, OpaqueQuery, Query
 from warptune.records import Result, WrongConfig, device_key
 
@@ -20,8 +20,8 @@ class Store(Protocol):
     def same_problem(self, query: AnyQuery) -> Iterable[Result]:
         """The eligible results for the query's own problem and device."""
 
-    def neighbours(self, query: Query) -> Iterable[Iterator[tuple[float, Candidate]]]:
-        """Those of its family, as `FamilyIndex.neighbours` gives them."""
+    def family(self, query: Query) -> FamilyIndex:
+        """Those of its family."""
 
     def result(self, result_id: int) -> Result:
         """A candidate's record."""
@@ -48,13 +48,13 @@ class MemoryStore:
         family = self._families.get(query.family, {})
         return [self._results[number] for number in family.get(tuple(query.sizes.items()), ())]
 
-    def neighbours(self, query: Query) -> Iterable[Iterator[tuple[float, Candidate]]]:
+    def family(self, query: Query) -> FamilyIndex:
         if query.family not in self._families:
-            return ()
+            return FamilyIndex()
         if query.family not in self._indexes:
             winners = (self._winner(number) for same in self._families[query.family].values() for number in same)
             self._indexes[query.family] = FamilyIndex().with_winners(winners, query)
-        return self._indexes[query.family].neighbours(query.sizes)
+        return self._indexes[query.family]
 
     def result(self, result_id: int) -> Result:
         return self._results[result_id]
@@ -96,4 +96,6 @@ class MemoryStore:
     def _winner(self, number: int) -> Winner:
         result = self._results[number]
         origin, problem, config = result.provenance, json.dumps(result.problem), json.dumps(result.config)
-        return number, number, origin.triton, origin.fingerprint, problem, config, result.source, origin.measured_at
+        text = result.calibration.model_dump_json() if result.calibration else None
+        version = origin.triton, origin.fingerprint
+        return number, number, *version, problem, config, result.source, origin.measured_at, text

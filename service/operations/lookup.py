@@ -1,7 +1,7 @@
 """Answers a lookup from the database: it hands the stored winners to the ranking."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from warptune.db.core.database import Database
@@ -13,7 +13,7 @@ from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed
 from warptune.service.operations.validation import check_name, check_storable
 
 if TYPE_CHECKING:
-    from warptune.kernels.lookup.index import Candidate
+    from warptune.kernels.lookup.index import FamilyIndex
     from warptune.kernels.lookup.query import AnyQuery, Query
 
 LARGEST_PROBLEM_BYTES = 2**14
@@ -82,8 +82,8 @@ class DatabaseStore(NamedTuple):
         # One with a field that the schema has lost was measured on something else.
         return [result for result in winners if result.problem.keys() <= query.fields.keys()]
 
-    def neighbours(self, query: "Query") -> "Iterable[Iterator[tuple[float, Candidate]]]":
-        return self.catalog.indexes.current(self.database, query).neighbours(query.sizes)
+    def family(self, query: "Query") -> "FamilyIndex":
+        return self.catalog.indexes.current(self.database, query)
 
     def result(self, result_id: int) -> Result:
         return result_by_id(self.database, result_id)

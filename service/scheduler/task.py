@@ -27,8 +27,10 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         raise TaskFailed(
             f"the process that schedules this database has not loaded the kernel; start it with --kernels FILE. {error}"
         ) from None
+    from warptune.kernels.core.estimates import has_estimate
     from warptune.kernels.core.problems import parse_problem
     from warptune.kernels.core.space import Space
+    from warptune.kernels.lookup.calibration import calibrated
     from warptune.kernels.lookup.query import Query
     from warptune.kernels.lookup.withheld import NothingLeft, Withheld
 
@@ -39,6 +41,7 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         answer = best_stored(database, catalog, query)
     except NothingLeft:  # The job still runs, so that its trials say what is wrong.
         answer = None
+    weights = calibrated(kernel, catalog.indexes.current(database, query).evidence) if has_estimate(kernel) else {}
     space = Space(kernel, problem, device, claim.options["only"])
     return Task(
         kernel=kernel.name,
@@ -47,6 +50,7 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         incumbent=answer.config if answer else None,
         incumbent_match=answer.match if answer else "default",
         withheld=Withheld(query, [DatabaseStore(database, catalog)]).certain(),
+        weights=dict(weights),
         resumed=trials_of_task(database, claim.task_id),
         history=_history(database, claim, keys, device) if claim.options["mode"] == "tune" else [],
     )

@@ -1,13 +1,15 @@
 """One problem's Optuna study, driven by ask and tell. It never proposes an illegal config, nor one twice."""
 
-from collections import deque
+import math
+from collections import defaultdict, deque
 from functools import cache
 from itertools import chain, compress, zip_longest
 
 import numpy as np
 import optuna
 
-from warptune.kernels.core.space import Space, config_key
+from warptune.kernels.core.estimates import Weights, estimated_seconds
+from warptune.kernels.core.space import Space, config_key, implementation_of
 from warptune.records import Config, Scalar, Trial, device_key
 from warptune.tuner.search.encoding import Encoding, Point
 from warptune.tuner.search.gp_sampler import CompileCacheModel, GPSampler
@@ -122,4 +124,17 @@ def _initial_configs(space: Space, task: Task) -> list[Config]:
 
     winners = usable([space.upgraded(precedent.winner) for precedent in task.history if precedent.winner])
     winners = [config for config in winners if not space.skips(config)][:_INHERITED_WINNERS]
-    return list(filter(None, chain(*zip_longest(usable(space.starts)[:_STARTS], winners))))
+    starts = _by_estimate(space, usable(space.starts), task.weights)
+    return list(filter(None, chain(*zip_longest(starts[:_STARTS], winners))))
+
+
+def _by_estimate(space: Space, configs: list[Config], weights: Weights) -> list[Config]:
+    """Each implementation keeps its places, and fills them with its configs of the shortest estimate first."""
+
+    def seconds(config: Config) -> float:
+        return estimated_seconds(space.kernel, space.problem, config, space.device, weights) or math.inf
+
+    queues: dict[str, deque[Config]] = defaultdict(deque)
+    for config in sorted(configs, key=seconds):
+        queues[implementation_of(config)].append(config)
+    return [queues[implementation_of(config)].popleft() for config in configs]

@@ -1,4 +1,4 @@
-"""The configs that were found wrong."""
+"""The configs that were found wrong, and each winner's calibration of its kernel's cost model."""
 
 import json
 
@@ -21,6 +21,7 @@ AND status = 'ok' AND trials.id > :id"""
 
 def upgrade() -> None:
     _add_wrong_configs()
+    op.add_column("winners", sa.Column("calibration", sa.Text()))
 
 
 def _add_wrong_configs() -> None:
