@@ -11,6 +11,7 @@ from support.emulator.driver import recording_driver
 from torch.utils._pytree import tree_leaves
 
 from warptune.kernels import quantise
+from warptune.kernels.common.tma import Shifted
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul, warmup
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.ops.op import _signatures, forget_signatures
@@ -92,6 +93,8 @@ class Comparison:
             else:
                 assert self.moved.setdefault(storage.data_ptr(), base) == base
                 assert self._sizes[base] == storage.nbytes()
+        elif isinstance(plain, Shifted):
+            self.check(plain.tensor, replayed - plain.offset)
         elif isinstance(plain, tuple):
             for pair in zip(plain, replayed, strict=True):
                 self.check(*pair)
@@ -137,6 +140,18 @@ def test_a_replay_on_other_tensors_and_another_stream_gives_the_launchers_argume
         gpu.stream += 1
         check_replay(gpu, function, operands())
     del recorded
+
+
+def test_each_width_replays_its_own_boxes_and_the_outputs_shifted_base(gpu):
+    tile = {"implementation": "hopper", "swap": False, "block_m": 128, "store": "tma", "split_k": 1}
+    calls = {width: partial(matmul, config=tile | {"block_n": width}) for width in (136, 200)}
+    for call in calls.values():
+        warm(call, (new(300, 256), new(520, 256).T))
+    for width, call in calls.items():
+        out, [started] = gpu.watch(partial(call, new(300, 256), new(520, 256).T))
+        assert not started.by_launcher
+        assert [each["block_size"][0] for each in started.binary.metadata.tensordesc_meta] == [128, width, 1]
+        assert started.arguments[3].base.data_ptr() == out.data_ptr() - 256 * (520 + 1) * out.itemsize
 
 
 def test_inputs_that_were_one_tensor_need_not_stay_so(gpu):

@@ -1,5 +1,6 @@
 """Stands in for a GPU's driver and for the compiler. Launchers and Triton's own specialisation run for real."""
 
+import re
 from collections import defaultdict
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -46,6 +47,9 @@ class RecordingDriver:
 
         binary = SimpleNamespace(run=run, function=object(), packed_metadata=object(), name=source.name)
         binary.launch_metadata, binary._init_handles = lambda *given: {}, lambda: None
+        blocks = re.findall(r"tensordesc<\w+\[([\d, ]+)\]", str(source.signature))
+        descriptors = [{"block_size": list(map(int, block.split(",")))} for block in blocks]
+        binary.asm, binary.metadata = {}, SimpleNamespace(tensordesc_meta=descriptors)
         self.built.append(binary)
         return binary
 
@@ -75,7 +79,8 @@ def recording_driver():
 
     with pytest.MonkeyPatch.context() as patch, standing_in_for(nominal_device("sm_90")):
         patch.setattr(driver, "_active", recorder)
-        patch.setattr(triton.compiler, "compile", _compile)
+        for module in (triton, triton.compiler):
+            patch.setattr(module, "compile", _compile)
         patch.setattr(torch, "empty_strided", noted)
         for module in (split_k, launch_replay):
             patch.setattr(module, "zeroed_counters", lambda count, device: recorder.counters[recorder.stream])
