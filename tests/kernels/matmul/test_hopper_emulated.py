@@ -119,7 +119,7 @@ def test_the_result_is_right(name, monkeypatch):
 @pytest.mark.parametrize("swap", [False, True])
 def test_every_width(swap):
     for width in WIDTHS:
-        sizes = {"m": width + 3, "n": 8} if swap else {"m": 3, "n": width + 8}
+        sizes = {"m": 2 * width - 3, "n": 8} if swap else {"m": 3, "n": 3 * width - 8}
         check(sizes | {"k": 24}, {"block_k": 32} | (SWAPPED | {"block_m": width} if swap else {"block_n": width}))
 
 

@@ -146,12 +146,12 @@ def test_each_width_replays_its_own_boxes_and_the_outputs_shifted_base(gpu):
     tile = {"implementation": "hopper", "swap": False, "block_m": 128, "store": "tma", "split_k": 1}
     calls = {width: partial(matmul, config=tile | {"block_n": width}) for width in (136, 200)}
     for call in calls.values():
-        warm(call, (new(300, 256), new(520, 256).T))
+        warm(call, (new(256, 256), new(3400, 256).T))
     for width, call in calls.items():
-        out, [started] = gpu.watch(partial(call, new(300, 256), new(520, 256).T))
+        out, [started] = gpu.watch(partial(call, new(256, 256), new(3400, 256).T))
         assert not started.by_launcher
         assert [each["block_size"][0] for each in started.binary.metadata.tensordesc_meta] == [128, width, 1]
-        assert started.arguments[3].base.data_ptr() == out.data_ptr() - 256 * (520 + 1) * out.itemsize
+        assert started.arguments[3].base.data_ptr() == out.data_ptr() - 256 * (3400 + 1) * out.itemsize
 
 
 def test_inputs_that_were_one_tensor_need_not_stay_so(gpu):

@@ -124,6 +124,8 @@ class FittedHopper(Hopper):
         kinds = [kind for kind in constraints.split(",") if kind != "~{memory}"]
         outputs = len(dtype) if isinstance(dtype, tuple) else 1
         assert len(kinds) == (outputs + len(operands)) * pack
+        if "prefetch.tensormap" in code:  # only a hint; the build checks that it names descriptors
+            return None
         if "wgmma" not in code:
             return self._on_each_warp(code, operands)
         accs, count = operands[:outputs], outputs * pack
