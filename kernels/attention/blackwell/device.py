@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 
 from warptune.kernels.attention.common import tile_scheduler as schedule
 from warptune.kernels.attention.common.loads import Loader, buffers_for, load, matrix
-from warptune.kernels.attention.common.softmax import LN_2, NO_MAX
+from warptune.kernels.attention.common.softmax import LN_2, NO_MAX, probabilities, row_scales, true_max
 from warptune.kernels.attention.common.tile_scheduler import Schedule, Sizes
 from warptune.kernels.common import clusters, pipeline, tensor_memory
 from warptune.kernels.common.compat import narrower_view, tma_store
@@ -53,23 +53,24 @@ def _visible_scores(held, key, tile, top, clear, window, PLAN: gl.constexpr):
 
 @gluon.jit
 def _next_max(chunks, row_max, scale, LAZY: gl.constexpr):
-    """Also whether it has moved. A lazy maximum stays until some row of the slab has outgrown its own."""
+    """Also the rows' scales, and whether it has moved. A lazy one stays until a row of the slab outgrows its own."""
     highest = gl.max(chunks[0], 1)
     for each in gl.static_range(1, len(chunks)):
         highest = gl.maximum(highest, gl.max(chunks[each], 1))
-    risen = gl.maximum(row_max, highest * scale)
+    scales = row_scales(highest, scale)
+    risen = gl.maximum(row_max, highest * scales)
     if LAZY:
         moves = gl.max((risen - row_max > _SLACK).to(gl.int32), 0) > 0
-        return gl.where(moves, risen, row_max), moves
+        return gl.where(moves, risen, row_max), scales, moves
     else:
-        return risen, True
+        return risen, scales, True
 
 
 @gluon.jit
-def _exponentiate(chunks, held, row_max, scale, sums, DTYPE: gl.constexpr):
+def _exponentiate(chunks, held, row_max, scales, sums, DTYPE: gl.constexpr):
     """Writes the probabilities over the scores, and adds them to each row's sum."""
     for each in gl.static_range(len(chunks)):
-        probs = gl.exp2(chunks[each] * scale - row_max[:, None])
+        probs = probabilities(chunks[each], scales[:, None], row_max[:, None])
         write_columns(narrower_view(held, DTYPE), each * probs.shape[1], probs.to(DTYPE))
         sums += gl.sum(probs, 1)
     return sums
@@ -119,9 +120,9 @@ def attend(SLAB: gl.constexpr, slab, output, scale, sizes, q_lengths, kv_lengths
             key = schedule.first_key(tile, step, PLAN.schedule)
             held = slab.scores.index(pipeline.wait(slab.stages, position))
             chunks = _visible_scores(held, key, tile, top, clear, sizes.window, PLAN)
-            new_max, moves = _next_max(chunks, row_max, scale, PLAN.lazy)
+            new_max, scales, moves = _next_max(chunks, row_max, scale, PLAN.lazy)
             rescale = gl.exp2(row_max - new_max)
-            sums, row_max = _exponentiate(chunks, held, new_max, scale, sums * rescale, output[0].dtype), new_max
+            sums, row_max = _exponentiate(chunks, held, new_max, scales, sums * rescale, output[0].dtype), new_max
             _wait_for_acc(slab, position)
             if (step > 0) & moves:
                 for each in gl.static_range(PLAN.out_chunks):
@@ -130,7 +131,7 @@ def attend(SLAB: gl.constexpr, slab, output, scale, sizes, q_lengths, kv_lengths
             pipeline.release(slab.stages, position)
             position += 1
         _wait_for_acc(slab, position)
-        _write_output(SLAB, slab.acc, sums, row_max, output, tile, sizes, PLAN)
+        _write_output(SLAB, slab.acc, sums, true_max(row_max, scale), output, tile, sizes, PLAN)
     blackwell.tma.store_wait(0)
 
 

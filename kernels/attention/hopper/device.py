@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from warptune.kernels.attention.common import tile_scheduler as schedule
 from warptune.kernels.attention.common.loads import Loader, buffers_for, load, matrix
-from warptune.kernels.attention.common.softmax import LN_2, NO_MAX
+from warptune.kernels.attention.common.softmax import LN_2, NO_MAX, probabilities, row_scales, true_max
 from warptune.kernels.attention.common.tile_scheduler import Schedule, Sizes, Tile
 from warptune.kernels.common import pipeline
 from warptune.kernels.common.compat import tma_store
@@ -37,8 +37,10 @@ def online_softmax(scores, row_max, scale):
     """The probabilities, the new row maximum, and the factor that rescales all that came before."""
     # In two rounds, as one long chain of maxima would wait for each link.
     highest = gl.max(gl.max(scores.reshape(scores.shape[0], scores.shape[1] // 16, 16), 1), 1)
-    new_max = gl.maximum(row_max, gl.convert_layout(highest, row_max.type.layout) * scale)
-    return gl.exp2(scores * scale - new_max[:, None]), new_max, gl.exp2(row_max - new_max)
+    highest = gl.convert_layout(highest, row_max.type.layout)
+    scales = row_scales(highest, scale)
+    new_max = gl.maximum(row_max, highest * scales)
+    return probabilities(scores, scales[:, None], new_max[:, None]), new_max, gl.exp2(row_max - new_max)
 
 
 @gluon.jit
@@ -209,7 +211,7 @@ def _consume(
         row_sums = gl.convert_layout(gl.sum(sums, 1), row_max.type.layout)
         acc, operand = hopper.warpgroup_mma_wait(0, deps=[pending_pv, operand])
         pipeline.release(v.stages, position - 1)
-        _write(acc, row_sums, row_max, tile, top, out, staging, lse, sizes, WHO, PADDED)
+        _write(acc, row_sums, true_max(row_max, scale), tile, top, out, staging, lse, sizes, WHO, PADDED)
     hopper.tma.store_wait(0)
 
 

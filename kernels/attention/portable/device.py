@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from warptune.kernels.attention.common.softmax import LN_2, NO_MAX
+from warptune.kernels.attention.common.softmax import LN_2, NO_MAX, probabilities, row_scales, true_max
 from warptune.kernels.attention.common.tile_scheduler import length_of
 from warptune.kernels.common.constants import Constants
 
@@ -277,8 +277,11 @@ def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.const
             if (start < whole[0]) | (start + BLOCK > whole[1]):
                 mask = _mask(positions, sequence, start, PLAN)
         scores = _scores(mask, query, held, k, sequence, pages, start, PLAN)
-        higher = tl.maximum(row_max, tl.max(scores, AXIS) * scale)
-        kept, probs = tl.exp2(row_max - higher), tl.exp2(scores * scale - tl.expand_dims(higher, AXIS))
+        highest = tl.max(scores, AXIS)
+        scales = row_scales(highest, scale)
+        higher = tl.maximum(row_max, highest * scales)
+        kept = tl.exp2(row_max - higher)
+        probs = probabilities(scores, tl.expand_dims(scales, AXIS), tl.expand_dims(higher, AXIS))
         row_sum = row_sum * tl.expand_dims(kept, AXIS) + probs if LATE_SUM else row_sum * kept + tl.sum(probs, AXIS)
         added = ()
         for strip in tl.static_range(PLAN.v.strips):
@@ -287,7 +290,7 @@ def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.const
             added += (tl.dot(rounded, values, before) if AXIS == 1 else tl.dot(values.T, rounded, before),)
         # The pages are looked up a step ahead, or the pipeline would spend half of its stages on them.
         sums, row_max, pages = added, higher, pages_of(sequence, start + BLOCK, PLAN.k)
-    return sums, row_max, tl.sum(row_sum, AXIS) if LATE_SUM else row_sum
+    return sums, true_max(row_max, scale), tl.sum(row_sum, AXIS) if LATE_SUM else row_sum
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import torch
 from support.cases.matmul_builds import built
 from support.emulator.blackwell import Blackwell
 from support.emulator.launch import check_attention, emulating, small_device
+from support.kernels.attention import with_huge_logits
 
 from warptune.kernels.attention.blackwell import configs as blackwell_budget
 from warptune.kernels.attention.blackwell import configs as blackwell_space
@@ -167,9 +168,9 @@ def test_a_scale_that_is_not_positive_is_refused():
         blackwell.launch(problem, TWO_SLABS, random_tensors(problem, torch.device("meta"))._replace(scale=0.0))
 
 
-def check_emulated(fields, config, priorities, sm_count=2, logit_gain=1.0):
+def check_emulated(fields, config, priorities, sm_count=2, **inputs):
     with emulating(blackwell, "blackwell_attention", Blackwell, priorities, small_device("sm_100", sm_count)):
-        check_attention(blackwell.launch, problem_of(**SMALL | fields | {"lse": True}), config, logit_gain)
+        check_attention(blackwell.launch, problem_of(**SMALL | fields | {"lse": True}), config, **inputs)
 
 
 ACTORS = [0, 1, 2, 3, "copies", "products"]
@@ -206,3 +207,9 @@ def test_the_result_is_right_and_takes_in_no_nan_from_past_an_end(fields, config
 def test_a_lazy_peak_keeps_float16_weights_in_range(logit_gain):
     fields = {"dtype": "float16", "q_len": 128, "kv_len": 512}
     check_emulated(fields, ONE_SLAB | {"lazy_rescale": True}, ACTORS, logit_gain=logit_gain)
+
+
+@pytest.mark.parametrize(("dtype", "lazy"), [("bfloat16", False), ("float16", True)])
+def test_huge_logits_give_the_mean_of_the_top_keys(dtype, lazy):
+    fields = {"dtype": dtype, "q_len": 128, "kv_len": 300, "causal": True}
+    check_emulated(fields, ONE_SLAB | {"lazy_rescale": lazy}, ACTORS, twist=with_huge_logits)

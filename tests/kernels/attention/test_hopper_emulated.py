@@ -5,6 +5,7 @@ import random
 import pytest
 from support.emulator.hopper import Hopper
 from support.emulator.launch import check_attention, emulating, small_device
+from support.kernels.attention import with_huge_logits
 
 from warptune.kernels.attention.hopper import launch as hopper
 from warptune.kernels.attention.kernel import Attention
@@ -46,7 +47,7 @@ CASES = {
 }
 
 
-def check(fields, changes, priorities=ACTORS, sm_count=2, logit_gain=1.0):
+def check(fields, changes, priorities=ACTORS, sm_count=2, **inputs):
     problem, config, device = (
         parse_problem(Attention(), SMALL | fields),
         USUAL | changes,
@@ -54,7 +55,7 @@ def check(fields, changes, priorities=ACTORS, sm_count=2, logit_gain=1.0):
     )
     assert Space(Attention(), problem, device).rejects(config) is None
     with emulating(hopper, "hopper_attention", Hopper, priorities, device):
-        check_attention(hopper.launch, problem, config, logit_gain)
+        check_attention(hopper.launch, problem, config, **inputs)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -74,3 +75,8 @@ def test_the_barriers_hold_whoever_is_slowest(slowest, q_stages):
 def test_float16_weights_stay_in_range(logit_gain):
     fields = {"dtype": "float16", "q_len": 64, "kv_len": 400}
     check(fields, {"consumers": 1}, logit_gain=logit_gain)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_huge_logits_give_the_mean_of_the_top_keys(dtype):
+    check({"dtype": dtype, "q_len": 64, "kv_len": 200, "causal": True}, {"consumers": 1}, twist=with_huge_logits)

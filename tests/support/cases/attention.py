@@ -79,6 +79,10 @@ CASES = {
     "slices of larger tensors": case(_TMA, twist="with_gaps", batch=2, heads=2, q_len=20, kv_len=40),
     "a broadcast cache": case(_TMA, twist="with_one_cache_for_all", batch=2, q_len=20, kv_len=40),
     "large logits": case({"programs_per_sm": 4}, twist="with_large_logits", q_len=20, kv_len=136, lse=True),
+    "huge logits": case(twist="with_huge_logits", q_len=34, kv_len=136, causal=True, lse=True),
+    "huge logits in float16, split": case(
+        {"programs_per_sm": 4} | _SWAP, twist="with_huge_logits", q_len=34, kv_len=136, dtype="float16", lse=True
+    ),
     "split prefill": case({"programs_per_sm": 4} | _LAST, kv_len=136, causal=True, head_dim=128, lse=True),
     "decode": decode({"hold_q": False}, heads=8, kv_heads=2, causal=True, lse=True),
     "decode, ragged": decode(_LAST | _SWAP, **_RAGGED),

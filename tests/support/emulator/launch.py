@@ -42,10 +42,10 @@ def check_scaled(space, config):
     assert_within(out, kernel.reference(problem, *inputs), kernel.tolerance(problem))
 
 
-def check_attention(launch, problem, config, logit_gain=1.0):
+def check_attention(launch, problem, config, logit_gain=1.0, twist=lambda tensors: tensors):
     torch.manual_seed(0)
     out, lse = (None if each is None else each.fill_(math.nan) for each in empty_outputs(problem, CPU))
-    tensors = random_tensors(problem, CPU)
+    tensors = twist(random_tensors(problem, CPU))
     tensors = tensors._replace(out=out, lse=lse, scale=tensors.scale * logit_gain)
     launch(problem, config, tensors)
     (wanted, wanted_lse), tolerance = reference.attention(problem, tensors), Attention().tolerance(problem)

@@ -27,6 +27,9 @@ class Value(torch.Tensor):
     def __mod__(self, other):
         return torch.fmod(self, other)
 
+    def to(self, *arguments, bitcast=False, **options):
+        return self.view(*arguments) if bitcast else super().to(*arguments, **options)
+
     def split(self):
         return self.unbind(-1)
 
@@ -231,6 +234,7 @@ OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "max": torch.amax,
     "sum": lambda values, axis: values.sum(axis, dtype=values.dtype),
     "associative_scan": _scan,
+    "fma": lambda a, b, c: (a.double() * b.double() + c.double()).float(),  # the product is not rounded
     "exp2": torch.exp2,
     "log2": torch.log2,
     "rsqrt": torch.rsqrt,

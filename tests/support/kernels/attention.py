@@ -3,7 +3,9 @@
 import math
 from typing import Literal
 
+import numpy as np
 import torch
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from warptune.kernels.attention import kernel as built_in
 from warptune.kernels.attention.inputs import random_tensors
@@ -42,14 +44,40 @@ def with_large_logits(tensors):
     return tensors._replace(scale=20 * tensors.scale)
 
 
+def with_huge_logits(tensors):
+    """Rows have scores from about 1 up to what the type can reach, and every other row has only negative ones.
+
+    Scores are exact in float32, in any order of summing, so that the reference sees the same ties.
+    """
+    q, k = tensors.q, tensors.k
+    if q.is_meta:
+        return tensors
+    of_k, most = (2**13, 14) if q.dtype == torch.float16 else (1, 100)
+    row = torch.arange(q.shape[2], device=q.device)[:, None]
+    powers = torch.cat([torch.arange(20, 34) - int(math.log2(of_k)) - 6, torch.tensor([-14, most // 2, most])])
+    sizes = torch.exp2(powers.clamp(max=most).float()).to(q.device)[row % len(powers)]
+    q.copy_(torch.randint_like(q, 1, 4) * sizes * (1 - row % 2 * 2))
+    k.copy_(torch.randint_like(k, 0, 4) * of_k)
+    return tensors
+
+
+def _fused_multiply_add(builder, x, y, z):
+    return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+
+InterpreterBuilder.create_fma = _fused_multiply_add  # Triton's own rounds the product, as no GPU does
+
+
 def _finite(tensor):
     return tensor if tensor.is_meta else tensor.nan_to_num_(1.0)
 
 
 TWISTS = {
     twist.__name__: twist
-    for twist in (with_gaps, with_one_cache_for_all, without_q_lengths, without_kv_lengths, with_large_logits)
-}
+    for twist in (
+        with_gaps, with_one_cache_for_all, without_q_lengths, without_kv_lengths, with_large_logits, with_huge_logits
+    )
+}  # fmt: skip
 
 
 class TwistedAttention(built_in.Attention):
