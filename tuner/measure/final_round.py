@@ -15,6 +15,7 @@ from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.space import Space, config_key
 from warptune.records import Ceilings, Config, Finalist, Provenance, Result, Trial
 from warptune.tuner.measure.nvml import driver_version
+from warptune.tuner.measure.repeat import LAUNCHES
 from warptune.tuner.measure.runner import Entrant
 from warptune.tuner.measure.timer import GpuTimer, InterpreterTimer, Timing, time_in_rounds
 from warptune.tuner.pipeline import Deadlines
@@ -55,6 +56,14 @@ class FinalRound:
             with suppress(Failure):
                 self._attempt(timings, rounds, per_turn)
                 return sorted(timings, key=lambda timing: timing.time_us)
+
+    def is_always_right(self, config: Config, time_us: float) -> bool:
+        """Verifies it over many launches, and drops it if one is wrong."""
+        try:
+            self._call(self._deadlines.run_s + 2 * LAUNCHES * time_us / 1e6, "verify_repeatedly", config)
+        except Failure:
+            return False
+        return True
 
     def disturbances(self) -> list[str]:
         """Other load and throttling. The GPU's process asks, since it knows which of the GPU's users it is."""
@@ -103,16 +112,18 @@ def decide(
     failed = {config_key(trial.config) for trial in trials if trial.status != "ok"}
     also = [incumbent, default if any(trial.config == default for trial in passed) else None]
     also_timed = [config for config in also if config is not None and config_key(config) not in failed]
-    timings = _time_finalists(task, pool, final, passed, also_timed)
-    disturbances, ceilings = final.disturbances(), final.ceilings()
-
-    configs = [(timing.subject, timing) for timing in timings if not isinstance(timing.subject, str)]
     tried = {config_key(trial.config): trial for trial in passed}
-    config, winner = next(entry for entry in configs if config_key(entry[0]) in tried)
-    of_incumbent = next((timing for entrant, timing in configs if entrant == incumbent), None)
-    incumbent_stays = of_incumbent is not None and not winner.clearly_beats(of_incumbent)
-    if incumbent is not None and of_incumbent is not None and incumbent_stays and space.searches(incumbent):
-        config, winner = incumbent, of_incumbent
+    while True:
+        timings = _time_finalists(task, pool, final, passed, also_timed)
+        configs = [(timing.subject, timing) for timing in timings if not isinstance(timing.subject, str)]
+        config, winner = next(entry for entry in configs if config_key(entry[0]) in tried)
+        of_incumbent = next((timing for entrant, timing in configs if entrant == incumbent), None)
+        incumbent_stays = of_incumbent is not None and not winner.clearly_beats(of_incumbent)
+        if incumbent is not None and of_incumbent is not None and incumbent_stays and space.searches(incumbent):
+            config, winner = incumbent, of_incumbent
+        if final.is_always_right(config, winner.time_us):
+            break
+    disturbances, ceilings = final.disturbances(), final.ceilings()
 
     with kernel_code(space.kernel, "cost"):
         flops, bytes_moved = space.kernel.cost(space.problem) or (None, None)

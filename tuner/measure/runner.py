@@ -99,6 +99,10 @@ class Runner:
             else:
                 verifier.verify(candidate)
 
+    def verify_repeatedly(self, config: Config) -> None:
+        with self._verifying() as verifier:
+            verifier.verify_repeatedly(self._candidate(verifier, config))
+
     def samples(self, entrant: Entrant, count: int) -> list[float]:
         with self._verifying() as verifier:
             candidate = self._candidate(verifier, entrant)

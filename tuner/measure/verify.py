@@ -20,6 +20,7 @@ from warptune.kernels.core.kernel import Kernel, Tolerance
 from warptune.kernels.core.tensors import as_tuple, tensors_in
 from warptune.records import Config, Device
 from warptune.tuner.measure.magnitude import local_rms
+from warptune.tuner.measure.repeat import intermittent_fault
 from warptune.tuner.process.child import Failure
 from warptune.tuner.task import TaskFailed
 
@@ -28,6 +29,7 @@ _GUARD_BYTES = 64 * 1024
 INPUT_FILL = 0xFF
 # Around outputs: something else, so that copying an input's guard band over an output's shows too.
 OUTPUT_FILL = 0xA5
+_DRAWS = 8  # of inputs, until they can tell configs apart. A small problem's may fail to by chance
 _FINEST_DEFAULT = {torch.float32: 1e-4, torch.float64: 1e-10}
 
 
@@ -112,6 +114,10 @@ class Expectation:
         error.mul_(allowed.relative).add_(floor)
         self._low, self._high = expected - error, error.add_(expected)
 
+    @property
+    def is_infinite(self) -> bool:
+        return bool(self._low.isinf().all())
+
     def poison(self, out: torch.Tensor) -> None:
         """Fills the output with values that cannot pass."""
         if out.is_floating_point():
@@ -193,6 +199,18 @@ class Verifier:
     def __init__(self, kernel: Kernel, problem: BaseModel, device: Device, on: torch.device, seed: int) -> None:
         self._kernel, self._problem, self._torch_device = kernel, problem, on
         torch.manual_seed(seed)
+        for _ in range(_DRAWS):
+            self._draw(device)
+            if (blindness := self._blindness()) is None:
+                return
+            del self.inputs, self._detectors, self._outputs, self._out
+        raise TaskFailed(
+            f"{kernel.name}.inputs cannot tell a wrong config from a right one: {blindness}. "
+            "Give random inputs, of a size at which the result stands clear of the tolerance"
+        )
+
+    def _draw(self, device: Device) -> None:
+        kernel, problem, on = self._kernel, self._problem, self._torch_device
         with kernel_code(kernel, "inputs"):
             inputs = as_tuple(kernel.inputs(problem, on))
         with kernel_code(kernel, "output"):
@@ -210,6 +228,27 @@ class Verifier:
             raise TaskFailed(f"{kernel.name}.reference or .initial changed {changed}; they must work on copies")
         tensors = tuple(output.tensor for output in self._outputs)
         self._out = tensors if isinstance(declared, tuple | list) else tensors[0]
+
+    def _blindness(self) -> str | None:
+        """Why passing on this data would prove nothing. A kernel that reads no tensor may well write only zeros."""
+        inputs = [tensor for tensor in tensors_in(self.inputs) if tensor.numel()]
+        if not inputs or not any(output.tensor.numel() for output in self._outputs):
+            return None
+        if all(map(_is_blank, inputs)):
+            return "they hold only zeros or NaN"
+        self.poison()
+        if not self._is_wrong():
+            return "the outputs' initial values already pass"
+        for output in self._outputs:
+            output.tensor.zero_()
+        if not self._is_wrong():
+            return "an output of zeros would pass"
+        if all(output.expectation.is_infinite for output in self._outputs):
+            return "the reference is infinite everywhere"
+        return None
+
+    def _is_wrong(self) -> torch.Tensor:
+        return torch.stack([output.expectation.is_wrong(output.tensor) for output in self._outputs]).any()
 
     def candidate(self, config: Config) -> Candidate:
         own = dict(config)
@@ -236,6 +275,12 @@ class Verifier:
         self.poison()
         candidate.launch()
         self.check_outputs(candidate)
+
+    def verify_repeatedly(self, candidate: Candidate) -> None:
+        fault = intermittent_fault(candidate.launch, self.poison, self._is_wrong)
+        self.check_surroundings(candidate)
+        if fault:
+            raise Failure("wrong", fault, needs_restart=True)
 
     def check_outputs(self, candidate: Candidate) -> None:
         self.check_surroundings(candidate)
@@ -289,6 +334,12 @@ def _guarded_inputs(inputs: Sequence[Any]) -> tuple[Any, ...]:
         return guards[storage].view_like(tensor)
 
     return tuple(guarded(value) if isinstance(value, torch.Tensor) else value for value in inputs)
+
+
+def _is_blank(tensor: torch.Tensor) -> bool:
+    if tensor.element_size() == 1:  # torch computes little in 8-bit floats
+        return not tensor.view(torch.uint8).any()
+    return not tensor.ne(0).logical_and_(tensor.eq(tensor)).any()
 
 
 def _detectors(title: str, values: Sequence[Any]) -> dict[str, WriteDetector]:

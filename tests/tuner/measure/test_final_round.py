@@ -22,11 +22,15 @@ class Numbered(Tiny):
 
 
 class ScriptedPool:
-    """`times` is by block, or by a baseline's name. Those in `failing` fail once they have been timed."""
+    """`times` is by block, or by a baseline's name. Those in `failing` fail once they have been timed.
+
+    Those in `racy` fail only over many launches.
+    """
 
     gpu, device = 0, nominal_device("sm_90")
 
-    def __init__(self, times, noise=0.0, failing=()):
+    def __init__(self, times, noise=0.0, failing=(), racy=()):
+        self.racy, self.repeated = racy, []
         self.times, self.failing, self.turns = times, failing, []
         self.noise = {name: itertools.cycle([1 - noise, 1, 1 + noise]) for name in times}
 
@@ -40,6 +44,10 @@ class ScriptedPool:
         name = entrant if isinstance(entrant, str) else entrant["block"]
         if method == "verify" and name in self.failing and name in self.turns:
             raise Failure("wrong", "scripted")
+        if method == "verify_repeatedly":
+            self.repeated.append(name)
+            if name in self.racy:
+                raise Failure("wrong", "now and then")
         if method == "samples":
             self.turns.append(name)
         return [self.times[name] * next(self.noise[name]) for _ in range(count)]
@@ -94,6 +102,14 @@ def test_those_who_lost_on_the_shortlist_enter_again_if_every_finalist_fails():
 
     pool.call = failing_after_the_shortlist
     assert decided(pool, pool.times).config == {"block": 5}
+
+
+@pytest.mark.parametrize("incumbent", [None, 2])
+def test_only_a_winner_is_launched_many_times_and_the_next_fastest_follows_one_that_fails(incumbent):
+    pool = ScriptedPool({1: 300, 2: 50, 3: 51, 4: 100, 5: 101}, racy={2, 3})
+    result = decided(pool, pool.times, incumbent)
+    assert (result.config, pool.repeated) == ({"block": 4}, [2, 3, 4])
+    assert {finalist.config["block"] for finalist in result.runners_up} == {1, 5}
 
 
 def test_there_is_no_result_if_every_config_fails_again():

@@ -9,11 +9,12 @@ from support.kernels.tiny import Tiny
 from warptune import WarptuneError
 from warptune.kernels import Tolerance
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
+from warptune.tuner.measure.repeat import LAUNCHES
 from warptune.tuner.measure.verify import Verifier
 from warptune.tuner.process.child import Failure
 
 
-def verdict(launch, runs=1, **methods):
+def verdict(launch, runs=1, check=Verifier.verify, **methods):
     """None if it passes. By default the kernel copies 100 floats. Each method gets only what follows the problem."""
     methods["launch"] = lambda config, *tensors: launch(*tensors)
     bound = {name: lambda self, problem, *rest, call=call: call(*rest) for name, call in methods.items()}
@@ -22,7 +23,7 @@ def verdict(launch, runs=1, **methods):
     )
     try:
         for _ in range(runs):
-            verifier.verify(verifier.candidate({}))
+            check(verifier, verifier.candidate({}))
     except Failure as failure:
         return f"{failure.status}: {failure.detail}"
     return None
@@ -97,6 +98,38 @@ def test_a_config_that_writes_only_on_its_first_run_is_wrong_on_its_second():
     assert "100 of 100" in verdict(lambda out, x: left and left.pop() and copy(out, x), runs=2)
 
 
+@pytest.mark.parametrize("bad", [0, 17, LAUNCHES - 1])
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda out, x: copy(out[1:], x[1:]), f"wrong in 1 of {LAUNCHES} launches"),
+        (lambda out, x: (copy(out, x), out[3].add_(1)), f"wrong in 1 of {LAUNCHES} launches"),
+        (lambda out, x: (copy(out, x), beside(out, 100).zero_()), "past the end"),
+    ],
+)
+def test_one_bad_launch_of_many_is_caught(bad, mistake, message):
+    launches = iter([copy] * bad + [mistake] + [copy] * LAUNCHES)
+    assert message in verdict(lambda *tensors: next(launches)(*tensors), check=Verifier.verify_repeatedly)
+
+
+def test_a_right_config_passes_enough_launches_to_catch_one_bad_in_ten_99_times_in_100():
+    launches, accumulating = [], {"initial": lambda x: torch.ones(100), "reference": lambda x: x.double() + 1}
+    assert (
+        verdict(lambda out, x: launches.append(out.add_(x)), check=Verifier.verify_repeatedly, **accumulating) is None
+    )
+    assert 0.9 ** len(launches) < 0.01
+
+
+def test_inputs_that_by_chance_prove_nothing_are_drawn_again():
+    draws = iter([-torch.ones(100), torch.ones(100)])
+    rectifying = {"inputs": lambda place: [next(draws)], "reference": torch.relu}
+    assert "100 of 100" in verdict(lambda out, x: out.zero_(), **rectifying)
+
+
+def test_a_kernel_that_reads_nothing_may_write_zeros():
+    assert verdict(torch.Tensor.zero_, inputs=lambda place: [], reference=lambda: torch.zeros(100)) is None
+
+
 def test_starting_values_are_restored_before_each_run():
     accumulating = {"initial": lambda x: torch.ones(100), "reference": lambda x: x.double() + 1}
     assert verdict(lambda out, x: out.add_(x), runs=3, **accumulating) is None
@@ -148,6 +181,12 @@ def test_an_expected_infinity_must_be_met_and_loosens_nothing_else():
     [
         ({"reference": lambda x: x[:1]}, r"is \(1,\), but the output's shape is \(100,\)"),
         ({"reference": lambda x: x * math.nan}, "holds NaN"),
+        ({"inputs": lambda place: [torch.zeros(100)], "reference": torch.exp}, "only zeros or NaN"),
+        ({"inputs": lambda place: [torch.full([100], math.nan)], "reference": torch.ones_like}, "only zeros or NaN"),
+        ({"reference": lambda x: 0 * x}, "zeros would pass"),
+        ({"tolerance": lambda: Tolerance(absolute=10)}, "zeros would pass"),
+        ({"reference": lambda x: x * math.inf}, "infinite everywhere"),
+        ({"initial": lambda x: x.clone()}, "initial values already pass"),
         ({"reference": lambda x: x.mul_(2)}, "changed input 0"),
         ({"reference": lambda x: (x, x)}, "2 values for 1 outputs"),
         ({"tolerance": lambda: math.inf}, "must be finite"),
