@@ -2,16 +2,36 @@
 
 import os
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from warptune.cli._output import tell
 from warptune.client import Client
 from warptune.errors import InvalidInput
+from warptune.records import Job
 
 if TYPE_CHECKING:
     from warptune.service.operations import Operations
 
 Backend: TypeAlias = "Client | Operations"
+
+
+class _ClientWithCode(Client):
+    """Sends digests of the `--kernels` sources with each job, so that a service with other code refuses it."""
+
+    def __init__(self, server: str, kernels: list[str]) -> None:
+        from warptune.service.operations.catalog import Catalog
+
+        self._registry = Catalog(kernels).load()
+        super().__init__(server)
+
+    def _submit(self, request: dict[str, Any]) -> Job:
+        name = request["kernel"]
+        if name not in (kernel.name for kernel in self._registry):
+            raise InvalidInput(f"--kernels has no kernel {name!r}. Leave it out to run the service's own.", "kernels")
+        code = self._registry.code_of(name, request["problems"], built_in=False)
+        if not code:
+            tell(f"--kernels has nothing that this job needs: the service runs its own {name}.")
+        return super()._submit(request | {"code": code})
 
 
 def connect(
@@ -22,6 +42,8 @@ def connect(
         raise InvalidInput("give --server or --db, not both")
     # A flag wins over the environment.
     if server := server or (None if db else os.environ.get("WARPTUNE_SERVER")):
+        if kernels and workers:
+            return _ClientWithCode(server, kernels)
         if kernels:
             tell("--kernels is ignored: the service has the kernels that `warptune serve --kernels` loaded.")
         return Client(server)

@@ -212,6 +212,9 @@ class JobRequest(Record):
     configs: list[Config] = Field(
         default=[], max_length=1_000, description="To tune: tried first. To bench: timed in place of the winner"
     )
+    code: dict[str, str] = Field(
+        default={}, max_length=1_000, description="Digests of the sender's source. With other source, the job fails"
+    )
 
 
 class Progress(Record):

@@ -35,6 +35,7 @@ class Task(BaseModel):
     sampler: Sampler = "auto"
     only: dict[str, list[Scalar]] = {}
     configs: list[Config] = []
+    code: dict[str, str] = {}
     # The lookup's answer when the task starts. It enters the final round, and a bench with no configs times it.
     incumbent: Config | None = None
     incumbent_match: Match = "default"

@@ -24,6 +24,7 @@ DEFAULT_INTERPRETER_TRIALS = 8
 
 def tune(task: Task, pool: ProcessPool) -> Iterator[Trial | Result]:
     kernel = pool.registry.get(task.kernel)
+    pool.registry.check_code(task.kernel, [task.problem], task.code)
     problem = parse_problem(kernel, task.problem)
     admit(kernel, problem, pool.device)
     space = Space(kernel, problem, pool.device, task.only)

@@ -1,188 +1,279 @@
-"""A digest of the code that runs a config. Comments, formatting and the Python version do not change it."""
+"""A digest of the code that runs a config. It errs toward stale.
+
+No walk by names can follow all that Python allows, so host code counts by whole modules, with all that they import
+from the project. Values count only where no source tells them: in a closure, or read from the environment or a file.
+"""
 
 import ast
 import hashlib
 import sys
 from contextlib import suppress
-from functools import lru_cache
-from pathlib import Path
+from functools import cache, lru_cache, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 
-from warptune.kernels.core import syntax
 from warptune.kernels.core.faults import kernel_code
 from warptune.kernels.core.kernel import Kernel
+from warptune.kernels.core.modules import Module, module_of, source_in
+from warptune.kernels.core.syntax import Function, Outline
+from warptune.kernels.core.values import (
+    LIBRARIES,
+    bytecode_text,
+    constant_text,
+    defaults_of,
+    innermost,
+    is_data,
+    is_tritons,
+    named_globals,
+    package_of,
+    unwrapped,
+)
 from warptune.records import Config
 
-# They describe devices and problems. Adding a target or a dtype alias must not make every result stale.
-_DESCRIPTIVE_MODULES = {f"warptune.kernels.core.{name}" for name in ("kernel", "targets", "launching", "dtypes")}
+# A kernel's methods that choose and describe configs. They count only if other code names one.
+_ADVISORY_METHODS = frozenset({
+    "space", "rejects", "skips", "default", "starts", "estimate",
+    "baselines", "cost", "suites", "describe_parameters", "run_on_hardware",
+})  # fmt: skip
+_ADVISORY_MODULES = {"baselines", "cost", "suites"}
+_REFLECTION = {"globals", "eval", "exec", "vars", "getattr", "modules"}
+# For a kernel that was loaded from another module than its class's, such as one that calls a factory.
+_LOADED_FROM: WeakKeyDictionary[Kernel, ModuleType] = WeakKeyDictionary()
+_DEFINITIONS: WeakKeyDictionary[FunctionType, Function | None] = WeakKeyDictionary()
 
 
 def fingerprint(kernel: Kernel, problem: BaseModel, config: Config) -> str:
     with kernel_code(kernel, "code"):
-        return _digest(kernel, tuple(kernel.code(problem, config)))
+        return _of_kernel(kernel, tuple(kernel.code(problem, config))).digest
 
 
-def reached_modules(kernel: Kernel, problem: BaseModel, config: Config) -> frozenset[str]:
-    """The modules that hold the code under this config's fingerprint."""
+def reached_modules(kernel: Kernel, problem: BaseModel, config: Config) -> set[str]:
+    """The loaded modules that hold the code under this config's fingerprint."""
     with kernel_code(kernel, "code"):
-        return _modules(kernel, tuple(kernel.code(problem, config)))
-
-
-@lru_cache(maxsize=1024)
-def _modules(kernel: Kernel, roots: tuple[object, ...]) -> frozenset[str]:
-    return frozenset(_Reach(kernel, roots).modules)
-
-
-def read_sources(kernel: Kernel) -> None:
-    """Called as a kernel is loaded. Read later, its files might hold other code than the code that runs."""
-    _digest(kernel, (kernel.prepare, kernel.launch))
-
-
-def read_function_sources(kernel: Kernel, function: object) -> None:
-    """The same for a function that only some of the kernel's problems run."""
-    _Reach(kernel, (function,))
+        modules = _of_kernel(kernel, tuple(kernel.code(problem, config))).modules
+    return {module.name for module in modules.values() if module.name in sys.modules}
 
 
 def code_digest(kernel: Kernel | None, roots: tuple[object, ...]) -> str:
-    """Of some functions and what they reach. `kernel` is None for those that belong to none."""
-    return hashlib.sha256("\n".join(sorted(_Reach(kernel, roots).texts)).encode()).hexdigest()[:16]
+    """Of some functions and what they reach. With no `kernel`, one that stands alone counts without its module."""
+    return _Code(kernel, roots).digest
 
 
-_digest = lru_cache(maxsize=1024)(code_digest)
+@lru_cache(maxsize=1024)
+def source_digest(kernel: Kernel, part: type | None = None) -> str:
+    """Of all of a kernel's source, its space and every implementation included, or of a part such as an epilogue."""
+    roots = (part,) if part else (type(kernel), kernel.Problem, _LOADED_FROM.get(kernel))
+    return _Code(kernel, roots, whole=True).digest
 
 
-class _Reach:
-    """The functions, classes and constants that some functions name, followed through the project's own modules."""
+def read_sources(kernel: Kernel, loaded_from: ModuleType | None) -> None:
+    """Called as a kernel is loaded. Read later, its files might hold other code than the code that runs."""
+    if loaded_from:
+        _LOADED_FROM[kernel] = loaded_from
+    source_digest(kernel)
+    _of_kernel(kernel, (kernel.prepare, kernel.launch))
 
-    def __init__(self, kernel: Kernel | None, roots: tuple[object, ...]) -> None:
-        self.texts: set[str] = set()
-        self.modules: set[str] = set()
-        self._kernel = kernel
-        self._seen: set[object] = set()
-        self._packages = {_package(type(kernel)), *(_package(_unwrapped(root)) for root in roots)}
+
+@lru_cache(maxsize=1024)
+def _of_kernel(kernel: Kernel, roots: tuple[object, ...]) -> "_Code":
+    return _Code(kernel, (type(kernel), kernel.Problem, *roots), also=_LOADED_FROM.get(kernel))
+
+
+class _Code:
+    """The parts go into the digest in the order in which they are met, so no path or file name has to."""
+
+    def __init__(
+        self, kernel: Kernel | None, roots: tuple[object, ...], whole: bool = False, also: ModuleType | None = None
+    ) -> None:
+        self.modules: dict[str, Module] = {}
+        self._kernel, self._whole = kernel, whole
+        self._bases = type(kernel).__mro__ if kernel else ()
+        self._own_packages = {package_of(base) for base in self._bases} | {package_of(root) for root in roots if whole}
+        self._root_packages = {package_of(innermost(root)) for root in roots}
+        self._parts: list[str] = []
+        self._seen: dict[int, object] = {}
+        self._advisory: list[ast.FunctionDef] = []
+        self._module_words: set[str] = set()
+        self._function_words: set[str] = set()
         for root in roots:
-            self._visit("", root)
+            self._visit(root, by_value=True)
+        self._add_module(module_of(also))
+        if self._module_words & {method.name for method in self._advisory}:
+            self._parts += [Outline(method).digest for method in self._advisory]
+        for module in self.modules.values():
+            if not module.name.startswith("warptune."):
+                self._parts += [text for name, text in _settings(module).items() if name in self._function_words]
+        self.digest = hashlib.sha256("\n".join(self._parts).encode()).hexdigest()[:16]
+        self._parts, self._seen = [], {}
 
-    def _visit(self, name: str, named: object) -> None:
-        value = _unwrapped(named)
-        if isinstance(value, FunctionType | type):
-            # A Triton kernel counts wherever it lives: an adapter's results go stale with the engine's kernel.
-            if value not in self._seen and (_is_jitted(named) or self._is_ours(value)):
-                self._seen.add(value)
-                self._read(value)
+    def _visit(self, value: Any, by_value: bool) -> None:
+        if (text := constant_text(value)) is not None:
+            self._parts += [text] * (by_value and value is not None)
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._visit_object(value, by_value)
+
+    def _visit_object(self, value: Any, by_value: bool) -> None:
+        if isinstance(value, ModuleType):
+            self._add_module(module_of(value))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value, is_jitted=False)
         elif isinstance(value, tuple):
-            for place, item in enumerate(value):
-                self._visit(f"{name}[{place}]", item)
+            for item in value:
+                self._visit(item, by_value)
+        elif isinstance(value, partial):
+            self._visit((value.func, value.args, tuple(sorted(value.keywords.items()))), by_value)
         elif isinstance(value, dict | list):
             # It may be a cache that fills as the kernel runs, so only the code that was registered in it counts.
-            for item in value.values() if isinstance(value, dict) else value:
-                if callable(item) and "<locals>" not in getattr(_unwrapped(item), "__qualname__", "<locals>"):
-                    self._visit(name, item)
-        elif _is_plain(value):
-            self.texts.add(f"{name}={value!a}")
+            for item in list(value.values() if isinstance(value, dict) else value):
+                if callable(item) and "<locals>" not in getattr(innermost(item), "__qualname__", "<locals>"):
+                    self._visit(item, by_value=False)
+        elif is_tritons(value) and hasattr(value, "fn"):
+            if type(value).__name__ == "Heuristics":
+                self._visit(tuple(value.values.items()), by_value=True)
+            if isinstance(value.fn, FunctionType):
+                self._visit_function(value.fn, is_jitted=True)
+            else:
+                self._visit(value.fn, by_value)
+        elif (inner := unwrapped(value)) is not value:
+            self._visit(inner, by_value)
+            if isinstance(value, MethodType) and value.__self__ is not self._kernel:
+                self._visit(value.__self__, by_value=False)
+        elif self._is_ours(type(value)):
+            self._visit(type(value), by_value=False)
+        elif by_value and callable(value):
+            self._parts.append(str(getattr(value, "__name__", type(value).__name__)))
 
-    def _visit_variable(self, label: str, owner: syntax.Namespace, name: str, named: object) -> None:
-        """What can change as the kernel runs counts by the code that defines it, and all else by its value."""
-        value = _unwrapped(named)
-        if isinstance(value, ModuleType) or (label, owner) in self._seen:
+    def _visit_class(self, named: type) -> None:
+        self._parts.append(named.__qualname__)
+        for base in filter(self._is_ours, named.__mro__):
+            module = module_of(sys.modules.get(base.__module__))
+            if package_of(base) == "warptune":
+                self._add_module(module, is_for_user=package_of(named) != "warptune")
+                continue
+            self._add_module(module)
+            for name, member in list(vars(base).items()):
+                is_advisory = base in self._bases and name in _ADVISORY_METHODS
+                # Other attributes may change as the kernel runs.
+                if is_advisory or not isinstance(inner := innermost(member), FunctionType):
+                    continue
+                # What Python or a library generated has no definition, and differs between their versions.
+                if self._is_ours(inner) and (module is None or _definition(inner, module)):
+                    self._visit(member, by_value=False)
+
+    def _visit_function(self, function: FunctionType, is_jitted: bool) -> None:
+        # A Triton kernel counts wherever it lives: an adapter's results go stale with the engine's kernel.
+        is_ours = self._is_ours(function)
+        if not is_ours and not (is_jitted and package_of(function) not in LIBRARIES):
+            self._parts.append(function.__name__)
+            if (wrapped := vars(function).get("__wrapped__")) is not None:
+                self._visit(wrapped, by_value=False)
             return
-        self._seen.add((label, owner))
-        if isinstance(value, FunctionType | type) or not self._is_ours(owner):
-            self._visit(label, named)
-            return
-        home, assigned, rebound = syntax.definition(owner, name)
-        if (rebound or not _is_plain(value)) and self._is_ours(home):
-            self.texts.add(f"{label}={syntax.canonical(assigned)}")
-            self._follow(assigned, _module_of(home), {}, set())
-        if not rebound:
-            self._visit(label, named)
+        loaded = sys.modules.get(function.__globals__.get("__name__", ""))
+        module = module_of(loaded) if is_ours and getattr(loaded, "__dict__", None) is function.__globals__ else None
+        if module and self._kernel:
+            self._add_module(module)
+            if package_of(function) == "warptune":  # Its module imports all that it reaches.
+                self._parts.append(function.__qualname__)
+                return
+        node = _definition(function, module)
+        outline = node and _outline(node)
+        self._parts.append(outline.digest if outline else bytecode_text(function.__code__))
+        self._function_words |= outline.words if outline else set()
+        is_indirect = outline is None or bool(outline.imports)
+        if outline and not is_jitted:
+            is_indirect |= bool(outline.words & _REFLECTION or vars(function))
+        if not self._visit_variables(function, node, module, is_jitted) or is_indirect:
+            self._add_module(module)
 
-    def _is_ours(self, code: FunctionType | syntax.Namespace) -> bool:
-        module = code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
-        package = module.partition(".")[0]
-        if package in sys.stdlib_module_names:
-            return False
-        if package == "warptune":
-            return module.startswith("warptune.kernels.") and module not in _DESCRIPTIVE_MODULES
-        file = getattr(sys.modules.get(module), "__file__", None)
-        installed = file is None or any(part.endswith("-packages") for part in Path(file).parts)
-        return package in self._packages or not installed
-
-    def _read(self, code: FunctionType | type) -> None:
-        self.modules.add(code.__module__)
-        tree = syntax.statements_of(code)
-        self.texts.add(syntax.canonical(tree) if tree else code.__qualname__)
+    def _visit_variables(
+        self, function: FunctionType, node: Function | None, module: Module | None, is_jitted: bool
+    ) -> bool:
+        """Returns whether their values tell all. A counter or a cache counts by the source that defines it."""
         enclosed: dict[str, object] = {}
-        if isinstance(code, FunctionType):
-            for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
-                with suppress(ValueError):  # not yet assigned
-                    enclosed[name] = cell.cell_contents
-        self._follow(tree, _module_of(code), enclosed, syntax.local_names(tree))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not yet assigned
+                enclosed[name] = cell.cell_contents
+        # Triton builds the values of a kernel's variables into it, whoever set them.
+        rebound = module.source.outline().rebound if module and not is_jitted else set()
+        # A `Kernel` is looked up in other processes than it was tuned in, so its modules' source stands for them.
+        globals_count = self._kernel is None or module is None
+        variables = [(name, value, not self._whole) for name, value in enclosed.items()]
+        variables += [("", value, globals_count) for value in defaults_of(function)]
+        variables += [(name, value, globals_count) for name, value in named_globals(function, node, enclosed)]
+        tell_all = True
+        for name, value, by_value in variables:
+            if not (is_jitted and isinstance(value, ModuleType)):
+                self._visit(value, by_value and name not in rebound)
+            tell_all &= not is_data(value) or (constant_text(value) is not None and name not in rebound)
+        return tell_all
 
-    def _follow(self, tree: object, module: ModuleType, enclosed: dict[str, object], local: set[str]) -> None:
-        for node in syntax.walk(tree):
-            if isinstance(node, ast.Name) and node.id in enclosed:
-                if node.id not in local and not node.id.startswith("__"):
-                    self._visit(node.id, enclosed[node.id])
-            elif isinstance(node, ast.Name | ast.Attribute):
-                for owner, name in self._variables(node, module, local):
-                    self._visit_variable(ast.unparse(node), owner, name, vars(owner)[name])
+    def _add_module(self, module: Module | None, is_for_user: bool = False) -> None:
+        if module is None or module.file in self.modules or not self._counts(module):
+            return
+        if is_for_user and module.name.startswith("warptune.kernels.core."):
+            return  # An upgrade of warptune leaves a user's results fresh.
+        self.modules[module.file] = module
+        classes = frozenset(base.__name__ for base in self._bases if base.__module__ == module.name)
+        advisory = [] if self._whole else module.source.methods(classes, _ADVISORY_METHODS)
+        outline = module.source.outline(frozenset(advisory)) if advisory else module.source.outline()
+        self._advisory += advisory
+        self._module_words |= outline.words
+        self._parts.append(outline.digest)
+        for statement in outline.imports:
+            if statement.module.partition(".")[0] not in LIBRARIES:
+                for imported in module.imported_by(statement):
+                    if self._follows(imported):
+                        self._add_module(imported, is_for_user=not module.name.startswith("warptune."))
 
-    def _variables(self, node: ast.expr, module: ModuleType, local: set[str]) -> list[tuple[syntax.Namespace, str]]:
-        """The variables of modules and of the kernel's classes that an expression may mean."""
-        if isinstance(node, ast.Name):
-            known = node.id in vars(module) and node.id not in local and not node.id.startswith("__")
-            return [(module, node.id)] if known else []
-        if not isinstance(node, ast.Attribute):
-            return []
-        if (holder := ast.unparse(node.value)) in ("self", "cls", "super()"):
-            classes = type(self._kernel).__mro__
-            found: list[tuple[syntax.Namespace, str]] = [(c, node.attr) for c in classes if node.attr in vars(c)]
-            if holder == "super()":
-                return found
-            return found[:1] or [(c, "__init__") for c in classes if "__init__" in vars(c)]
-        holders = [vars(owner)[name] for owner, name in self._variables(node.value, module, local)]
-        modules = [held for held in holders if isinstance(held, ModuleType) and node.attr in vars(held)]
-        return [(held, node.attr) for held in modules if held.__name__.partition(".")[0] not in ("torch", "triton")]
+    def _follows(self, imported: Module) -> bool:
+        package, last = imported.name.partition(".")[0], imported.name.rpartition(".")[2]
+        if package != "warptune":
+            return not imported.is_installed or package in self._own_packages
+        # An implementation's package only enters it in its kernel's table; `Kernel.code` names the launcher.
+        return self._whole or not (
+            last in _ADVISORY_MODULES or hasattr(sys.modules.get(imported.name), "IMPLEMENTATION")
+        )
 
+    def _counts(self, module: Module) -> bool:
+        package = module.name.partition(".")[0]
+        if package == "warptune":
+            return module.name.startswith("warptune.kernels.") and module.name != Kernel.__module__
+        return package not in LIBRARIES and (
+            not module.is_installed
+            or (package in self._own_packages | self._root_packages and package not in sys.stdlib_module_names)
+        )
 
-def _module_of(code: FunctionType | syntax.Namespace) -> ModuleType:
-    if isinstance(code, ModuleType):
-        return code
-    module = sys.modules.get(code.__module__) or ModuleType(str(code.__module__))
-    if isinstance(code, FunctionType) and vars(module) is not code.__globals__:  # run by `exec`, or loaded again
-        module = ModuleType(str(code.__module__))
-        vars(module).update(code.__globals__)
-    return module
-
-
-def _is_plain(value: object) -> bool:
-    return value is None or isinstance(value, bool | int | float | str) or type(value).__name__ == "dtype"
-
-
-def _package(code: object) -> str:
-    return str(getattr(code, "__module__", "")).partition(".")[0]
-
-
-def _is_jitted(value: object) -> bool:
-    return _package(type(value)) == "triton" and hasattr(value, "fn") and _package(_unwrapped(value)) != "triton"
+    def _is_ours(self, code: FunctionType | type) -> bool:
+        name = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
+        if (module := module_of(sys.modules.get(str(name)))) is not None:
+            return self._counts(module)
+        package = str(name).partition(".")[0]  # Typed in, run by `exec`, or compiled.
+        return package not in LIBRARIES and package not in sys.stdlib_module_names
 
 
-def _unwrapped(value: Any) -> object:
-    """The plain function or constant inside Triton's and Python's wrappers."""
-    while True:
-        if isinstance(value, MethodType | staticmethod | classmethod):
-            value = value.__func__
-        elif isinstance(value, property):
-            value = value.fget
-        elif _package(type(value)) == "triton" and type(value).__name__ == "constexpr":
-            value = value.value
-        elif _package(type(value)) == "triton" and hasattr(value, "fn"):
-            value = value.fn
-        elif callable(value) and not isinstance(value, type) and "__wrapped__" in getattr(value, "__dict__", ()):
-            value = value.__wrapped__
-        else:
-            return value
+def _definition(function: FunctionType, module: Module | None) -> Function | None:
+    if function not in _DEFINITIONS:
+        code = function.__code__
+        source = module.source if module and module.file == code.co_filename else source_in(code.co_filename)
+        _DEFINITIONS[function] = source.function(code)
+    return _DEFINITIONS[function]
+
+
+@cache
+def _outline(node: Function) -> Outline:
+    """Of its decorators only `jit` counts. What the others do is seen in the objects that they made."""
+    others = (each for each in getattr(node, "decorator_list", ()) if "jit" not in Outline(each).words)
+    return Outline(node, frozenset(others))
+
+
+@cache
+def _settings(module: Module) -> dict[str, str]:
+    variables = getattr(sys.modules.get(module.name), "__dict__", {})
+    names = set(module.source.settings()) - module.source.outline().rebound
+    return {name: f"{name}={constant_text(variables.get(name), containers=True)}" for name in sorted(names)}

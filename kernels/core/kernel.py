@@ -116,7 +116,7 @@ class Kernel(ABC):
         return {}
 
     def code(self, problem: Any, config: Config) -> Sequence[object]:
-        """The functions that run this config. Its fingerprint covers them and the project code that they reach."""
+        """The functions that run this config. Its fingerprint covers their modules, and what those import."""
         return (self.prepare, self.launch)
 
     def describe_parameters(self, implementation: str) -> Mapping[str, str]:

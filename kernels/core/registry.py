@@ -8,8 +8,9 @@ import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, FileFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from pydantic import BaseModel
 
@@ -18,10 +19,10 @@ from warptune.kernels.attention.kernel import Attention
 from warptune.kernels.common.activations import BUILT_IN as BUILT_IN_EPILOGUES
 from warptune.kernels.core.epilogue import REGISTERED, Epilogue, forget_unloaded
 from warptune.kernels.core.faults import summary
-from warptune.kernels.core.fingerprint import read_function_sources, read_sources
+from warptune.kernels.core.fingerprint import code_digest, read_sources, source_digest
 from warptune.kernels.core.kernel import NAME_PATTERN, NAME_RULE, Kernel
+from warptune.kernels.core.modules import hold_texts, is_installed
 from warptune.kernels.core.problems import is_scalar_field
-from warptune.kernels.core.syntax import hold_texts
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
 from warptune.kernels.engines.vllm.moe import FusedMoe
 from warptune.kernels.matmul import Matmul
@@ -37,6 +38,7 @@ class Registry:
         self._kernels: dict[str, Kernel] = {}
         self._sources: dict[str, str] = {}
         self._epilogue_sources: dict[str, str] = {}
+        self._loaded_from: dict[str, ModuleType] = {}
         for built_in in _BUILT_IN:
             self._add(built_in)
         for origin in (*importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), *sources):
@@ -47,8 +49,13 @@ class Registry:
                 forget_unloaded()
                 reason = str(error) if isinstance(error, WarptuneError) else summary(error)
                 raise InvalidInput(f"cannot load kernels from {name}: {reason}", "kernels") from error
-        for epilogue in REGISTERED.values():
-            read_function_sources(self._kernels[Matmul.name], epilogue.function)
+        for kernel in self:
+            if type(kernel) not in _BUILT_IN:
+                read_sources(kernel, self._loaded_from.get(kernel.name))
+        for name, epilogue in REGISTERED.items():
+            if name not in BUILT_IN_EPILOGUES:
+                source_digest(self._kernels[Matmul.name], type(epilogue))
+                code_digest(self._kernels[Matmul.name], (epilogue.function,))
 
     def get(self, name: str) -> Kernel:
         if name not in self._kernels:
@@ -69,14 +76,40 @@ class Registry:
         epilogues = {str(problem.get("epilogue", "none")).lower() for problem in problems}
         return name in self._kernels and name not in self._sources and epilogues <= BUILT_IN_EPILOGUES
 
+    def code_of(self, name: str, problems: Iterable[Mapping[str, object]], *, built_in: bool = True) -> dict[str, str]:
+        """A digest of each piece of source that these problems run: the kernel's, and their epilogues'."""
+        kernel = self.get(name)
+        named = {str(problem.get("epilogue")).lower() for problem in problems} - BUILT_IN_EPILOGUES
+        code = {f"the kernel {name}": source_digest(kernel)} if built_in or type(kernel) not in _BUILT_IN else {}
+        for title, epilogue in REGISTERED.items():
+            if title.lower() in named:
+                code[f"the epilogue {title}"] = source_digest(kernel, type(epilogue))
+        return code
+
+    def check_code(self, name: str, problems: Iterable[Mapping[str, object]], meant: Mapping[str, str]) -> None:
+        """Raises unless this process has the source that a job's sender had. `meant` is the sender's `code_of`."""
+        if not meant:
+            return
+        ours = self.code_of(name, problems, built_in=f"the kernel {name}" in meant)
+        if other := [part for part, digest in ours.items() if meant.get(part, digest) != digest]:
+            raise InvalidInput(
+                f"the service that runs this job has other code for {' and '.join(other)} than the job's sender. "
+                "Restart it with the same code, or start it with --reload.",
+                "code",
+            )
+
     def __iter__(self) -> Iterator[Kernel]:
         return iter(self._kernels.values())
 
     def _load(self, origin: str | importlib.metadata.EntryPoint) -> None:
         source = str(file_of(origin) or origin) if isinstance(origin, str) else None
-        for found in _classes_in(_imported(origin) if isinstance(origin, str) else origin.load()):
+        loaded = _imported(origin) if isinstance(origin, str) else origin.load()
+        module = loaded if isinstance(origin, str) else sys.modules[origin.module]
+        for found in _classes_in(loaded):
             if issubclass(found, Kernel):
                 self._add(found, source)
+                if found.name not in self._loaded_from or found.__module__ == module.__name__:
+                    self._loaded_from[found.name] = module
             elif source is not None:  # an epilogue has registered itself
                 self._epilogue_sources.setdefault(found.name, source)
 
@@ -85,12 +118,17 @@ class Registry:
         taken = self._kernels.get(kernel_class.name)
         if taken is None:
             self._kernels[kernel_class.name] = kernel = kernel_class()
-            if kernel_class not in _BUILT_IN:
-                read_sources(kernel)
             if source is not None:
                 self._sources[kernel.name] = source
         elif type(taken) is not kernel_class:
             raise InvalidInput(f"the name {kernel_class.name!r} is taken by {type(taken).__qualname__}")
+
+
+class _FromSource(SourceFileLoader):
+    """Python's bytecode cache passes for current after an edit that keeps a file's size within the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def file_of(source: str) -> Path | None:
@@ -108,10 +146,13 @@ def _imported(source: str) -> ModuleType:
     # The file may import its neighbours, as it could if run as a script. They come last, so they shadow nothing.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+    if not is_installed(path):
+        loaders = (ExtensionFileLoader, EXTENSION_SUFFIXES), (_FromSource, [".py"])
+        sys.path_importer_cache[str(path.parent)] = FileFinder(str(path.parent), *loaders)
     name = _module_name(path)
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        if spec is None or spec.loader is None:
+        spec = importlib.util.spec_from_file_location(name, path, loader=_FromSource(name, str(path)))
+        if spec is None or spec.loader is None or path.suffix != ".py":
             raise InvalidInput("it is no Python file")
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:

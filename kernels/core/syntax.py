@@ -1,120 +1,164 @@
-"""Source code as syntax trees, without what has no bearing on how it runs."""
+"""Source text as a digest and an outline. Comments, docstrings, formatting and the Python version do not count."""
 
 import ast
-import importlib.util
-import inspect
-import linecache
-import sys
+import hashlib
 from collections.abc import Iterator
-from functools import cache
-from types import FunctionType, ModuleType
-from typing import Any
+from functools import cache, cached_property, lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
 
 # Fields that differ between Python versions, or that say nothing about what runs.
-_IGNORED_FIELDS = {"type_params", "type_comment", "kind", "ctx", "returns"}
+_IGNORED_FIELDS = {"type_comment", "type_ignores", "kind", "ctx"}
+_IMPORTERS = {"import_module", "__import__"}
+_READERS = {"environ", "getenv", "open", "read_text", "read_bytes", "load", "loadtxt"}
 
-Namespace = ModuleType | type
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+class Import(NamedTuple):
+    module: str  # With its leading dots.
+    names: tuple[str, ...] = ()
+
+
+class Outline:
+    """Of some code, without the nodes that are `left_out`. One pass, since a program's first call waits for it."""
+
+    def __init__(self, node: ast.AST, left_out: frozenset[ast.AST] = frozenset()) -> None:
+        self.imports: list[Import] = []
+        self.words: set[str] = set()  # Its names, attributes and strings.
+        self.rebound: set[str] = set()  # Declared `global` or `nonlocal`.
+        self._left_out = left_out
+        self._tokens: list[str] = []
+        self._add(node)
+        self.digest = hashlib.sha256(" ".join(self._tokens).encode()).hexdigest()
+        self._tokens.clear()
+
+    def _add(self, node: Any) -> None:
+        kind, write = type(node), self._tokens.append
+        if kind is ast.Name:
+            self.words.add(node.id)
+            write(node.id)
+        elif kind is ast.Constant:
+            if type(node.value) is str:
+                self.words.add(node.value)
+            write(f"={node.value!a}")
+        elif isinstance(node, ast.AST):
+            self._note(node)
+            write(f"({kind.__name__}")
+            for name in _fields_of(kind):
+                value = getattr(node, name, None)
+                if type(value) is list:
+                    items = [item for item in value if item not in self._left_out and not _is_idle(item, kind)]
+                else:
+                    items = [] if value is None else [value]
+                if items:
+                    write(f":{name}")
+                    for item in items:
+                        self._add(item)
+            write(")")
+        else:
+            write(ascii(node))
+
+    def _note(self, node: Any) -> None:
+        kind = type(node)
+        if kind is ast.Attribute:
+            self.words.add(node.attr)
+        elif kind is ast.Call:
+            if getattr(node.func, "attr", getattr(node.func, "id", None)) in _IMPORTERS:
+                named = (getattr(argument, "value", None) for argument in node.args[:1])
+                self.imports += [Import(name) for name in named if isinstance(name, str)]
+        elif kind is ast.Import:
+            self.imports += [Import(alias.name) for alias in node.names]
+        elif kind is ast.ImportFrom:
+            self.imports.append(Import("." * node.level + (node.module or ""), tuple(a.name for a in node.names)))
+        elif kind is ast.Global or kind is ast.Nonlocal:
+            self.rebound.update(node.names)
+
+
+class Source:
+    """A file's text, parsed."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            self.tree = ast.parse(text)
+        except (SyntaxError, ValueError):  # It is imported only inside a function, or by another Python version.
+            self.tree = ast.Module([ast.Expr(ast.Constant(text.encode()))], [])
+        self.outline = lru_cache(maxsize=None)(lambda left_out=frozenset(): Outline(self.tree, left_out))
+
+    def methods(self, classes: frozenset[str], names: frozenset[str]) -> list[ast.FunctionDef]:
+        """Those of these names in these top-level classes."""
+        bodies = (node.body for node in self.tree.body if isinstance(node, ast.ClassDef) and node.name in classes)
+        return [node for body in bodies for node in body if isinstance(node, ast.FunctionDef) and node.name in names]
+
+    def function(self, code: CodeType) -> Function | None:
+        """The definition that was compiled to this code."""
+        found = self._functions.get((code.co_firstlineno, code.co_name), [])
+        if len(found) > 1:  # Lambdas on one line. Nested ones come later, and the innermost is meant.
+            places = [
+                (line, start) for line, _, start, end in code.co_positions() if line and start is not None and end
+            ]
+            found = [node for node in found if places and all(_holds(node, place) for place in places)]
+        return found[-1] if found else None
+
+    @cached_property
+    def _functions(self) -> dict[tuple[int, str], list[Function]]:
+        found: dict[tuple[int, str], list[Function]] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, Function):
+                line = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+                found.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)
+        return found
+
+    def settings(self) -> list[str]:
+        """The variables that get their values from the environment or from a file, as the module is imported."""
+        derived, variables = set(_READERS), set[str]()
+        for statement in self.tree.body:
+            words = Outline(statement).words
+            if isinstance(statement, Function | ast.ClassDef):
+                assigned = {statement.name}
+            else:
+                names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+                assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+                variables |= assigned
+                assigned |= variables.intersection(_changed_in_place(statement))
+            # Workers with no GPU turn the interpreter on, and the service does not.
+            if words & derived and "TRITON_INTERPRET" not in words:
+                derived |= assigned
+        return sorted(derived & variables)
+
+
+parsed = lru_cache(maxsize=1024)(Source)
+
+
+def dotted_names(node: ast.AST) -> Iterator[list[str]]:
+    """`a.b.c` as its three words, for each name and attribute in the code."""
+    for each in ast.walk(node):
+        words: list[str] = []
+        while isinstance(each, ast.Attribute):
+            words, each = [each.attr, *words], each.value
+        if isinstance(each, ast.Name):
+            yield [each.id, *words]
+
+
+def _changed_in_place(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            yield from (words[0] for words in dotted_names(node.value.func))
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            yield from (words[0] for words in dotted_names(node.value))
+
+
+def _holds(node: Any, place: tuple[int, int]) -> bool:
+    return bool((node.lineno, node.col_offset) <= place < (node.end_lineno, node.end_col_offset))
 
 
 @cache
-def statements_of(code: FunctionType | Namespace) -> list[ast.stmt]:
-    """Read once, so that editing the file does not change what is said of the code that was loaded from it."""
-    try:
-        source = inspect.getsource(code)
-        # Removing the indentation would fail on a comment or a string that has less of it.
-        if indented := source[:1] in (" ", "\t"):
-            source = f"if True:\n{source}"
-        body = ast.parse(source).body
-    except (OSError, TypeError, SyntaxError):
-        return []
-    return body[0].body if indented and isinstance(body[0], ast.If) else body
+def _fields_of(kind: type[ast.AST]) -> list[str]:
+    return sorted(set(kind._fields) - _IGNORED_FIELDS)
 
 
-def hold_texts(package: str) -> None:
-    """Keeps the text of a package's loaded modules as it is now, which is far quicker than parsing it now."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(package) and (file := getattr(module, "__file__", None)):
-            # With no time of change, `inspect` never reads the file again.
-            linecache.cache[file] = 0, None, linecache.getlines(file), file
-
-
-def local_names(tree: list[ast.stmt]) -> set[str]:
-    nodes = list(walk(tree))
-    stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    return (stored | {node.arg for node in nodes if isinstance(node, ast.arg)}) - _declared_global(tree)
-
-
-def definition(owner: Namespace, name: str) -> tuple[Namespace, list[ast.expr], bool]:
-    """Where a variable is defined, following imports; the values assigned there; and whether a function rebinds it."""
-    tree = statements_of(owner)
-    if isinstance(owner, type):
-        tree = tree[0].body if tree and isinstance(tree[0], ast.ClassDef) else []
-    values = []
-    for node in _outside_functions(tree):
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            if any(isinstance(part, ast.Name) and part.id == name for part in walk(targets)):
-                values.append(node.value)
-        elif isinstance(node, ast.ImportFrom) and isinstance(owner, ModuleType):
-            for alias in node.names:
-                if (alias.asname or alias.name) == name and (origin := _origin(node, owner)) not in (None, owner):
-                    return definition(origin, alias.name)
-    return owner, values, name in _rebound(owner)
-
-
-def walk(node: object) -> Iterator[ast.AST]:
-    if isinstance(node, list):
-        for item in node:
-            yield from walk(item)
-    elif isinstance(node, ast.AST):
-        yield node
-        for _, value in _fields(node):
-            yield from walk(value)
-
-
-def canonical(node: object) -> str:
-    if isinstance(node, ast.AST):
-        return f"{type(node).__name__}({','.join(f'{name}={canonical(value)}' for name, value in _fields(node))})"
-    return f"[{','.join(map(canonical, node))}]" if isinstance(node, list) else ascii(node)
-
-
-def _origin(node: ast.ImportFrom, importer: ModuleType) -> Any:
-    if node.level and not importer.__package__:
-        return None
-    return sys.modules.get(importlib.util.resolve_name("." * node.level + (node.module or ""), importer.__package__))
-
-
-@cache
-def _rebound(owner: Namespace) -> set[str]:
-    """A module's variables that are declared `global`, or a class's that are assigned as attributes."""
-    tree = statements_of(owner)
-    if isinstance(owner, ModuleType):
-        return _declared_global(tree)
-    return {node.attr for node in walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-
-
-def _declared_global(tree: list[ast.stmt]) -> set[str]:
-    nodes = (node for statement in tree for node in ast.walk(statement))
-    return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-
-
-def _outside_functions(nodes: list[Any]) -> Iterator[ast.AST]:
-    for node in nodes:
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
-            yield node
-            yield from _outside_functions(list(ast.iter_child_nodes(node)))
-
-
-def _fields(node: ast.AST) -> Iterator[tuple[str, Any]]:
-    for name, value in ast.iter_fields(node):
-        # Of the annotations, only `constexpr` changes what Triton builds.
-        idle_annotation = name == "annotation" and value is not None and "constexpr" not in ast.unparse(value)
-        if name not in _IGNORED_FIELDS and not idle_annotation and value is not None and value != []:
-            yield name, [item for item in value if not _is_idle(item, node)] if isinstance(value, list) else value
-
-
-def _is_idle(node: object, parent: ast.AST) -> bool:
+def _is_idle(node: object, parent: type[ast.AST]) -> bool:
     """A docstring, or the empty text that some Python versions put into an f-string."""
-    if isinstance(parent, ast.JoinedStr):
-        return isinstance(node, ast.Constant) and node.value == ""
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+    if parent is ast.JoinedStr:
+        return type(node) is ast.Constant and node.value == ""
+    return type(node) is ast.Expr and type(node.value) is ast.Constant and type(node.value.value) is str

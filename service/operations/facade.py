@@ -58,11 +58,14 @@ class Operations(JobMethods):
             add_shipped(self.database)
         self.catalog = kernels if isinstance(kernels, Catalog) else Catalog(kernels)
         self.scheduler: Scheduler | None = None
+        self.pins_code = False  # Whether its jobs must run the code that it has loaded, whoever runs them.
         # Reading the devices costs as much as the rest of a lookup, so what a name means is kept for up to a second.
         self._named_device = lru_cache(64)(lambda name, second: device_for_lookup(self.database, self.scheduler, name))
 
     def submit(self, request: JobRequest, *, idempotency_key: str | None = None) -> Job:
         """Checks and queues a job. A repeated `idempotency_key` gives the job that it first made."""
+        if self.pins_code:
+            request = request.model_copy(update={"code": self.catalog.load().code_of(request.kernel, request.problems)})
         job_id = submit(self.database, self.catalog, self.scheduler, request, idempotency_key)
         if self.scheduler:
             self.scheduler.adopt(job_id)

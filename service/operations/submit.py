@@ -41,7 +41,7 @@ def submit(
     request: JobRequest,
     idempotency_key: str | None,
 ) -> int:
-    for part in ("problems", "only", "configs"):
+    for part in ("problems", "only", "configs", "code"):
         check_storable(getattr(request, part), part, _LARGEST_PART_BYTES)
     retry = None
     if idempotency_key is not None:
@@ -54,6 +54,7 @@ def submit(
 
     catalog.refresh_for(request)
     kernel = catalog.get(request.kernel)
+    catalog.load().check_code(request.kernel, request.problems, request.code)
     parsed = _distinct_problems(kernel, request)
     device = device_for_job(database, scheduler, request.device)
     for each in _sample(parsed, min(_MOST_PROBLEMS_TRIED, _MOST_CONFIGS_TRIED // (1 + len(request.configs)))):

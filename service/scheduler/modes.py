@@ -50,7 +50,8 @@ def serving(
 def standalone(db: str | None = None, kernels: Sequence[str] = ()) -> AbstractContextManager[Operations]:
     """For `warptune tune` and `bench`: runs only the jobs submitted through the yielded object.
 
-    While another process holds the lock they are left to it; if it goes away, this one takes over.
+    While another process holds the lock they are left to it; if it goes away, this one takes over. A job
+    fails there unless that process has the same code for its kernel.
     """
     return scheduling(db, kernels, partial(LocalPool, kernels), own_jobs_only=True)
 
@@ -64,5 +65,5 @@ def scheduling(
         Operations(db, kernels) as operations,
         Scheduler(operations.database, operations.catalog, pool, own_jobs_only=own_jobs_only) as scheduler,
     ):
-        operations.scheduler = scheduler
+        operations.scheduler, operations.pins_code = scheduler, own_jobs_only
         yield operations

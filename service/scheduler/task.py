@@ -34,6 +34,7 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
     from warptune.kernels.lookup.query import Query
     from warptune.kernels.lookup.withheld import NothingLeft, Withheld
 
+    catalog.load().check_code(claim.kernel, [claim.problem], claim.options.get("code", {}))
     problem = parse_problem(kernel, claim.problem)
     keys = keyed(kernel, problem)
     query = Query(kernel, problem, device)
