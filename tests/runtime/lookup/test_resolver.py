@@ -308,7 +308,7 @@ def test_a_snapshot_pins_every_problem(tmp_path, monkeypatch):
     [
         (None, "No such file"),
         ("[]", "not a file that `save_snapshot` wrote"),
-        ('{"warptune_snapshot": 2}', "has version 2"),
+        ('{"warptune_snapshot": 3}', "has version 3"),
         ('{"warptune_snapshot": 1, "answers": [{}]}', "answers.0.kernel: Field required"),
     ],
 )
