@@ -3,7 +3,8 @@
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+from pydantic_core import CoreSchema
 
 Scalar = bool | int | float | str | None
 Problem = dict[str, Scalar]
@@ -28,10 +29,26 @@ def device_key(name: str) -> str:
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
+def _fail_fast(schema: object) -> None:
+    """Every list and map stops at its first bad item. Pydantic would keep some 6 KB of errors for each."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        for part in ("schema", "items_schema", "values_schema"):
+            _fail_fast(schema.get(part))
+        for part in (*schema.get("choices", ()), *schema.get("fields", {}).values()):
+            _fail_fast(part)
+
+
 class Record(BaseModel):
     """Unknown fields are ignored, so that a client keeps working against a newer service."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        _fail_fast(schema := handler(source))
+        return schema
 
 
 class Device(Record):
@@ -208,7 +225,9 @@ class JobRequest(Record):
     trial_timeout_s: float | None = Field(default=None, gt=0, le=3_600, strict=True)
     seed: int = Field(default=0, ge=0, lt=2**31, strict=True)
     sampler: Sampler = Field(default="auto", description="`auto` learns from earlier jobs; the others are Optuna's")
-    only: dict[str, list[Scalar]] = Field(default={}, description="Restricts parameters to these values")
+    only: dict[str, Annotated[list[Scalar], Field(max_length=1_000)]] = Field(
+        default={}, max_length=256, description="Restricts parameters to these values"
+    )
     configs: list[Config] = Field(
         default=[], max_length=1_000, description="To tune: tried first. To bench: timed in place of the winner"
     )

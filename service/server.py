@@ -3,10 +3,12 @@
 import errno
 import gc
 import logging
+import math
 import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
@@ -16,11 +18,13 @@ import uvicorn
 from warptune.errors import InvalidInput, Unavailable
 from warptune.service.api.access import is_loopback
 from warptune.service.api.app import create_app
+from warptune.service.api.head import HeadLimit
 from warptune.service.logs import logging_as_set
 from warptune.service.operations import Operations
 from warptune.service.settings import Settings, load_settings
 
-_GRACE_S = 5
+_GRACE_S = 5  # For open requests.
+_STOP_S = 10  # After that, for the workers and the scheduler.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _log = logging.getLogger(__name__)
 
@@ -28,19 +32,21 @@ _log = logging.getLogger(__name__)
 def serve(host: str, port: int, service: AbstractContextManager[Operations]) -> None:
     """Returns after SIGINT or SIGTERM. Unfinished jobs go on at the next start."""
     settings = load_settings()
+    grace_s = min(_GRACE_S, math.ceil(settings.request_timeout))
     with (
         logging_as_set(settings),
         _listen(host, port, settings) as listener,
-        _stop_signal() as stopping,
+        _stop_signal(grace_s + min(_STOP_S, settings.request_timeout)) as stopping,
         service as operations,
     ):
         config = uvicorn.Config(
             create_app(operations, settings, host, stopping),
+            http=HeadLimit,
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=_GRACE_S,
+            timeout_graceful_shutdown=grace_s,
         )
         # Otherwise each full collection walks all of torch's objects, and holds up every request meanwhile.
         gc.freeze()
@@ -73,7 +79,7 @@ class _Server(uvicorn.Server):
 
 
 @contextmanager
-def _stop_signal() -> Iterator[threading.Event]:
+def _stop_signal(patience_s: float) -> Iterator[threading.Event]:
     """The first signal asks for a clean stop. A second one ends the process, and so its workers, at once."""
     stopping = threading.Event()
 
@@ -81,6 +87,14 @@ def _stop_signal() -> Iterator[threading.Event]:
         _die_on_next_signal()
         stopping.set()
 
+    def end_if_stuck() -> None:
+        stopping.wait()
+        time.sleep(patience_s)
+        # A thread that waits for the database cannot be interrupted. What was acknowledged is committed.
+        _log.warning("ending now, as the stop has taken %g s; the database may be locked or frozen", patience_s)
+        os._exit(0)
+
+    threading.Thread(target=end_if_stuck, name="stop", daemon=True).start()
     previous = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
     try:
         yield stopping

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import SecretStr, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from warptune.errors import InvalidInput
@@ -15,6 +15,8 @@ class Settings(BaseSettings):
     read_token: SecretStr | None = None
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    # Within the 30 s that `Client` waits.
+    request_timeout: float = Field(default=25, gt=0, le=3600)
 
     @field_validator("log_format", "log_level", mode="before")
     @classmethod

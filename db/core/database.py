@@ -1,34 +1,24 @@
 """Connections and transactions."""
 
 import copy
-import sqlite3
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from typing import Any, Self
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, select
+from sqlalchemy import URL, Connection, Engine, Table, exc, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from warptune.db.core import schema
+from warptune.db.core.deadline import check_deadline
+from warptune.db.core.sqlite import SqliteFile
 from warptune.db.core.urls import resolve_url, shown
 from warptune.errors import InvalidInput, Unavailable
 
-_BUSY_TIMEOUT_S = 30
 _DISK_FULL = ("SQLITE_FULL", "53100")
 _DISK_MAYBE_FULL = tuple(f"SQLITE_IOERR_{step}" for step in ("WRITE", "FSYNC", "TRUNCATE", "SHMOPEN", "SHMSIZE"))
 POOL_SIZE = 8
 _POOL = {"pool_size": POOL_SIZE, "max_overflow": 24}
-# Keep-alives let both ends notice a dead peer within half a minute, which frees the scheduler's lock.
-_POSTGRES_DEFAULTS = {
-    "connect_timeout": "10",
-    "keepalives_idle": "10",
-    "keepalives_interval": "5",
-    "keepalives_count": "3",
-    "application_name": "warptune",
-    "client_encoding": "utf8",
-}
 
 
 class Database:
@@ -38,9 +28,9 @@ class Database:
         self.url = resolve_url(url)
         self.name = shown(self.url)
         self.is_sqlite = self.url.drivername == "sqlite"
-        self.engine = _sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url)
-        # SQLite's writers wait for each other by sleeping; threads do better in a queue.
-        self._writer = threading.Lock() if self.is_sqlite else nullcontext()
+        self._file = SqliteFile(self.url, **_POOL) if self.is_sqlite else None
+        self.engine = self._file.engine if self._file else _postgres_engine(self.url)
+        self._writer = threading.Lock()
         self._guard: Callable[[Connection], None] | None = None
         try:
             self._bring_up_to_date()
@@ -51,6 +41,9 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """A transaction that sees one moment of the database."""
+        check_deadline()
+        if self._file:
+            self._file.check_present()
         with self.faults(), self.engine.connect() as connection:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN")
@@ -60,13 +53,15 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self.faults(), self._writer, self.engine.begin() as connection:
+        """A transaction that is given up, and not committed late, once the caller's deadline has passed."""
+        with self.faults(), self._turn_to_write(), self.engine.begin() as connection:
             if self.is_sqlite:
                 # A transaction that began by reading fails, with no wait, if another writes first.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             if self._guard:
                 self._guard(connection)
             yield connection
+            check_deadline()
 
     def guarded(self, guard: Callable[[Connection], None]) -> Self:
         """This database and its connections, with `guard` as the first step of each write."""
@@ -89,6 +84,7 @@ class Database:
 
     def fetch(self, statement: str, *values: object) -> list[Any]:
         """The rows of one statement with `?` for its values. SQLAlchemy's layers would double a lookup's time."""
+        check_deadline()
         with self.faults(), closing(self.engine.raw_connection()) as connection:
             cursor = connection.cursor()
             cursor.execute(statement if self.is_sqlite else statement.replace("?", "%s"), values)
@@ -96,28 +92,35 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        if self._file:
+            self._file.close()
+
+    @contextmanager
+    def _turn_to_write(self) -> Iterator[None]:
+        if self._file is None:
+            yield
+            return
+        # SQLite's writers wait for each other by sleeping; threads do better in a queue.
+        while not self._writer.acquire(timeout=0.1):
+            check_deadline()
+        try:
+            self._file.check_present()
+            yield
+            self._file.check_present()
+        finally:
+            self._writer.release()
 
     def _bring_up_to_date(self) -> None:
-        with self.read() as connection:
-            current = schema.is_current(connection, self.name)
-        if not current:
-            with self.write() as connection:
-                schema.upgrade(connection, self.name)
-        if self.is_sqlite:
-            self._use_write_ahead_log()
-
-    def _use_write_ahead_log(self) -> None:
-        """Done last, as it changes the file. SQLite's busy timeout does not cover this switch."""
-        deadline = time.monotonic() + _BUSY_TIMEOUT_S
-        with self.faults(), closing(self.engine.raw_connection()) as connection:
-            while True:
-                try:
-                    connection.cursor().execute("PRAGMA journal_mode = WAL")
-                    return
-                except sqlite3.OperationalError as error:
-                    if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.01)
+        with self.faults():
+            if self._file:
+                self._file.prepare()
+            with self.read() as connection:
+                current = schema.is_current(connection, self.name)
+            if not current:
+                with self.write() as connection:
+                    schema.upgrade(connection, self.name)
+            if self._file:
+                self._file.settle()
 
 
 def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
@@ -127,7 +130,8 @@ def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.I
 
 def insert_row(connection: Connection, table: Table, row: Mapping[str, Any]) -> int:
     """Gives its id."""
-    return int(connection.execute(table.insert().values(dict(row))).inserted_primary_key_rows[0][0])
+    key: Any = connection.execute(table.insert().values(dict(row))).inserted_primary_key
+    return int(key[0])
 
 
 def _explained(name: str, error: BaseException) -> str:
@@ -140,21 +144,11 @@ def _explained(name: str, error: BaseException) -> str:
     return f"the database {name} cannot be used: {reason}"
 
 
-def _sqlite_engine(url: URL) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}, **_POOL)
-
-    @event.listens_for(engine, "connect")
-    def enforce_foreign_keys(connection: sqlite3.Connection, _record: Any) -> None:
-        connection.execute("PRAGMA foreign_keys = ON")
-
-    return engine
-
-
 def _postgres_engine(url: URL) -> Engine:
-    options = {name: value for name, value in _POSTGRES_DEFAULTS.items() if name not in url.query}
     try:
-        return create_engine(url, connect_args=options, pool_pre_ping=True, **_POOL)
+        import psycopg  # noqa: F401
     except ImportError:
         raise InvalidInput("PostgreSQL needs the psycopg driver: pip install 'warptune[postgres]'", "db") from None
-    except exc.ArgumentError as error:
-        raise InvalidInput(f"the database's URL cannot be read: {error}", "db") from None
+    from warptune.db.core.postgres import postgres_engine
+
+    return postgres_engine(url, **_POOL)

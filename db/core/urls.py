@@ -1,14 +1,21 @@
 """Which database a URL names."""
 
 import os
+import shutil
+import socket
+import sqlite3
+import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 
 import platformdirs
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
+from warptune.db.core.mounts import mount_of
 from warptune.errors import InvalidInput
 
+_DEFAULT_NAME = "warptune.db"
 _FORMS = "Write sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."
 _SECRET_OPTIONS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
 
@@ -44,7 +51,24 @@ def shown(url: URL) -> str:
 
 
 def _default_file() -> Path:
-    return platformdirs.user_data_path("warptune", appauthor=False) / "warptune.db"
+    """Where a shared folder's locks do not reach other hosts, no file can be shared, so each host has its own."""
+    file = platformdirs.user_data_path("warptune", appauthor=False) / _DEFAULT_NAME
+    if mount_of(Path(os.path.realpath(file))).has_local_locks:
+        return file.with_stem(f"warptune-{socket.gethostname()}")
+    return file
+
+
+def _start_as_copy(path: Path, earlier: Path) -> None:
+    """SQLite opens only the copy, as with no locks it must not recover the original's journal."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        copy = Path(folder, path.name)
+        for ending in ("", "-wal", "-journal"):
+            with suppress(FileNotFoundError):
+                shutil.copy(f"{earlier}{ending}", f"{copy}{ending}")
+        with closing(sqlite3.connect(copy)) as connection:
+            connection.execute("PRAGMA journal_mode = DELETE")
+        with suppress(FileExistsError):  # Another process of this host was first.
+            os.link(copy, path)
 
 
 def _sqlite_file(url: URL) -> Path:
@@ -56,8 +80,10 @@ def _sqlite_file(url: URL) -> Path:
     try:
         # Links are resolved so that every name of one file leads to the same scheduler lock.
         path = Path(url.database).expanduser().resolve()
-        if path == _default_file().resolve():
+        if path == (default := _default_file()).resolve():
             path.parent.mkdir(parents=True, exist_ok=True)
+            if default != (earlier := default.with_name(_DEFAULT_NAME)) and earlier.exists() and not path.exists():
+                _start_as_copy(path, earlier.resolve())
         if path.is_dir():
             reason = "it is a folder"
         elif not path.parent.is_dir():
@@ -66,6 +92,6 @@ def _sqlite_file(url: URL) -> Path:
             reason = f"the folder {path.parent} is not writable"
         else:
             return path
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, sqlite3.Error) as error:
         reason = str(error)
     raise InvalidInput(f"cannot keep a database at {url.database!r}: {reason}", "db")

@@ -9,10 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warptune.service.api.credentials import COOKIE, Access, Credentials
 from warptune.service.api.errors import Refusal, error_response, wants_page
-from warptune.service.api.login import CHALLENGE, login_page
+from warptune.service.api.login import CHALLENGE, LOGIN_PATHS, login_page
 
 HEALTH_PATH = "/healthz"
-_LOGIN_PATHS = ("/login", "/logout")
 # The login page needs its styles. They are the package's own files.
 _PUBLIC_FOLDER = "/static/"
 _READING_METHODS = ("GET", "HEAD")
@@ -69,7 +68,7 @@ class AccessControl:
             if name := _foreign_name(headers.get(b"host", b""), self._host):
                 remedy = "Use localhost, or start the service with WARPTUNE_TOKEN set"
                 raise Refusal(403, f"a service without a token does not answer as {name[:80]!r}. {remedy}.", "Host")
-        elif path in _LOGIN_PATHS or path.startswith(_PUBLIC_FOLDER):
+        elif path in LOGIN_PATHS or path.startswith(_PUBLIC_FOLDER):
             return
         elif access is None:
             cause = "the token is not one of this service's" if b"authorization" in headers else "a token is needed"

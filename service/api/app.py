@@ -12,6 +12,7 @@ from warptune.service.api.credentials import Credentials
 from warptune.service.api.errors import handle_errors
 from warptune.service.api.monitoring import RequestRecorder
 from warptune.service.api.openapi import complete_openapi
+from warptune.service.api.time_limit import TimeLimit
 from warptune.service.operations import Operations
 from warptune.service.settings import Settings
 from warptune.web.pages import add_pages
@@ -29,15 +30,17 @@ def create_app(operations: Operations, settings: Settings, host: str, stopping: 
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.operations = operations
+    app.state.request_timeout = settings.request_timeout
     app.state.stopping = stopping
     app.state.credentials = Credentials(settings)
-    app.state.metrics = monitoring.metrics_registry(operations)
+    app.state.metrics = monitoring.metrics_registry()
     for routes in (results, jobs, catalog, monitoring, login):
         app.include_router(routes.router)
     add_pages(app, operations)
     handle_errors(app)
     # A request meets the last of these first.
     app.add_middleware(BodyLimit)
+    app.add_middleware(TimeLimit, seconds=settings.request_timeout)
     app.add_middleware(AccessControl, credentials=app.state.credentials, host=host)
     app.add_middleware(RequestRecorder, registry=app.state.metrics)
     complete_openapi(app, settings.wants_token)

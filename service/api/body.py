@@ -1,4 +1,4 @@
-"""A request's body: reading its JSON, and the limit on its size."""
+"""A request's body: reading its JSON, and the limits on its size."""
 
 import codecs
 import math
@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import pydantic_core
 from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,7 +17,11 @@ from warptune.service.operations.validation import field_path
 
 _Steps = tuple[str | int, ...]
 MAX_BODY_BYTES = 4 * 2**20
-_TOO_LARGE = f"body: the limit is {MAX_BODY_BYTES // 2**20} MiB. Split the request."
+# A form needs no more. Python splits one slowly, and anyone may post the login's.
+MAX_FORM_BYTES = 2**18
+MOST_VALUES = 500_000
+# For all of them, at any depth. A record may set a lower limit.
+_LONGEST: dict[type, tuple[int, str]] = {list: (10_000, "items"), dict: (4_096, "fields"), str: (65_536, "characters")}
 
 
 class JsonRequest(Request):
@@ -30,6 +35,12 @@ class JsonRequest(Request):
         if media_type != "application/json":
             raise Refusal(415, "the body must be JSON. Send `Content-Type: application/json`.", "Content-Type")
         self._content = await super().body()
+        await run_in_threadpool(self._parse, model)
+
+    def _parse(self, model: type[BaseModel]) -> None:
+        # Parsed, `[],` takes twenty times its bytes. Each value but the first follows one of these marks.
+        if sum(map(self._content.count, b",[{")) > MOST_VALUES:
+            raise Refusal(413, f"body: the limit is {MOST_VALUES:,} values. Split the request.", "body")
         try:
             self._document = pydantic_core.from_json(self._content.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
@@ -46,7 +57,12 @@ class JsonRequest(Request):
 
 
 def _check(value: object, model: type[BaseModel] | None, steps: _Steps) -> None:
-    """Refuses the fields that `model` would ignore, and the values that a database cannot store."""
+    """Refuses the fields that `model` would ignore, and values that are too long or that a database cannot store."""
+    if isinstance(value, dict | list | str):
+        longest, unit = _LONGEST[type(value)]
+        if len(value) > longest:
+            field = field_path(steps) or "body"
+            raise InvalidInput(f"{field}: must have at most {longest} {unit}; it has {len(value)}.", field)
     if isinstance(value, dict):
         known = model.model_fields if model else {}
         for name, item in value.items():
@@ -86,16 +102,19 @@ class BodyLimit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method", "GET") == "GET":
             return await self._app(scope, receive, send)
-        if int(Headers(scope=scope).get("content-length", 0)) > MAX_BODY_BYTES:
-            return await error_response(Request(scope), 413, _TOO_LARGE, "body")(scope, receive, send)
+        is_json = scope["path"].startswith("/v1/")
+        limit, shown = (MAX_BODY_BYTES, "4 MiB") if is_json else (MAX_FORM_BYTES, "256 KiB")
+        too_large = f"body: the limit is {shown}. Split the request."
+        if int(Headers(scope=scope).get("content-length", 0)) > limit:
+            return await error_response(Request(scope), 413, too_large, "body")(scope, receive, send)
         received = 0
 
         async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise Refusal(413, _TOO_LARGE, "body")
+            if received > limit:
+                raise Refusal(413, too_large, "body")
             return message
 
         return await self._app(scope, receive_within_limit, send)

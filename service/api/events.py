@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from warptune.db.core.deadline import Deadline
 from warptune.errors import Unavailable
 from warptune.records import Job, Trial
 from warptune.service.operations import Operations
@@ -36,14 +37,15 @@ EVENT_SCHEMA = {"oneOf": [_event_schema("job", Job), _event_schema("trial", Tria
 
 
 async def job_events(
-    operations: Operations, job_id: int, cursor: str | None, stopping: threading.Event
+    operations: Operations, job_id: int, cursor: str | None, stopping: threading.Event, timeout: float
 ) -> AsyncIterator[str]:
     """Ends without an `end` event if the service stops or loses its database: the client then reconnects."""
     follower = _Follower(operations, job_id, cursor)
     sent_at = time.monotonic()
     while not (follower.ended or stopping.is_set()):
         try:
-            events = await run_in_threadpool(follower.poll)
+            with Deadline(timeout):
+                events = await run_in_threadpool(follower.poll)
         except Unavailable:
             return
         if events or time.monotonic() - sent_at > _KEEP_ALIVE_S:

@@ -74,5 +74,5 @@ def follow_job(
     except InvalidInput:
         message = "Last-Event-ID: give the id of an event of this stream, or leave it out."
         raise InvalidInput(message, "Last-Event-ID") from None
-    events = job_events(service, job_id, cursor, request.app.state.stopping)
+    events = job_events(service, job_id, cursor, request.app.state.stopping, request.app.state.request_timeout)
     return EventStream(events, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})

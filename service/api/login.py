@@ -10,6 +10,7 @@ from warptune.service.api.credentials import COOKIE, LOGIN_S, Credentials
 from warptune.service.api.errors import Refusal
 from warptune.web.render import page
 
+LOGIN_PATHS = ("/login", "/logout")
 CHALLENGE = {"WWW-Authenticate": 'Bearer realm="warptune"'}
 # A browser takes `//name` and `/\name` for another host, and drops tabs and line ends before it looks.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -16,11 +16,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from warptune import __version__
 from warptune.errors import Unavailable
 from warptune.service.api.parameters import Service
+from warptune.service.api.threads import run_probe
 from warptune.service.operations import Operations
 
 router = APIRouter(tags=["monitoring"])
 _METHODS = ("GET", "HEAD", "POST")
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+# Prometheus gives a scrape 10 s.
+_LONGEST_PROBE_S = 5
+_Reply = TypeVar("_Reply")
 _log = logging.getLogger(__name__)
 
 
@@ -31,10 +35,10 @@ class Health(BaseModel):
 
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
-def health(service: Service) -> Health:
+async def health(request: Request, service: Service) -> Health:
     """503 while the database does not answer."""
     try:
-        service.ping()
+        await _probe(request, service.ping)
     except Unavailable:
         # This route needs no token, so it does not say where the database is.
         raise Unavailable("the database does not answer.") from None
@@ -42,48 +46,54 @@ def health(service: Service) -> Health:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def metrics(request: Request) -> Response:
+async def metrics(request: Request, service: Service) -> Response:
     """Prometheus' text format."""
-    return Response(generate_latest(request.app.state.metrics), media_type="text/plain; version=0.0.4")
+    try:
+        stored = await _probe(request, lambda: list(_stored_work(service)))
+    except Unavailable:
+        stored = []
+    database = CollectorRegistry()
+    database.register(_Read([GaugeMetricFamily("warptune_database_up", "1 while the database answers", bool(stored))]))
+    database.register(_Read(stored))
+    text = generate_latest(request.app.state.metrics) + generate_latest(database)
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
-def metrics_registry(operations: Operations) -> CollectorRegistry:
+def metrics_registry() -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_StoredWork(operations))
     return registry
 
 
-class _StoredWork(Collector):
+async def _probe(request: Request, work: Callable[[], _Reply]) -> _Reply:
+    return await run_probe(work, min(_LONGEST_PROBE_S, request.app.state.request_timeout / 2))
+
+
+class _Read(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def _stored_work(operations: Operations) -> Iterator[Metric]:
     """Read at each scrape, so that the figures survive a restart and agree between replicas."""
-
-    def __init__(self, operations: Operations) -> None:
-        self._operations = operations
-
-    def collect(self) -> Iterator[Metric]:
-        try:
-            stored = list(self._read())
-        except Unavailable:
-            stored = []
-        yield GaugeMetricFamily("warptune_database_up", "1 while the database answers", bool(stored))
-        yield from stored
-
-    def _read(self) -> Iterator[Metric]:
-        counts, devices = self._operations.counts(), self._operations.devices(wait=False)
-        workers, busy = {each.name: each.workers for each in devices}, {each.name: each.busy for each in devices}
-        yield GaugeMetricFamily("warptune_scheduler_up", "1 while a process schedules", self._operations.is_scheduled())
-        yield GaugeMetricFamily("warptune_queued_problems", "Problems that wait for a worker", counts.queued_problems)
-        for kind, name, description, label, values in (
-            (GaugeMetricFamily, "warptune_jobs", "Stored jobs", "state", counts.jobs),
-            (CounterMetricFamily, "warptune_trials", "Trials ever stored", "status", counts.trials),
-            (CounterMetricFamily, "warptune_results", "Results ever stored", "source", counts.results),
-            (GaugeMetricFamily, "warptune_workers", "Attached workers", "device", workers),
-            (GaugeMetricFamily, "warptune_busy_workers", "Workers on a job", "device", busy),
-        ):
-            family = kind(name, description, labels=[label])
-            for key, value in values.items():
-                family.add_metric([key], value)
-            yield family
+    counts, devices = operations.counts(), operations.devices(wait=False)
+    workers, busy = {each.name: each.workers for each in devices}, {each.name: each.busy for each in devices}
+    yield GaugeMetricFamily("warptune_scheduler_up", "1 while a process schedules", operations.is_scheduled())
+    yield GaugeMetricFamily("warptune_queued_problems", "Problems that wait for a worker", counts.queued_problems)
+    for kind, name, description, label, values in (
+        (GaugeMetricFamily, "warptune_jobs", "Stored jobs", "state", counts.jobs),
+        (CounterMetricFamily, "warptune_trials", "Trials ever stored", "status", counts.trials),
+        (CounterMetricFamily, "warptune_results", "Results ever stored", "source", counts.results),
+        (GaugeMetricFamily, "warptune_workers", "Attached workers", "device", workers),
+        (GaugeMetricFamily, "warptune_busy_workers", "Workers on a job", "device", busy),
+    ):
+        family = kind(name, description, labels=[label])
+        for key, value in values.items():
+            family.add_metric([key], value)
+        yield family
 
 
 class RequestRecorder:

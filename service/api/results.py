@@ -1,21 +1,17 @@
 """The routes that look up, browse and publish results."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from warptune.db.core.database import POOL_SIZE
 from warptune.records import Answer, Page, Published, Refused, Result, ResultBatch, WrongConfig
 from warptune.service.api.parameters import Paging, Service
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
+from warptune.service.api.threads import run_lookup
 
 router = APIRouter(prefix="/v1", tags=["results"], route_class=StrictRoute)
 _FILTER_PREFIX = "problem."
-# One for each pooled connection. On FastAPI's 40 threads a lookup costs about a quarter more.
-_lookup_threads = ThreadPoolExecutor(POOL_SIZE, "lookup")
 _Imported = Annotated[bool, Query(description="Labels it `imported` rather than `published`")]
 # The route reads these itself: FastAPI would take a fifth of a lookup's time to fill its arguments.
 _LOOKUP_PARAMETERS = [
@@ -38,7 +34,7 @@ async def best_config(request: Request, kernel: str) -> Response:
     device, triton = problem.pop("device", None), problem.pop("_triton", None)
     fingerprints = filter(None, problem.pop("_fingerprint", "").split(","))
     best = partial(request.app.state.operations.best, device=device, triton=triton, fingerprints=fingerprints)
-    answer = await asyncio.get_running_loop().run_in_executor(_lookup_threads, best, kernel, problem)
+    answer = await run_lookup(partial(best, kernel, problem))
     # Given the record, FastAPI would validate it again.
     return Response(answer.model_dump_json(), media_type="application/json")
 

@@ -13,8 +13,8 @@ from warptune.records import Device, DeviceInfo, Job, device_key
 if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler
 
-# A server answers within a client's usual timeout. A command with no server has nothing better to do than wait.
-_SERVER_PATIENCE_S = 25.0
+# A server says why within a request's usual timeout. A command with no server has nothing better to do than wait.
+_SERVER_PATIENCE_S = 20.0
 _COMMAND_PATIENCE_S = 300.0
 _POLL_S = 0.02
 
