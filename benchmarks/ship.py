@@ -20,6 +20,7 @@ from warptune.service.operations.catalog import keyed
 from warptune.service.scheduler.modes import standalone
 
 KERNELS = ["matmul", "scaled_matmul", "grouped_matmul", "attention"]
+UNSHIPPED = "selftest", "drawn"  # `drawn` stands for the sizes that nobody tuned
 SAMPLED_TRIALS = 32  # for each problem, beyond a kernel's first suite, which ships whole
 
 
@@ -67,7 +68,7 @@ def main() -> None:
     os.environ["WARPTUNE_SHIPPED"] = "none"
     with standalone(options.db, options.kernels) as service:
         for kernel in options.kernel or KERNELS:
-            suites = {name: suite for name, suite in service.kernel(kernel).suites.items() if name != "selftest"}
+            suites = {name: suite for name, suite in service.kernel(kernel).suites.items() if name not in UNSHIPPED}
             for place, (name, suite) in enumerate(suites.items()):
                 job = current_job(service, kernel, suite)
                 job = job or service.wait(service.tune(kernel, suite, seconds=options.seconds).id)

@@ -1,7 +1,10 @@
 """Pinning a program's configs, and building them before its first request."""
 
+import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +12,17 @@ import torch
 import triton
 
 from warptune.errors import InvalidInput
-from warptune.kernels.core.launching import device_of, standing_in_for
-from warptune.kernels.core.tensors import as_tuple, without_data
-from warptune.records import Answer, Scalar, device_key
+from warptune.kernels.core.launching import device_of
+from warptune.kernels.core.problems import parse_problem
+from warptune.records import Answer, Device, Scalar, device_key
 from warptune.runtime.lookup.resolver import Configs, configs, registry, use
 from warptune.runtime.lookup.snapshot_file import Snapshot, read_snapshot, write_snapshot
 from warptune.runtime.ops.launch_recorder import diverted_launches
 from warptune.runtime.ops.op import forget_signatures
+from warptune.runtime.precompile import launch_without_data, precompile
+
+Problems = Mapping[str, Iterable[Mapping[str, Scalar | range]]]
+_MOST_PROBLEMS = 2**18
 
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:
@@ -29,28 +36,47 @@ def load_snapshot(path: str | os.PathLike[str]) -> None:
     forget_signatures()
 
 
-def warmup(problems: Mapping[str, Iterable[Mapping[str, Scalar]]] | None = None) -> list[Answer]:
+def warmup(problems: Problems | None = None) -> list[Answer]:
     """Builds and loads, for the current GPU, the snapshot's configs and those of `problems`, given by kernel name.
 
-    It runs nothing and takes no memory for tensors. Returns what each problem will run.
+    A size may be a `range`. It runs nothing and takes no memory for tensors. Returns what each problem will run.
     """
     device = device_of(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu"))
+    lookups = lookups_of(problems or {}, device)
+    if triton.knobs.runtime.interpret or device.target == "cpu":
+        return [look_up().model_copy(deep=True) for look_up in lookups]
+    if len(lookups) == 1:
+        load_binaries(answer := lookups[0](), device)
+        return [answer.model_copy(deep=True)]
+    return precompile(lookups, device, lambda answer: load_binaries(answer, device))
+
+
+def lookups_of(problems: Problems, device: Device) -> list[Callable[[], Answer]]:
+    """One for each problem of the snapshot and of `problems`. They read no source, so a forked child may call them."""
     pinned = [each for each in configs().snapshot or () if device_key(each.device) == device_key(device.name)]
-    wanted: list[tuple[str, Mapping[str, Scalar]]] = [(answer.kernel, answer.problem) for answer in pinned]
-    wanted += _listed(problems or {})
-    answers = []
-    for name, fields in wanted:
-        query, answer = configs().answer(kernel := registry().get(name), fields, device)
-        if not triton.knobs.runtime.interpret and device.target != "cpu":
-            inputs, out = without_data(kernel, query.problem)
-            with standing_in_for(device), diverted_launches(_build):
-                prepared = as_tuple(kernel.prepare(query.problem, answer.config, *inputs))
-                kernel.launch(query.problem, answer.config, out, *prepared)
-        answers.append(answer.model_copy(deep=True))
-    return answers
+    listed = [(answer.kernel, answer.problem) for answer in pinned] + _listed(problems)
+    lookups: list[Callable[[], Answer]] = []
+    for name, fields in listed:
+        kernel = registry().get(name)
+        ranges = {name: sizes for name, sizes in fields.items() if isinstance(sizes, range)}
+        if not ranges:
+            lookups.append(configs().answer(kernel, fields, device)[1].model_copy)
+        elif all(ranges.values()):
+            if len(lookups) + math.prod(len(sizes[: _MOST_PROBLEMS + 1]) for sizes in ranges.values()) > _MOST_PROBLEMS:
+                raise InvalidInput(f"warmup takes ranges of at most {_MOST_PROBLEMS:,} problems in all", "problems")
+            parse_problem(kernel, {**fields, **{name: sizes[-1] for name, sizes in ranges.items()}})
+            look_up = configs().preview(kernel, {**fields, **{name: sizes[0] for name, sizes in ranges.items()}}, device)
+            for values in product(*ranges.values()):
+                lookups.append(partial(look_up, {**fields, **dict(zip(ranges, values, strict=True))}))
+    return lookups
 
 
-def _listed(problems: Mapping[str, Iterable[Mapping[str, Scalar]]]) -> list[tuple[str, Mapping[str, Scalar]]]:
+def load_binaries(answer: Answer, device: Device) -> None:
+    with diverted_launches(_build):
+        launch_without_data(answer, device)
+
+
+def _listed(problems: Problems) -> list[tuple[str, Any]]:
     if isinstance(problems, Mapping) and all(isinstance(listed, Iterable) for listed in problems.values()):
         pairs = [(name, fields) for name, listed in problems.items() for fields in listed]
         if all(isinstance(fields, Mapping) for _, fields in pairs):

@@ -113,11 +113,11 @@ class Builder:
         except NoDryRun:
             return None
         for binary in compiled:
-            _build_host_stub(binary)
+            build_host_stub(binary)
         return Build(time.monotonic() - started, resources_of(compiled))
 
 
-def _build_host_stub(binary: Any) -> None:
+def build_host_stub(binary: Any) -> None:
     """Triton compiles a C launcher for each signature. Doing it here keeps the GPU from waiting for a C compiler."""
     with contextlib.suppress(Exception):  # only a head start: the GPU's process tries again, and reports the error
         if binary.metadata.target.backend == "cuda":
@@ -127,7 +127,7 @@ def _build_host_stub(binary: Any) -> None:
         Launcher(binary.src, binary.metadata)
 
 
-class _StandInDriver:
+class StandInDriver:
     def __init__(self, target: Target) -> None:
         self._target = target
 
@@ -155,7 +155,7 @@ def _compiling_for(target: Target) -> Iterator[list[Any]]:
         return compiled[-1]
 
     JITFunction.run = compile_only
-    driver.set_active(_StandInDriver(target))
+    driver.set_active(StandInDriver(target))
     try:
         yield compiled
     finally:

@@ -1,5 +1,6 @@
 """Named lists of matmul problems."""
 
+from warptune.kernels.models.public import PROJECTIONS, drawn
 from warptune.records import Problem
 
 # Llama-3-8B's QKV, output, gate-and-up and down projections, as (n, k).
@@ -9,6 +10,7 @@ _LLM_SIZES = [(m, n, k) for m in (1, 16, 128, 1024, 8192) for n, k in _PROJECTIO
 
 SUITES: dict[str, list[Problem]] = {
     "llm": [{"m": m, "n": n, "k": k} for m, n, k in _LLM_SIZES],
+    "drawn": drawn(PROJECTIONS),
     "fused": [{"m": m, "k": 4096, **fused} for m in (16, 1024, 8192) for fused in _FUSED],
     # Odd sizes, other layouts and other models' shapes.
     "irregular": [

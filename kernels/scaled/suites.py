@@ -1,5 +1,6 @@
 """Named lists of scaled and grouped problems."""
 
+from warptune.kernels.models.public import EXPERTS, PROJECTIONS, drawn
 from warptune.kernels.scaled.formats import SCALED_FORMATS
 from warptune.records import Problem
 
@@ -13,6 +14,7 @@ _SMALL_SCALED: list[Problem] = [{"experts": 2, "m": 72, "n": 72, "k": 160, "form
 # In `selftest` the edges are ragged. Its first problem is the smallest, as every value of every parameter runs on it.
 SCALED_SUITES: dict[str, list[Problem]] = {
     "llm": [{"m": m, "n": n, "k": k} for m in (64, 128, 4096) for n, k in _PROJECTIONS],
+    "drawn": drawn(PROJECTIONS),
     "formats": [{"m": m, "n": 4096, "k": 7168, "format": name} for name in SCALED_FORMATS for m in (16, 4096)],
     "selftest": [
         {"m": 40, "n": 56, "k": 144},
@@ -24,6 +26,7 @@ SCALED_SUITES: dict[str, list[Problem]] = {
     ],
 }
 GROUPED_SUITES: dict[str, list[Problem]] = {
+    "drawn": drawn(EXPERTS),
     "moe": _MOE,
     "moe_fp8": [problem | {"format": "fp8_block"} for problem in _MOE],
     "selftest": [

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,12 +43,28 @@ class Configs:
             query = Query(kernel, parse_problem(kernel, fields), device)
             if (answer := self._given.get(key := _key(query))) is None:
                 stores = self._stores_for(query)
-                answer = _checked(self._pinned[key], query) if key in self._pinned else best(query, stores)
+                answer = self._resolved(query, stores)
                 if self.snapshot is None and answer.match != "exact" and misses.wants_jobs():
                     misses.report_miss(query, stores)
                 self._given.put(key, answer)
                 log.info("%s %s: %s, %s", kernel.name, answer.problem, answer.match, answer.config)
             return query, answer
+
+    def preview(
+        self, kernel: Kernel, like: Mapping[str, object], device: Device
+    ) -> Callable[[Mapping[str, object]], Answer]:
+        """Gives what `answer` will for other sizes, and records nothing. It takes no lock and reads no source."""
+        with self._lock:
+            query = Query(kernel, parse_problem(kernel, like), device)
+            for store in (stores := self._stores_for(query)):
+                store.family(query)
+                store.wrong_configs(query, query.sizes)
+
+        def look_up(fields: Mapping[str, object]) -> Answer:
+            return self._resolved(Query(kernel, parse_problem(kernel, fields), device), stores)
+
+        look_up(like)  # What a first lookup caches is then worked out once, and not by each child.
+        return look_up
 
     def answers(self) -> list[Answer]:
         """Those of the snapshot, and those given since."""
@@ -61,6 +77,10 @@ class Configs:
         with self._lock:
             stores = [store for listed in self._stores.values() for store in listed]
             return self._pinned_wrong or [found for store in stores for found in store.all_wrong_configs]
+
+    def _resolved(self, query: Query, stores: list[MemoryStore]) -> Answer:
+        pinned = self._pinned.get(_key(query))
+        return _checked(pinned, query) if pinned else best(query, stores)
 
     def _stores_for(self, query: Query) -> list[MemoryStore]:
         if (key := (query.kernel_name, query.device.name)) not in self._stores:

@@ -104,8 +104,10 @@ def test_the_packages_own_answer_for_every_suite(kernel, tmp_path, monkeypatch):
     device = read_job(shipped_jobs()[0])[1][0].device
     with Operations(f"sqlite:///{tmp_path}/new.db") as service:
         suites = service.kernel(kernel).suites
-        for problem in (problem for name in suites.keys() - {"selftest"} for problem in suites[name]):
-            result = service.best(kernel, problem, device=device).result
+        measured_by = list({result.provenance.fingerprint for result in service.results(kernel=kernel)})
+        for problem in (problem for name in suites.keys() - {"selftest", "drawn"} for problem in suites[name]):
+            # As the code that measured them would ask. For today's, a cost model may prefer its own choice.
+            result = service.best(kernel, problem, device=device, fingerprints=measured_by).result
             assert result.source == "shipped"
             assert problem.items() <= result.problem.items()
 

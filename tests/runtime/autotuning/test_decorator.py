@@ -57,9 +57,9 @@ from support.cases.autotune import PRODUCTS, autotune, product
 from warptune.kernels.core.targets import TARGETS
 from warptune.runtime.autotuning.compile import build_all, fits
 from warptune.runtime.autotuning.kernel_call import KernelCall
-from warptune.tuner.compile import _StandInDriver
+from warptune.tuner.compile import StandInDriver
 
-triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_90"]))
+triton.runtime.driver.set_active(StandInDriver(TARGETS["sm_90"]))
 os.sched_getaffinity = lambda process: {0, 1}
 # A build can end only while another is under way.
 pair, builders = threading.Barrier(2), []
