@@ -74,7 +74,7 @@ def race(name: str, fields: Problem, timer: Any, rounds: int, skipped: list[str]
                 call()
                 calls[rival] = call
         except Exception as error:
-            print(f"{rival} is left out of {fields}: {error}", file=sys.stderr)
+            print(f"{rival} is left out of {fields}: {error!s:.300}", file=sys.stderr)
     timings = [Timing(contestant) for contestant in calls]
     per_turn = 3 if DEVICE.type == "cuda" else 1
     time_in_rounds(timings, rounds, lambda timing: timer.samples(calls[timing.subject], lambda: None, per_turn))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import triton
 from triton.runtime import driver
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 from warptune.errors import WarptuneError
@@ -48,6 +49,7 @@ def precompile(lookups: Sequence[Callable[[], Answer]], device: Device, load: Ca
     """Calls `load`, once the builds are there, for enough of the answers to cover every specialisation."""
     import joblib  # Slow to import.
 
+    triton_key()  # It hashes all of Triton, which each child would do again.
     children = [Child(lambda: _Helper(lookups, device), "building") for _ in range(joblib.cpu_count())]
     try:
         return _Schedule(lookups, load).run(children)
@@ -66,6 +68,7 @@ class _Schedule:
         self._queued: set[str] = set()
         self._built: set[str] = set()
         self._unloaded: list[tuple[Answer, set[str]]] = []
+        self._has_warned = False
 
     def run(self, children: list[Child]) -> list[Answer]:
         running: dict[Child, tuple[Any, ...]] = {}
@@ -94,7 +97,9 @@ class _Schedule:
         try:
             reply = child.receive()
         except (Failure, WarptuneError) as error:
-            log.info("warmup does a step itself that failed in a child: %s", error)
+            if not self._has_warned:
+                log.warning("warmup is slower, as it repeats on one core what failed in a child: %s", error)
+            self._has_warned = True
         if method == "build":
             self._built.add(subject)
         elif reply is None:

@@ -65,7 +65,9 @@ def lookups_of(problems: Problems, device: Device) -> list[Callable[[], Answer]]
             if len(lookups) + math.prod(len(sizes[: _MOST_PROBLEMS + 1]) for sizes in ranges.values()) > _MOST_PROBLEMS:
                 raise InvalidInput(f"warmup takes ranges of at most {_MOST_PROBLEMS:,} problems in all", "problems")
             parse_problem(kernel, {**fields, **{name: sizes[-1] for name, sizes in ranges.items()}})
-            look_up = configs().preview(kernel, {**fields, **{name: sizes[0] for name, sizes in ranges.items()}}, device)
+            look_up = configs().preview(
+                kernel, {**fields, **{name: sizes[0] for name, sizes in ranges.items()}}, device
+            )
             for values in product(*ranges.values()):
                 lookups.append(partial(look_up, {**fields, **dict(zip(ranges, values, strict=True))}))
     return lookups

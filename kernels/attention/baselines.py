@@ -1,4 +1,4 @@
-"""The back ends of PyTorch's `scaled_dot_product_attention`, as baselines."""
+"""The back ends of PyTorch's `scaled_dot_product_attention`, and FlashAttention where it is installed, as baselines."""
 
 import math
 import warnings
@@ -11,19 +11,63 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warptune.kernels.attention.problem import AttentionProblem
-from warptune.kernels.attention.reference import contiguous, visible
+from warptune.kernels.attention.reference import attention, contiguous, visible
 from warptune.kernels.attention.tensors import Tensors
-from warptune.kernels.core.baselines import accepted
+from warptune.kernels.core.baselines import accepted, rivals
 
 _FUSED = {
     "sdpa cudnn": SDPBackend.CUDNN_ATTENTION,
     "sdpa flash": SDPBackend.FLASH_ATTENTION,
     "sdpa efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+# By module. `fa3_fwd_interface` is a build of the forward pass alone; the whole library takes its place.
+_FLASH = {
+    "flash_attn": "FlashAttention-2",
+    "fa3_fwd_interface": "FlashAttention-3",
+    "flash_attn_interface": "FlashAttention-3",
+}
 _LARGEST_MASK = 2**30
 
 
 def baselines(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
+    return _sdpa(problem, tensors) | (flash_attention(problem, tensors) if tensors.q.is_cuda else {})
+
+
+def flash_attention(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
+    """Its call for a cache serves prefill too, chooses its own splits, and has our diagonal."""
+
+    def prepare(library: Any) -> Callable[[], torch.Tensor]:
+        if problem.lengths and problem.q_len > 1:
+            raise ValueError("it takes queries of different lengths only packed end to end")
+        # It reads whole tiles, so past a sequence's end it needs finite values and real pages, as an engine has there.
+        q, k, v = (each.nan_to_num().transpose(1, 2) for each in (tensors.q, tensors.k, tensors.v))
+        options: dict[str, Any] = {
+            "softmax_scale": tensors.scale,
+            "causal": problem.causal,
+            "cache_seqlens": tensors.kv_lengths,
+        }
+        if problem.window:
+            options["window_size"] = problem.window - 1, 0 if problem.causal else problem.window - 1
+        if tensors.pages is not None:
+            options["block_table" if library.__name__ == "flash_attn" else "page_table"] = tensors.pages.clamp(
+                0, len(k) - 1
+            )
+            if tensors.kv_lengths is None:
+                options["cache_seqlens"] = tensors.pages.new_full([problem.batch], problem.kv_len)
+        return lambda: library.flash_attn_with_kvcache(q, k, v, **options).transpose(1, 2)
+
+    def expected() -> torch.Tensor:
+        out, _ = attention(problem, tensors)
+        return (
+            out
+            if tensors.q_lengths is None
+            else out.masked_fill_(tensors.q_lengths[:, None, None, None] == 0, math.nan)
+        )
+
+    return rivals(_FLASH, prepare, expected)
+
+
+def _sdpa(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
     """SDPA knows no pages and no lengths, so it gets a contiguous copy of the cache and a mask, both untimed."""
     k, v = (contiguous(problem, tensors, cache) for cache in (tensors.k, tensors.v))
     q = tensors.q.nan_to_num() if problem.lengths else tensors.q

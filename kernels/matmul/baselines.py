@@ -1,4 +1,4 @@
-"""The fastest that PyTorch offers for a matmul problem, as baselines."""
+"""The fastest that PyTorch offers for a matmul problem, and DeepGEMM where it is installed, as baselines."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warptune.kernels.core.baselines import Baseline
+from warptune.kernels.core.baselines import Baseline, rivals
 from warptune.kernels.core.tensors import as_tuple
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import activated, finished
@@ -20,7 +20,8 @@ def baselines(problem: MatmulProblem, tensors: Tensors, like: Any) -> dict[str, 
     blas, blas_lt = ("hipblas", "hipblaslt") if torch.version.hip else ("cublas", "cublaslt")
     if (one_call := _one_call(problem, tensors)) is not None:
         # Neither library is always the faster.
-        return {library: _with_settings(problem, library, one_call) for library in (blas, blas_lt)}
+        vendors = {library: _with_settings(problem, library, one_call) for library in (blas, blas_lt)}
+        return vendors | (deep_gemm(problem, tensors) if tensors.a.is_cuda else {})
 
     dtypes = [out.dtype for out in as_tuple(like)]
     product = _product(problem, tensors)
@@ -41,6 +42,20 @@ def baselines(problem: MatmulProblem, tensors: Tensors, like: Any) -> dict[str, 
         "eager": _with_settings(problem, blas, lambda: rest(product())),
         "torch.compile": _with_settings(problem, blas, lambda: compiled(product())),
     }
+
+
+def deep_gemm(problem: MatmulProblem, tensors: Tensors) -> dict[str, Baseline]:
+    """It has plain products of bfloat16."""
+    if problem.dtype != "bfloat16" or problem.fused or problem.bias or problem.scale or problem.residual:
+        return {}
+    a, b = tensors.a, tensors.b
+
+    def run(library: Any) -> torch.Tensor:
+        out = a.new_empty(problem.m, problem.n, dtype=problem.output_dtype)
+        library.bf16_gemm_nt(a, b.T, out, compiled_dims="nk")
+        return out
+
+    return rivals({"deep_gemm": "DeepGEMM"}, lambda library: partial(run, library), lambda: a.float() @ b.float())
 
 
 def _one_call(problem: MatmulProblem, tensors: Tensors) -> Baseline | None:

@@ -1,4 +1,4 @@
-"""The baselines: the fastest scaled or grouped matmul that PyTorch offers."""
+"""The baselines: the fastest scaled or grouped matmul that PyTorch offers, and DeepGEMM's where it is installed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from warptune.kernels.core.baselines import Baseline, accepted
+from warptune.kernels.scaled.deep_gemm import deep_gemm
 from warptune.kernels.scaled.formats.elements import bits_of
 from warptune.kernels.scaled.formats.fp8 import Fp8Block128x128
 from warptune.kernels.scaled.formats.operand import OperandFormat
@@ -18,9 +19,9 @@ from warptune.kernels.scaled.tensors import Tensors
 def baselines(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:
     """The vendor's own call if it takes this problem on this card, else a 16-bit product of dequantised operands."""
     vendors = {} if problem.mixed_obstacle() else accepted(_vendor_calls(problem, tensors))
-    if vendors or problem.weights.scale is None:
-        return vendors
-    return {"dequantise+matmul": _dequantising(problem, tensors)}
+    if not vendors and problem.weights.scale is not None:
+        vendors = {"dequantise+matmul": _dequantising(problem, tensors)}
+    return vendors | (deep_gemm(problem, tensors) if tensors.a.is_cuda else {})
 
 
 def _vendor_calls(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:
