@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
-from warptune.kernels.engines.vllm.installed import definitions, package_folder
+from warptune.kernels.engines.vllm.installed import AMD_NAMES_FILE, definitions, package_folder
 from warptune.kernels.engines.vllm.moe import DEFAULT_FUNCTION, FusedMoe
 
 FUNCTIONS = {FusedMoe.file: [FusedMoe.function, DEFAULT_FUNCTION], BlockFp8Matmul.file: [BlockFp8Matmul.function]}
@@ -48,6 +48,8 @@ def main() -> None:
         for device in options.devices:
             for shipped in (package_folder() / file).with_name("configs").glob(f"*{device}*.json"):
                 shutil.copy(shipped, configs)
+    (package / AMD_NAMES_FILE).parent.mkdir(exist_ok=True)
+    shutil.copy(package_folder() / AMD_NAMES_FILE, package / AMD_NAMES_FILE)
     for record in options.site_packages.glob("vllm-*.dist-info"):
         (options.destination / record.name).mkdir(exist_ok=True)
         shutil.copy(record / "METADATA", options.destination / record.name)

@@ -58,6 +58,10 @@ class Device(Record):
     target: str
     sm_count: int = Field(gt=0, le=65536)
     memory_bytes: int | None = Field(default=None, gt=0, lt=2**63)
+    shared_bytes: int | None = Field(
+        default=None, ge=2**14, le=2**24, description="The most shared memory (LDS) for one program, as the card tells"
+    )
+    pci_id: int | None = Field(default=None, ge=0, le=0xFFFF, description="An AMD card's PCI device ID")
 
 
 class Node(Record):

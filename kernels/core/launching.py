@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.records import Device
 
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 _stand_in: ContextVar[Device] = ContextVar("stand_in", default=INTERPRETER_DEVICE)
 
 
@@ -21,8 +24,23 @@ def device_of(tensor: torch.Tensor) -> Device:
 @cache
 def gpu_device(index: int) -> Device:
     gpu = torch.cuda.get_device_properties(index)
-    target = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return Device(name=gpu.name, target=target, sm_count=gpu.multi_processor_count, memory_bytes=gpu.total_memory)
+    on_amd = bool(torch.version.hip)
+    return Device(
+        name=gpu.name,
+        target=gpu.gcnArchName.split(":")[0] if on_amd else f"sm_{gpu.major}{gpu.minor}",
+        sm_count=gpu.multi_processor_count,
+        memory_bytes=gpu.total_memory,
+        # Not every build of torch for ROCm tells it.
+        shared_bytes=getattr(gpu, "shared_memory_per_block" if on_amd else "shared_memory_per_block_optin", None),
+        pci_id=_pci_id(gpu) if on_amd else None,
+    )
+
+
+def _pci_id(gpu: Any) -> int | None:
+    """What torch calls `pci_device_id` is the card's slot, and not its model."""
+    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
+    file = min(_PCI_DEVICES.glob(f"{address}.?/device"), default=None)
+    return int(file.read_text(), 16) if file else None
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """GPU architectures and their limits. Nothing here needs hardware."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from warptune.errors import InvalidInput, unknown_name
@@ -46,6 +46,17 @@ _KNOWN = [
     (_target("gfx1201", 64, "fp8 wmma"), 64),
 ]
 TARGETS = {target.name: target for target, _ in _KNOWN}
+# The listed architecture whose features the others of a family have.
+_FAMILIES = {
+    r"sm_8[1-8]": "sm_86",
+    r"sm_1[01]\d": "sm_100",
+    r"sm_1[2-9]\d": "sm_120",
+    r"gfx908": "gfx90a",
+    r"gfx94.": "gfx942",
+    r"gfx95.": "gfx950",
+    r"gfx11..": "gfx1100",
+    r"gfx12..": "gfx1201",
+}
 TENSOR_MEMORY_COLUMNS = 512
 
 # The interpreter runs tensor descriptors. A few "SMs" make persistent programs loop on small problems.
@@ -54,21 +65,30 @@ INTERPRETER_DEVICE = Device(name=INTERPRETER, target=_INTERPRETER_TARGET.name, s
 
 
 def target_of(device: Device) -> Target:
-    """The device's architecture. One that is not listed gets limits that every GPU of its maker meets."""
-    return _named(device.target)
+    """The device's architecture. One that is not listed has its family's features, and the limit that it told."""
+    return _named(device.target, device.shared_bytes)
 
 
 @lru_cache(maxsize=64)
-def _named(name: str) -> Target:
+def _named(name: str, shared_bytes: int | None) -> Target:
     if name == _INTERPRETER_TARGET.name:
         return _INTERPRETER_TARGET
     if name in TARGETS:
         return TARGETS[name]
-    if re.fullmatch(r"sm_\d{2,3}", name):
+    like = _relative(name)
+    return replace(like, name=name, shared_bytes=shared_bytes or like.shared_bytes)
+
+
+def _relative(name: str) -> Target:
+    """With no family, what every GPU of the maker has."""
+    if not re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}", name):
+        raise InvalidInput(unknown_name("target", name, TARGETS), "target")
+    for family, listed in _FAMILIES.items():
+        if re.fullmatch(family, name):
+            return TARGETS[listed]
+    if name.startswith("sm_"):
         return _target(name, 48, "")
-    if re.fullmatch(r"gfx[0-9a-f]{3,4}", name):
-        return _target(name, 64, "", warp_size=64 if name.startswith("gfx9") else 32)
-    raise InvalidInput(unknown_name("target", name, TARGETS), "target")
+    return _target(name, 64, "", warp_size=64 if name.startswith("gfx9") else 32)
 
 
 def shared_memory_shortage(needed: int, device: Device) -> str | None:

@@ -1,6 +1,7 @@
 """A model as one GPU sees it. Every size is that GPU's share."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from warptune.errors import InvalidInput
 from warptune.kernels.models.quantisation import Quantisation
@@ -50,6 +51,10 @@ class Linear(Layer):
     residual: bool = False
     # Which rows reach it: all, each sequence's last, or a prompt's alone.
     rows: str = "all"
+    # Which of n and k tensor parallelism cuts in a decoder layer.
+    sharded: Literal["n", "k"] | None = None
+    # The n of each projection, if several are fused.
+    parts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,8 @@ class Blocks:
         kv_heads = 1 if tp % all_kv_heads == 0 else _divided("num_key_value_heads", all_kv_heads, tp, f"--tp {tp}")
         width = config.size("head_dim", self._hidden // all_heads)
         parts = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
-        yield from self._fused(at, Linear(name="self_attn.qkv_proj", n=0, k=self._hidden, bias=qkv_bias), parts)
+        fused = Linear(name="self_attn.qkv_proj", n=0, k=self._hidden, bias=qkv_bias, sharded="n")
+        yield from self._fused(at, fused, parts)
         yield Attention(
             name="self_attn", heads=heads, kv_heads=kv_heads, head_dim=width, v_head_dim=width, window=window
         )
@@ -39,9 +40,10 @@ class Blocks:
         parts = ({"q_a_proj": q_rank} if q_rank else {}) | {"kv_a_proj_with_mqa": rank + rotary}
         yield from self._fused(at, Linear(name="self_attn.fused_qkv_a_proj", n=0, k=self._hidden, bias=bias), parts)
         queries = "self_attn.q_b_proj" if q_rank else "self_attn.q_proj"
-        yield self._quantised(at, Linear(name=queries, n=heads * width, k=q_rank or self._hidden))
+        yield self._quantised(at, Linear(name=queries, n=heads * width, k=q_rank or self._hidden, sharded="n"))
         # Decoding absorbs this weight into the queries and the output.
-        yield self._quantised(at, Linear(name="self_attn.kv_b_proj", n=heads * (plain + values), k=rank, rows="prompt"))
+        expanding = Linear(name="self_attn.kv_b_proj", n=heads * (plain + values), k=rank, rows="prompt", sharded="n")
+        yield self._quantised(at, expanding)
         latent = rank + rotary, rank
         yield Attention(name="self_attn", heads=heads, kv_heads=heads, head_dim=width, v_head_dim=values, latent=latent)
         yield self._back_to_hidden(at, "self_attn.o_proj", heads * values, bias)
@@ -49,7 +51,7 @@ class Blocks:
     def mlp(self, at: str, name: str, size_field: str, times: int = 1, residual: bool = True) -> Iterator[Layer]:
         config, size = self._config, self._share(size_field, times)
         bias, gate = config.get("mlp_bias", False), config.get("hidden_act", "silu")
-        fused = Linear(name=f"{name}.gate_up_proj", n=0, k=self._hidden, bias=bias, gate=gate)
+        fused = Linear(name=f"{name}.gate_up_proj", n=0, k=self._hidden, bias=bias, gate=gate, sharded="n")
         yield from self._fused(at, fused, {"gate_proj": size, "up_proj": size})
         yield self._back_to_hidden(at, f"{name}.down_proj", size, bias, residual)
 
@@ -86,13 +88,13 @@ class Blocks:
         ]
         if len(each) == 1 or len({part.quantisation for part in each}) > 1:
             return each
-        return [replace(whole, n=sum(parts.values()), quantisation=each[0].quantisation)]
+        return [replace(whole, n=sum(parts.values()), parts=tuple(parts.values()), quantisation=each[0].quantisation)]
 
     def _back_to_hidden(self, at: str, name: str, k: int, bias: bool, residual: bool = True) -> Linear:
         """Across GPUs the products are summed first, so the bias and the residual cannot be fused."""
         alone = self._parallelism.tp == 1
         return self._quantised(
-            at, Linear(name=name, n=self._hidden, k=k, bias=bias and alone, residual=residual and alone)
+            at, Linear(name=name, n=self._hidden, k=k, bias=bias and alone, residual=residual and alone, sharded="k")
         )
 
     def _quantised(self, at: str, linear: Linear) -> Linear:

@@ -73,6 +73,50 @@ def test_experts_that_no_adapter_covers_are_skipped_with_the_reason(tmp_path, ch
     assert reason in next(entry.skipped for entry in plan.entries if entry.layer.endswith("experts"))
 
 
+WEIGHTS = {"num_bits": 8, "type": "float", "block_structure": [128, 128]}
+GROUP = {"targets": ["Linear"], "weights": WEIGHTS, "input_activations": {"num_bits": 8, "type": "float"}}
+COMPRESSED = {
+    "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"0": GROUP}, "ignore": ["lm_head"]}
+}
+
+
+@pytest.mark.parametrize(
+    ("example", "changes", "layer"),
+    [
+        ("qwen3-30b-a3b", COMPRESSED, "mlp.experts has a share of 192"),
+        ("llama-3-8b", COMPRESSED | {"intermediate_size": 768}, "mlp.gate_up_proj has a share of 192"),
+        ("llama-3-8b", FP8 | {"intermediate_size": 768}, "mlp.down_proj has a share of 192"),
+        ("llama-3-8b", COMPRESSED | {"head_dim": 64, "num_key_value_heads": 4}, "qkv_proj has a share of 64"),
+    ],
+)
+def test_a_checkpoint_that_vllm_would_not_load_is_refused(tmp_path, example, changes, layer):
+    model = model_file(tmp_path, example, **changes)
+    assert DENSE.name in plan_of(model, tp=2).problems
+    with pytest.raises(InvalidInput, match=f"vLLM refuses to load .*--tp 4: .*{layer}"):
+        plan_of(model, tp=4)
+
+
+def test_the_experts_of_an_fp8_checkpoint_may_be_cut(tmp_path):
+    assert plan_of(model_file(tmp_path, "qwen3-30b-a3b", **FP8), tp=4).problems[MOE.name][0]["n"] == 192
+
+
+@pytest.mark.parametrize(
+    ("name", "pci_id", "label"),
+    [
+        ("AMD Instinct MI300X VF", 0x74B5, "AMD_Instinct_MI300X"),
+        ("AMD Instinct MI300X VF", None, "AMD_Instinct_MI300X"),
+        ("AMD Radeon Graphics", 0x74B5, "AMD_Instinct_MI300X"),
+        ("Radeon RX 7900 XT", 0x744C, "AMD_Radeon_RX7900XTX"),
+        ("AMD Instinct MI355X VF", 0x75B3, "AMD_Instinct_MI355X_VF"),
+    ],
+)
+def test_an_amd_cards_files_have_the_name_that_vllm_gives_it(name, pci_id, label):
+    device = H100.model_copy(update={"name": name, "target": "gfx942", "pci_id": pci_id})
+    [file] = config_files([won(mixtral(16), device=device)])
+    assert file.name == f"E=8,N=7168,device_name={label}.json"
+    assert f"device_name={label}," in DENSE.file_name(parse_problem(DENSE, {"m": 1, "n": 128, "k": 128}), device)
+
+
 def test_an_engine_needs_a_model():
     with pytest.raises(InvalidInput, match="--engine needs --model"):
         tune("matmul", engine="vllm")

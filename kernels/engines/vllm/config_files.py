@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from warptune.errors import InvalidInput
-from warptune.records import Config
+from warptune.kernels.engines.vllm.installed import amd_names
+from warptune.records import Config, Device
 
 # Those that vLLM's own scripts tune.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
@@ -15,7 +16,11 @@ _TILE = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
 Table = dict[int, Config]
 
 
-def device_label(name: str) -> str:
+def device_label(device: Device) -> str:
+    """vLLM has names of its own for some AMD cards, by PCI ID. A virtual function gets that of its card."""
+    name = device.name
+    if device.target.startswith("gfx"):
+        name = name.removesuffix(" VF") if device.pci_id is None else amd_names().get(device.pci_id, name)
     return re.sub(r"[\s/]+", "_", name)
 
 

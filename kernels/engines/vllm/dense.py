@@ -48,7 +48,7 @@ class BlockFp8Matmul(Adapter):
     """
 
     def file_name(self, problem: DenseProblem, device: Device) -> str:
-        return f"N={problem.n},K={problem.k},device_name={device_label(device.name)}{format_label(SCALE_BLOCK)}.json"
+        return f"N={problem.n},K={problem.k},device_name={device_label(device)}{format_label(SCALE_BLOCK)}.json"
 
     def rule_of_thumb(self, problem: DenseProblem, device: Device) -> Config:
         """vLLM has it inside its launcher, where it cannot be asked for."""

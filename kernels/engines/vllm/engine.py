@@ -7,6 +7,7 @@ from warptune.kernels.engines.engine import Engine, Export
 from warptune.kernels.engines.vllm.config_files import BATCH_SIZES
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
 from warptune.kernels.engines.vllm.export import config_files, instructions
+from warptune.kernels.engines.vllm.loading import check_loadable
 from warptune.kernels.engines.vllm.moe import FusedMoe, MoeProblem
 from warptune.kernels.models.layers import Experts, Layer, Linear, Model
 from warptune.kernels.models.workload import LayerPlan
@@ -15,6 +16,7 @@ from warptune.records import Problem, Result
 
 class Vllm(Engine):
     def plan(self, model: Model, tokens: Sequence[int]) -> list[LayerPlan]:
+        check_loadable(model)
         return [_plan_layer(model, layer, tokens or BATCH_SIZES) for layer in model.layers]
 
     def export(self, results: Iterable[Result], folder: Path) -> Export:

@@ -21,6 +21,7 @@ import triton.language as tl
 from warptune.errors import InvalidInput
 
 TRIED_VERSIONS = ("0.35.0",)
+AMD_NAMES_FILE = "platforms/rocm.py"
 _TRIED = f"The adapters were tried with vLLM {', '.join(TRIED_VERSIONS)}."
 
 
@@ -41,14 +42,27 @@ def unsupported(reason: str) -> InvalidInput:
     return InvalidInput(f"{title} in {package_folder()} cannot be tuned: {reason}. {_TRIED}")
 
 
+def _statements(file: str) -> list[ast.stmt]:
+    try:
+        return ast.parse((package_folder() / file).read_bytes()).body
+    except (OSError, SyntaxError) as error:
+        raise unsupported(f"{file} cannot be read ({error})") from None
+
+
+@cache
+def amd_names() -> dict[int, str]:
+    """By PCI device ID."""
+    for node in _statements(AMD_NAMES_FILE):
+        match node:
+            case ast.AnnAssign(target=ast.Name("_ROCM_DEVICE_ID_NAME_MAP"), value=ast.Dict() as table):
+                return {int(key, 16): name for key, name in ast.literal_eval(table).items()}
+    raise unsupported(f"{AMD_NAMES_FILE} has no table of cards' names")
+
+
 @cache
 def definitions(file: str, name: str) -> list[ast.FunctionDef]:
     """A function of one of vLLM's files, and those of that file which it needs."""
-    try:
-        tree = ast.parse((package_folder() / file).read_bytes())
-    except (OSError, SyntaxError) as error:
-        raise unsupported(f"{file} cannot be read ({error})") from None
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    functions = {node.name: node for node in _statements(file) if isinstance(node, ast.FunctionDef)}
     if name not in functions:
         raise unsupported(f"{file} has no {name}")
     needed = [name]

@@ -79,7 +79,7 @@ class FusedMoe(Adapter):
     arguments = ARGUMENTS
 
     def file_name(self, problem: MoeProblem, device: Device) -> str:
-        label = device_label(device.name)
+        label = device_label(device)
         if "H200" in label.split("_"):  # vLLM has one file for the family
             label = "NVIDIA_H200"
         return f"E={problem.experts},N={problem.n},device_name={label}{format_label(problem.scale_block)}.json"

@@ -31,7 +31,7 @@ def write_table(folder, table, name=MIXTRAL_FILE):
 
 
 def forget_vllm():
-    for cached in (installed.definitions, installed.load_kernel, moe._default_rule):
+    for cached in (installed.amd_names, installed.definitions, installed.load_kernel, moe._default_rule):
         cached.cache_clear()
 
 
