@@ -13,6 +13,7 @@ from warptune.cli.best import best
 from warptune.cli.cancel import cancel
 from warptune.cli.compile import compile_kernel
 from warptune.cli.devices import devices
+from warptune.cli.doctor import doctor
 from warptune.cli.export import export
 from warptune.cli.import_ import import_results
 from warptune.cli.jobs import jobs
@@ -36,6 +37,7 @@ app = typer.Typer(
 )
 for verb in (serve, tune, bench, best, jobs, wait, cancel, devices, kernels, launch, selftest, replay, export, prune):
     app.command()(verb)
+app.command()(doctor)
 app.command("import")(import_results)
 app.command("compile")(compile_kernel)
 app.command(context_settings={"allow_interspersed_args": False})(run)
