@@ -2,11 +2,12 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
-NEWEST_TRITON := .venv/newest-triton
+# vLLM's, and the newest.
+OTHER_TRITONS ?= 3.8 newest
 # Each of these is installed as warptune.NAME, and client/ as warptune itself.
 FOLDERS := cli db kernels runtime service tuner web
 
-.PHONY: install run test test-exhaustive test-newest-triton lint constraints
+.PHONY: install run test test-exhaustive test-other-tritons test-unconstrained lint constraints
 
 install: .venv/installed
 
@@ -21,10 +22,18 @@ test: install
 test-exhaustive: install
 	tests/support/loopback_only $(PYTEST) -m exhaustive $(ARGS)
 
-# The tests that compile kernels, on the newest Triton. It lies beside the pinned one, and shadows it for this run.
-test-newest-triton: install
-	$(BIN)/uv pip install --python $(BIN)/python --no-deps --upgrade --target $(NEWEST_TRITON) triton
-	PYTHONPATH="$(CURDIR)/$(NEWEST_TRITON)" $(PYTEST) -m compiles $(ARGS)
+# The tests that compile kernels, on other Tritons. Each lies beside the pinned one, and shadows it for its run.
+test-other-tritons: $(addprefix test-triton-,$(OTHER_TRITONS))
+
+test-triton-%: install
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --upgrade --target .venv/triton-$* \
+		'triton$(if $(filter newest,$*),,==$*.*)'
+	PYTHONPATH="$(CURDIR)/.venv/triton-$*" tests/support/loopback_only $(PYTEST) \
+		-m "compiles$(if $(filter newest,$*),, and not exhaustive)" $(ARGS)
+
+# Both packages as a user gets them: with the newest dependencies, outside the checkout.
+test-unconstrained: install
+	.ci/unconstrained
 
 # mypy does not follow setuptools' mapping of folders to packages, so it reads a tree of links.
 lint: install

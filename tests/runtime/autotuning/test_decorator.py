@@ -73,7 +73,7 @@ assert sorted(builders) == [0, 1]
 assert all("mma" in call.build(config).asm["ptx"] for config in small[::2])
 assert len(builders) == 2
 try:
-    call.build(PRODUCTS[3])
+    call.build(PRODUCTS[3]).asm  # Triton 3.8 raises only when the build is used.
 except triton.compiler.errors.CompileTimeAssertionFailure:
     print("refused again")
 
