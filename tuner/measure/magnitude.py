@@ -12,6 +12,7 @@ import torch
 
 _SHORTEST_LINE = 16
 _RUN = 64  # consecutive elements that stand for a row, where the rows are too short or there is only one
+_SWEEPS = 3
 _BATCH = 1 << 22  # elements sorted at once. Long lines are sampled down to about this many in all
 _FEWEST_SAMPLES, _WHOLE_SAMPLES = 64, 1 << 14
 # The smallest lines are raised to this quantile. A whole row may cancel, as the first of causal attention's dQ does.
@@ -25,18 +26,21 @@ def local_rms(magnitudes: torch.Tensor) -> torch.Tensor:
     sample = _sampled(values.reshape(-1), 0, _WHOLE_SAMPLES)
     if int(sample.count_nonzero()) < _FEWEST_SAMPLES:
         sample = _sampled(values[values > 0], 0, _WHOLE_SAMPLES)
-    if not len(sample):
+    if not len(sample := sample[sample > 0]):
         return torch.zeros_like(magnitudes)
-    if math.isnan(overall := float(_trimmed_rms(sample[None]))):
-        overall = min(float(sample[sample > 0].min()), 1.0)  # too few values, or only one, which may be a mask
+    overall = _overall(sample)
     for mask in _repeated(sample[sample > 16 * overall]):
-        values = values.masked_fill((values >= mask / _ALIKE) & (values <= mask * _ALIKE), 0)
+        values = values.masked_fill(_is_near(values, mask), 0)
 
     scale = torch.full_like(values, overall, memory_format=torch.contiguous_format)
-    if values.dim() > 1:
-        for axis in reversed(range(values.dim())):
-            if values.shape[axis] >= _SHORTEST_LINE:
-                _fit(values, scale, axis)
+    if values.dim() > 1 and values.numel() > (width := values.shape[-1]) * max(width, _SHORTEST_LINE):
+        _fit(values.reshape(-1, width), scale.view(-1, width), 0)  # whole columns first, as the longer lines are surer
+    axes = [axis for axis in reversed(range(values.dim())) if values.shape[axis] >= _SHORTEST_LINE]
+    # A fit is rough while a later axis still has sizes far apart, so it is then done again.
+    for _ in range(_SWEEPS if values.dim() > 1 else 0):
+        spreads = [_fit(values, scale, axis) for axis in axes]
+        if max(spreads[1:], default=1) < 4:
+            break
     if (values.dim() < 2 or values.shape[-1] < _SHORTEST_LINE) and values.numel() >= _RUN:
         flat, whole = scale.view(-1), values.numel() // _RUN * _RUN
         last = flat[whole - 1].clone()
@@ -45,9 +49,25 @@ def local_rms(magnitudes: torch.Tensor) -> torch.Tensor:
     return scale.view(magnitudes.shape)
 
 
-def _repeated(large: torch.Tensor) -> list[float]:
+def _overall(sample: torch.Tensor) -> float:
+    """The scale that the lines start from. `sample` has no zeros."""
+    smallest, distinct = float(sample.min()), sample
+    for value in _repeated(sample):
+        distinct = distinct[~_is_near(distinct, value)]
+    if len(distinct) < 2:
+        return min(smallest, 1.0)  # they may all be masks
+    if math.isnan(rms := float(_trimmed_rms(sample[None]))):
+        return float(sample[sample / 1024 <= smallest].max())  # too few to tell an outlier by any but its size
+    return rms
+
+
+def _is_near(values: torch.Tensor, value: float) -> torch.Tensor:
+    return (values >= value / _ALIKE) & (values <= min(value * _ALIKE, torch.finfo(values.dtype).max))
+
+
+def _repeated(sample: torch.Tensor) -> list[float]:
     """The values that each make up a good part of these: masks, which may fill whole lines."""
-    ordered = large.sort().values
+    ordered = sample.sort().values
     repeats = torch.searchsorted(ordered, ordered * _ALIKE, right=True) - torch.searchsorted(ordered, ordered)
     found: list[float] = []
     for value in ordered[repeats >= max(4, len(ordered) // 8)].unique().tolist():
@@ -56,8 +76,11 @@ def _repeated(large: torch.Tensor) -> list[float]:
     return found
 
 
-def _fit(values: torch.Tensor, scale: torch.Tensor, axis: int) -> None:
-    """Multiplies each line of `scale` along the axis by what it lacks to be that line's RMS."""
+def _fit(values: torch.Tensor, scale: torch.Tensor, axis: int) -> float:
+    """Multiplies each line of `scale` along the axis by what it lacks to be that line's RMS.
+
+    Returns the largest factor over the smallest.
+    """
     count = max(_FEWEST_SAMPLES, min(_WHOLE_SAMPLES, _BATCH * values.shape[axis] // values.numel()))
     ratios = (_sampled(values, axis, count) / _sampled(scale, axis, count)).nan_to_num_(nan=0.0).movedim(axis, -1)
     lines = ratios.reshape(-1, ratios.shape[-1])
@@ -66,6 +89,7 @@ def _fit(values: torch.Tensor, scale: torch.Tensor, axis: int) -> None:
     factors = torch.fmax(factors, floor)
     factors.masked_fill_((factors > 0.5) & (factors < 1), 1.0)  # sampling noise must not tighten anything
     scale.mul_(factors.view(ratios.shape[:-1]).unsqueeze(axis))
+    return float(factors.max() / factors.min())
 
 
 def _sampled(values: torch.Tensor, axis: int, count: int) -> torch.Tensor:

@@ -131,12 +131,19 @@ def test_right_kernels_pass(name, dtype):
     assert mismatch(out, RIGHT[name](*inputs.double(), lambda x: x)) is None
 
 
-@pytest.mark.parametrize("values", [[], 3.0, [0.0, -1e9] * 50, [1.0, 1e9], [0.0] * 100, [1.0] * 99 + [1e9]])
+@pytest.mark.parametrize(
+    "values", [[], 3.0, [0.0, -1e9] * 50, [0.0, -1e9, -2e9] * 30, [1.0, 1e9], [0.0] * 100, [1.0] * 99 + [1e9]]
+)
 def test_an_output_with_few_distinct_values_hides_nothing(values):
     expected = torch.tensor(values)
     assert mismatch(expected, expected) is None
     if small := int((expected.abs() < 10).sum()):
         assert mismatch(expected + 0.01, expected).wrong_elements == small
+
+
+def test_one_of_very_few_sums_may_cancel():
+    expected = torch.tensor([30.0, 0.1, -50.0])
+    assert mismatch(expected + 1e-3, expected) is None
 
 
 def test_lines_too_long_to_sort_are_sampled():
