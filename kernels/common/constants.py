@@ -1,6 +1,7 @@
 """A group of compile-time constants that is passed to a kernel as one argument."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,3 +16,8 @@ class Constants:
         if not triton.knobs.runtime.interpret:
             for name, value in vars(self).items():
                 object.__setattr__(self, name, tl.constexpr(value))
+
+
+def plain(constant: Any) -> Any:
+    """An attribute of `Constants`, as the host wants it."""
+    return getattr(constant, "value", constant)

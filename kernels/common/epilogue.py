@@ -16,7 +16,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from warptune.kernels.common.addressing import Access, addressed
 from warptune.kernels.common.compat import tma_store
 from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.sizes import LARGEST_SIZE
 from warptune.kernels.common.tma import clipped
+
+_PAST_ANY_SIZE = tl.constexpr(LARGEST_SIZE)
 
 
 class EpilogueArgs(NamedTuple):
@@ -160,10 +163,22 @@ def _fused(accs, rows, columns, m, n, out, epi_args, EPILOGUE: tl.constexpr):
     """The function of the total, times its partner if it is a gate, plus the residual."""
     values = accs[0]
     inside = (rows < m) & (columns < n)
+    own_rows, own_columns = rows.to(tl.int64), columns.to(tl.int64)
+    if EPILOGUE.widest > 0:  # a function that masks by the product's sizes must not reach into the next tile
+        own_rows += tl.where(rows < m, 0, _PAST_ANY_SIZE)
+        own_columns += tl.where(columns < n, 0, _PAST_ANY_SIZE)
     if EPILOGUE.out is None:
-        epi_args.function(_detached(values), rows.to(tl.int64), columns.to(tl.int64), inside, out, epi_args.extras)
+        # Outside the tile an accumulator may hold anything, which would survive a product with the mask.
+        epi_args.function(
+            tl.where(inside, _detached(values), 0.0),
+            rows.to(tl.int64),
+            columns.to(tl.int64),
+            inside,
+            out,
+            epi_args.extras,
+        )
     elif epi_args.function is not None:
-        values = epi_args.function(values, rows.to(tl.int64), columns.to(tl.int64), inside, epi_args.extras)
+        values = epi_args.function(values, own_rows, own_columns, inside, epi_args.extras)
     if len(accs) == 2:
         values *= accs[1]
     if epi_args.residual is not None:

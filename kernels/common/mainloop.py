@@ -50,19 +50,21 @@ class MainloopPlan(Constants):
     atoms: int  # of the whole buffer
     slabs: int  # consumers that share a tile
     k_tiles: int
+    many_boxes: bool  # the right operand takes as many loads as its tile's width needs
     overlap: int  # 1 if the next group of `wgmma`s is started before the last one is waited for, else 0
     registers: int
     store_buffers: int
 
 
 class Stages(NamedTuple):
-    """`box` is the rows of one load of the right operand, and `right_atoms` the room for a part of its K tile."""
+    """A box is the rows of one load, and `right_atoms` the room for a part of the right operand's K tile."""
 
     ring: Any
     atoms: Any
     info: Any
     count: Any
-    box: Any
+    left_box: Any
+    right_box: Any
     right_atoms: Any
 
 
@@ -73,7 +75,7 @@ def _on_barrier(TEXT: gl.constexpr, index, value):
 
 
 @gluon.jit
-def make_stages(matrix, count, box, right_atoms, PRODUCERS: gl.constexpr, PLAN: gl.constexpr):
+def make_stages(matrix, count, left_box, right_box, right_atoms, PRODUCERS: gl.constexpr, PLAN: gl.constexpr):
     """Each stage takes so many arrivals of producers, and one from each warp that reads it."""
     shape: gl.constexpr = [PLAN.atoms, matrix.block_type.shape[0], matrix.block_type.shape[1]]
     atoms = gl.allocate_shared_memory(matrix.dtype, shape, matrix.layout)
@@ -81,7 +83,7 @@ def make_stages(matrix, count, box, right_atoms, PRODUCERS: gl.constexpr, PLAN: 
     mbarrier.init(barriers.index(0), count=PRODUCERS)  # by Gluon, so that the build shows where it lies
     first = gl.inline_asm_elementwise(_FIRST_OF_WARP, "=r", [], gl.int32, is_pure=True, pack=1)
     _on_barrier(_INIT, first, gl.where(first < SLOTS, PRODUCERS, 4 * PLAN.slabs))
-    return Stages(barriers, atoms, pipeline.make_tile_info(SLOTS), count, box, right_atoms)
+    return Stages(barriers, atoms, pipeline.make_tile_info(SLOTS), count, left_box, right_box, right_atoms)
 
 
 @gluon.jit
@@ -129,37 +131,43 @@ def operands_at(stages, position, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _load(stages, barrier, matrices, first, top, depth, rows, box, room, TRANSPOSED: gl.constexpr, PLAN: gl.constexpr):
-    DEPTH: gl.constexpr = PLAN.tiling.step_k // PLAN.k_tiles
-    row = 0
-    while row < rows:
-        for k_tile in gl.static_range(PLAN.k_tiles):
-            for part in gl.static_range(len(matrices)):
-                atom = stages.atoms.index(first + (k_tile * len(matrices) + part) * room + (row >> 3))
-                down, across = top + row, depth + k_tile * DEPTH
-                tma_load(matrices[part], [across, down] if TRANSPOSED else [down, across], barrier, atom)
-        row += box
+def _load(stages, barrier, matrices, first, room, at, row, TRANSPOSED: gl.constexpr, PLAN: gl.constexpr):
+    """One box of each K tile and part, from `row` of the tile on."""
+    for k_tile in gl.static_range(PLAN.k_tiles):
+        for part in gl.static_range(len(matrices)):
+            atom = stages.atoms.index(first + (k_tile * len(matrices) + part) * room + row // ATOM_ROWS)
+            down, across = at[0] + row, at[1] + k_tile * (PLAN.tiling.step_k // PLAN.k_tiles)
+            tma_load(matrices[part], [across, down] if TRANSPOSED else [down, across], barrier, atom)
+
+
+@gluon.jit
+def loaded_rows(stages, width, PLAN: gl.constexpr):
+    """Of the right operand, for a tile so wide."""
+    return gl.cdiv(width, stages.right_box) * stages.right_box if PLAN.many_boxes else stages.right_box
 
 
 @gluon.jit
 def fill(
-    stages, position, left, right, left_at, right_at, width, LEFT: gl.constexpr, RIGHT: gl.constexpr, PLAN: gl.constexpr
+    stages, position, left, right, left_at, right_at, rows, LEFT: gl.constexpr, RIGHT: gl.constexpr, PLAN: gl.constexpr
 ):
-    """Once the stage is empty. Each operand is loaded from a (row, depth). `width` is a multiple of the box."""
+    """Once the stage is empty. Each operand is loaded from a (row, depth). `rows` are the `loaded_rows`."""
     MMA: gl.constexpr = PLAN.mma
-    ROWS: gl.constexpr = MMA.left_atoms * ATOM_ROWS
-    LEFT_BOX: gl.constexpr = PLAN.tiling.step_k // PLAN.k_tiles if MMA.left_transposed else ROWS
-    rows = LEFT * MMA.left_parts * ROWS + RIGHT * MMA.right_parts * width
-    _on_barrier(_EXPECT, slot(position), gl.cast(rows * (PLAN.k_tiles * MMA.swizzle), gl.int32))
+    HEIGHT: gl.constexpr = MMA.left_atoms * ATOM_ROWS
+    left_rows = HEIGHT if MMA.left_transposed else stages.left_box
+    all_rows = LEFT * MMA.left_parts * left_rows + RIGHT * MMA.right_parts * rows
+    _on_barrier(_EXPECT, slot(position), all_rows * (PLAN.k_tiles * MMA.swizzle))
     barrier = full_barrier(stages, position)
     left_atom, right_atom = operands_at(stages, position, PLAN)
     if LEFT:
-        top, depth = left_at
-        _load(stages, barrier, left, left_atom, top, depth, ROWS, LEFT_BOX, MMA.left_atoms, MMA.left_transposed, PLAN)
-    if RIGHT:
-        top, depth = right_at
-        room = stages.right_atoms
-        _load(stages, barrier, right, right_atom, top, depth, width, stages.box, room, MMA.right_transposed, PLAN)
+        for top in gl.static_range(0, HEIGHT, MMA.swizzle // 2 if MMA.left_transposed else HEIGHT):
+            _load(stages, barrier, left, left_atom, MMA.left_atoms, left_at, top, MMA.left_transposed, PLAN)
+    if RIGHT and PLAN.many_boxes:
+        row = 0
+        while row < rows:
+            _load(stages, barrier, right, right_atom, stages.right_atoms, right_at, row, MMA.right_transposed, PLAN)
+            row += stages.right_box
+    elif RIGHT:
+        _load(stages, barrier, right, right_atom, stages.right_atoms, right_at, 0, False, PLAN)
 
 
 @gluon.jit

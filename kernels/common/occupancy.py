@@ -24,6 +24,12 @@ _BOOKKEEPING_BYTES = 2048  # tile info, and the arguments on their way to each r
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
 
+def _largest_span(size: int, block: int, grain: int) -> int:
+    if grain == 0:
+        return min(size, block)
+    return min(size, ceil_div(size, grain * ceil_div(size, block)) * grain)
+
+
 @dataclass
 class Tile:
     """A config's tile in `wgmma`'s orientation: a fixed number of rows of the left operand, by a width of the right.
@@ -38,7 +44,8 @@ class Tile:
     parts: int = 1  # of B
     a_transposed: bool = False
     b_transposed: bool = False  # n is contiguous
-    ragged: bool = False  # the width differs from tile to tile
+    ragged: bool = False  # the rows are experts', so the host does not know a tile's
+    grains: tuple[int, int] = (1, 8)  # of m and n, as `Tiling` has them
     other_registers: int = 0  # of each consumer thread
     other_bytes: int = 0
 
@@ -52,13 +59,16 @@ class Tile:
         self.left_parts, self.right_parts = (self.parts, 1) if swap else (1, self.parts)
         self.left_transposed = self.b_transposed if swap else self.a_transposed
         self.right_transposed = self.a_transposed if swap else self.b_transposed
+        # Off its boxes' edges, a transposed operand's rows would straddle cache lines.
+        self._grains = self.grains[0] * (not self.a_transposed), self.grains[1] * (not self.b_transposed)
         self.chunk = (self.rows, self.padded // config["store_chunks"])[:: -1 if swap else 1]  # as the output lies
         # With many chunks, one is filled while the one before is being sent.
         self.store_buffers = 0 if config["store"] == "direct" else 1 if config["store_chunks"] <= 2 else 2
         # A transposed operand comes in square boxes. Of ragged tiles, each loads only the boxes that it needs.
-        ragged_box = 32 if self.ragged and self.width > 64 else self.width
-        self.box = self.swizzle // 2 if self.right_transposed else ragged_box
-        self.room = ceil_div(self.width, self.box) * self.box
+        self.box = (
+            self.swizzle // 2 if self.right_transposed else 32 if self.ragged and swap and self.padded > 64 else 0
+        )
+        self.room = ceil_div(self.width, self.box or 8) * (self.box or 8)
 
     @cached_property
     def widest(self) -> int:
@@ -125,12 +135,12 @@ class Tile:
         widest = min(self.widest, piece or self.widest)
         config, blocks = self.config, (0, self.height) if self.config["swap"] else (self.height, 0)
         return {
-            "tiling": Tiling(*blocks, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"]),
+            "tiling": Tiling(*blocks, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"], *self._grains),
             "mma": Mma(
                 element=_ELEMENTS[dtype],
                 swizzle=self.swizzle,
                 rows=self.rows,
-                narrowest=8 if self.ragged or self.padded == 16 or widest < self.widest else self.padded // 2 + 8,
+                narrowest=8 if (self.ragged and config["swap"]) or self.padded == 16 or piece else self.padded // 2,
                 widest=widest,
                 left_parts=self.left_parts,
                 right_parts=self.right_parts,
@@ -141,22 +151,21 @@ class Tile:
             "atoms": self.buffer_bytes(self.programs_per_sm) // (8 * self.swizzle),
             "slabs": self.slabs,
             "k_tiles": self.k_tiles,
+            "many_boxes": self.box > 0,
             "overlap": int(config["overlap"]),
             "registers": config["consumer_registers"],
             "store_buffers": self.store_buffers,
         }
 
-    @property
-    def arguments(self) -> tuple[int, int, int, int]:
-        """What a kernel learns at run time: the width, and `make_stages`' count, box and room."""
-        return self.width, self.config["num_stages"], self.box, self.room // 8
-
-    @property
-    def boxes(self) -> tuple[int, ...]:
-        """Of A and of each part of B."""
-        left = self.swizzle // 2 if self.left_transposed else self.height
-        a, b = (self.box, left) if self.config["swap"] else (left, self.box)
-        return a, *[b] * self.parts
+    def loads(self, m: int, n: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What a kernel learns at run time (the width, then `make_stages`' sizes), and the boxes of A and B's parts."""
+        config, swap = self.config, self.config["swap"]
+        a = min(m, config["block_m"]) if self.ragged else _largest_span(m, config["block_m"], self._grains[0])
+        b = _largest_span(n, config["block_n"], self._grains[1])
+        left, right = (b, a) if swap else (a, b)
+        left, right = self.swizzle // 2 if self.left_transposed else left, self.box or right
+        a, b = (right, left) if swap else (left, right)
+        return (self.width, config["num_stages"], left, right, self.room // 8), (a, *[b] * self.parts)
 
     def programs(self, works: int, device: Device) -> int:
         return min(works, device.sm_count * self.programs_per_sm) if self.config["persistent"] else works

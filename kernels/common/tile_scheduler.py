@@ -15,12 +15,18 @@ from warptune.kernels.common.constants import Constants
 
 @dataclass(frozen=True)
 class Tiling(Constants):
-    """A block of 0 is the `width` that `tile_count` and `work_at` are given at run time."""
+    """A block of 0 is the `width` that `tile_count` and `work_at` are given at run time.
+
+    An axis with a grain is shared evenly among its tiles, in multiples of the grain. The last tile is then as large as
+    any, so its loads stay inside the matrix: TMA takes over twice as long for a row that lies outside.
+    """
 
     block_m: int
     block_n: int
     step_k: int
     splits: int
+    grain_m: int = 0
+    grain_n: int = 0
 
 
 @triton.jit
@@ -117,6 +123,18 @@ def _add(left, right):
 
 
 @triton.jit
+def _span(index, count, size, block, GRAIN: tl.constexpr):
+    """Where one of `count` tiles starts and ends on an axis."""
+    if GRAIN == 0:
+        return index * block, tl.minimum((index + 1) * block, size)
+    else:
+        grains = tl.cdiv(size, GRAIN)
+        least, smaller = grains // count, count - grains % count
+        start = index * least + tl.maximum(index - smaller, 0)
+        return start * GRAIN, tl.minimum((start + least + (index >= smaller).to(tl.int32)) * GRAIN, size)
+
+
+@triton.jit
 def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, width=None):
     """`work` is below `tiles` times the splits."""
     block_m = width if TILING.block_m == 0 else TILING.block_m
@@ -131,12 +149,12 @@ def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, w
         expert = tl.sum(passed.to(tl.int32), 0)
         start, count = _rows_of_experts(routing, expert, m)
         end, own_tile = start + count, tile - tl.sum(heights * passed.to(tl.int32), 0) * columns
-    row, column = grouped_tile(own_tile, tl.cdiv(end - start, block_m), columns, group)
-    if routing is not None and TILING.block_m == 0:  # an expert's tiles share its rows evenly
-        block_m = tl.cdiv(end - start, 8 * tl.cdiv(end - start, block_m)) * 8
-    top, left, depth = start + row * block_m, column * block_n, split * steps_of_work(k, TILING) * TILING.step_k
-    bottom, right = tl.minimum(top + block_m, end), tl.minimum(left + block_n, n)
-    return Work(expert, start, end, top, left, depth, tile, split, bottom, right)
+    rows = tl.cdiv(end - start, block_m)
+    row, column = grouped_tile(own_tile, rows, columns, group)
+    top, bottom = _span(row, rows, end - start, block_m, TILING.grain_m)
+    left, right = _span(column, columns, n, block_n, TILING.grain_n)
+    depth = split * steps_of_work(k, TILING) * TILING.step_k
+    return Work(expert, start, end, start + top, left, depth, tile, split, start + bottom, right)
 
 
 @triton.jit

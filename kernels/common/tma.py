@@ -69,6 +69,20 @@ def clipped(out, row, column, row_end, column_end):
     return row_end, column_end // VECTOR, _LARGEST_TILE - (row_end - row), _LARGEST_TILE - (column_end - column)
 
 
+@gluon.constexpr_function
+def _prefetches(kernel, count):
+    """A descriptor of two axes takes five of a kernel's parameters: itself, its shape and its strides."""
+    each = "mov.b64 at, {}_param_{}; cvta.param.u64 at, at; @p prefetch.tensormap [at]; "
+    fetches = "".join(each.format(kernel, 5 * index) for index in range(count))
+    return "{ .reg .pred p; .reg .b64 at; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; " + fetches + "}"
+
+
+@gluon.jit
+def prefetch_descriptors(KERNEL: gl.constexpr, COUNT: gl.constexpr):
+    """A kernel's first parameters. TMA would otherwise wait for each in turn, as it first needs it."""
+    gl.inline_asm_elementwise(_prefetches(KERNEL, COUNT), "=r", [], gl.int32, is_pure=False, pack=1)
+
+
 class _BoxedFunction(gluon._runtime.GluonJITFunction):  # type: ignore[misc]
     def create_binder(self) -> Any:
         binder = super().create_binder()
@@ -91,6 +105,9 @@ def _compile_with_boxes(source: Any, **options: Any) -> Any:
     unexpected = f"Triton {triton.__version__} built {binary.name} in a way that warptune does not know"
     if "llir" in binary.asm and not _FIRST_BARRIER.search(binary.asm["llir"]):
         raise RuntimeError(f"{unexpected}: the stages are not at the start of shared memory")
+    ptx = binary.asm.get("ptx", "")
+    if any(f".b8 {name}[128]" not in ptx for name in re.findall(r"mov\.b64 at, (\w+);", ptx)):
+        raise RuntimeError(f"{unexpected}: its first parameters are not its descriptors")
     # Each call of `compile` reads the metadata anew, so no other binary has these dictionaries.
     for rows, descriptor in zip(boxes, binary.metadata.tensordesc_meta, strict=False):
         if descriptor["block_size"][0] != 8:

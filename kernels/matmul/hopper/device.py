@@ -10,7 +10,7 @@ from warptune.kernels.common import mainloop, pipeline, wgmma
 from warptune.kernels.common.epilogue import gluon_axes, load_biases, staging_buffers, store_by_tma, store_tile
 from warptune.kernels.common.mainloop import MainloopPlan
 from warptune.kernels.common.tile_scheduler import on_tile_edge, steps_of_work, work_at
-from warptune.kernels.common.tma import jit_with_boxes
+from warptune.kernels.common.tma import jit_with_boxes, prefetch_descriptors
 from warptune.kernels.common.wgmma import PRODUCER_REGISTERS
 
 
@@ -33,11 +33,12 @@ def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
             info = work.top, work.left, work.bottom, work.right, work.tile, work.split
             pipeline.write_tile_info(stages.info, mainloop.slot(position), info)
         depth = work.depth
+        rows = mainloop.loaded_rows(stages, (work.bottom if PLAN.epilogue.swapped else work.right) - right_top, PLAN)
         for _ in range(steps_of_work(k, PLAN.tiling)):
             mainloop.wait_empty(position)
             mainloop.fill(
                 stages, position, left, right, (left_top, depth), (right_top, depth),
-                stages.right_atoms * wgmma.ATOM_ROWS, WHO == 0, WHO == PLAN.producers - 1, PLAN,
+                rows, WHO == 0, WHO == PLAN.producers - 1, PLAN,
             )  # fmt: skip
             depth += PLAN.tiling.step_k
             position = mainloop.advanced(stages, position)
@@ -83,14 +84,15 @@ def _run_role(ROLE: gl.constexpr, stages, turns, left, right, out, epi_args, buf
         _produce(ROLE - PLAN.consumers, stages, left, right, sizes, PLAN)
 
 
-@jit_with_boxes("m", "n", "k", "group", "width", "tiles", "stage_count", "box", "right_atoms")
+@jit_with_boxes("m", "n", "k", "group", "width", "tiles", "stage_count", "left_box", "right_box", "right_atoms")
 def hopper_matmul(
-    a, b, partner, out, epi_args, m, n, k, group, tiles, width, stage_count, box, right_atoms,
+    a, b, partner, out, epi_args, m, n, k, group, tiles, width, stage_count, left_box, right_box, right_atoms,
     PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
+    prefetch_descriptors("hopper_matmul", 2 + (partner is not None) + (PLAN.store_buffers > 0))
     halves = (b,) if partner is None else (b, partner)
     left, right = (halves, (a,)) if PLAN.epilogue.swapped else ((a,), halves)
-    stages = mainloop.make_stages(a, stage_count, box, right_atoms, PLAN.producers, PLAN)
+    stages = mainloop.make_stages(a, stage_count, left_box, right_box, right_atoms, PLAN.producers, PLAN)
     buffers = staging_buffers(out, PLAN.consumers * PLAN.store_buffers)
     turns = pipeline.make_barriers(PLAN.consumers, 1) if PLAN.ping_pong else ()
     hopper.fence_async_shared()  # TMA must see the barriers initialised

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from warptune.kernels.common.compat import FP_FUSION
+from warptune.kernels.common.constants import plain
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.matmul.hopper.configs import tile_of
@@ -20,7 +21,6 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     b, partner, b_access = b_arguments(problem, tensors, (), describe, config["repack"])
     if not (a_access.tma and b_access.tma):
         raise ValueError("the operands are not aligned as the problem says, so TMA cannot load them")
-    tile = replace(tile, a_transposed=bool(a_access.transposed), b_transposed=bool(b_access.transposed))
 
     by_tma = config["store"] == "tma"
     out, epi_args, epilogue = output_arguments(
@@ -28,6 +28,14 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     )
     if by_tma and isinstance(out, tuple):
         raise ValueError("the output is not aligned as the problem says, so TMA cannot store it")
+    # Where m is the contiguous axis of the output or the residual, vectors lie along it.
+    along_m = any(access and access.transposed for access in (plain(epilogue.out), plain(epilogue.residual)))
+    tile = replace(
+        tile,
+        a_transposed=plain(a_access.transposed),
+        b_transposed=plain(b_access.transposed),
+        grains=(8 if along_m else 1, 8),
+    )
     plan = Plan(
         **tile.plan(tensors.a.dtype),
         epilogue=epilogue,
@@ -36,7 +44,8 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
         ping_pong=config["take_turns"],
     )
     tiles = tile_count(problem, config)
+    loads, boxes = tile.loads(problem.m, problem.width)
     hopper_matmul[(tile.programs(tiles * config["split_k"], device_of(tensors.a)),)](
-        a, b, partner, out, epi_args, problem.m, problem.width, problem.k, config["group_m"], tiles, *tile.arguments,
-        plan, tile.boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
+        a, b, partner, out, epi_args, problem.m, problem.width, problem.k, config["group_m"], tiles, *loads,
+        plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
     )  # fmt: skip

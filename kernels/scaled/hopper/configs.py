@@ -38,9 +38,16 @@ def space(device: Device) -> Choices | None:
     }
 
 
+def straddles(problem: BaseProblem, config: dict[str, Any]) -> bool:
+    """Whether a piece's columns may lie in two of B's blocks of scales."""
+    return bool(problem.weights.block_k and not config["swap"] and config["block_n"].bit_count() > 1)
+
+
 def tile_of(problem: BaseProblem, config: dict[str, Any]) -> Tile:
-    out_bytes, ragged = problem.output_dtype.itemsize, problem.grouped and config["swap"]
-    tile = Tile(config, TILE_BYTES, config["k_tiles"], out_bytes, b_transposed=not problem.b_transposed, ragged=ragged)
+    out_bytes, ragged = problem.output_dtype.itemsize, problem.grouped
+    # A slab's rows of B lie in one block of scales, and so do a piece's unless it straddles anyway.
+    grains = 1, 0 if problem.weights.block_k and not straddles(problem, config) else 8
+    tile = Tile(config, TILE_BYTES, config["k_tiles"], out_bytes, 1, False, not problem.b_transposed, ragged, grains)
     if problem.weights.scale is not None:  # partial sums await promotion
         in_flight = min(1 + config["overlap"], _mmas(tile))
         tile.other_registers = in_flight * tile.rows * min(tile.padded, PIECE) // 128

@@ -21,7 +21,7 @@ from warptune.kernels.common.compat import copy_async
 from warptune.kernels.common.epilogue import gluon_axes, staging_buffers, store_by_tma, store_tile
 from warptune.kernels.common.mainloop import MainloopPlan
 from warptune.kernels.common.tile_scheduler import on_tile_edge, steps_of_work
-from warptune.kernels.common.tma import jit_with_boxes
+from warptune.kernels.common.tma import jit_with_boxes, prefetch_descriptors
 from warptune.kernels.common.wgmma import ATOM_ROWS, PRODUCER_REGISTERS
 from warptune.kernels.scaled.common.upcast import load_tensor_scale
 
@@ -207,9 +207,7 @@ def _produce(stages, a, b, routing, sizes, PLAN: gl.constexpr):
         info = work.top, work.left, work.bottom, work.right, work.tile, work.split, work.expert
         pipeline.write_tile_info(stages.info, mainloop.slot(position), info)
         b_top, b_depth = (work.left, work.expert * k) if B_TRANSPOSED else (work.expert * n + work.left, 0)
-        loaded = stages.right_atoms * ATOM_ROWS
-        if SWAPPED and routing is not None:
-            loaded = gl.cdiv(work.bottom - work.top, stages.box) * stages.box
+        loaded = mainloop.loaded_rows(stages, work.bottom - work.top if SWAPPED else work.right - work.left, PLAN)
         depth = work.depth
         for _ in range(steps_of_work(k, PLAN.tiling)):
             mainloop.wait_empty(position)
@@ -277,14 +275,28 @@ def _run_role(ROLE: gl.constexpr, shared, a, b, scales, routing, out, epi_args, 
         _produce_scales(shared[0], shared[1], scales, routing, sizes, PLAN)
 
 
-@jit_with_boxes("m", "n", "k", "group", "a_outer", "b_outer", "b_expert", "width", "stage_count", "box", "right_atoms")
+@jit_with_boxes(
+    "m",
+    "n",
+    "k",
+    "group",
+    "a_outer",
+    "b_outer",
+    "b_expert",
+    "width",
+    "stage_count",
+    "left_box",
+    "right_box",
+    "right_atoms",
+)
 def hopper_scaled_matmul(
     a, b, out, scales, a_outer, b_outer, b_expert, routing, epi_args, m, n, k, group,
-    width, stage_count, box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
+    width, stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
+    prefetch_descriptors("hopper_scaled_matmul", 2 + (PLAN.store_buffers > 0))
     BLOCKS: gl.constexpr = 1 if PLAN.scaling == "block" else 0
     # Each lane of the scales' warp arrives once its own copies have landed.
-    stages = mainloop.make_stages(a, stage_count, box, right_atoms, 1 + 32 * BLOCKS, PLAN)
+    stages = mainloop.make_stages(a, stage_count, left_box, right_box, right_atoms, 1 + 32 * BLOCKS, PLAN)
     shared = stages, _allocate_scales(PLAN) if BLOCKS else (), staging_buffers(out, PLAN.slabs * PLAN.store_buffers)
     hopper.fence_async_shared()  # TMA must see the barriers initialised
     sizes = m, n, k, group, width

@@ -6,7 +6,7 @@ from typing import Any
 from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
-from warptune.kernels.scaled.hopper.configs import PIECE, TILE_BYTES, tile_of
+from warptune.kernels.scaled.hopper.configs import PIECE, TILE_BYTES, straddles, tile_of
 from warptune.kernels.scaled.hopper.device import Plan, hopper_scaled_matmul
 from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_args, routing_of, tensor_scales, tma_operand
@@ -28,12 +28,13 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
         scaling=scaling,
         lanes=lanes,
         scale_stages=config["num_stages"] if scaling == "block" else 0,
-        straddles=scaling == "block" and not config["swap"] and tile.width != tile.padded,
+        straddles=straddles(problem, config),
     )
     programs = tile.programs(most_tiles(problem, config) * config["split_k"], device_of(tensors.a))
+    loads, boxes = tile.loads(problem.m, problem.n)
     hopper_scaled_matmul[(programs,)](
-        a, b, out, *scales, routing, epi_args, problem.m, problem.n, problem.k, config["group_m"], *tile.arguments,
-        plan, tile.boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
+        a, b, out, *scales, routing, epi_args, problem.m, problem.n, problem.k, config["group_m"], *loads,
+        plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
     )  # fmt: skip
 
 
