@@ -32,9 +32,9 @@ def _largest_span(size: int, block: int, grain: int) -> int:
 
 @dataclass
 class Tile:
-    """A config's tile in `wgmma`'s orientation: a fixed number of rows of the left operand, by a width of the right.
+    """A config's tile in `wgmma`'s orientation: a height of the left operand, in slabs, by a width of the right.
 
-    One build serves every width that pads to the same power of two, and any number of stages.
+    One build serves every tile that pads to the same slabs and power of two, and any number of stages.
     """
 
     config: dict[str, Any]
@@ -51,10 +51,10 @@ class Tile:
 
     def __post_init__(self) -> None:
         config, swap = self.config, self.config["swap"]
-        self.height: int = config["block_n" if swap else "block_m"]
         self.width: int = config["block_m" if swap else "block_n"]
         self.slabs: int = 1 if config.get("take_turns") else config["consumers"]
-        self.rows = self.height // self.slabs  # of one consumer
+        self.rows = covering_block(max(64, ceil_div(config["block_n" if swap else "block_m"], self.slabs)))  # of a slab
+        self.height = self.rows * self.slabs
         self.padded = covering_block(self.width)
         self.left_parts, self.right_parts = (self.parts, 1) if swap else (1, self.parts)
         self.left_transposed = self.b_transposed if swap else self.a_transposed
@@ -116,8 +116,8 @@ class Tile:
     def exceeded_limit(self, device: Device) -> str | None:
         """Why the config does not fit in an SM, or None."""
         config = self.config
-        if self.rows not in (64, 128, 256) or self.rows * self.slabs != self.height:
-            return "each consumer takes 64, 128 or 256 rows of wgmma's left operand"
+        if self.height > WIDTHS[-1]:
+            return f"{self.slabs} consumers of {self.rows} rows make a tile of more than {WIDTHS[-1]}"
         if self.width > self.widest:
             return f"accumulators of {self.rows}×{self.width} for each consumer need more registers"
         if self.registers_at_launch * _WARPGROUP * (config["consumers"] + 1) > _SM_REGISTERS:
@@ -133,9 +133,9 @@ class Tile:
     def plan(self, dtype: torch.dtype, piece: int | None = None) -> dict[str, Any]:
         """The fields of a `MainloopPlan` but its epilogue. A tile wider than `piece` takes two `wgmma`s."""
         widest = min(self.widest, piece or self.widest)
-        config, blocks = self.config, (0, self.height) if self.config["swap"] else (self.height, 0)
+        config = self.config
         return {
-            "tiling": Tiling(*blocks, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"], *self._grains),
+            "tiling": Tiling(0, 0, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"], *self._grains),
             "mma": Mma(
                 element=_ELEMENTS[dtype],
                 swizzle=self.swizzle,
@@ -158,14 +158,17 @@ class Tile:
         }
 
     def loads(self, m: int, n: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """What a kernel learns at run time (the width, then `make_stages`' sizes), and the boxes of A and B's parts."""
+        """What a kernel learns at run time (its blocks, then `make_stages`' sizes), and the boxes of A and B's parts."""
         config, swap = self.config, self.config["swap"]
         a = min(m, config["block_m"]) if self.ragged else _largest_span(m, config["block_m"], self._grains[0])
         b = _largest_span(n, config["block_n"], self._grains[1])
         left, right = (b, a) if swap else (a, b)
         left, right = self.swizzle // 2 if self.left_transposed else left, self.box or right
         a, b = (right, left) if swap else (left, right)
-        return (self.width, config["num_stages"], left, right, self.room // 8), (a, *[b] * self.parts)
+        return (config["block_m"], config["block_n"], config["num_stages"], left, right, self.room // 8), (
+            a,
+            *[b] * self.parts,
+        )
 
     def programs(self, works: int, device: Device) -> int:
         return min(works, device.sm_count * self.programs_per_sm) if self.config["persistent"] else works

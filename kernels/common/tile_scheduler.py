@@ -15,7 +15,7 @@ from warptune.kernels.common.constants import Constants
 
 @dataclass(frozen=True)
 class Tiling(Constants):
-    """A block of 0 is the `width` that `tile_count` and `work_at` are given at run time.
+    """Where `tile_count` and `work_at` are given `blocks` at run time, the two here are 0.
 
     An axis with a grain is shared evenly among its tiles, in multiples of the grain. The last tile is then as large as
     any, so its loads stay inside the matrix: TMA takes over twice as long for a row that lies outside.
@@ -104,9 +104,9 @@ def _rows_of_experts(routing, lanes, m):
 
 
 @triton.jit
-def tile_count(routing, lanes, m, n, TILING: tl.constexpr, width=None):
-    block_m = width if TILING.block_m == 0 else TILING.block_m
-    block_n = width if TILING.block_n == 0 else TILING.block_n
+def tile_count(routing, lanes, m, n, TILING: tl.constexpr, blocks=None):
+    block_m = TILING.block_m if blocks is None else blocks[0]
+    block_n = TILING.block_n if blocks is None else blocks[1]
     if routing is None:
         tile_rows = tl.cdiv(m, block_m)
     else:
@@ -135,10 +135,10 @@ def _span(index, count, size, block, GRAIN: tl.constexpr):
 
 
 @triton.jit
-def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, width=None):
+def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, blocks=None):
     """`work` is below `tiles` times the splits."""
-    block_m = width if TILING.block_m == 0 else TILING.block_m
-    block_n = width if TILING.block_n == 0 else TILING.block_n
+    block_m = TILING.block_m if blocks is None else blocks[0]
+    block_n = TILING.block_n if blocks is None else blocks[1]
     tile, split = (work, 0) if TILING.splits == 1 else (work % tiles, work // tiles)
     columns = tl.cdiv(n, block_n)
     if routing is None:

@@ -23,10 +23,10 @@ class Plan(MainloopPlan):
 
 @gluon.jit
 def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
-    m, n, k, group, width, tiles = sizes
+    m, n, k, group, blocks, tiles = sizes
     position = 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = work_at(index, tiles, None, None, m, n, k, group, PLAN.tiling, width)
+        work = work_at(index, tiles, None, None, m, n, k, group, PLAN.tiling, blocks)
         left_top, right_top = (work.left, work.top) if PLAN.epilogue.swapped else (work.top, work.left)
         if WHO == 0:
             mainloop.wait_empty(position)
@@ -84,9 +84,11 @@ def _run_role(ROLE: gl.constexpr, stages, turns, left, right, out, epi_args, buf
         _produce(ROLE - PLAN.consumers, stages, left, right, sizes, PLAN)
 
 
-@jit_with_boxes("m", "n", "k", "group", "width", "tiles", "stage_count", "left_box", "right_box", "right_atoms")
+@jit_with_boxes(
+    "m", "n", "k", "group", "block_m", "block_n", "tiles", "stage_count", "left_box", "right_box", "right_atoms"
+)
 def hopper_matmul(
-    a, b, partner, out, epi_args, m, n, k, group, tiles, width, stage_count, left_box, right_box, right_atoms,
+    a, b, partner, out, epi_args, m, n, k, group, tiles, block_m, block_n, stage_count, left_box, right_box, right_atoms,
     PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
     prefetch_descriptors("hopper_matmul", 2 + (partner is not None) + (PLAN.store_buffers > 0))
@@ -96,7 +98,7 @@ def hopper_matmul(
     buffers = staging_buffers(out, PLAN.consumers * PLAN.store_buffers)
     turns = pipeline.make_barriers(PLAN.consumers, 1) if PLAN.ping_pong else ()
     hopper.fence_async_shared()  # TMA must see the barriers initialised
-    sizes = m, n, k, group, width, tiles
+    sizes = m, n, k, group, (block_m, block_n), tiles
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [

@@ -81,6 +81,8 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
     tile = tile_of(problem, config)
     if tile.rows > 128:
         return "each consumer takes 64 or 128 rows of wgmma's left operand"
+    if problem.weights.block_k and config["swap"] and config["block_n"] != tile.height:
+        return "with swap, block_n must be whole slabs, so that each lies in one block of scales"
     if problem.weights.scale is not None and tile.widest < tile.padded:
         return f"accumulators and partial sums of {tile.rows}×{tile.padded} for each consumer need more registers"
     if reason := tile.exceeded_limit(device):

@@ -197,12 +197,12 @@ def _lanes(PLAN: gl.constexpr):
 
 @gluon.jit
 def _produce(stages, a, b, routing, sizes, PLAN: gl.constexpr):
-    m, n, k, group, width = sizes
+    m, n, k, group, blocks = sizes
     SWAPPED: gl.constexpr = PLAN.epilogue.swapped
     B_TRANSPOSED: gl.constexpr = PLAN.mma.left_transposed or PLAN.mma.right_transposed
-    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, width), 0
+    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, blocks), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, width)
+        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, blocks)
         mainloop.wait_empty(position)
         info = work.top, work.left, work.bottom, work.right, work.tile, work.split, work.expert
         pipeline.write_tile_info(stages.info, mainloop.slot(position), info)
@@ -222,10 +222,10 @@ def _produce(stages, a, b, routing, sizes, PLAN: gl.constexpr):
 
 @gluon.jit
 def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr):
-    m, n, k, group, width = sizes
-    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, width), 0
+    m, n, k, group, blocks = sizes
+    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, blocks), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, width)
+        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, blocks)
         for step in range(steps_of_work(k, PLAN.tiling)):
             block = work.depth // BLOCK + step * PLAN.k_tiles
             _load_scales(stages, position, buffers, scales, work, block, n, k, PLAN)
@@ -235,11 +235,11 @@ def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr)
 @gluon.jit
 def _consume(SLAB: gl.constexpr, shared, scales, routing, out, epi_args, sizes, PLAN: gl.constexpr):
     stages, buffers, staging = shared
-    m, n, k, _, widest = sizes
+    m, n, k, _, blocks = sizes
     SWAPPED: gl.constexpr = PLAN.epilogue.swapped
     steps, position = steps_of_work(k, PLAN.tiling), 0
     gl.assume(steps > 0)
-    works = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, widest) * PLAN.tiling.splits
+    works = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, blocks) * PLAN.tiling.splits
     for _index in range(gl.cdiv(works - gl.program_id(0), gl.num_programs(0))):
         mainloop.wait_full(position)
         top, left, bottom, right, tile, split, expert = pipeline.read_tile_info(stages.info, mainloop.slot(position), 7)
@@ -283,7 +283,8 @@ def _run_role(ROLE: gl.constexpr, shared, a, b, scales, routing, out, epi_args, 
     "a_outer",
     "b_outer",
     "b_expert",
-    "width",
+    "block_m",
+    "block_n",
     "stage_count",
     "left_box",
     "right_box",
@@ -291,7 +292,7 @@ def _run_role(ROLE: gl.constexpr, shared, a, b, scales, routing, out, epi_args, 
 )
 def hopper_scaled_matmul(
     a, b, out, scales, a_outer, b_outer, b_expert, routing, epi_args, m, n, k, group,
-    width, stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
+    block_m, block_n, stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
     prefetch_descriptors("hopper_scaled_matmul", 2 + (PLAN.store_buffers > 0))
     BLOCKS: gl.constexpr = 1 if PLAN.scaling == "block" else 0
@@ -299,7 +300,7 @@ def hopper_scaled_matmul(
     stages = mainloop.make_stages(a, stage_count, left_box, right_box, right_atoms, 1 + 32 * BLOCKS, PLAN)
     shared = stages, _allocate_scales(PLAN) if BLOCKS else (), staging_buffers(out, PLAN.slabs * PLAN.store_buffers)
     hopper.fence_async_shared()  # TMA must see the barriers initialised
-    sizes = m, n, k, group, width
+    sizes = m, n, k, group, (block_m, block_n)
     factors = () if scales is None else scales
     if PLAN.scaling == "row" or PLAN.scaling == "block":
         factors = Scales(scales[0], scales[1], scales[2], scales[3], a_outer, b_outer, b_expert)
