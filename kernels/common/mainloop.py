@@ -19,16 +19,17 @@ from warptune.kernels.common.compat import reinterpret_shared, tma_load
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.epilogue import EpiloguePlan
 from warptune.kernels.common.tile_scheduler import Tiling
-from warptune.kernels.common.wgmma import ATOM_ROWS, Mma
+from warptune.kernels.common.wgmma import ATOM_ROWS, SHARED_BASE, Mma
 
 # The barriers of each kind. A position skips those that have no stage.
 SLOTS = gl.constexpr(16)
 
 # Of the barrier numbered $1, with the value $2.
-_AT = "{ .reg .pred p; .reg .b32 at; mov.u32 at, global_smem; mad.lo.u32 at, $1, 8, at; "
+_AT = f"{{ .reg .pred p; .reg .b32 at; mad.lo.u32 at, $1, 8, {SHARED_BASE.value}; "
 _INIT = gl.constexpr(  # eight of them, but never the very first
     _AT
-    + ".reg .pred q; elect.sync _|p, -1; setp.ne.and.u32 q, $1, 0, p; @q mbarrier.init.shared::cta.b64 [at], $2; "
+    + f".reg .pred q; .reg .b32 base; mov.u32 base, global_smem; setp.ne.u32 q, base, {SHARED_BASE.value}; @q trap; "
+    + "elect.sync _|p, -1; setp.ne.and.u32 q, $1, 0, p; @q mbarrier.init.shared::cta.b64 [at], $2; "
     + "".join(f"@p mbarrier.init.shared::cta.b64 [at + {8 * index}], $2; " for index in range(1, 8))
     + "}"
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from warptune.kernels.common.sizes import ceil_div, covering_block
-from warptune.kernels.common.tile_scheduler import Tiling
+from warptune.kernels.common.tile_scheduler import Tiling, shared_axis
 from warptune.kernels.common.wgmma import PRODUCER_REGISTERS, Mma
 from warptune.kernels.core.targets import shared_memory_shortage
 from warptune.records import Device, Scalar
@@ -22,12 +22,6 @@ _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # by the driver, for each program
 _BOOKKEEPING_BYTES = 2048  # tile info, and the arguments on their way to each role
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
-
-
-def _largest_span(size: int, block: int, grain: int) -> int:
-    if grain == 0:
-        return min(size, block)
-    return min(size, ceil_div(size, grain * ceil_div(size, block)) * grain)
 
 
 @dataclass
@@ -46,6 +40,7 @@ class Tile:
     b_transposed: bool = False  # n is contiguous
     ragged: bool = False  # the rows are experts', so the host does not know a tile's
     grains: tuple[int, int] = (1, 8)  # of m and n, as `Tiling` has them
+    fixed_width: bool = False  # a build for this width alone
     other_registers: int = 0  # of each consumer thread
     other_bytes: int = 0
 
@@ -75,7 +70,15 @@ class Tile:
         """That this build has registers for. ptxas wants one `wgmma` to fit in the count at launch too."""
         spare = self.config["consumer_registers"] - _WORKING_REGISTERS - self.other_registers
         at_launch = _SM_REGISTERS // _WARPGROUP // (self.config["consumers"] + 1) - _WORKING_REGISTERS
-        return int(min(self.padded, spare * _WARPGROUP // (self.parts * self.rows), 2 * at_launch) // 8 * 8)
+        return int(
+            min(
+                self.width if self.fixed_width else self.padded,
+                spare * _WARPGROUP // (self.parts * self.rows),
+                2 * at_launch,
+            )
+            // 8
+            * 8
+        )
 
     @property
     def registers_at_launch(self) -> int:
@@ -130,24 +133,27 @@ class Tile:
             return "the output's staging would take more shared memory than the stages: use more store chunks"
         return None
 
-    def plan(self, dtype: torch.dtype, piece: int | None = None) -> dict[str, Any]:
-        """The fields of a `MainloopPlan` but its epilogue. A tile wider than `piece` takes two `wgmma`s."""
-        widest = min(self.widest, piece or self.widest)
+    def mma(self, dtype: torch.dtype, widest: int) -> Mma:
+        """For a tile or a piece of it that is at most so wide."""
+        narrowest = 8 if (self.ragged and self.config["swap"]) or self.padded == 16 else self.padded // 2
+        return Mma(
+            element=_ELEMENTS[dtype],
+            swizzle=self.swizzle,
+            rows=self.rows,
+            narrowest=widest if self.fixed_width else narrowest,
+            widest=widest,
+            left_parts=self.left_parts,
+            right_parts=self.right_parts,
+            left_transposed=self.left_transposed,
+            right_transposed=self.right_transposed,
+            left_atoms=self.height // 8,
+        )
+
+    def plan(self, dtype: torch.dtype) -> dict[str, Any]:
+        """The fields of a `MainloopPlan` but `mma` and `epilogue`."""
         config = self.config
         return {
             "tiling": Tiling(0, 0, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"], *self._grains),
-            "mma": Mma(
-                element=_ELEMENTS[dtype],
-                swizzle=self.swizzle,
-                rows=self.rows,
-                narrowest=8 if (self.ragged and config["swap"]) or self.padded == 16 or piece else self.padded // 2,
-                widest=widest,
-                left_parts=self.left_parts,
-                right_parts=self.right_parts,
-                left_transposed=self.left_transposed,
-                right_transposed=self.right_transposed,
-                left_atoms=self.height // 8,
-            ),
             "atoms": self.buffer_bytes(self.programs_per_sm) // (8 * self.swizzle),
             "slabs": self.slabs,
             "k_tiles": self.k_tiles,
@@ -158,14 +164,16 @@ class Tile:
         }
 
     def loads(self, m: int, n: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """What a kernel learns at run time (its blocks, then `make_stages`' sizes), and the boxes of A and B's parts."""
-        config, swap = self.config, self.config["swap"]
-        a = min(m, config["block_m"]) if self.ragged else _largest_span(m, config["block_m"], self._grains[0])
-        b = _largest_span(n, config["block_n"], self._grains[1])
+        """What a kernel learns at run time (its axes, then `make_stages`' sizes), and the boxes of A and B's parts."""
+        config, swap, (grain_m, grain_n) = self.config, self.config["swap"], self._grains
+        down = shared_axis(m, config["block_m"], 0 if self.ragged else grain_m)
+        across = shared_axis(n, config["block_n"], grain_n)
+        a = min(m, down.step + grain_m * (down.first_larger < down.tiles))
+        b = min(n, across.step + grain_n * (across.first_larger < across.tiles))
         left, right = (b, a) if swap else (a, b)
         left, right = self.swizzle // 2 if self.left_transposed else left, self.box or right
         a, b = (right, left) if swap else (left, right)
-        return (config["block_m"], config["block_n"], config["num_stages"], left, right, self.room // 8), (
+        return (*down, *across, config["num_stages"], left, right, self.room // 8), (
             a,
             *[b] * self.parts,
         )

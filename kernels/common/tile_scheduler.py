@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.sizes import ceil_div
 
 
 @dataclass(frozen=True)
 class Tiling(Constants):
-    """Where `tile_count` and `work_at` are given `blocks` at run time, the two here are 0.
+    """Where `tile_count` and `work_at` are given `axes` at run time, the blocks here are 0.
 
     An axis with a grain is shared evenly among its tiles, in multiples of the grain. The last tile is then as large as
     any, so its loads stay inside the matrix: TMA takes over twice as long for a row that lies outside.
@@ -103,18 +104,50 @@ def _rows_of_experts(routing, lanes, m):
     return starts, tl.maximum(ends, starts) - starts
 
 
+class Axis(NamedTuple):
+    """So many tiles, `step` apart. Those from `first_larger` on have a grain more.
+
+    Of experts' rows, which the host does not know, only the `step` counts: it is the most that a tile has.
+    """
+
+    tiles: Any
+    step: Any
+    first_larger: Any
+
+
+def shared_axis(size: int, block: int, grain: int) -> Axis:
+    """On the host, which saves a kernel the divisions before its first load."""
+    count = ceil_div(size, block)
+    least, larger = divmod(ceil_div(size, grain), count) if grain else (block, 0)
+    return Axis(count, least * (grain or 1), count - larger)
+
+
 @triton.jit
-def tile_count(routing, lanes, m, n, TILING: tl.constexpr, blocks=None):
-    block_m = TILING.block_m if blocks is None else blocks[0]
-    block_n = TILING.block_n if blocks is None else blocks[1]
-    if routing is None:
-        tile_rows = tl.cdiv(m, block_m)
+def _span(index, axis, size, GRAIN: tl.constexpr):
+    """Where a tile starts and ends."""
+    start = index * axis.step + tl.maximum(index - axis.first_larger, 0) * GRAIN
+    return start, tl.minimum(start + axis.step + tl.where(index >= axis.first_larger, GRAIN, 0), size)
+
+
+@triton.jit
+def _axes(m, n, TILING: tl.constexpr, axes):
+    if axes is None:
+        return Axis(tl.cdiv(m, TILING.block_m), TILING.block_m, 0), Axis(tl.cdiv(n, TILING.block_n), TILING.block_n, 0)
     else:
-        tile_rows = tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], block_m), 0)
+        return axes
+
+
+@triton.jit
+def tile_count(routing, lanes, m, n, TILING: tl.constexpr, axes=None):
+    down, across = _axes(m, n, TILING, axes)
+    if routing is None:
+        tile_rows = down.tiles
+    else:
+        tile_rows = tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], down.step), 0)
         # Only offsets that fall and rise again give more, and split-K's workspace has no room for those.
         busy = tl.minimum(routing.experts, m)
-        tile_rows = tl.minimum(tile_rows, busy + (m - busy) // block_m)
-    return tile_rows * tl.cdiv(n, block_n)
+        tile_rows = tl.minimum(tile_rows, busy + (m - busy) // down.step)
+    return tile_rows * across.tiles
 
 
 @triton.jit
@@ -123,36 +156,23 @@ def _add(left, right):
 
 
 @triton.jit
-def _span(index, count, size, block, GRAIN: tl.constexpr):
-    """Where one of `count` tiles starts and ends on an axis."""
-    if GRAIN == 0:
-        return index * block, tl.minimum((index + 1) * block, size)
-    else:
-        grains = tl.cdiv(size, GRAIN)
-        least, smaller = grains // count, count - grains % count
-        start = index * least + tl.maximum(index - smaller, 0)
-        return start * GRAIN, tl.minimum((start + least + (index >= smaller).to(tl.int32)) * GRAIN, size)
-
-
-@triton.jit
-def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, blocks=None):
+def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, axes=None):
     """`work` is below `tiles` times the splits."""
-    block_m = TILING.block_m if blocks is None else blocks[0]
-    block_n = TILING.block_n if blocks is None else blocks[1]
+    down, across = _axes(m, n, TILING, axes)
     tile, split = (work, 0) if TILING.splits == 1 else (work % tiles, work // tiles)
-    columns = tl.cdiv(n, block_n)
     if routing is None:
         expert, start, end, own_tile = 0, 0, m, tile
     else:
-        heights = tl.cdiv(_rows_of_experts(routing, lanes, m)[1], block_m)
-        passed = tl.associative_scan(heights, 0, _add) <= tile // columns
+        heights = tl.cdiv(_rows_of_experts(routing, lanes, m)[1], down.step)
+        passed = tl.associative_scan(heights, 0, _add) <= tile // across.tiles
         expert = tl.sum(passed.to(tl.int32), 0)
         start, count = _rows_of_experts(routing, expert, m)
-        end, own_tile = start + count, tile - tl.sum(heights * passed.to(tl.int32), 0) * columns
-    rows = tl.cdiv(end - start, block_m)
-    row, column = grouped_tile(own_tile, rows, columns, group)
-    top, bottom = _span(row, rows, end - start, block_m, TILING.grain_m)
-    left, right = _span(column, columns, n, block_n, TILING.grain_n)
+        end, own_tile = start + count, tile - tl.sum(heights * passed.to(tl.int32), 0) * across.tiles
+        rows = tl.cdiv(count, down.step)
+        down = Axis(rows, count // rows, rows - count % rows) if TILING.grain_m == 1 else Axis(rows, down.step, 0)
+    row, column = grouped_tile(own_tile, down.tiles, across.tiles, group)
+    top, bottom = _span(row, down, end - start, TILING.grain_m)
+    left, right = _span(column, across, n, TILING.grain_n)
     depth = split * steps_of_work(k, TILING) * TILING.step_k
     return Work(expert, start, end, start + top, left, depth, tile, split, start + bottom, right)
 

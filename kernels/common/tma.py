@@ -1,5 +1,6 @@
 """TMA descriptors whose boxes need not be powers of two: for loads of any number of rows, and stores that clip."""
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -90,12 +91,14 @@ class _BoxedFunction(gluon._runtime.GluonJITFunction):  # type: ignore[misc]
         return binder
 
 
-def jit_with_boxes(*unspecialised: str) -> Callable[[Any], Any]:
+def jit_with_boxes(function: Callable[..., None]) -> Any:
     """`gluon.jit` for a kernel with a parameter `BOXES`: the rows of the boxes of its first descriptors.
 
-    A box is in the descriptor and not in the binary, so all values of `BOXES` share a build.
+    A box is in the descriptor and not in the binary, so all values of `BOXES` share a build. Nor is the kernel
+    specialised on its sizes, which are the parameters from `m` on.
     """
-    return lambda function: _BoxedFunction(function, do_not_specialize=unspecialised)
+    names = [name for name in inspect.signature(function).parameters if name.islower()]
+    return _BoxedFunction(function, do_not_specialize=names[names.index("m") :])
 
 
 def _compile_with_boxes(source: Any, **options: Any) -> Any:

@@ -17,6 +17,8 @@ from warptune.kernels.common.constants import Constants
 
 PRODUCER_REGISTERS = gl.constexpr(32)
 ATOM_ROWS = gl.constexpr(8)
+# Where a program's shared memory starts. Asking takes some 50 cycles, and ptxas would ask again for every stage.
+SHARED_BASE = gl.constexpr(1024)
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,16 @@ def _tied(outputs, others):
 
 
 @gluon.constexpr_function
-def _instructions(mma, k_tiles, accumulates):
+def _instructions(mma, held_columns, k_tiles, accumulates):
     """Operands: the accumulators, the same as inputs, and a copy for each register of `multiply`'s four scalars."""
     plain = {name: getattr(value, "value", value) for name, value in vars(mma).items()}
     element, swizzle, rows = plain["element"], plain["swizzle"], plain["rows"]
     parts = plain["left_parts"] * plain["right_parts"]
     wide = element in ("bf16", "f16")
-    held_columns = padded(plain["widest"])
     registers = rows * held_columns // 128
     left, right, right_atoms, width = (f"${(2 * parts + index) * registers}" for index in range(4))
     atom = swizzle // 2  # in a descriptor's units of 16 bytes
+    base = SHARED_BASE.value // 16
     high = atom | {128: 1, 64: 2, 32: 3}[swizzle] << 30
 
     def low(transposed, atoms, step):
@@ -88,10 +90,9 @@ def _instructions(mma, k_tiles, accumulates):
     widths = range(plain["narrowest"], plain["widest"] + 1, 8)
     lines = [
         f"{{ .reg .b32 left, right, lo, hi; .reg .b64 a, b; mov.b32 hi, {high};",
-        # With a constant, ptxas would give each case registers of its own, and run every `wgmma` alone.
+        # With a constant, ptxas would give each width registers of its own, and run every `wgmma` alone.
         f".reg .pred never; setp.eq.s32 never, {right}, 0;",
-        "mov.u32 lo, global_smem; bfe.u32 lo, lo, 4, 14;",
-        f"mad.lo.u32 left, {left}, {atom}, lo; mad.lo.u32 right, {right}, {atom}, lo;",
+        f"mad.lo.u32 left, {left}, {atom}, {base}; mad.lo.u32 right, {right}, {atom}, {base};",
     ]
     if len(widths) > 1:
         lines.append(f"max.s32 lo, {width}, {widths[0]}; add.s32 lo, lo, {7 - widths[0]}; shr.u32 lo, lo, 3;")
@@ -116,7 +117,7 @@ def multiply(accs, left, right, right_atoms, width, K_TILES: gl.constexpr, ADDS:
     HELD: gl.constexpr = accs[0].numel // 128
     spread = gl.full(accs[0].shape, 0, gl.int32, accs[0].type.layout)
     return gl.inline_asm_elementwise(
-        _instructions(MMA, K_TILES, ADDS),
+        _instructions(MMA, accs[0].shape[1], K_TILES, ADDS),
         _tied(len(accs) * HELD, 4 * HELD),
         accs + (spread + left, spread + right, spread + right_atoms, spread + width),  # noqa: RUF005
         (gl.float32,) * len(accs),

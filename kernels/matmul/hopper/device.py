@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from warptune.kernels.common import mainloop, pipeline, wgmma
 from warptune.kernels.common.epilogue import gluon_axes, load_biases, staging_buffers, store_by_tma, store_tile
 from warptune.kernels.common.mainloop import MainloopPlan
-from warptune.kernels.common.tile_scheduler import on_tile_edge, steps_of_work, work_at
+from warptune.kernels.common.tile_scheduler import Axis, on_tile_edge, steps_of_work, tile_count, work_at
 from warptune.kernels.common.tma import jit_with_boxes, prefetch_descriptors
 from warptune.kernels.common.wgmma import PRODUCER_REGISTERS
 
@@ -23,10 +23,10 @@ class Plan(MainloopPlan):
 
 @gluon.jit
 def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
-    m, n, k, group, blocks, tiles = sizes
-    position = 0
+    m, n, k, group, axes = sizes
+    tiles, position = tile_count(None, None, m, n, PLAN.tiling, axes), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = work_at(index, tiles, None, None, m, n, k, group, PLAN.tiling, blocks)
+        work = work_at(index, tiles, None, None, m, n, k, group, PLAN.tiling, axes)
         left_top, right_top = (work.left, work.top) if PLAN.epilogue.swapped else (work.top, work.left)
         if WHO == 0:
             mainloop.wait_empty(position)
@@ -46,7 +46,8 @@ def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
 
 @gluon.jit
 def _consume(WHO: gl.constexpr, stages, turns, out, epi_args, buffers, sizes, PLAN: gl.constexpr):
-    k, tiles = sizes[2], sizes[5]
+    m, n, k, _, axes = sizes
+    tiles = tile_count(None, None, m, n, PLAN.tiling, axes)
     SLAB: gl.constexpr = 0 if PLAN.ping_pong else WHO
     TEAMS: gl.constexpr = PLAN.consumers if PLAN.ping_pong else 1
     SWAPPED: gl.constexpr = PLAN.epilogue.swapped
@@ -84,12 +85,11 @@ def _run_role(ROLE: gl.constexpr, stages, turns, left, right, out, epi_args, buf
         _produce(ROLE - PLAN.consumers, stages, left, right, sizes, PLAN)
 
 
-@jit_with_boxes(
-    "m", "n", "k", "group", "block_m", "block_n", "tiles", "stage_count", "left_box", "right_box", "right_atoms"
-)
+@jit_with_boxes
 def hopper_matmul(
-    a, b, partner, out, epi_args, m, n, k, group, tiles, block_m, block_n, stage_count, left_box, right_box, right_atoms,
-    PLAN: gl.constexpr, BOXES: gl.constexpr,
+    a, b, partner, out, epi_args, m, n, k, group,
+    rows, row_step, larger_rows, columns, column_step, larger_columns,
+    stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
     prefetch_descriptors("hopper_matmul", 2 + (partner is not None) + (PLAN.store_buffers > 0))
     halves = (b,) if partner is None else (b, partner)
@@ -98,7 +98,7 @@ def hopper_matmul(
     buffers = staging_buffers(out, PLAN.consumers * PLAN.store_buffers)
     turns = pipeline.make_barriers(PLAN.consumers, 1) if PLAN.ping_pong else ()
     hopper.fence_async_shared()  # TMA must see the barriers initialised
-    sizes = m, n, k, group, (block_m, block_n), tiles
+    sizes = m, n, k, group, (Axis(rows, row_step, larger_rows), Axis(columns, column_step, larger_columns))
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [

@@ -38,6 +38,7 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     )
     plan = Plan(
         **tile.plan(tensors.a.dtype),
+        mma=tile.mma(tensors.a.dtype, tile.widest),
         epilogue=epilogue,
         producers=config["producers"],
         consumers=config["consumers"],
@@ -46,6 +47,6 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     tiles = tile_count(problem, config)
     loads, boxes = tile.loads(problem.m, problem.width)
     hopper_matmul[(tile.programs(tiles * config["split_k"], device_of(tensors.a)),)](
-        a, b, partner, out, epi_args, problem.m, problem.width, problem.k, config["group_m"], tiles, *loads,
+        a, b, partner, out, epi_args, problem.m, problem.width, problem.k, config["group_m"], *loads,
         plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
     )  # fmt: skip

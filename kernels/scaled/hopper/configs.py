@@ -49,6 +49,8 @@ def tile_of(problem: BaseProblem, config: dict[str, Any]) -> Tile:
     grains = 1, 0 if problem.weights.block_k and not straddles(problem, config) else 8
     tile = Tile(config, TILE_BYTES, config["k_tiles"], out_bytes, 1, False, not problem.b_transposed, ragged, grains)
     if problem.weights.scale is not None:  # partial sums await promotion
+        # A choice of width would stand between each promotion and the next `wgmma`. It pays only for experts' rows.
+        tile.fixed_width = not (problem.grouped and config["swap"])
         in_flight = min(1 + config["overlap"], _mmas(tile))
         tile.other_registers = in_flight * tile.rows * min(tile.padded, PIECE) // 128
     if problem.weights.block_k:
@@ -83,7 +85,7 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
         return "each consumer takes 64 or 128 rows of wgmma's left operand"
     if problem.weights.block_k and config["swap"] and config["block_n"] != tile.height:
         return "with swap, block_n must be whole slabs, so that each lies in one block of scales"
-    if problem.weights.scale is not None and tile.widest < tile.padded:
+    if problem.weights.scale is not None and not tile.fixed_width and tile.widest < tile.padded:
         return f"accumulators and partial sums of {tile.rows}×{tile.padded} for each consumer need more registers"
     if reason := tile.exceeded_limit(device):
         return reason

@@ -20,9 +20,9 @@ from warptune.kernels.common import mainloop, pipeline, tile_scheduler, wgmma
 from warptune.kernels.common.compat import copy_async
 from warptune.kernels.common.epilogue import gluon_axes, staging_buffers, store_by_tma, store_tile
 from warptune.kernels.common.mainloop import MainloopPlan
-from warptune.kernels.common.tile_scheduler import on_tile_edge, steps_of_work
+from warptune.kernels.common.tile_scheduler import Axis, on_tile_edge, steps_of_work
 from warptune.kernels.common.tma import jit_with_boxes, prefetch_descriptors
-from warptune.kernels.common.wgmma import ATOM_ROWS, PRODUCER_REGISTERS
+from warptune.kernels.common.wgmma import ATOM_ROWS, PRODUCER_REGISTERS, Mma
 from warptune.kernels.scaled.common.upcast import load_tensor_scale
 
 BLOCK = gl.constexpr(128)
@@ -31,6 +31,7 @@ _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 @dataclass(frozen=True)
 class Plan(MainloopPlan):
+    second_mma: Mma  # of the second piece
     scaling: str  # in 16 bits "none" or "tensor", in FP8 "row" or "block"
     lanes: int
     scale_stages: int
@@ -122,8 +123,9 @@ def _issue_mma(partials, stages, position, width, SLAB: gl.constexpr, MMA: gl.co
     left, right = mainloop.operands_at(stages, position, PLAN)
     left += MMA // PIECES * PLAN.mma.left_atoms + SLAB * PLAN.mma.rows // ATOM_ROWS
     right += MMA // PIECES * stages.right_atoms + MMA % PIECES * BLOCK // ATOM_ROWS
-    own = gl.minimum(width - MMA % PIECES * BLOCK, PLAN.mma.widest)
-    started = wgmma.multiply((partials[MMA % len(partials)],), left, right, 0, own, 1, False, PLAN.mma)[0]
+    OWN: gl.constexpr = PLAN.second_mma if MMA % PIECES else PLAN.mma
+    own = gl.minimum(width - MMA % PIECES * BLOCK, OWN.widest)
+    started = wgmma.multiply((partials[MMA % len(partials)],), left, right, 0, own, 1, False, OWN)[0]
     return _with(partials, MMA % len(partials), started)
 
 
@@ -197,12 +199,12 @@ def _lanes(PLAN: gl.constexpr):
 
 @gluon.jit
 def _produce(stages, a, b, routing, sizes, PLAN: gl.constexpr):
-    m, n, k, group, blocks = sizes
+    m, n, k, group, axes = sizes
     SWAPPED: gl.constexpr = PLAN.epilogue.swapped
     B_TRANSPOSED: gl.constexpr = PLAN.mma.left_transposed or PLAN.mma.right_transposed
-    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, blocks), 0
+    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, axes), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, blocks)
+        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, axes)
         mainloop.wait_empty(position)
         info = work.top, work.left, work.bottom, work.right, work.tile, work.split, work.expert
         pipeline.write_tile_info(stages.info, mainloop.slot(position), info)
@@ -222,10 +224,10 @@ def _produce(stages, a, b, routing, sizes, PLAN: gl.constexpr):
 
 @gluon.jit
 def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr):
-    m, n, k, group, blocks = sizes
-    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, blocks), 0
+    m, n, k, group, axes = sizes
+    tiles, position = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, axes), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
-        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, blocks)
+        work = tile_scheduler.work_at(index, tiles, routing, _lanes(PLAN), m, n, k, group, PLAN.tiling, axes)
         for step in range(steps_of_work(k, PLAN.tiling)):
             block = work.depth // BLOCK + step * PLAN.k_tiles
             _load_scales(stages, position, buffers, scales, work, block, n, k, PLAN)
@@ -235,11 +237,11 @@ def _produce_scales(stages, buffers, scales, routing, sizes, PLAN: gl.constexpr)
 @gluon.jit
 def _consume(SLAB: gl.constexpr, shared, scales, routing, out, epi_args, sizes, PLAN: gl.constexpr):
     stages, buffers, staging = shared
-    m, n, k, _, blocks = sizes
+    m, n, k, _, axes = sizes
     SWAPPED: gl.constexpr = PLAN.epilogue.swapped
     steps, position = steps_of_work(k, PLAN.tiling), 0
     gl.assume(steps > 0)
-    works = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, blocks) * PLAN.tiling.splits
+    works = tile_scheduler.tile_count(routing, _lanes(PLAN), m, n, PLAN.tiling, axes) * PLAN.tiling.splits
     for _index in range(gl.cdiv(works - gl.program_id(0), gl.num_programs(0))):
         mainloop.wait_full(position)
         top, left, bottom, right, tile, split, expert = pipeline.read_tile_info(stages.info, mainloop.slot(position), 7)
@@ -275,24 +277,11 @@ def _run_role(ROLE: gl.constexpr, shared, a, b, scales, routing, out, epi_args, 
         _produce_scales(shared[0], shared[1], scales, routing, sizes, PLAN)
 
 
-@jit_with_boxes(
-    "m",
-    "n",
-    "k",
-    "group",
-    "a_outer",
-    "b_outer",
-    "b_expert",
-    "block_m",
-    "block_n",
-    "stage_count",
-    "left_box",
-    "right_box",
-    "right_atoms",
-)
+@jit_with_boxes
 def hopper_scaled_matmul(
-    a, b, out, scales, a_outer, b_outer, b_expert, routing, epi_args, m, n, k, group,
-    block_m, block_n, stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
+    a, b, out, scales, routing, epi_args, m, n, k, group, a_outer, b_outer, b_expert,
+    rows, row_step, larger_rows, columns, column_step, larger_columns,
+    stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
     prefetch_descriptors("hopper_scaled_matmul", 2 + (PLAN.store_buffers > 0))
     BLOCKS: gl.constexpr = 1 if PLAN.scaling == "block" else 0
@@ -300,7 +289,7 @@ def hopper_scaled_matmul(
     stages = mainloop.make_stages(a, stage_count, left_box, right_box, right_atoms, 1 + 32 * BLOCKS, PLAN)
     shared = stages, _allocate_scales(PLAN) if BLOCKS else (), staging_buffers(out, PLAN.slabs * PLAN.store_buffers)
     hopper.fence_async_shared()  # TMA must see the barriers initialised
-    sizes = m, n, k, group, (block_m, block_n)
+    sizes = m, n, k, group, (Axis(rows, row_step, larger_rows), Axis(columns, column_step, larger_columns))
     factors = () if scales is None else scales
     if PLAN.scaling == "row" or PLAN.scaling == "block":
         factors = Scales(scales[0], scales[1], scales[2], scales[3], a_outer, b_outer, b_expert)

@@ -21,9 +21,12 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     describe_out = clipping_descriptor if config["store"] == "tma" else None
     out, epi_args, epilogue = output_args(problem, config, tensors, tile.chunk, describe_out, tile)
     routing, lanes = routing_of(problem, tensors)
-    scaling, *scales = _scales(problem, tensors)
+    scaling, scales, *strides = _scales(problem, tensors)
+    piece = PIECE if scaling in ("row", "block") else tile.widest
     plan = Plan(
-        **tile.plan(tensors.a.dtype, PIECE if scaling in ("row", "block") else None),
+        **tile.plan(tensors.a.dtype),
+        mma=tile.mma(tensors.a.dtype, min(piece, tile.widest)),
+        second_mma=tile.mma(tensors.a.dtype, tile.widest % piece or min(piece, tile.widest)),
         epilogue=epilogue,
         scaling=scaling,
         lanes=lanes,
@@ -33,7 +36,7 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     programs = tile.programs(most_tiles(problem, config) * config["split_k"], device_of(tensors.a))
     loads, boxes = tile.loads(problem.m, problem.n)
     hopper_scaled_matmul[(programs,)](
-        a, b, out, *scales, routing, epi_args, problem.m, problem.n, problem.k, config["group_m"], *loads,
+        a, b, out, scales, routing, epi_args, problem.m, problem.n, problem.k, config["group_m"], *strides, *loads,
         plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
     )  # fmt: skip
 
