@@ -16,7 +16,7 @@ from warptune.kernels.common.addressing import VECTOR_BYTES
 _LARGEST_TILE = gl.constexpr(256)
 _VECTOR_BITS = gl.constexpr(8 * VECTOR_BYTES)
 # The first barrier, in the LLVM IR of a kernel that has its stages at the start of shared memory.
-_FIRST_BARRIER = re.compile(r"mbarrier\.init.*ptr addrspace\(3\) (?:nonnull )?@global_smem[,)]")
+_FIRST_BARRIER = re.compile(r"mbarrier\.init(?!.*getelementptr).*ptr addrspace\(3\) (?:nonnull )?@global_smem[,)]")
 
 
 def swizzled_descriptor(
