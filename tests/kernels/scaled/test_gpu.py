@@ -1,14 +1,15 @@
-"""The scaled and grouped matmul on a real GPU, through a worker, so that a hang or a fault fails one test alone."""
+"""The scaled and grouped matmul on a real GPU, in a child, so that a hang or a fault fails one test alone."""
 
 from contextlib import closing
 
 import pytest
-from support.cases.scaled import CASES, SOURCES, dense, grouped
+from support.cases.matmul_gpu import LONG, checking, every_width
+from support.cases.scaled import CASES, dense, grouped
 from support.cases.scaled_gpu import REPLAYED, replay_with_new_offsets, replayed_configs, vendors_errors
-from support.services.gpu_child import GpuChild, build_all
+from support.services.gpu_child import GpuChild
 
 from warptune.kernels.core.coverage import covering_configs
-from warptune.tuner.process.worker import Worker
+from warptune.kernels.core.launching import gpu_device
 
 pytestmark = pytest.mark.gpu
 
@@ -27,35 +28,45 @@ LARGE = {
     "grouped output": dense("bfloat16", experts=4, m=2**16 + 8, n=2**15),
     "stacked weights": dense("fp8_block", experts=33, m=140, n=2**13, k=2**13),
 }
+_UPRIGHT, _SWAPPED = {"swap": False, "overlap": False}, {"swap": True, "overlap": False}
+_NAN_AROUND = {"twist": "with_nan_around_scales"}
+# Beside one long expert, rows that end on and off every kind of edge. The last rows are no expert's.
+_ROWS, _M = f"7 0 {LONG - 3} 1 129 0 64 300 33", LONG + 540
+EVERY_WIDTH = {
+    "fp8_block": (dense("fp8_block", m=131, n=LONG, k=400, **_NAN_AROUND), _UPRIGHT),
+    "fp8_block, swapped": (dense("fp8_block", m=LONG - 3, n=136, k=400, bias=True), _SWAPPED),
+    "fp8_row, split": (dense("fp8_row", m=131, n=LONG - 3, k=400), _UPRIGHT | {"store": "direct", "split_k": 2}),
+    "experts in layout nn": (grouped("bfloat16", n=LONG, k=192, layout="nn"), {"swap": False, "overlap": True}),
+    "experts in bfloat16, swapped": (grouped("bfloat16", _ROWS, m=_M, k=200), {"swap": True, "overlap": True}),
+    "experts in fp8_block, swapped": (grouped("fp8_block", _ROWS, m=_M, k=400, **_NAN_AROUND), _SWAPPED),
+}
 TABLES = CASES | EVERY_VALUE | LARGE
 
 
 def configs_of(name, device):
     """Portable builds are slow, so its values are gone through only where no other implementation is its match."""
-    space, own = TABLES[name].space(device), TABLES[name].portable_config(device)
+    if name in EVERY_WIDTH:
+        case, options = EVERY_WIDTH[name]
+        return case, every_width(case.space(device), **options)
+    case = TABLES[name]
+    space, own = case.space(device), case.portable_config(device)
     configs = covering_configs(space, every_value=name in EVERY_VALUE)
     specialised = [config for config in configs if config["implementation"] != "portable"]
     if {config["implementation"] for config in specialised} - {"widened"}:
         configs = [*specialised, space.complete({"implementation": "portable"})]
-    return configs if own in configs else [*configs, own]
+    else:  # `widened` has the builds of bfloat16
+        configs = [config for config in configs if config not in specialised[1:]]
+    return case, configs if own in configs else [*configs, own]
+
+
+def replayed(device):
+    return [(case, config) for case in REPLAYED for config in replayed_configs(case, device)]
 
 
 @pytest.fixture(scope="module")
-def worker():
-    with closing(Worker(SOURCES)) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def check(request, worker):
-    """A worker builds one task's configs at a time. Building all the selected tests' first keeps every core busy."""
-    tests = [item for item in request.session.items if item.module is request.module]
-    names = [test.callspec.params["name"] for test in tests if hasattr(test, "callspec")]
-    device = worker.ready().device
-    configs = {name: configs_of(name, device) for name in names}
-    replayed = [(case, config) for case in REPLAYED for config in replayed_configs(case, device)]
-    build_all(device, replayed + [(TABLES[name], config) for name in names for config in configs[name]])
-    return lambda name: TABLES[name].check(worker, configs[name])
+def check(request):
+    with checking(request, replayed) as function:
+        yield function
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -68,6 +79,11 @@ def test_every_value_of_every_parameter(check, name):
     check(name)
 
 
+@pytest.mark.parametrize("name", EVERY_WIDTH)
+def test_every_width(check, name):
+    check(name)
+
+
 def test_a_captured_graph_follows_new_offsets():
     with closing(GpuChild()) as child:
         mismatches = child.call(60, replay_with_new_offsets)
@@ -75,11 +91,11 @@ def test_a_captured_graph_follows_new_offsets():
     assert {replay: mismatch for replay, mismatch in mismatches.items() if mismatch} == {}
 
 
-def test_the_vendors_calls_compute_the_same_product(worker):
+def test_the_vendors_calls_compute_the_same_product():
     with closing(GpuChild()) as child:
-        errors = child.call(60, vendors_errors)
+        errors, device = child.call(60, vendors_errors), child.call(60, gpu_device, 0)
     assert max(errors.values()) < 2**-7, errors
-    assert worker.ready().device.target != "sm_90" or all(name.startswith("torch.") for name, _ in errors), errors
+    assert device.target != "sm_90" or all(name.startswith("torch.") for name, _ in errors), errors
 
 
 @pytest.mark.parametrize("name", LARGE)

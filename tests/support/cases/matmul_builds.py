@@ -12,7 +12,7 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import nominal_device
-from warptune.tuner.compile import dry_run
+from warptune.tuner.compile import dry_run, resources_of
 
 # Each Triton brings its own register allocator, so spills are ruled out only for the one that the figures come from.
 PINNED = f"triton=={triton.__version__}" in (Path(__file__).parents[3] / "constraints.txt").read_text().split()
@@ -40,6 +40,17 @@ def serialises_products(binary):
         command = [get_ptxas(90).path, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return "instructions are serialized" in report
+
+
+def check_occupancy(binary, tile, may_spill=False):
+    """As many programs fit in an SM as `tile` expects, and a config's own stages fit in what is built."""
+    resources, programs = resources_of([binary]), tile.programs_per_sm
+    assert tile.config["num_stages"] * tile.stage_bytes < resources.shared_bytes, tile
+    assert programs * (resources.shared_bytes + 1024) <= 228 * 1024, tile
+    assert programs * resources.registers * binary.metadata.num_warps * 32 <= 65536, tile
+    if PINNED and not may_spill:
+        assert resources.spills == 0, tile
+        assert not serialises_products(binary), tile
 
 
 def drawn(space, part, chance):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import signal
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
@@ -14,10 +15,16 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["warptune.tuner.compile", "warptune.tuner.measure.runner"])
 
 
+def on_all_cores():
+    return ProcessPoolExecutor(len(os.sched_getaffinity(0)), CONTEXT)
+
+
 def build_all(device, cases_and_configs):
     """On every core. One that fails does so again in its test."""
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), CONTEXT) as pool:
-        wait([pool.submit(_build, device, *each) for each in cases_and_configs])
+    # Neighbours often share a build, which each would make if they were started together.
+    shuffled = random.Random(0).sample(cases_and_configs, len(cases_and_configs))
+    with on_all_cores() as pool:
+        wait([pool.submit(_build, device, *each) for each in shuffled])
 
 
 def _build(device, case, config):
