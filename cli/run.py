@@ -1,11 +1,12 @@
 """`warptune run`"""
 
 import os
+import re
 import signal
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from warptune.cli import _options as options
 from warptune.client import Client
@@ -18,11 +19,21 @@ def run(
     command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
     server: options.Server = None,
     db: options.Database = None,
+    scratch: Annotated[
+        list[str] | None,
+        Option(metavar="KERNEL:ARGUMENT", help="A tensor whose contents may depend on the config. May be repeated."),
+    ] = None,
 ) -> None:
     """Run a program with warptune's autotune in place of Triton's, in it and in its child processes."""
     if server and db:
         raise InvalidInput("give --server or --db, not both")
     env = dict(os.environ)
+    for entry in scratch or ():
+        if not re.fullmatch(r"\S+:\w+", entry):
+            raise InvalidInput(
+                f"--scratch takes KERNEL:ARGUMENT, such as my_kernel:workspace, not {entry!r}", "scratch"
+            )
+        env["WARPTUNE_SCRATCH"] = f"{env.get('WARPTUNE_SCRATCH', '')} {entry}".strip()
     if db:
         from warptune.db.core.urls import resolve_url
 

@@ -22,6 +22,7 @@ from warptune.kernels.lookup.query import OpaqueQuery
 from warptune.kernels.lookup.rank import best_of
 from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, Scalar
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.timing import Timed, has_own_benchmark
 from warptune.runtime.autotuning.tune import Outcome
 from warptune.runtime.lookup.sources import source
 
@@ -59,21 +60,31 @@ def record_of(config: Any) -> Config:
 
 
 def fingerprint_of(call: KernelCall, candidates: Sequence[Config]) -> str:
-    """A winner stands for one kernel's code, one field of candidates and one way to check them."""
+    """A winner stands for one kernel's code, one field of candidates and one way to check and time them."""
     code = code_digest(None, (call.tuner.fn, call.tuner.base_fn))
     reference = call.reference and _described(call.reference)
     field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
-    text = json.dumps([code, field, reference, call.tolerance])
+    text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(call.tuner)])
     return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
+def _benchmark_of(tuner: Any) -> list[object]:
+    if not has_own_benchmark(tuner):
+        return []
+    methods = [getattr(type(tuner), name) for name in ("_bench", "do_bench")]
+    functions = [vars(tuner).get("do_bench", tuner._do_bench), *(getattr(each, "func", each) for each in methods)]
+    return [*map(_described, functions), tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph]
+
+
 def _described(value: Any) -> object:
-    """A reference, or an argument that `partial` binds to it."""
+    """A reference or a benchmark, or an argument that `partial` binds to one."""
     if isinstance(value, partial):
         keywords = {name: _described(each) for name, each in sorted(value.keywords.items())}
         return [_described(each) for each in (value.func, *value.args)], keywords
     if callable(value):
-        return code_digest(None, (value,))
+        # The digest leaves out Triton's own functions.
+        name = getattr(value, "__name__", None) if str(getattr(value, "__module__", "")).startswith("triton.") else None
+        return name or code_digest(None, (value if hasattr(value, "__name__") else type(value),))
     try:
         return _scalar("", value)
     except Nameless:
@@ -107,13 +118,14 @@ class CacheEntry:
         self._candidates = [(record_of(config), config) for config in configs]
         self._fingerprint = fingerprint_of(call, [record for record, _ in self._candidates])
 
-    def winner(self) -> Any:
-        """One of the call's own configs, or None."""
+    def winner(self) -> Timed | None:
+        """One of the call's own configs, with its stored time."""
         query = OpaqueQuery(self._kernel, self._problem, self._device, triton.__version__, [self._fingerprint])
         answer = best_of(query, source().results(self._kernel, self._device.name, self._problem) or ())
-        if answer.match != "exact":
+        if answer.match != "exact" or answer.result is None:
             return None
-        return next((config for record, config in self._candidates if record == answer.config), None)
+        configs = (config for record, config in self._candidates if record == answer.config)
+        return next((Timed(config, answer.result.time_us) for config in configs), None)
 
     def publish(self, outcome: Outcome) -> None:
         """The first result for an entry keeps it, so `winner` may then give another process's."""
@@ -136,7 +148,7 @@ class CacheEntry:
             for other in others[:_MOST_RUNNERS_UP]
             if other.time_us < math.inf
         ]
-        dropped = [*outcome.verdict.wrong, *outcome.unfit][:_MOST_NOTES]
+        dropped = [*outcome.wrong.items(), *outcome.unfit.items()][:_MOST_NOTES]
         result = Result(
             kernel=self._kernel,
             problem=self._problem,

@@ -6,7 +6,7 @@ Only Triton's front end holds the GIL: its passes, LLVM and ptxas do not.
 
 import contextvars
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
@@ -19,13 +19,13 @@ from warptune.runtime.autotuning.kernel_call import CONFIG_ERRORS, KernelCall
 _MOST_THREADS = 32
 
 
-def build_all(call: KernelCall, configs: Sequence[Any]) -> None:
+def build_all(build: Callable[[Any], Any], configs: Sequence[Any]) -> None:
     """Only a head start: a config that fails here fails again at its launch, where its hooks see the error."""
     # Triton allows a context one AsyncCompileMode, and the caller may have its own.
-    contextvars.Context().run(_build_all, call, configs)
+    contextvars.Context().run(_build_all, build, configs)
 
 
-def _build_all(call: KernelCall, configs: Sequence[Any]) -> None:
+def _build_all(build: Callable[[Any], Any], configs: Sequence[Any]) -> None:
     threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "warptune build")
     pending: dict[Future[Any], Any] = {}
     with threads, triton.AsyncCompileMode(threads, ignore_errors=True):
@@ -33,9 +33,9 @@ def _build_all(call: KernelCall, configs: Sequence[Any]) -> None:
             # Few warps mean long code for each thread, and the slowest builds should start first.
             for config in sorted(configs, key=lambda config: config.num_warps or 0):
                 with suppress(Exception):
-                    build = call.build(config)
-                    if future := getattr(build, "future", None):
-                        pending[future] = build
+                    binary = build(config)
+                    if future := getattr(binary, "future", None):
+                        pending[future] = binary
             # The first load compiles a launcher in C, which need not wait for the other builds.
             for future in as_completed(pending):
                 with suppress(Exception):

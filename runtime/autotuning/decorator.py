@@ -1,5 +1,6 @@
 """`autotune`, and the `run` that takes the place of Triton's."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from triton.runtime.autotuner import Autotuner
 
 from warptune.errors import InvalidInput, unknown_name
 from warptune.kernels.core.kernel import Tolerance
+from warptune.runtime.autotuning.cache import kernel_name
 from warptune.runtime.autotuning.first_call import choose
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.lookup.sources import log
@@ -33,12 +35,17 @@ def autotune(
     *,
     reference: Reference | None = None,
     tolerance: Tolerance | float | None = None,
+    scratch: Sequence[str] = (),
 ) -> Callable[[Any], Any]:
     """`triton.autotune`, with its winners kept by the service or the local database.
 
     `reference` takes the kernel's arguments as a dict, and returns what its outputs should hold, by argument name.
     Without one, the candidates are checked against each other. `tolerance` is the error allowed in either check.
+    `scratch` names the arguments whose contents may depend on the config.
     """
+    _check_configs(configs)
+    if isinstance(scratch, str):
+        raise InvalidInput(f"scratch must be a list of argument names, such as [{scratch!r}]", "scratch")
     if reference is not None and not callable(reference):
         raise InvalidInput(f"reference must be a function, not a {type(reference).__name__}", "reference")
     if tolerance is not None and (fault := tolerance_fault(tolerance)):
@@ -50,7 +57,11 @@ def autotune(
         names = function.arg_names
         if ignored := [name for name in key if name not in names]:  # Triton passes over these in silence.
             log.warning("%s: key: %s", function, unknown_name("argument", ignored[0], names))
-        for option, given in {"reset_to_zero": reset_to_zero, "restore_value": restore_value}.items():
+        for option, given in {
+            "reset_to_zero": reset_to_zero,
+            "restore_value": restore_value,
+            "scratch": scratch,
+        }.items():
             if unknown := [name for name in given or () if name not in names]:
                 raise InvalidInput(f"{option}: {unknown_name('argument', unknown[0], names)}", option)
         hooks = {"pre_hook": pre_hook, "post_hook": post_hook, "prune_configs_by": prune_configs_by}
@@ -58,10 +69,30 @@ def autotune(
         tuner = SharingAutotuner(
             function, names, configs, key, reset_to_zero, restore_value, cache_results=cache_results, **hooks, **timing
         )
-        tuner.warptune_checks = {"reference": reference, "tolerance": tolerance}
+        tuner.warptune_checks = {"reference": reference, "tolerance": tolerance, "scratch": tuple(scratch or ())}
         return tuner
 
     return decorate
+
+
+def _check_configs(configs: Any) -> None:
+    if isinstance(configs, Mapping) or any(isinstance(config, Mapping) for config in configs or ()):
+        example = "[triton.Config({'BLOCK': 64}), triton.Config({'BLOCK': 128})]"
+        raise InvalidInput(f"configs must be a list of triton.Config, such as {example}. A dict was given", "configs")
+
+
+def _call_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+    """With the scratch arguments that `warptune run --scratch` names."""
+    _check_configs(tuner.configs)
+    call = KernelCall(tuner, args, kwargs, **getattr(tuner, "warptune_checks", {}))
+    stored_name = kernel_name(call)
+    for entry in os.environ.get("WARPTUNE_SCRATCH", "").split():
+        kernel, _, name = entry.rpartition(":")
+        if stored_name == kernel or stored_name.endswith((f".{kernel}", f":{kernel}")):
+            if name not in tuner.arg_names:
+                raise InvalidInput(f"--scratch {entry}: {unknown_name('argument', name, tuner.arg_names)}", "scratch")
+            call.scratch = tuple({*call.scratch, name})
+    return call
 
 
 def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,22 +100,29 @@ def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     # After a graph break `torch.compile` traces whatever runs. Where it gives up on this function, it tries the next.
     if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback():
         return torch.compiler.disable(run)(tuner, *args, **kwargs)  # type: ignore[no-untyped-call]
-    if len(tuner.configs) > 1:
+    positional = dict(zip(tuner.arg_names, args, strict=False))
+    if len(tuner.configs) > 1 or isinstance(tuner.configs, dict):
         # The key is Triton's own, because subclasses read and fill `cache`.
-        named = dict(zip(tuner.arg_names, args, strict=False))
-        named.update({name: value for name, value in kwargs.items() if name in tuner.arg_names})
+        named = positional | {name: value for name, value in kwargs.items() if name in tuner.arg_names}
         dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
         key = (*[named[name] for name in tuner.keys if name in named], *dtypes)
         config = tuner.cache.get(key)
         if config is None:
-            config = choose(KernelCall(tuner, args, kwargs, **getattr(tuner, "warptune_checks", {})), key)
+            config = choose(_call_of(tuner, args, kwargs), key)
     else:
         config = tuner.configs[0]
     tuner.best_config = config
     options = config.all_kwargs()
-    if config.pre_hook is not None:
-        config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **options})
-    return tuner.fn.run(*args, **kwargs, **options)
+    # Hooks and grids may read `nargs`. Another thread may be tuning with its own.
+    if getattr(tuner, "nargs", None) is None:
+        tuner.nargs = positional
+    try:
+        if config.pre_hook is not None:
+            config.pre_hook({**positional, **kwargs, **options})
+        return tuner.fn.run(*args, **kwargs, **options)
+    finally:
+        if tuner.nargs is positional:
+            tuner.nargs = None
 
 
 class SharingAutotuner(Autotuner):  # type: ignore[misc]

@@ -2,19 +2,21 @@
 
 import threading
 import time
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from triton import knobs
+from triton.runtime.autotuner import Autotuner
 
 from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.runtime.autotuning.cache import CacheEntry, Nameless, kernel_name
 from warptune.runtime.autotuning.compile import fits
-from warptune.runtime.autotuning.kernel_call import KernelCall
-from warptune.runtime.autotuning.tune import tune
+from warptune.runtime.autotuning.kernel_call import KernelCall, tensor_of
+from warptune.runtime.autotuning.timing import Timed
+from warptune.runtime.autotuning.tune import Outcome, tune
 from warptune.runtime.lookup.sources import log
 
 # Threads that tuned together would spoil each other's times, and share `tuner.nargs`.
@@ -26,6 +28,7 @@ def choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     with _one_at_a_time:
         if key in tuner.cache:
             return tuner.cache[key]
+        _allow_none_in_hooks(tuner)
         tuner.nargs = call.positional
         try:
             return _choose(call, key)
@@ -33,25 +36,42 @@ def choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
             tuner.nargs = None
 
 
+def _allow_none_in_hooks(tuner: Any) -> None:
+    """The hooks that Triton makes of `reset_to_zero` and `restore_value` take plain tensors only."""
+    if names := [*tuner.reset_to_zero, *tuner.restore_value]:
+        for attribute in ("pre_hook", "post_hook"):
+            if getattr(hook := getattr(tuner, attribute), "__module__", None) == Autotuner.__module__:
+                setattr(tuner, attribute, partial(_with_plain_tensors, hook, names))
+
+
+def _with_plain_tensors(hook: Callable[..., object], names: list[str], named: dict[str, Any], **options: Any) -> None:
+    tensors = {name: tensor_of(named.get(name)) for name in names}
+    hook(named | {name: torch.empty(0) if each is None else each for name, each in tensors.items()}, **options)
+
+
 def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
-    configs = list(call.tuner.prune_configs(call.kwargs)) or call.tuner.configs[:1]
+    configs = list(dict.fromkeys(call.tuner.prune_configs(call.kwargs))) or call.tuner.configs[:1]
     if conflicts := call.kwargs.keys() & {name for config in configs for name in config.kwargs}:
         raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set them already.")
     if call.kwargs.get("warmup") or any(t.untyped_storage().device.type == "meta" for t in call.tensors.values()):
         return configs[0]  # Nothing will run.
     on_gpu = not knobs.runtime.interpret
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
+    is_final = True
     if len(configs) == 1 and not call.reference:
         config = configs[0]
     else:
         entry = _cache_entry(call, configs, on_gpu)
-        if (config := _stored(call, entry)) is not None:
+        if (stored := _stored(call, entry)) is not None:
+            config = stored.config
             _report(call, key, f"found {config}")
+            _tell_listener(call, key, config, _as_timings([stored]), None)
         elif capturing:
             return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
-        elif (config := _tune(call, key, configs, entry, on_gpu)) is None:
-            return _first_that_fits(call, configs)
-    call.tuner.cache[key] = config
+        else:
+            config, is_final = _tune(call, key, configs, entry, on_gpu)
+    if is_final:
+        call.tuner.cache[key] = config
     # Triton does this after tuning. A first call must do the same whoever tuned, but a graph must not replay it.
     if not capturing:
         call.tuner.pre_hook(call.for_hooks(config), reset_only=True)
@@ -66,40 +86,62 @@ def _cache_entry(call: KernelCall, configs: Sequence[Any], on_gpu: bool) -> Cach
         return None
 
 
-def _stored(call: KernelCall, entry: CacheEntry | None) -> Any:
-    config = entry and entry.winner()
+def _stored(call: KernelCall, entry: CacheEntry | None) -> Timed | None:
+    winner = entry.winner() if entry else None
     # Arguments outside the key can change what a config needs.
-    return config if config is not None and fits(call, config) else None
+    return winner if winner and fits(call, winner.config) else None
 
 
 def _tune(
     call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None, on_gpu: bool
-) -> Any:
+) -> tuple[Any, bool]:
+    """The config for this call, and whether it is the one for later calls too."""
     started, name = time.monotonic(), kernel_name(call)
+    in_doubt: dict[tuple[Any, ...], Outcome] = vars(call.tuner).setdefault("warptune_in_doubt", {})
     try:
-        outcome = tune(call, configs, on_gpu)
+        outcome = tune(call, configs, on_gpu, in_doubt.get(key))
     except torch.OutOfMemoryError:
         if call.reference:
             raise
-        return _untuned(call, configs, "the GPU has no room for copies of its arguments")
+        return _untuned(call, configs, "the GPU has no room for copies of its arguments"), True
     if outcome is None:
-        return None
-    passed, wrong, doubt = outcome.verdict
+        return _first_that_fits(call, configs), False
     config = outcome.ranked[0].config
-    if wrong:
-        log.warning(
-            "%s: dropped %d of %d configs for their outputs. With %s: %s", name, len(wrong), len(configs), *wrong[0]
-        )
-    if doubt:
-        log.warning("%s: %s. The fastest is used, and not stored", name, doubt)
+    if not outcome.is_final and key in in_doubt:
+        return config, False
+    if outcome.wrong:
+        message = "%s: dropped %d of %d configs for their outputs. With %s: %s"
+        log.warning(message, name, len(outcome.wrong), len(configs), *next(iter(outcome.wrong.items())))
+    if not outcome.is_final:
+        in_doubt[key] = outcome
+        log.warning("%s: %s. Nothing is stored, and each call is checked until one can tell", name, outcome.doubt)
+    elif outcome.doubt:
+        log.warning("%s: %s. The fastest is used, and not stored", name, outcome.doubt)
     elif entry:
         entry.publish(outcome)
-        if (shared := entry.winner()) is not None and shared in passed:
-            config = shared
+        if (shared := entry.winner()) is not None and shared.config in outcome.passed:
+            config = shared.config
     call.tuner.bench_time = seconds = time.monotonic() - started
-    call.tuner.configs_timings = {timed.config: [timed.time_us / 1e3] * 3 for timed in outcome.ranked}
-    _report(call, key, f"timed {len(passed)} of {len(configs)} configs in {seconds:.2f} s, and chose {config}")
-    return config
+    call.tuner.configs_timings = _as_timings(outcome.ranked)
+    _report(call, key, f"timed {len(outcome.passed)} of {len(configs)} configs in {seconds:.2f} s, and chose {config}")
+    _tell_listener(call, key, config, call.tuner.configs_timings, seconds)
+    return config, outcome.is_final
+
+
+def _as_timings(ranked: Sequence[Timed]) -> dict[Any, list[float]]:
+    """Triton's form: three quantiles, in milliseconds."""
+    return {timed.config: [timed.time_us / 1e3] * 3 for timed in ranked}
+
+
+def _tell_listener(
+    call: KernelCall, key: tuple[Any, ...], config: Any, timings: dict[Any, list[float]], seconds: float | None
+) -> None:
+    if (listener := getattr(knobs.autotuning, "listener", None)) is not None:  # since Triton 3.8
+        kernel = call.tuner.fn
+        while kernel.fn is not call.tuner.base_fn:
+            kernel = kernel.fn
+        is_hit = seconds is None
+        listener(fn=kernel, key=key, best_config=config, configs_timings=timings, duration=seconds, cache_hit=is_hit)
 
 
 def _untuned(call: KernelCall, configs: Sequence[Any], why: str) -> Any:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from triton.runtime.autotuner import Autotuner
 
-from warptune.runtime.autotuning.kernel_call import KernelCall
-from warptune.runtime.autotuning.tensors import TensorBackup
+from warptune.runtime.autotuning.trials import Trials
 from warptune.tuner.measure.timer import GpuTimer, InterpreterTimer, Timing, time_in_rounds
 
 # After one sample of each: how many times the best a config may take and still enter, and the rounds that it then runs.
@@ -24,13 +23,13 @@ class Timed(NamedTuple):
     time_us: float
 
 
-def rank(call: KernelCall, configs: Sequence[Any], backup: TensorBackup, on_gpu: bool) -> tuple[list[Timed], str]:
+def rank(trials: Trials, configs: Sequence[Any], on_gpu: bool) -> tuple[list[Timed], str]:
     """The winner first, and the method."""
     timer = GpuTimer() if on_gpu else InterpreterTimer()
 
     def sample(timing: Timing[Any]) -> list[float]:
         has_enough = len(timing.samples) >= 3 and sum(timing.samples) >= _ENOUGH_US
-        return [] if has_enough else timer.samples(partial(call.launch, timing.subject), backup.rewind, 1)
+        return [] if has_enough else timer.samples(partial(trials.launch, timing.subject), trials.rewind, 1)
 
     left = timings = [Timing(config) for config in configs]
     time_in_rounds(timings, 1, sample)
@@ -40,25 +39,26 @@ def rank(call: KernelCall, configs: Sequence[Any], backup: TensorBackup, on_gpu:
         left = [timing for timing in left if min(timing.samples) <= margin * best]
         time_in_rounds(left, rounds, sample)
     ranked = sorted((Timed(timing.subject, timing.time_us) for timing in timings), key=attrgetter("time_us"))
-    if _has_own_benchmark(call.tuner):
-        return _by_own_benchmark(call, ranked, backup), "the caller's do_bench"
+    if has_own_benchmark(trials.call.tuner):
+        return _by_own_benchmark(trials, ranked), "the caller's do_bench"
     return ranked, timer.method
 
 
-def _has_own_benchmark(tuner: Any) -> bool:
+def has_own_benchmark(tuner: Any) -> bool:
     overridden = type(tuner)._bench is not Autotuner._bench or type(tuner).do_bench is not Autotuner.do_bench
     return overridden or tuner._do_bench is not None or "do_bench" in vars(tuner)
 
 
-def _by_own_benchmark(call: KernelCall, ranked: list[Timed], backup: TensorBackup) -> list[Timed]:
+def _by_own_benchmark(trials: Trials, ranked: list[Timed]) -> list[Timed]:
     """It decides. It is slow as a rule, so it is spared the rest if it agrees with the timer on the best few."""
     timed: list[Timed] = []
-    agrees = True
+    agrees, call = True, trials.call
     for ours in ranked:
         if agrees and len(timed) == _FINALISTS:
             break
-        backup.restore()
-        reply = call.tuner._bench(*call.args, config=ours.config, **call.kwargs)
+        trials.restore()
+        with trials.sandbox.redirected():  # Triton's launcher asks each tensor for its `data_ptr`, and gets the copy's.
+            reply = call.tuner._bench(*call.args, config=ours.config, **call.kwargs)
         time_us = 1e3 * float(reply[0] if isinstance(reply, Sequence) else reply)
         low, high = sorted((time_us, ours.time_us))
         agrees = agrees and low > 0 and high <= _SAME_RATIO * low + _SAME_SLACK_US

@@ -3,18 +3,16 @@
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from warptune.errors import WarptuneError
-from warptune.kernels.core.faults import summary
 from warptune.runtime.autotuning.compile import build_all
-from warptune.runtime.autotuning.kernel_call import CONFIG_ERRORS, KernelCall
-from warptune.runtime.autotuning.tensors import TensorBackup
+from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.timing import Timed, rank
-from warptune.runtime.autotuning.verify import ConsensusCheck, ReferenceCheck, Verdict
+from warptune.runtime.autotuning.trials import Trials
+from warptune.runtime.autotuning.verify import Verification
 
 _CUDA_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
 
@@ -22,54 +20,47 @@ _CUDA_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
 class Outcome(NamedTuple):
     ranked: list[Timed]
     method: str
-    verdict: Verdict
-    unfit: list[tuple[Any, str]]
+    passed: list[Any]
+    wrong: dict[Any, str]
+    unfit: dict[Any, str]
+    doubt: str | None  # why the winner cannot be called verified
+    is_final: bool  # If not, the next call's data may settle the doubt.
 
 
-def tune(call: KernelCall, configs: Sequence[Any], on_gpu: bool) -> Outcome | None:
-    """None for an empty batch, which tells nothing about any config."""
-    if on_gpu:
-        torch.cuda.synchronize()  # Restoring must not undo what another stream had yet to write.
+def tune(call: KernelCall, configs: Sequence[Any], on_gpu: bool, earlier: Outcome | None = None) -> Outcome | None:
+    """None for an empty batch, which tells nothing. While a doubt lasts, the `earlier` times are used again."""
     with torch.no_grad(), _stack_given_back() if on_gpu and not torch.version.hip else nullcontext():
-        backup = TensorBackup(call.tensors)
+        if on_gpu:
+            torch.cuda.synchronize()  # Work on other streams would spoil the times.
+        trials = Trials(call)
         try:
-            verdict, unfit, wrote = _try_all(call, configs, backup)
-            if not wrote and any(tensor.numel() == 0 for tensor in call.tensors.values()):
+            build_all(trials.build, configs)
+            checked = Verification(trials, configs)
+            if not checked.wrote and any(tensor.numel() == 0 for tensor in call.tensors.values()) and checked.doubt:
                 return None
-            if not wrote:
-                verdict = verdict._replace(doubt="no config changed its tensors, so none could be checked")
-            return Outcome(*rank(call, verdict.passed, backup, on_gpu), verdict, unfit)
+            ranked = [timed for timed in earlier.ranked if timed.config in checked.passed] if earlier else []
+            if earlier and ranked and not checked.is_final:
+                method = earlier.method
+            else:
+                ranked, method = rank(trials, checked.passed, on_gpu)
+            if not checked.doubt:
+                ranked = _from_first_reliable(ranked, trials, checked, on_gpu)
+            return Outcome(
+                ranked, method, checked.passed, checked.wrong, checked.unfit, checked.doubt, checked.is_final
+            )
         finally:
-            backup.restore()
+            trials.restore()
 
 
-def _try_all(
-    call: KernelCall, configs: Sequence[Any], backup: TensorBackup
-) -> tuple[Verdict, list[tuple[Any, str]], bool]:
-    check = ReferenceCheck(call, configs[0], backup) if call.reference else ConsensusCheck(call)
-    build_all(call, configs)
-    backup.restore()
-    unfit, wrote = [], False
-
-    def inspect(config: Any) -> None:
-        nonlocal wrote
-        check.inspect(config, changed := backup.changed())
-        wrote |= bool(changed)
-
-    for config in configs:
-        try:
-            call.launch(config, partial(inspect, config))
-        except CONFIG_ERRORS as error:
-            unfit.append((config, summary(error)))
-            if len(unfit) == len(configs):
-                raise
-        backup.restore()
-    verdict = check.verdict()
-    if not verdict.passed:
-        config, mismatch = verdict.wrong[0]
-        name = call.tuner.base_fn.__name__
-        raise WarptuneError(f"no config of {name} agrees with its reference. With {config}: {mismatch}")
-    return verdict, unfit, wrote
+def _from_first_reliable(ranked: list[Timed], trials: Trials, checked: Verification, on_gpu: bool) -> list[Timed]:
+    while fault := checked.intermittent_fault(config := ranked[0].config):
+        checked.drop(config, fault)
+        if not checked.passed:
+            name = trials.call.tuner.base_fn.__name__
+            raise WarptuneError(f"no config of {name} is reliable. With {config}: {fault}. {checked.remedies()}")
+        # The caller's benchmark may have seen only the best few.
+        ranked = ranked[1:] or rank(trials, checked.passed, on_gpu)[0]
+    return ranked
 
 
 @contextmanager

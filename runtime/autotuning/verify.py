@@ -1,149 +1,149 @@
-"""Checks each candidate's outputs against the caller's reference, or else by a majority vote of the candidates."""
+"""Decides which configs are right: on the call's own data, and on synthetic data where that proves too little."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
-from warptune.errors import InvalidInput, unknown_name
-from warptune.kernels.core.kernel import Tolerance
-from warptune.runtime.autotuning.kernel_call import KernelCall
-from warptune.runtime.autotuning.tensors import Chunk, TensorBackup
-from warptune.tuner.measure.verify import Expectation
-
-# `tl.dot` rounds float32 to tf32, and not for every tile size.
-_FLOAT32_ERROR = 4e-3
-_FLOAT64_ERROR = 1e-9
-_MOST_KEPT_OUTPUTS = 4
+from warptune.errors import WarptuneError
+from warptune.kernels.core.faults import summary
+from warptune.runtime.autotuning.checks import Check, ConsensusCheck, Group, ReferenceCheck
+from warptune.runtime.autotuning.sandbox import Buffer
+from warptune.runtime.autotuning.synthetic import can_replace, noise, repeated_value, with_variety
+from warptune.runtime.autotuning.trials import Trials
 
 
-class Comparator:
-    """Compares outputs within the call's tolerance. `shows_worst` is for whole tensors, where an index helps."""
+class Verification:
+    """Raises if no config is right, or if nothing tells which is."""
 
-    def __init__(self, call: KernelCall, shows_worst: bool) -> None:
-        self._given, self._shows_worst = call.tolerance, shows_worst
-        # A float32 output is no finer than the 16-bit values that the kernel may have rounded on the way.
-        floats = {tensor.dtype for tensor in call.tensors.values() if tensor.is_floating_point()}
-        self._least = max((_usual_error(dtype) for dtype in floats if dtype.itemsize > 1), default=0.0)
+    def __init__(self, trials: Trials, configs: Sequence[Any]) -> None:
+        self._trials, self._name = trials, trials.call.tuner.base_fn.__name__
+        self._data: dict[Buffer, torch.Tensor] = {}
+        own = self._own = self._check = (
+            ReferenceCheck(trials, configs[0]) if trials.call.reference else ConsensusCheck(trials)
+        )
+        groups = own.sort(configs)
+        self.wrong, self.unfit = dict(own.wrong), dict(own.unfit)
+        self.passed = [config for config in configs if any(config in group.configs for group in groups)]
+        self.wrote = bool(own.hidden) or not own.silent.issuperset(self.passed)
+        self.doubt: str | None = None  # why `passed` cannot be called verified
+        self.is_final = True  # whether other data would tell no more
+        if not groups and not own.hidden:
+            config, mismatch = next(iter(own.wrong.items()))
+            raise WarptuneError(f"no config of {self._name} agrees with its reference. With {config}: {mismatch}")
+        if not groups:
+            self.passed, self.doubt = own.hidden, "its hooks send its outputs where they cannot be checked"
+            return
+        self.unfit |= dict.fromkeys(own.hidden, "its hook sends its outputs where they cannot be checked")
+        # An output may have held the right values already, so a config that changed nothing is judged on other data.
+        if not own.silent:
+            self._vote(groups, own)
+        self._try_synthetic_data(own, must_agree=len(groups) > 1 and bool(own.silent))
+        if own.silent:
+            self._vote(groups, own)
 
-    def mismatch(self, name: str, out: torch.Tensor, expected: torch.Tensor) -> str | None:
-        """What differs, or None. NaN agrees with NaN alone: it may have been in the caller's data."""
-        tolerance: Tolerance | float | None = self._given
-        if out.is_floating_point():
-            tolerance = max(self._least, _usual_error(out.dtype)) if tolerance is None else tolerance
-            wide = torch.float64 if out.dtype == torch.float64 else torch.float32
-            out, expected = out.to(wide), expected.to(out.device, wide)
-            undefined = expected.isnan()
-            if count := int((undefined & ~out.isnan()).sum()):
-                return f"{count:,} elements of {name} should be NaN, and are not"
-            out, expected = out.masked_fill(undefined, 0), expected.masked_fill(undefined, 0)
-        elif out.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot order these
-            out, expected = out.long(), expected.long()
-        if (found := Expectation(name, out, expected, tolerance).mismatch(out)) is None:
-            return None
-        brief = f"{found.wrong_elements:,} of {out.numel():,} elements of {name} differ"
-        return found.message if self._shows_worst else brief
+    def intermittent_fault(self, config: Any) -> str | None:
+        with self._trials.sandbox.holding(self._data):
+            return self._check.intermittent_fault(config)
+
+    def remedies(self, buffer: Buffer | None = None) -> str:
+        name = buffer.names[0].partition("[")[0] if buffer else "ARGUMENT"
+        return (
+            f"Give autotune a reference= that says what is right. If {name} is scratch memory whose contents may depend"
+            f' on the config, give it scratch=["{name}"], or use `warptune run --scratch {self._name}:{name}`'
+        )
+
+    def _try_synthetic_data(self, own: Check, must_agree: bool) -> None:
+        trials = self._trials
+        arguments = [buffer for buffer in trials.sandbox.buffers if not buffer.is_margin]
+        degenerate = [buffer for buffer in arguments if buffer not in own.varied and repeated_value(buffer) is not None]
+        # The caller's own memory is never given made-up values, unless trials write there anyway.
+        usable = [each for each in arguments if can_replace(each) and (each.is_private or each in own.written)]
+        usable = [] if trials.has_pointers else usable
+        nearest = usable if own.silent else [buffer for buffer in usable if buffer in degenerate]
+        # The less is changed, the likelier it is that the kernel accepts it. A logarithm needs positive data.
+        attempts = [partial(with_variety, nearest)] if nearest else []
+        attempts += [partial(noise, usable, signed) for signed in (True, False) if usable]
+        for attempt in attempts if nearest or not own.varied else ():
+            self._data = attempt()
+            with trials.sandbox.holding(self._data):
+                self._check, groups = self._sort_again()
+                if self._check.varied or len(groups) > 1 or self._check.wrong or attempt is attempts[-1]:
+                    self._judge_synthetic(groups, must_agree)
+                    break
+        if self.doubt:
+            return
+        if self._check.silent.issuperset(self.passed):
+            self.doubt = "no config changed its tensors, so none could be checked"
+            self.is_final = trials.has_pointers or any(buffer not in trials.compared for buffer in own.written)
+        elif not self._check.varied and (blank := set(degenerate) - set(usable) - own.written):
+            names = ", ".join(sorted(buffer.label for buffer in blank))
+            self.doubt, self.is_final = f"its data cannot tell configs apart, with one value throughout {names}", False
+
+    def _sort_again(self) -> tuple[Check, list[Group]]:
+        if isinstance(own := self._own, ReferenceCheck):
+            try:
+                reference = ReferenceCheck(self._trials, self.passed[0])
+            except Exception as error:
+                self._defer(f"its reference raises {summary(error)}")
+            else:
+                if not reference.expects_the_same_as(own):  # Otherwise it ignores its arguments, and cannot judge.
+                    return reference, reference.sort(self.passed)
+        consensus = ConsensusCheck(self._trials)
+        return consensus, consensus.sort(self.passed)
+
+    def _judge_synthetic(self, groups: list[Group], must_agree: bool) -> None:
+        """Made-up data may break what the kernel assumes, so a tie on it alone is no error."""
+        if not groups and self._check.wrong:
+            return self._defer(f"no config agrees with its reference: {next(iter(self._check.wrong.values()))}")
+        self.wrong |= self._check.wrong
+        self.passed = [config for config in self.passed if config not in self._check.wrong]
+        try:
+            self._vote(groups, self._check)
+        except WarptuneError as tie:
+            if must_agree:
+                raise
+            self._defer(str(tie))
+
+    def _defer(self, why: str) -> None:
+        self.doubt, self.is_final = f"its own data cannot tell configs apart. On random data, {why}", False
+
+    def _vote(self, groups: list[Group], check: Check) -> None:
+        """Keeps the group with the most votes. Configs that differ only in launch options have one between them."""
+
+        def votes(group: Group) -> int:
+            return len({repr(sorted(config.kwargs.items())) for config in group.configs if config in self.passed})
+
+        def leaders() -> list[Group]:
+            most = max(map(votes, groups))
+            return [group for group in groups if votes(group) == most]
+
+        if len(standing := [group for group in groups if votes(group)]) < 2:
+            return
+        if len(tied := leaders()) == 2:  # A race may have split them.
+            for config in (group.configs[0] for group in tied):
+                if fault := check.intermittent_fault(config):
+                    self.drop(config, fault)
+        if not self.passed:
+            self.passed = [config for group in tied for config in group.configs]
+        winner, *rivals = leaders()
+        # Any number of configs agree by doing nothing.
+        if rivals or winner.is_silent:
+            rival = next(group for group in rivals or standing if group is not winner)
+            buffer, mismatch = _difference(winner, rival)
+            raise WarptuneError(
+                f"the configs of {self._name} disagree on {buffer.label}, and nothing tells which is right: "
+                f"({winner.configs[0]}) against ({rival.configs[0]}). {mismatch}. {self.remedies(buffer)}"
+            )
+        for group in standing:
+            for config in group.configs if group is not winner else ():
+                self.drop(config, _difference(winner, group)[1])
+
+    def drop(self, config: Any, why: str) -> None:
+        self.wrong.setdefault(config, why)
+        self.passed = [other for other in self.passed if other != config]
 
 
-def _usual_error(dtype: torch.dtype) -> float:
-    if dtype.itemsize >= 4:
-        return _FLOAT64_ERROR if dtype == torch.float64 else _FLOAT32_ERROR
-    # Both sides were rounded, so twice what the tuner allows against an exact reference. FP8 gets one step.
-    return (4 if dtype.itemsize == 2 else 1) * torch.finfo(dtype).eps
-
-
-class Verdict(NamedTuple):
-    passed: list[Any]
-    wrong: list[tuple[Any, str]]
-    doubt: str | None = None  # Why `passed` cannot be called verified.
-
-
-class ReferenceCheck:
-    def __init__(self, call: KernelCall, any_config: Any, backup: TensorBackup) -> None:
-        self._call, self._comparator = call, Comparator(call, shows_worst=True)
-        self._verdict = Verdict([], [])
-        call.tuner.pre_hook(call.for_hooks(any_config), reset_only=True)  # as before the real launch
-        self._expected = _checked(call, call.reference and call.reference(dict(call.arguments)))
-        backup.restore()
-
-    def inspect(self, config: Any, changed: list[Chunk]) -> None:
-        for name, expected in self._expected.items():
-            if mismatch := self._comparator.mismatch(name, self._call.tensors[name], expected):
-                self._verdict.wrong.append((config, mismatch))
-                return
-        self._verdict.passed.append(config)
-
-    def verdict(self) -> Verdict:
-        return self._verdict
-
-
-def _checked(call: KernelCall, outputs: object) -> dict[str, torch.Tensor]:
-    if not isinstance(outputs, Mapping) or not outputs:
-        found = "an empty one" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
-        raise InvalidInput(f"reference must return a dict of tensors by argument name, not {found}", "reference")
-    for name, expected in outputs.items():
-        if name not in call.tensors:
-            raise InvalidInput(f"reference: {unknown_name('tensor argument', name, call.tensors)}", "reference")
-        if not isinstance(expected, torch.Tensor) or expected.shape != call.tensors[name].shape:
-            shape = tuple(call.tensors[name].shape)
-            raise InvalidInput(f"reference must give {name} as a tensor of shape {shape}", "reference")
-    # It may have returned an argument, or a view of one.
-    return {name: expected.clone() for name, expected in outputs.items()}
-
-
-@dataclass
-class _Group:
-    """Configs that agree with the first of them."""
-
-    configs: list[Any]
-    written: dict[Chunk, torch.Tensor] | None
-    differences: dict[int, str] = field(default_factory=dict)  # from each earlier group, by its index
-
-
-class ConsensusCheck:
-    def __init__(self, call: KernelCall) -> None:
-        self._comparator = Comparator(call, shows_worst=False)
-        self._groups: list[_Group] = []
-
-    def inspect(self, config: Any, changed: list[Chunk]) -> None:
-        differences = {}
-        for index, group in enumerate(self._groups):
-            if group.written is not None:
-                if (mismatch := self._mismatch(group.written, changed)) is None:
-                    group.configs.append(config)
-                    return
-                differences[index] = mismatch
-        kept = [group for group in self._groups if group.written is not None]
-        if len(kept) == _MOST_KEPT_OUTPUTS:
-            min(kept, key=lambda group: len(group.configs)).written = None
-        self._groups.append(_Group([config], {chunk: chunk.live.clone() for chunk in changed}, differences))
-
-    def verdict(self) -> Verdict:
-        most = max((len(group.configs) for group in self._groups), default=0)
-        largest = [index for index, group in enumerate(self._groups) if len(group.configs) == most]
-        passed = [config for index in largest for config in self._groups[index].configs]
-        wrong = [
-            (config, self._difference(index, largest[0]))
-            for index, group in enumerate(self._groups)
-            if index not in largest
-            for config in group.configs
-        ]
-        if len(largest) > 1:
-            return Verdict(passed, wrong, f"its configs disagree with no majority ({self._difference(*largest[:2])})")
-        return Verdict(passed, wrong)
-
-    def _difference(self, one: int, other: int) -> str:
-        return self._groups[max(one, other)].differences.get(min(one, other), "the outputs differ")
-
-    def _mismatch(self, written: dict[Chunk, torch.Tensor], changed: list[Chunk]) -> str | None:
-        for chunk in dict.fromkeys([*written, *changed]):
-            theirs = written.get(chunk, chunk.saved)
-            if torch.equal(chunk.live, theirs):
-                continue
-            # What neither wrote may be uninitialised, and must not set the scale.
-            touched = (chunk.live != chunk.saved).logical_or_(theirs != chunk.saved)
-            out, expected = chunk.live[touched].view(chunk.dtype), theirs[touched].view(chunk.dtype)
-            if mismatch := self._comparator.mismatch(chunk.name, out, expected):
-                return mismatch
-        return None
+def _difference(one: Group, other: Group) -> tuple[Buffer, str]:
+    return one.differences.get(other.configs[0]) or other.differences[one.configs[0]]

@@ -1,4 +1,4 @@
-"""The decorator. A process either interprets or compiles, so `support/cases/autotune.py` runs in a child."""
+"""The decorator. A process either interprets or compiles, so the cases in `support/cases/` run in children."""
 
 import ast
 import json
@@ -9,13 +9,14 @@ import pytest
 from support.services.command import Command
 
 ROOT = Path(__file__).parents[3]
-CASES = ROOT / "tests/support/cases/autotune.py"
+SCRIPTS = [ROOT / f"tests/support/cases/{name}.py" for name in ("autotune", "autotune_checks")]
 # A case is a function with no parameters and no decorator.
-NAMES = [
-    node.name
-    for node in ast.parse(CASES.read_text()).body
+NAMES = {
+    node.name: script
+    for script in SCRIPTS
+    for node in ast.parse(script.read_text()).body
     if isinstance(node, ast.FunctionDef) and not ast.unparse(node.args) and not node.decorator_list
-]
+}
 ANYWHERE = [name for name in NAMES if not name.startswith("gpu_")]
 
 
@@ -23,14 +24,19 @@ def python(folder, **env):
     return Command(folder, program=[sys.executable], env={"WARPTUNE_DB": f"sqlite:///{folder}/a.db", **env})
 
 
+def endings(run, names):
+    printed = (run(script, *(name for name in names if NAMES[name] == script)).stdout for script in SCRIPTS)
+    return {name: ending for each in printed for name, ending in json.loads(each).items()}
+
+
 @pytest.fixture(scope="module")
 def interpreted(tmp_path_factory):
-    return json.loads(python(tmp_path_factory.mktemp("cases"), TRITON_INTERPRET="1")(CASES, *ANYWHERE).stdout)
+    return endings(python(tmp_path_factory.mktemp("cases"), TRITON_INTERPRET="1"), ANYWHERE)
 
 
 @pytest.fixture(scope="module")
 def on_gpu(tmp_path_factory):
-    return json.loads(python(tmp_path_factory.mktemp("cases"))(CASES, *NAMES).stdout)
+    return endings(python(tmp_path_factory.mktemp("cases")), NAMES)
 
 
 @pytest.mark.parametrize("case", ANYWHERE)
@@ -68,7 +74,7 @@ x = torch.empty(64, 64, dtype=torch.float16)
 small = [PRODUCTS[0], PRODUCTS[3], PRODUCTS[4]]
 call = KernelCall(autotune(small, key=[])(product), (x, x, x, 64), {"grid": (1,), "warmup": False})
 with triton.AsyncCompileMode(None):
-    build_all(call, small)
+    build_all(call.build, small)
 assert sorted(builders) == [0, 1]
 assert all("mma" in call.build(config).asm["ptx"] for config in small[::2])
 assert len(builders) == 2

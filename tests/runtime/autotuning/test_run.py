@@ -63,3 +63,10 @@ def test_bad_input_is_refused_before_the_program_starts(tmp_path):
     warptune = Command(tmp_path)
     assert "cannot run 'no-such-program'" in warptune("run", "--", "no-such-program", status=2).stderr
     assert "must start with http" in warptune("run", "--server", "tuner", "--", "true", status=2).stderr
+    assert "KERNEL:ARGUMENT" in warptune("run", "--scratch", "workspace", "--", "true", status=2).stderr
+
+
+def test_scratch_arguments_reach_the_program_and_add_to_an_outer_runs(tmp_path):
+    warptune = Command(tmp_path, env={"WARPTUNE_SCRATCH": "a:b"})
+    done = warptune("run", "--scratch", "c:d", "--scratch", "triton:m.e:f", "--", "printenv", "WARPTUNE_SCRATCH")
+    assert done.stdout == "a:b c:d triton:m.e:f\n"

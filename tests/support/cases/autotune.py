@@ -24,7 +24,7 @@ from warptune.runtime import autotune
 from warptune.runtime.autotuning import timing
 from warptune.runtime.autotuning.cache import fingerprint_of
 from warptune.runtime.autotuning.kernel_call import KernelCall
-from warptune.runtime.autotuning.tensors import TensorBackup
+from warptune.runtime.autotuning.trials import Trials
 from warptune.runtime.lookup.sources import source
 
 PLACE = "cpu" if triton.knobs.runtime.interpret else "cuda"
@@ -145,7 +145,7 @@ def the_majority_outvotes_a_quick_config_with_one_wrong_element():
     with warnings() as said:
         assert launch(kernel, 7, out=out)[:N].eq(2).all()
     assert "dropped 1 of 3" in said[0]
-    assert "1 of 200 elements of out differ" in stored(7)[0].notes[0]
+    assert "1 of 400 elements of out are wrong" in stored(7)[0].notes[0]
 
 
 def rounding_and_nan_in_the_data_are_no_disagreement():
@@ -159,10 +159,14 @@ def rounding_and_nan_in_the_data_are_no_disagreement():
         assert "dropped 1 of 3" in said[0]
 
 
-def with_no_majority_nothing_is_stored():
-    with warnings() as said:
-        launch(tuned(blocks(64) + blocks(128, slip=1)), 9)
-    assert "no majority" in said[0]
+def with_no_majority_the_error_names_two_configs_the_tensor_and_the_remedies():
+    out = torch.ones(N, device=PLACE)
+    wrong = [config for warps in (2, 4, 8) for config in blocks(128, slip=1, num_warps=warps)]
+    with pytest.raises(WarptuneError) as raised:
+        launch(tuned(wrong + blocks(64)), 9, out=out)
+    for part in ("BLOCK: 64", "BLOCK: 128", "on out", "reference=", 'scratch=["out"]', "run --scratch add_to:out"):
+        assert part in str(raised.value)
+    assert out.eq(1).all()
     assert not stored(9)
 
 
@@ -189,11 +193,16 @@ def an_empty_batch_chooses_nothing():
     assert stored(25)[0].config["SLIP"] == 0
 
 
-def a_call_that_changes_nothing_stores_nothing():
+def a_call_that_changes_nothing_stores_nothing_and_the_next_is_checked():
+    kernel = autotune(blocks(256, slip=1) + blocks(64, 128), key=["case"])(add_to)
+    favouring(kernel, SLIP=1)
     with warnings() as said:
-        launch(tuned(), 26, torch.zeros(N, device=PLACE))
-    assert "none could be checked" in said[0]
+        for _ in range(2):
+            kernel[(1,)](*torch.ones(2, N, device=PLACE), 0, case=26)
+    assert ["none could be checked" in each for each in said] == [True]
     assert not stored(26)
+    assert launch(kernel, 26).eq(2).all()
+    assert stored(26)
 
 
 def a_key_that_is_no_argument_is_passed_over_with_a_warning():
@@ -293,7 +302,7 @@ def hopeless_configs_are_timed_once_and_kept_from_a_do_bench_that_agrees():
     kernel._do_bench = kernel._bench
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "GpuTimer", Timer)
-        ranked, _ = timing.rank(KernelCall(kernel, (), {}), kernel.configs, TensorBackup({}), on_gpu=True)
+        ranked, _ = timing.rank(Trials(KernelCall(kernel, (), {})), kernel.configs, on_gpu=True)
     assert [sampled.count(block) for block in times_us] == [1, 3, 19, 19, 7]
     assert [timed.config.kwargs["BLOCK"] for timed in ranked] == [64, 128, 256]
 
@@ -314,7 +323,7 @@ def integers_must_be_equal():
     x, out = torch.full((2, N), 10**6, dtype=torch.int32, device=PLACE)
     with warnings() as said:
         assert launch(tuned(blocks(256, slip=1) + blocks(64, 128)), 23, x, out).eq(2 * 10**6).all()
-    assert "1 of 200 elements of out differ" in said[0]
+    assert "1 of 200 elements of out are wrong" in said[0]
 
 
 def a_fingerprint_follows_code_and_not_comments():
@@ -418,11 +427,15 @@ def gpu_a_matmul_gets_its_quickest_tile_that_fits():
         assert (kernel.best_config, len(kernel.configs_timings)) == (PRODUCTS[1], 3)
 
 
-if __name__ == "__main__":
+def run_named(cases):
     endings = {}
     for name in sys.argv[1:]:
         try:
-            endings[name] = globals()[name]()
+            endings[name] = cases[name]()
         except BaseException:
             endings[name] = traceback.format_exc()
     print(json.dumps(endings))
+
+
+if __name__ == "__main__":
+    run_named(globals())

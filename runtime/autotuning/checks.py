@@ -1,0 +1,247 @@
+"""Sorts configs by their outputs on one set of data: against the caller's reference, or against each other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from warptune.errors import InvalidInput, unknown_name
+from warptune.kernels.core.faults import summary
+from warptune.runtime.autotuning.compare import Expected, tolerance_for, widened
+from warptune.runtime.autotuning.kernel_call import CONFIG_ERRORS
+from warptune.runtime.autotuning.partial_sums import classify_by_totals
+from warptune.runtime.autotuning.sandbox import Buffer
+from warptune.runtime.autotuning.synthetic import jittered
+from warptune.runtime.autotuning.trials import Outputs, Trials
+from warptune.tuner.measure.repeat import intermittent_fault
+
+_JITTERED_LAUNCHES = 16
+_JITTER_FACTOR = 6
+_SCANNED = 1 << 22  # elements at once
+
+
+@dataclass
+class Group:
+    """Configs that agree with the first of them."""
+
+    configs: list[Any]
+    is_silent: bool = False
+    # How each config of a later group differs from this one, and in which buffer.
+    differences: dict[Any, tuple[Buffer, str]] = field(default_factory=dict)
+
+
+class Check(ABC):
+    """It also notes what the outputs were like, which tells whether the data put the configs to a test."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self.unfit: dict[Any, str] = {}
+        self.wrong: dict[Any, str] = {}
+        self.hidden: list[Any] = []
+        self.silent: set[Any] = set()
+        self.written: set[Buffer] = set()
+        self.varied: set[Buffer] = set()  # those that were given several finite values
+
+    @abstractmethod
+    def sort(self, configs: Sequence[Any]) -> list[Group]:
+        """The configs that might be right."""
+
+    @abstractmethod
+    def _judge(self, config: Any) -> "Judge":
+        """Of further launches of a config that passed."""
+
+    def intermittent_fault(self, config: Any) -> str | None:
+        judge, latest = self._judge(config), []
+        device = self._trials.sandbox.buffers[0].live.device
+
+        def is_wrong() -> torch.Tensor:
+            return torch.tensor(any(judge.mismatches(latest.pop())), device=device)
+
+        return intermittent_fault(lambda: latest.append(self._trials.outputs(config)), lambda: None, is_wrong)
+
+    def _each_output(self, configs: Sequence[Any]) -> Iterator[tuple[Any, Outputs]]:
+        for config in configs:
+            try:
+                outputs = self._trials.outputs(config)
+            except CONFIG_ERRORS as error:
+                self.unfit[config] = summary(error)
+                if len(self.unfit) == len(configs):
+                    raise
+                continue
+            if outputs.is_hidden:
+                self.hidden.append(config)
+                continue
+            if outputs.is_silent:
+                self.silent.add(config)
+            self.written.update(outputs.written)
+            for buffer in self._trials.compared:
+                if buffer in outputs.written and buffer not in self.varied and _varies(buffer, outputs.written[buffer]):
+                    self.varied.add(buffer)
+            yield config, outputs
+
+
+def _varies(buffer: Buffer, bits: torch.Tensor) -> bool:
+    """Whether it was given two different finite values, or a single float that is not zero."""
+    count, seen = 0, set()
+    for new, old in zip(bits.flatten().split(_SCANNED), buffer.saved.flatten().split(_SCANNED), strict=True):
+        values = widened(new[new != old].view(buffer.dtype)).double()
+        if len(values := values[values.isfinite()]):
+            count += len(values)
+            seen |= {float(values.min()), float(values.max())}
+        if len(seen) > 1:
+            return True
+    return count == 1 and buffer.dtype.is_floating_point and seen != {0}
+
+
+class Judge:
+    """Holds what some buffers should contain."""
+
+    def __init__(self, expected: Mapping[Buffer, Expected]) -> None:
+        self._expected = expected
+
+    def mismatches(self, outputs: Outputs) -> Iterator[tuple[Buffer, str]]:
+        for buffer, expected in self._expected.items():
+            if found := expected.mismatch(outputs.bits(buffer).view(buffer.dtype)):
+                yield buffer, found
+
+
+class _SameAs(Judge):
+    """Expects the outputs of one trial."""
+
+    def __init__(self, trials: Trials, anchor: Outputs, slack: Mapping[Buffer, torch.Tensor]) -> None:
+        self._trials, self._anchor, self._slack = trials, anchor, slack
+        self._made: dict[Buffer, Expected] = {}
+
+    def mismatches(self, outputs: Outputs, but: Mapping[Buffer, object] | None = None) -> Iterator[tuple[Buffer, str]]:
+        for buffer in self._trials.compared:
+            ours, theirs = self._anchor.bits(buffer), outputs.bits(buffer)
+            if buffer in (but or ()) or ours is theirs or torch.equal(ours, theirs):
+                continue
+            if buffer not in self._made:
+                unwritten = None if ours is buffer.saved else ours == buffer.saved
+                tolerance, slack = tolerance_for(self._trials.call, buffer.dtype), self._slack.get(buffer)
+                self._made[buffer] = Expected(buffer.label, ours.view(buffer.dtype), tolerance, unwritten, slack)
+            if found := self._made[buffer].mismatch(theirs.view(buffer.dtype)):
+                yield buffer, found
+
+
+class ReferenceCheck(Check):
+    def __init__(self, trials: Trials, any_config: Any) -> None:
+        super().__init__(trials)
+        call = trials.call
+        trials.restore()
+        with trials.sandbox.redirected():
+            call.tuner.pre_hook(call.for_hooks(any_config), reset_only=True)  # as before the real launch
+            outputs = call.reference and call.reference(trials.sandbox.translate(call.arguments))
+        self._expected = dict(self._expectations(outputs))
+        self._reference = Judge(self._expected)
+
+    def expects_the_same_as(self, other: "ReferenceCheck") -> bool:
+        pairs = ((each.values, other._expected.get(buffer)) for buffer, each in self._expected.items())
+        return all(theirs and widened(ours).allclose(widened(theirs.values), 0, 0, True) for ours, theirs in pairs)
+
+    def sort(self, configs: Sequence[Any]) -> list[Group]:
+        passed = []
+        for config, outputs in self._each_output(configs):
+            if found := next(self._reference.mismatches(outputs), None):
+                self.wrong[config] = found[1]
+            else:
+                passed.append(config)
+        return [Group(passed)] if passed else []
+
+    def _judge(self, config: Any) -> Judge:
+        return self._reference
+
+    def _expectations(self, outputs: object) -> Iterator[tuple[Buffer, Expected]]:
+        call = self._trials.call
+        if not isinstance(outputs, Mapping) or not outputs:
+            found = "an empty one" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
+            raise InvalidInput(f"reference must return a dict of tensors by argument name, not {found}", "reference")
+        for name, given in outputs.items():
+            if name not in call.tensors:
+                raise InvalidInput(f"reference: {unknown_name('tensor argument', name, call.tensors)}", "reference")
+            tensor = call.tensors[name]
+            if not isinstance(given, torch.Tensor) or given.shape != tensor.shape:
+                raise InvalidInput(
+                    f"reference must give {name} as a tensor of shape {tuple(tensor.shape)}", "reference"
+                )
+            if (buffer := self._trials.buffer_of(name)) is None:
+                continue
+            values = self._trials.sandbox.translate(given).clone()  # It may be an argument, or a view of one.
+            if tensor.is_complex():
+                values = torch.view_as_real(values.to(tensor.dtype))
+            elif values.dtype == getattr(getattr(dict(call.leaves())[name], "base", None), "dtype", None):
+                values = values.view(tensor.dtype)  # the bits of a reinterpreted tensor
+            values = values[tuple(map(slice, buffer.live.shape))]  # An expanded axis is held once.
+            yield buffer, Expected(name, values, tolerance_for(call, buffer.dtype))
+
+
+class ConsensusCheck(Check):
+    def __init__(self, trials: Trials) -> None:
+        super().__init__(trials)
+        self._disputed: set[Buffer] = set()
+        self._totals: dict[Buffer, dict[Any, int]] = {}  # for partial sums, the class of each config's totals
+        self._slack: dict[Buffer, torch.Tensor] = {}
+
+    def sort(self, configs: Sequence[Any]) -> list[Group]:
+        """Where they differ, it looks for an innocent cause: partial sums, and then rounding."""
+        groups = self._partition(configs)
+        configs = [config for config in configs if any(config in group.configs for group in groups)]
+        for buffer in self._disputed:
+            if (classes := classify_by_totals(self._trials, buffer, configs)) is not None:
+                self._totals[buffer] = dict(zip(configs, classes, strict=True))
+        if self._totals:
+            groups = self._partition(configs)
+        if len(groups) > 1 and self._trials.call.tolerance is None and not self._trials.has_pointers:
+            # The lesser of two, as a wrong config's outputs may be erratic.
+            largest = sorted(groups, key=lambda group: -len(group.configs))[:2]
+            one, other = (self._sensitivity(group.configs[0]) for group in largest)
+            self._slack = {buffer: _JITTER_FACTOR * one[buffer].minimum(other[buffer]) for buffer in one}
+            groups = self._partition(configs)
+        return groups
+
+    def _judge(self, config: Any) -> Judge:
+        return _SameAs(self._trials, self._trials.outputs(config), self._slack)
+
+    def _partition(self, configs: Sequence[Any]) -> list[Group]:
+        """One group at a time, so that only one config's outputs are kept."""
+        groups: list[Group] = []
+        self._disputed = set()
+        while first := next(each := self._each_output(configs), None):
+            anchor, judge = first[0], _SameAs(self._trials, first[1], self._slack)
+            groups.append(group := Group([anchor], first[1].is_silent))
+            for config, outputs in each:
+                found = list(judge.mismatches(outputs, but=self._totals))
+                self._disputed.update(buffer for buffer, _ in found)
+                for buffer, classes in self._totals.items():
+                    if classes[config] != classes[anchor]:
+                        found.append((buffer, f"the partial sums in {buffer.label} have other totals"))
+                if found:
+                    group.differences[config] = found[0]
+                else:
+                    group.configs.append(config)
+            configs = list(group.differences)
+        return groups
+
+    def _sensitivity(self, config: Any) -> dict[Buffer, torch.Tensor]:
+        """How far each disputed element moves when the inputs are rounded another way.
+
+        An element that is a small difference of large terms is mostly rounding error, in every config.
+        """
+        trials = self._trials
+        floats = [buffer for buffer in self._disputed if buffer.dtype.is_floating_point]
+        inputs = [buffer for buffer in trials.sandbox.buffers if buffer.is_private and not buffer.is_margin]
+
+        def values() -> dict[Buffer, torch.Tensor]:
+            outputs = trials.outputs(config)
+            return {buffer: widened(outputs.bits(buffer).view(buffer.dtype)) for buffer in floats}
+
+        usual = values()
+        spread = {buffer: torch.zeros_like(each) for buffer, each in usual.items()}
+        for seed in range(_JITTERED_LAUNCHES if floats else 0):
+            with trials.sandbox.holding(jittered(inputs, seed)):
+                for buffer, each in values().items():
+                    spread[buffer] = spread[buffer].maximum((each - usual[buffer]).abs_().nan_to_num_(posinf=0.0))
+        return spread
