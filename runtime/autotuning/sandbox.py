@@ -9,6 +9,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -93,7 +94,10 @@ class Sandbox:
         return _Redirect(self.translate)
 
     def changed(self) -> list[Buffer]:
-        changed = [buffer for buffer in self.buffers if not torch.equal(buffer.live, buffer.saved)]
+        if len({buffer.live.device for buffer in self.buffers}) > 1:
+            torch.cuda.synchronize()  # The host reads pinned memory with no wait.
+        flags = [buffer.live.ne(buffer.saved).any().to(self.buffers[0].live.device) for buffer in self.buffers]
+        changed = list(compress(self.buffers, torch.stack(flags).tolist() if flags else ()))  # one wait for all
         self._written.update(changed)
         return changed
 

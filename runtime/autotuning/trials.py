@@ -117,8 +117,9 @@ class Trials:
             written.update(self._snapshot())  # before a `post_hook` can undo it
 
         def differs(buffer: Buffer, state: Mapping[Buffer, torch.Tensor]) -> bool:
-            is_known = buffer in state or buffer in before
-            return is_known and not torch.equal(state.get(buffer, buffer.saved), before.get(buffer, buffer.saved))
+            if buffer in before and buffer in state:
+                return not torch.equal(state[buffer], before[buffer])
+            return buffer in before or buffer in state
 
         self.launch(config, observe)
         by_kernel = {buffer for buffer in self.compared if differs(buffer, written)}
@@ -137,8 +138,6 @@ class Trials:
         return Outputs(written | finished, not by_kernel and not finished, is_hidden, (*grid, 1, 1)[:3])
 
     def _snapshot(self, but: set[Buffer] | None = None) -> dict[Buffer, torch.Tensor]:
-        if len({buffer.live.device for buffer in self.sandbox.buffers}) > 1:
-            torch.cuda.synchronize()  # The host reads pinned memory with no wait.
         return {buffer: buffer.live.clone() for buffer in self.sandbox.changed() if buffer not in (but or ())}
 
 

@@ -79,8 +79,9 @@ def an_output_that_is_right_already_hides_no_idle_config():
     x = torch.rand(2, 100)
     row_sum[(2,)](x, out := torch.zeros(2), 100, 0, 128)
     assert tried(row_sum, configs("B", 128, 256, 512), grid, x, out, 100) == ([128, 256], True)
+    assert not tried(row_sum, configs("B", 128, 512, 1024), grid, x, out, 100)[1]
     with pytest.raises(WarptuneError, match="nothing tells which is right"):
-        tried(row_sum, configs("B", 128, 512, 1024), grid, x, out, 100)
+        tried(row_sum, configs("B", 128, 512, 1024), grid, x, torch.zeros(2), 100)
 
 
 def a_winner_that_is_sometimes_wrong_is_dropped():
