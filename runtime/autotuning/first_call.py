@@ -109,6 +109,7 @@ def _tune(
     config = outcome.ranked[0].config
     if not outcome.is_final and key in in_doubt:
         return config, False
+    in_doubt.pop(key, None)
     if outcome.wrong:
         message = "%s: dropped %d of %d configs for their outputs. With %s: %s"
         log.warning(message, name, len(outcome.wrong), len(configs), *next(iter(outcome.wrong.items())))

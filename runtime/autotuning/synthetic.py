@@ -16,7 +16,7 @@ def repeated_value(buffer: Buffer) -> torch.Tensor | None:
     """The bits of a value that fills so much of a buffer that errors could hide in it, as in zeros or padding."""
     bits = buffer.saved.reshape(-1)
     if len(bits) > _SAMPLES:
-        bits = bits[torch.randint(len(bits), (_SAMPLES,), generator=_generator("cpu", 0)).to(bits.device)]
+        bits = bits[torch.randint(len(bits), (_SAMPLES,), device=bits.device, generator=_generator(bits.device, 0))]
     values, counts = bits.cpu().unique(return_counts=True)
     value, count = values[counts.argmax()], int(counts.max())
     if not buffer.dtype.is_floating_point:  # Indices and flags repeat by nature.
@@ -71,9 +71,9 @@ def jittered(buffers: Iterable[Buffer], seed: int) -> dict[Buffer, torch.Tensor]
 
 
 def _uniform(like: torch.Tensor, seed: int) -> torch.Tensor:
-    return torch.rand(like.shape, device=like.device, generator=_generator(like.device, seed))
+    return torch.rand(like.shape, dtype=torch.float32, device=like.device, generator=_generator(like.device, seed))
 
 
-def _generator(device: torch.device | str, seed: int) -> torch.Generator:
+def _generator(device: torch.device, seed: int) -> torch.Generator:
     """The program's own random numbers must not depend on whether it tuned."""
     return torch.Generator(device).manual_seed(0x5EED0000 + seed)
