@@ -53,7 +53,7 @@ class Runner:
                 square = torch.ones((64, 64), dtype=dtype, device=self._torch_device)
                 square @ square
 
-    def load(self, kernel_name: str, fields: Problem, seed: int) -> None:
+    def load(self, kernel_name: str, fields: Problem, seed: int, for_result: bool = False) -> None:
         self._forget()
         self._kernel = self._registry.get(kernel_name)
         self._problem = parse_problem(self._kernel, fields)
@@ -65,6 +65,8 @@ class Runner:
                     f"the problem does not fit in the free memory of {self._device.name}: {cause}"
                 ) from None
             raise
+        if for_result:
+            self._verifier.require_telling_data()
 
     def unload(self) -> None:
         self._forget()

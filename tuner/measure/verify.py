@@ -199,15 +199,20 @@ class Verifier:
     def __init__(self, kernel: Kernel, problem: BaseModel, device: Device, on: torch.device, seed: int) -> None:
         self._kernel, self._problem, self._torch_device = kernel, problem, on
         torch.manual_seed(seed)
-        for _ in range(_DRAWS):
+        for draw in range(1, _DRAWS + 1):
             self._draw(device)
-            if (blindness := self._blindness()) is None:
-                return
+            self._why_blind = self._blindness()
+            if self._why_blind is None or draw == _DRAWS:
+                break
             del self.inputs, self._detectors, self._outputs, self._out
-        raise TaskFailed(
-            f"{kernel.name}.inputs cannot tell a wrong config from a right one: {blindness}. "
-            "Give random inputs, of a size at which the result stands clear of the tolerance"
-        )
+
+    def require_telling_data(self) -> None:
+        """For a task that stores a result. A mere test may be of a problem with nothing to compute."""
+        if self._why_blind:
+            raise TaskFailed(
+                f"{self._kernel.name}.inputs cannot tell a wrong config from a right one: {self._why_blind}. "
+                "Give random inputs, of a size at which the result stands clear of the tolerance"
+            )
 
     def _draw(self, device: Device) -> None:
         kernel, problem, on = self._kernel, self._problem, self._torch_device

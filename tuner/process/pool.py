@@ -50,7 +50,7 @@ class ProcessPool:
         if self._loaded is task and self.runner.alive:
             return True
         self._loaded = task
-        self._start_housekeeping("load", task.kernel, task.problem, task.seed)
+        self._start_housekeeping("load", task.kernel, task.problem, task.seed, task.has_final_round)
         return False
 
     def next_reply(self, until: float = math.inf) -> Child | None:

@@ -59,6 +59,30 @@ class Tiring(Double):
             out.copy_(2 * x)
 
 
+class Racy(Tiring):
+    """`racy` is much the faster, but one element of each tenth launch is wrong."""
+
+    name = "racy"
+
+    def space(self, problem, device):
+        return {"way": ["racy", "steady"]}
+
+    def launch(self, problem, config, out, x):
+        out.copy_(2 * x)
+        if config["way"] == "steady":
+            time.sleep(0.02)
+        else:
+            self.launches += 1
+            out[3] += self.launches % 10 == 0
+
+
+class Blank(Double):
+    name = "blank"
+
+    def inputs(self, problem, torch_device):
+        return (torch.zeros(problem.n, device=torch_device),)
+
+
 class ColdStart(Double):
     """Only its first launch in a process is slow."""
 

@@ -21,6 +21,7 @@ def verdict(launch, runs=1, check=Verifier.verify, **methods):
     verifier = Verifier(
         type("Probe", (Tiny,), bound)(), Tiny.Problem(n=100), INTERPRETER_DEVICE, torch.device("cpu"), 0
     )
+    verifier.require_telling_data()
     try:
         for _ in range(runs):
             check(verifier, verifier.candidate({}))

@@ -73,9 +73,20 @@ def test_a_fault_in_the_reference_fails_the_task_and_blames_no_config(interprete
 
 def test_a_finalist_that_fails_when_run_again_leaves_the_race(interpreter):
     trials, result = finished(interpreter, "tiring")
-    assert [trial.status for trial in trials] == ["ok", "ok"]
+    assert [trial.status for trial in trials] == ["ok", "ok", "wrong"]
     assert result.config == {"way": "steady"}
     assert '{"way":"tiring"} left the race (wrong)' in result.notes[0]
+
+
+def test_a_config_that_is_wrong_now_and_then_does_not_win_and_is_reported(interpreter):
+    trials, result = finished(interpreter, "racy")
+    assert result.config == {"way": "steady"}
+    assert (trials[-1].config, trials[-1].status) == ({"way": "racy"}, "wrong")
+    assert "launches on the same inputs" in trials[-1].detail
+
+
+def test_inputs_of_zeros_fail_the_task_before_any_trial(interpreter):
+    assert failed(interpreter, "blank", "cannot tell a wrong config from a right one") == []
 
 
 def test_a_first_launchs_cost_is_not_timed(interpreter):
