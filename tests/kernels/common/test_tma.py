@@ -18,38 +18,38 @@ pytestmark = pytest.mark.compiles
 MATRIX = torch.empty(64, 64, dtype=torch.bfloat16), [64, 64], [64, 1]
 
 
-def load_a_box(matrix, BARRIER_ATOM: gl.constexpr, BOXES: gl.constexpr):
+def load_a_box(matrix, m, BARRIER_ATOM: gl.constexpr, BOXES: gl.constexpr):
     atoms = gl.allocate_shared_memory(matrix.dtype, [8] + matrix.block_type.shape, matrix.layout)  # noqa: RUF005
     WORDS: gl.constexpr = matrix.block_type.nbytes // 8
     barriers = reinterpret_shared(atoms.index(BARRIER_ATOM), gl.int64, [WORDS, 1], mbarrier.MBarrierLayout())
     mbarrier.init(barriers.index(0), count=1)
-    tma_load(matrix, [0, 0], barriers.index(0), atoms.index(2))
+    tma_load(matrix, [m, 0], barriers.index(0), atoms.index(2))
 
 
 def box_of(kernel, descriptor, barrier_atom=0):
     with _compiling_for(target_of(nominal_device("sm_90"))):
-        binary = kernel[(1,)](descriptor, barrier_atom, (24,))
+        binary = kernel[(1,)](descriptor, 0, barrier_atom, (24,))
     return binary.metadata.tensordesc_meta[0]["block_size"]
 
 
 def test_a_box_takes_its_rows_from_the_launch():
-    assert box_of(jit_with_boxes()(load_a_box), atom_descriptor(128, *MATRIX, [])) == [24, 64]
+    assert box_of(jit_with_boxes(load_a_box), atom_descriptor(128, *MATRIX, [])) == [24, 64]
 
 
 def test_stages_that_do_not_start_shared_memory_fail_the_build():
     with pytest.raises(Failure, match="not at the start of shared memory"):
-        box_of(jit_with_boxes()(load_a_box), atom_descriptor(128, *MATRIX, []), barrier_atom=1)
+        box_of(jit_with_boxes(load_a_box), atom_descriptor(128, *MATRIX, []), barrier_atom=1)
 
 
 def test_a_box_that_is_not_one_atom_fails_the_build():
     with pytest.raises(Failure, match=r"box is \[16, 64\]"):
-        box_of(jit_with_boxes()(load_a_box), swizzled_descriptor(128, *MATRIX, [16, 64]))
+        box_of(jit_with_boxes(load_a_box), swizzled_descriptor(128, *MATRIX, [16, 64]))
 
 
 def test_another_kernel_with_the_same_source_is_left_alone():
     compilers = triton.compile, triton.compiler.compile
     built(space_of("sm_90"), {"implementation": "hopper", "swap": False, "block_m": 64, "block_n": 8, "consumers": 1})
     descriptor = atom_descriptor(128, *MATRIX, [])
-    box_of(jit_with_boxes()(load_a_box), descriptor)
+    box_of(jit_with_boxes(load_a_box), descriptor)
     assert box_of(gluon.jit(load_a_box), descriptor) == [8, 64]
     assert (triton.compile, triton.compiler.compile) == compilers

@@ -35,7 +35,10 @@ _ROWS, _M = f"7 0 {LONG - 3} 1 129 0 64 300 33", LONG + 540
 EVERY_WIDTH = {
     "fp8_block": (dense("fp8_block", m=131, n=LONG, k=400, **_NAN_AROUND), _UPRIGHT),
     "fp8_block, swapped": (dense("fp8_block", m=LONG - 3, n=136, k=400, bias=True), _SWAPPED),
-    "fp8_row, split": (dense("fp8_row", m=131, n=LONG - 3, k=400), _UPRIGHT | {"store": "direct", "split_k": 2}),
+    "fp8_row, split": (
+        dense("fp8_row", m=131, n=LONG - 3, k=400),
+        _UPRIGHT | {"store": "direct", "split_k": 2, "widest": 64},
+    ),
     "experts in layout nn": (grouped("bfloat16", n=LONG, k=192, layout="nn"), {"swap": False, "overlap": True}),
     "experts in bfloat16, swapped": (grouped("bfloat16", _ROWS, m=_M, k=200), {"swap": True, "overlap": True}),
     "experts in fp8_block, swapped": (grouped("fp8_block", _ROWS, m=_M, k=400, **_NAN_AROUND), _SWAPPED),
@@ -50,6 +53,9 @@ def configs_of(name, device):
         return case, every_width(case.space(device), **options)
     case = TABLES[name]
     space, own = case.space(device), case.portable_config(device)
+    for part in space.parts:
+        if part["implementation"] == ["hopper"]:  # in FP8 each width is a build, and `test_every_width` has them all
+            part |= dict.fromkeys(("block_m", "block_n"), (8, 16, 32, 64, 104, 128, 192, 256))
     configs = covering_configs(space, every_value=name in EVERY_VALUE)
     specialised = [config for config in configs if config["implementation"] != "portable"]
     if {config["implementation"] for config in specialised} - {"widened"}:

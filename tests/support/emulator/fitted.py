@@ -136,7 +136,7 @@ class FittedHopper(Hopper):
         scalars = {f"${2 * count + place * pack}": int(spread[0, 0]) for place, spread in enumerate(operands[outputs:])}
         group = Group(self._atoms, accs)
         assert len(group.registers) == count
-        Warp(scalars | {"global_smem": START}, group.execute).run(code)
+        Warp(scalars, group.execute).run(code)
         assert group.committed
         results = (_from_registers(each, accs[0].shape) for each in group.registers.split(pack))
         return tuple(Accumulator(group, value(result)) for result in results)

@@ -21,8 +21,8 @@ _ARITHMETIC = {
     "max.s32": lambda a, b: max(_signed(a), _signed(b)),
     "shl.b32": lambda a, b: a << b,
     "shr.u32": lambda a, b: a >> b,
-    "bfe.u32": lambda a, first, count: a >> first & (1 << count) - 1,
     "setp.eq.s32": lambda a, b: a == b,
+    "setp.ne.u32": lambda a, b: a != b,
     "setp.ne.and.u32": lambda a, b, also: a != b and also,
     "shfl.sync.idx.b32": lambda a, lane, last, lanes: a,  # the warp's first lane stands for all
 }
@@ -60,6 +60,7 @@ class Warp:
             (guard, negated, name, operands), place = statements[place], place + 1
             if name in (".reg", ".branchtargets") or (guard and bool(self.registers[guard]) == negated):
                 continue
+            assert name != "trap", "the kernel trapped"
             if name == "bra.uni":
                 place = labels[operands[0]]
             elif name == "brx.idx.uni":
