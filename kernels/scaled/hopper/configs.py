@@ -56,6 +56,8 @@ def tile_of(problem: BaseProblem, config: dict[str, Any]) -> Tile:
     if problem.weights.block_k:
         scales = (tile.padded if config["swap"] else tile.height) + 4
         tile.other_bytes = 4 * scales * config["k_tiles"] * config["num_stages"]
+        if config["store_chunks"] in (2, 4) and tile.padded == 256 and tile.most_stages() < config["num_stages"]:
+            return tile_of(problem, config | {"store_chunks": 8})  # less staging makes room for the last stage
     return tile
 
 
@@ -105,6 +107,7 @@ def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
         or config["block_n"] > max(least_n, covering_block(problem.n))
         or is_wasteful(config, device, most_tiles(problem, config), steps_of(problem, config), rows)
         or (config["overlap"] and one_mma)
+        or tile.config != config
         or (config["store_chunks"] > 1 and (config["store"] == "direct" or tile.rows * tile.padded < 64 * 128))
     )
 

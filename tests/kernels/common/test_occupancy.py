@@ -31,7 +31,7 @@ def test_every_shipped_winner_is_legal(name):
         assert refused(name, result["problem"], [result["config"]]) == []
 
 
-@pytest.mark.parametrize("name", ["matmul"])
+@pytest.mark.parametrize("name", ["matmul", "scaled_matmul", "grouped_matmul"])
 def test_every_shipped_trial_is_legal(name):
     jobs = [json.loads(gzip.decompress(path.read_bytes())) for path in FOLDER.glob(f"{name}-*.job.gz")]
     assert jobs
