@@ -169,14 +169,7 @@ def _fused(accs, rows, columns, m, n, out, epi_args, EPILOGUE: tl.constexpr):
         own_columns += tl.where(columns < n, 0, _PAST_ANY_SIZE)
     if EPILOGUE.out is None:
         # Outside the tile an accumulator may hold anything, which would survive a product with the mask.
-        epi_args.function(
-            tl.where(inside, _detached(values), 0.0),
-            rows.to(tl.int64),
-            columns.to(tl.int64),
-            inside,
-            out,
-            epi_args.extras,
-        )
+        epi_args.function(tl.where(inside, _detached(values), 0.0), own_rows, own_columns, inside, out, epi_args.extras)
     elif epi_args.function is not None:
         values = epi_args.function(values, own_rows, own_columns, inside, epi_args.extras)
     if len(accs) == 2:

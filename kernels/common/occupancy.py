@@ -149,12 +149,17 @@ class Tile:
             left_atoms=self.height // 8,
         )
 
-    def plan(self, dtype: torch.dtype) -> dict[str, Any]:
+    def _atoms(self, spare_bytes: int) -> int:
+        """All the room but `spare_bytes`, unless this config needs them. The largest buffer starts shared memory."""
+        atom, needed = 8 * self.swizzle, max(self.config["num_stages"] * self.stage_bytes, self._staging_bytes)
+        return int(max(needed + atom, self.buffer_bytes(self.programs_per_sm) - spare_bytes) // atom)
+
+    def plan(self, dtype: torch.dtype, spare_bytes: int = 0) -> dict[str, Any]:
         """The fields of a `MainloopPlan` but `mma` and `epilogue`."""
         config = self.config
         return {
             "tiling": Tiling(0, 0, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"], *self._grains),
-            "atoms": self.buffer_bytes(self.programs_per_sm) // (8 * self.swizzle),
+            "atoms": self._atoms(spare_bytes),
             "slabs": self.slabs,
             "k_tiles": self.k_tiles,
             "many_boxes": self.box > 0,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from warptune.kernels.common.activations import BUILT_IN
 from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.constants import plain
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
@@ -12,6 +13,8 @@ from warptune.kernels.matmul.hopper.configs import tile_of
 from warptune.kernels.matmul.hopper.device import Plan, hopper_matmul
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.tensors import Tensors, a_argument, b_arguments, output_arguments, tile_count
+
+_EPILOGUE_BYTES = 32 * 1024  # of shared memory, for a user's function that reduces across warps
 
 
 def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> None:
@@ -37,7 +40,7 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
         grains=(8 if along_m else 1, 8),
     )
     plan = Plan(
-        **tile.plan(tensors.a.dtype),
+        **tile.plan(tensors.a.dtype, 0 if problem.epilogue in BUILT_IN else _EPILOGUE_BYTES),
         mma=tile.mma(tensors.a.dtype, tile.widest),
         epilogue=epilogue,
         producers=config["producers"],

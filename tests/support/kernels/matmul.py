@@ -120,3 +120,54 @@ class AddAndCount(StoringEpilogue):
 
     def tolerance(self, problem, product):
         return Tolerance(relative=2**-20, absolute=product.absolute), None
+
+
+@triton.jit
+def count_by_sizes(values, rows, columns, inside, out, extras):
+    start, width, height = extras
+    add_and_count(values, rows, columns, (rows < height) & (columns < width), out, (start, width))
+
+
+class CountBySizes(AddAndCount):
+    """Masks by the sizes and not by `inside`, as the manual allows."""
+
+    name, function = "count_by_sizes", count_by_sizes
+
+    def inputs(self, problem, torch_device):
+        return *super().inputs(problem, torch_device), problem.m
+
+    def initial(self, problem, start, width, height):
+        return super().initial(problem, start, width)
+
+    def reference(self, problem, values, start, width, height):
+        return super().reference(problem, values, start, width)
+
+
+@triton.jit
+def add_up(values, rows, columns, inside, out, extras):
+    of_rows, of_columns = out
+    height, width = extras
+    values = tl.where(inside, values, 0.0)
+    tl.atomic_add(of_rows + rows, tl.sum(values, 1)[:, None], rows < height)
+    tl.atomic_add(of_columns + columns, tl.sum(values, 0)[None, :], columns < width)
+
+
+class AddUp(StoringEpilogue):
+    """The sums of the rows and of the columns. One of the two crosses warps, through shared memory."""
+
+    name, function = "add_up", add_up
+
+    def inputs(self, problem, torch_device):
+        return problem.m, problem.n
+
+    def output(self, problem, torch_device):
+        return torch.empty(problem.m, device=torch_device), torch.empty(problem.n, device=torch_device)
+
+    def initial(self, problem, m, n):
+        return torch.zeros(m), torch.zeros(n)
+
+    def reference(self, problem, values, m, n):
+        return values.sum(1), values.sum(0)
+
+    def tolerance(self, problem, product):
+        return Tolerance(relative=2**-16, absolute=product.absolute * max(problem.m, problem.n) ** 0.5)
