@@ -89,10 +89,17 @@ class Client(JobMethods):
         device: str | None = None,
         problem: Mapping[str, Scalar] | None = None,
         winners: bool = False,
+        unchecked: bool = False,
     ) -> Iterator[Result]:
-        """The newest first. With `winners`, only those that a lookup can give."""
+        """The newest first. With `winners`, only those that a lookup can give, unless they are `unchecked`."""
         filters = {f"problem.{name}": value for name, value in (problem or {}).items()}
-        query = {"kernel": kernel, "device": device, "winners": winners or None, **filters}
+        query = {
+            "kernel": kernel,
+            "device": device,
+            "winners": winners or None,
+            "unchecked": unchecked or None,
+            **filters,
+        }
         return self._items(Page[Result], "/v1/results", query)
 
     def wrong_configs(self, *, kernel: str | None = None) -> Iterator[WrongConfig]:

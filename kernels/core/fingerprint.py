@@ -182,7 +182,7 @@ class _Code:
                 self._parts.append(function.__qualname__)
                 return
         node = _definition(function, module)
-        outline = node and _outline(node)
+        outline = _outline(node) if node else None
         self._parts.append(outline.digest if outline else bytecode_text(function.__code__))
         self._function_words |= outline.words if outline else set()
         is_indirect = outline is None or bool(outline.imports)

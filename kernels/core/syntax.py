@@ -45,7 +45,7 @@ class Outline:
         elif isinstance(node, ast.AST):
             self._note(node)
             write(f"({kind.__name__}")
-            for name in _fields_of(kind):
+            for name in _compared(kind._fields):
                 value = getattr(node, name, None)
                 if type(value) is list:
                     items = [item for item in value if item not in self._left_out and not _is_idle(item, kind)]
@@ -153,8 +153,8 @@ def _holds(node: Any, place: tuple[int, int]) -> bool:
 
 
 @cache
-def _fields_of(kind: type[ast.AST]) -> list[str]:
-    return sorted(set(kind._fields) - _IGNORED_FIELDS)
+def _compared(fields: tuple[str, ...]) -> list[str]:
+    return sorted(set(fields) - _IGNORED_FIELDS)
 
 
 def _is_idle(node: object, parent: type[ast.AST]) -> bool:

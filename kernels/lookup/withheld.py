@@ -1,13 +1,12 @@
 """Which configs a lookup must not give, because a trial found them wrong."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from warptune._format import format_fields
 from warptune.errors import InvalidInput
 from warptune.kernels.core.problems import parse_problem, problem_fields
-from warptune.kernels.core.space import Space
+from warptune.kernels.core.space import Space, config_key
 from warptune.kernels.lookup.query import AnyQuery, Query, Version
 from warptune.kernels.lookup.store import Store
 from warptune.records import Config, WrongConfig, device_key
@@ -26,7 +25,7 @@ class Withheld:
 
     def __init__(self, query: AnyQuery, stores: Sequence[Store]) -> None:
         self._query, self._stores = query, stores
-        self._by_sizes: dict[tuple[int, ...], list[WrongConfig]] = {}
+        self._by_sizes: dict[tuple[int, ...], dict[str, list[WrongConfig]]] = {}
 
     def __contains__(self, config: Config) -> bool:
         """For a config that no result vouches for on this problem."""
@@ -48,8 +47,9 @@ class Withheld:
         query = self._query
         return [
             config
-            for found in self._of_problem(query.sizes)
-            if (config := query.legal(json.dumps(found.config))) is not None
+            for key, findings in self._of_problem(query.sizes).items()
+            for found in findings
+            if (config := query.legal(key)) is not None
             and device_key(found.device) == device_key(query.device.name)
             and query.is_fresh(Version(found.triton or "", found.fingerprint), config)
         ]
@@ -72,25 +72,25 @@ class Withheld:
 
     def _findings(self, sizes: Mapping[str, int], config: Config, measured_by: str = "") -> Iterator[WrongConfig]:
         """Those against the caller's code, or against the fingerprint that a result was measured by."""
-        for found in self._of_problem(sizes):
-            if found.config == config or self._query.legal(json.dumps(found.config)) == config:
-                # With no Triton version it is from 0.1.0, whose fingerprints cannot be compared with today's.
-                is_undated = found.triton is None
-                if is_undated or found.fingerprint == measured_by or self._query.runs(found.fingerprint, config):
-                    yield found
+        by_config = self._of_problem(sizes)
+        for found in by_config.get(config_key(config), ()) if by_config else ():
+            # With no Triton version it is from 0.1.0, whose fingerprints cannot be compared with today's.
+            if found.triton is None or found.fingerprint == measured_by or self._query.runs(found.fingerprint, config):
+                yield found
 
-    def _of_problem(self, sizes: Mapping[str, int]) -> list[WrongConfig]:
+    def _of_problem(self, sizes: Mapping[str, int]) -> dict[str, list[WrongConfig]]:
+        """By their configs' keys, in today's form."""
         if not isinstance(query := self._query, Query):
-            return []
+            return {}
         if (key := tuple(sizes.values())) not in self._by_sizes:
-            self._by_sizes[key] = kept = []
+            self._by_sizes[key] = kept = {}
             fields = query.fields | dict(sizes)
             for found in (each for store in self._stores for each in store.wrong_configs(query, sizes)):
                 with suppress(InvalidInput):  # It names a field or an epilogue that this process does not have.
                     if found.target == query.device.target and (
                         found.problem == fields or problem_fields(parse_problem(query.kernel, found.problem)) == fields
                     ):
-                        kept.append(found)
+                        kept.setdefault(config_key(query.space.upgraded(found.config)), []).append(found)
         return self._by_sizes[key]
 
 

@@ -32,7 +32,8 @@ class Configs:
     """With a `snapshot` nothing else is consulted, so all processes that have it agree on every problem."""
 
     def __init__(self, snapshot: Snapshot | None = None) -> None:
-        self.snapshot, self._pinned_wrong = snapshot or (None, [])
+        self.snapshot = snapshot.answers if snapshot else None
+        self._pinned_wrong = snapshot.wrong_configs if snapshot else []
         self._pinned: dict[_Key, Answer] = {}
         self._given: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
         self._stores: dict[tuple[str, str], list[MemoryStore]] = {}

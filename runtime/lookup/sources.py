@@ -13,7 +13,6 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -105,9 +104,13 @@ class Service(Source):
 
         def fetch() -> _Known:
             wrong: list[WrongConfig] = []
-            with suppress(NotFound):  # It has never heard of the kernel.
-                wrong += self.client.wrong_configs(kernel=kernel)
-            keep(found := _Known(self._results(kernel, device, {}, True), wrong))
+            try:
+                # This process judges them by its own code, which also saves the service the time.
+                wrong = list(self.client.wrong_configs(kernel=kernel))
+                winners = list(self.client.results(kernel=kernel, device=device, winners=True, unchecked=True))
+            except NotFound:  # It has never heard of the kernel or the device, or it is of release 0.1.0.
+                winners = self._results(kernel, device, {}, True)
+            keep(found := _Known(winners, wrong))
             return found
 
         return self._attempt(fetch)

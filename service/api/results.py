@@ -47,12 +47,19 @@ def list_results(
     kernel: str | None = None,
     device: str | None = None,
     winners: Annotated[bool, Query(description="Only those that a lookup can give")] = False,
+    unchecked: Annotated[bool, Query(description="Every stored winner, for a caller that judges them itself")] = False,
 ) -> Page[Result]:
     """The newest first."""
     given = request.query_params.items()
     problem = {name.removeprefix(_FILTER_PREFIX): value for name, value in given if name.startswith(_FILTER_PREFIX)}
     return service.results_page(
-        kernel=kernel, device=device, problem=problem, winners=winners, limit=paging.limit, cursor=paging.cursor
+        kernel=kernel,
+        device=device,
+        problem=problem,
+        winners=winners,
+        unchecked=unchecked,
+        limit=paging.limit,
+        cursor=paging.cursor,
     )
 
 

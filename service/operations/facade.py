@@ -150,10 +150,17 @@ class Operations(JobMethods):
         device: str | None = None,
         problem: Mapping[str, Scalar] | None = None,
         winners: bool = False,
+        unchecked: bool = False,
     ) -> Iterator[Result]:
         return all_pages(
             partial(
-                self.results_page, kernel=kernel, device=device, problem=problem, winners=winners, limit=LARGEST_PAGE
+                self.results_page,
+                kernel=kernel,
+                device=device,
+                problem=problem,
+                winners=winners,
+                unchecked=unchecked,
+                limit=LARGEST_PAGE,
             )
         )
 
@@ -164,13 +171,14 @@ class Operations(JobMethods):
         device: str | None = None,
         problem: Mapping[str, Scalar] | None = None,
         winners: bool = False,
+        unchecked: bool = False,
         limit: int = 100,
         cursor: str | None = None,
     ) -> Page[Result]:
         """The newest first. `problem` has bare field names, and its values may be strings."""
         window = Window.of(limit, cursor)
         page = results.list_results(self.database, self.result_filter(kernel, device, problem or {}, winners), window)
-        if winners and page.items:
+        if winners and not unchecked and page.items:
             page.items = as_winners(self.database, self.catalog, page.items)
         return page
 

@@ -109,7 +109,7 @@ def test_every_way_to_an_answer_agrees_with_the_rule(database_url, monkeypatch, 
         kernel = writer.catalog.get(name)
         for arrivals in (30, 3, 60, 10):
             publish_results(writer.database, [some_result(kernel, chance) for _ in range(arrivals)], precedence)
-            winners = list(writer.results(winners=True))
+            winners = list(writer.results(winners=True, unchecked=True))
             for _ in range(10):
                 caller = chance.choice([(None, []), (None, []), ("2.0", ["f"]), ("9.9", [])])
                 asked.append((some_problem(name, chance), chance.choice([CARD, CARD, OTHER_CARD]), *caller))
