@@ -34,7 +34,7 @@ def gpu_count() -> int:
     are_wanted = re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
     if torch.version.cuda and are_wanted and (driver := nvidia_driver()) and driver.gpus != 0:
         raise WarptuneError(
-            f"this machine has a GPU, but {_obstacle(driver)}. To use the interpreter, set CUDA_VISIBLE_DEVICES=-1."
+            f"this machine has a GPU, but {_obstacle(driver)}. To use the interpreter, set CUDA_VISIBLE_DEVICES=-1"
         )
     return 0
 
