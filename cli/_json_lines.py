@@ -14,6 +14,15 @@ _FIRST_RECORD = re.compile(r'\[?\s*\{\s*"')
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_names)
 
 
+class _Unnumbered(str):
+    """`JSONDecodeError` finds its line and column by scanning the text from its start, for each broken record."""
+
+    def count(self, *arguments: object) -> int:
+        return 0
+
+    rfind = count
+
+
 def file_line(path: Path, line: int) -> str:
     return f"{'standard input' if str(path) == '-' else path}, line {line}"
 
@@ -37,13 +46,14 @@ def without_json_title(text: str) -> str:
 def json_records(text: str) -> Iterator[tuple[int, Any]]:
     """Each value of JSON Lines or item of a JSON array, with its first line. A broken one comes as a ValueError."""
     at, counted_to, line, in_array = 0, 0, 1, False
+    unnumbered = _Unnumbered(text)
     while (at := _skip(text, at)) < len(text):
         line, counted_to = line + text.count("\n", counted_to, at), at
         if text[at] in (",]" if in_array else ",["):
             in_array, at = text[at] == "[" or (in_array and text[at] == ","), at + 1
             continue
         try:
-            value, at = _DECODER.raw_decode(text, at)
+            value, at = _DECODER.raw_decode(unnumbered, at)
         except (ValueError, RecursionError) as error:
             value = ValueError(f"not valid JSON: {getattr(error, 'msg', error)}")
             next_record = text.find("\n{", at)

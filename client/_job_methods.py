@@ -1,5 +1,6 @@
 """`tune`, `bench`, `wait` and pagination, which `Client` and the service's own operations share."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -65,6 +66,8 @@ def all_pages(fetch: Callable[..., Page[Item]]) -> Iterator[Item]:
     cursor = None
     while True:
         page = fetch(cursor=cursor)
+        for damage in page.damaged:
+            logging.getLogger("warptune").warning("left out: %s", damage)
         yield from page.items
         if (cursor := page.next) is None:
             return

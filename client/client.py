@@ -15,6 +15,7 @@ from warptune._retry import Sender
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import (
     Answer,
+    Device,
     DeviceInfo,
     Job,
     KernelInfo,
@@ -118,6 +119,12 @@ class Client(JobMethods):
 
     def devices(self) -> list[DeviceInfo]:
         return list(self._items(Page[DeviceInfo], "/v1/devices", {}))
+
+    def correct_device(self, device: Device) -> Device:
+        """Replaces the description of a known device that has no worker attached."""
+        return self._call(
+            Device, "POST", "/v1/devices/correct", body=device.model_dump(include=set(Device.model_fields))
+        )
 
     def kernels(self) -> list[KernelInfo]:
         return list(self._items(Page[KernelInfo], "/v1/kernels", {}))

@@ -1,5 +1,6 @@
 """The records that the client, the service, the database and the tuner share."""
 
+import operator
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -323,3 +324,6 @@ class ResultBatch(Record):
 class Page(Record, Generic[Item]):
     items: list[Item]
     next: str | None = None
+    damaged: list[str] = Field(
+        default=[], exclude_if=operator.not_, description="The stored records that were left out as unreadable, and why"
+    )

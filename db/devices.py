@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select, update
 
 from warptune.db.core.database import Database, upsert
+from warptune.db.core.records import parse_or_skip, record_text
 from warptune.db.core.tables import devices, scheduler
 from warptune.db.scheduling.lock import scheduler_lock
 from warptune.records import Device, DeviceInfo, Record, device_key
@@ -41,12 +42,15 @@ def read_inventory(database: Database) -> Inventory:
     with database.read() as connection:
         held = scheduler_lock(database).is_held(connection)
         record = (connection.scalar(select(scheduler.c.record)) or {}) if held else {}
-        rows = connection.execute(select(devices)).all()
-    status, nodes = SchedulerStatus.model_validate(record) if held else None, record.get("nodes", {})
-    known = [
-        DeviceInfo(**row.record, workers=row.workers * held, busy=row.busy * held, nodes=nodes.get(row.key, []))
-        for row in rows
-    ]
+        rows = connection.execute(
+            select(*devices.c["key", "ever_attached", "workers", "busy"], record_text(devices))
+        ).all()
+        status, nodes = SchedulerStatus.model_validate(record) if held else None, record.get("nodes", {})
+        known = [
+            DeviceInfo(**dict(device), workers=row.workers * held, busy=row.busy * held, nodes=nodes.get(row.key, []))
+            for row in rows
+            if (device := parse_or_skip(Device, row.record, row.key))
+        ]
     known.sort(key=lambda device: (not device.workers, device_key(device.name)))
     return Inventory(status, known, frozenset(row.key for row in rows if row.ever_attached))
 
@@ -73,7 +77,19 @@ def remember_device(connection: Connection, device: Device) -> str:
     key = device_key(device.name)
     row = {"key": key, "record": _record(device), "ever_attached": False, "workers": 0, "busy": 0}
     connection.execute(upsert(connection, devices).values(row).on_conflict_do_nothing())
-    return str(connection.execute(select(devices.c.record).where(devices.c.key == key)).scalar_one()["name"])
+    stored = connection.execute(select(record_text(devices)).where(devices.c.key == key)).scalar_one()
+    if (known := parse_or_skip(Device, stored, key)) is None:
+        connection.execute(update(devices).where(devices.c.key == key).values(record=row["record"]))
+    return (known or device).name
+
+
+def replace_device(database: Database, device: Device) -> bool:
+    """False while it has workers, whose description stands."""
+    with database.write() as connection:
+        replace = update(devices).where(devices.c.key == device_key(device.name)).values(record=_record(device))
+        if scheduler_lock(database).is_held(connection):
+            replace = replace.where(devices.c.workers == 0)
+        return connection.execute(replace).rowcount == 1
 
 
 def _record(device: Device) -> dict[str, object]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Text, select, type_coerce
 
 from warptune.db.core.database import Database
+from warptune.db.core.records import DamagedRecord
 from warptune.db.core.tables import results, winners
 
 _NEWEST = "SELECT id, digest FROM results ORDER BY id DESC LIMIT 1"
@@ -39,4 +40,7 @@ def winners_since(database: Database, family: str, device: str, cursor: Cursor) 
         after = 0 if is_gone else cursor.id
         query = query.where(columns.family == family, columns.device == device, columns.result_id > after)
         newest = Cursor(*connection.exec_driver_sql(_NEWEST).first() or ())
-        yield Changes(newest, is_gone, iter(connection.execute(query.execution_options(yield_per=2000))))
+        try:
+            yield Changes(newest, is_gone, iter(connection.execute(query.execution_options(yield_per=2000))))
+        except ValueError as error:  # The index parses the columns.
+            raise DamagedRecord("a winner's problem or config", error) from error

@@ -15,7 +15,7 @@ from warptune.db.core.paging import Window
 from warptune.db.core.tables import devices, jobs, problems, results, tasks
 from warptune.db.problems import KeyedProblem, store_problems
 from warptune.errors import InvalidInput, NotFound, QueueFull, unknown_name
-from warptune.records import Job, JobRequest, Page, Progress, State, device_key
+from warptune.records import Device, Job, JobRequest, Page, Progress, State, device_key
 
 ACTIVE = ("queued", "running")
 _PROBLEMS_ON_A_PAGE = 20_000
@@ -156,7 +156,7 @@ def _records(connection: Connection, rows: Sequence[Row[Any]]) -> list[Job]:
             {
                 **row._asdict(),
                 **row.options,
-                "device": row.device_record["name"],
+                "device": Device.model_validate(row.device_record).name,
                 "problems": [task["problem"] for task in tasks_of[row.id]],
                 "progress": [Progress.model_validate(dict(task)) for task in tasks_of[row.id]],
                 "results": [task["result"] for task in tasks_of[row.id] if task["result"]],

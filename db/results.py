@@ -1,7 +1,7 @@
 """Results, which are kept for ever: storing them, promoting winners, filtering, and reading a problem's winners."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Table, exists, false, func, or
 from warptune.db.core.columns import as_json, digest
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
+from warptune.db.core.records import DamagedRecord, parse, parse_or_skip, record_text
 from warptune.db.core.tables import devices, problem_fields, problems, result_metrics, results, tallies, winners
 from warptune.db.devices import remember_device
 from warptune.db.problems import KeyedProblem, store_problems, value_digest
@@ -21,7 +22,7 @@ from warptune.records import Device, Page, Result, Scalar, WrongConfig, device_k
 # A sort key, greater wins. The rule lives beside the kernels, which import torch.
 Precedence = Callable[[Result], Any]
 
-_WINNERS_OF = """SELECT record FROM winners JOIN results ON results.id = result_id
+_WINNERS_OF = """SELECT result_id, record FROM winners JOIN results ON results.id = result_id
 WHERE winners.problem_id = (SELECT id FROM problems WHERE digest = ?) AND winners.device = ?"""
 _RESULTS_LOCK = int.from_bytes(b"results")
 _WINNER_KEY = ("problem_id", "device", "triton", "fingerprint")
@@ -58,8 +59,7 @@ def publish_results(
             batch.append(NewResult(problem_id, key, result.model_copy(update={"device": names[key]})))
         identities = [arrival.identity for arrival in batch]
         _lock_results(connection)
-        same = select(results.c.digest, results.c.record).where(results.c.digest.in_(identities))
-        known = {row.digest: Result.model_validate(row.record) for row in connection.execute(same)}
+        known = _stored_already(connection, dict(zip(identities, batch, strict=True)))
         replies, new = [], []
         for identity, arrival in zip(identities, batch, strict=True):
             if is_new := identity not in known:
@@ -69,6 +69,18 @@ def publish_results(
         if new:
             add_results(connection, new, precedence)
         return replies
+
+
+def _stored_already(connection: Connection, arrivals: dict[str, NewResult]) -> dict[str, Result]:
+    """By identity. A damaged record is mended from the same measurement."""
+    same = select(*results.c["id", "digest", "source", "eligible"], record_text(results))
+    found = {}
+    for row in connection.execute(same.where(results.c.digest.in_(arrivals))).all():
+        if (result := parse_or_skip(Result, row.record, row.id)) is None:
+            result = arrivals[row.digest].result.model_copy(update={"source": row.source, "eligible": row.eligible})
+            connection.execute(results.update().where(results.c.id == row.id).values(record=result.model_dump()))
+        found[row.digest] = result
+    return found
 
 
 def add_results(connection: Connection, batch: Sequence[NewResult], precedence: Precedence) -> None:
@@ -94,7 +106,10 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
     result_ids = sorted(connection.scalars(select(results.c.id).order_by(results.c.id.desc()).limit(len(rows))))
     add_metrics(connection, [(id_, new.problem_id, new.result) for id_, new in zip(result_ids, batch, strict=True)])
 
-    held = select(*(winners.c[name] for name in _WINNER_KEY), results.c.record).join_from(winners, results)
+    held = select(*(winners.c[name] for name in _WINNER_KEY), results.c.id, record_text(results))
+    held = held.join_from(winners, results).where(winners.c.problem_id.in_(problem_ids))
+    # A result from before its device's target was corrected holds no place, and nor does a damaged one.
+    targets = {arrival.device: arrival.result.provenance.device.target for arrival in batch}
     wrong = wrong_for_problems(connection, problem_ids)
 
     def standing(problem_id: int, result: Result) -> tuple[bool, Any]:
@@ -102,8 +117,10 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
         return not any(_disproves(found, result) for found in wrong[problem_id]), precedence(result)
 
     incumbents = {
-        tuple(key): standing(key[0], Result.model_validate(record))
-        for *key, record in connection.execute(held.where(winners.c.problem_id.in_(problem_ids)))
+        tuple(key): standing(key[0], holder)
+        for *key, result_id, record in connection.execute(held)
+        if (holder := parse_or_skip(Result, record, result_id))
+        and holder.provenance.device.target == targets.get(key[1])
     }
     promoted = {}
     for arrival, row, result_id in zip(batch, rows, result_ids, strict=True):
@@ -178,11 +195,17 @@ class ResultFilter:
 
 
 def list_results(database: Database, wanted: ResultFilter, window: Window) -> Page[Result]:
-    query = select(results.c.id, results.c.record).where(*matching(database, wanted, results))
+    query = select(results.c.id, record_text(results)).where(*matching(database, wanted, results))
     with database.read() as connection:
         found = connection.execute(window.narrow(query, results.c.id, newest_first=True)).all()
     rows, following = window.cut(found, lambda row: row.id)
-    return Page[Result](items=[Result.model_validate(row.record) for row in rows], next=following)
+    page = Page[Result](items=[], next=following)
+    for row in rows:
+        try:
+            page.items.append(parse(Result, row.record, row.id))
+        except DamagedRecord as damage:
+            page.damaged.append(str(damage))
+    return page
 
 
 def has_field(database: Database, name: str) -> bool:
@@ -229,17 +252,22 @@ def _field_matches(rows: Table, name: str, readings: Sequence[FieldMatch], is_sq
 def winners_of(database: Database, problem: KeyedProblem, device: str) -> list[Result]:
     """One for each Triton version and fingerprint."""
     rows = database.fetch(_WINNERS_OF, problem.digest, device_key(device))
-    return [Result.model_validate_json(record) for (record,) in rows]
+    return _readable(rows)
+
+
+def _readable(rows: Iterable[Any]) -> list[Result]:
+    """Of ids with their records' text."""
+    return [result for result_id, text in rows if (result := parse_or_skip(Result, text, result_id))]
 
 
 def winners_of_all(database: Database, wanted: Sequence[tuple[KeyedProblem, str]]) -> list[list[Result]]:
     """`winners_of` each problem and device, in one read."""
-    query = select(problems.c.digest, winners.c.device, results.c.record)
+    query = select(problems.c.digest, winners.c.device, results.c.id, record_text(results))
     query = query.select_from(problems.join(winners).join(results, results.c.id == winners.c.result_id))
-    found = defaultdict(list)
+    found: dict[tuple[str, str], list[Result]] = defaultdict(list)
     with database.read() as connection:
         for row in connection.execute(query.where(problems.c.digest.in_({problem.digest for problem, _ in wanted}))):
-            found[row.digest, row.device].append(Result.model_validate(row.record))
+            found[row.digest, row.device] += _readable([(row.id, row.record)])
     return [found[problem.digest, device_key(device)] for problem, device in wanted]
 
 
@@ -251,25 +279,27 @@ def stored_beside(database: Database, result: Result) -> tuple[list[Result], lis
     own = own.where(winners.c.device == device, winners.c.problem == result.problem)
     with database.read() as connection:
         problem_ids = set(connection.scalars(own))
-        rivals = select(results.c.record).join_from(winners, results)
-        records = connection.scalars(rivals.where(winners.c.problem_id.in_(problem_ids), winners.c.device == device))
-        found = [Result.model_validate(record) for record in records]
+        rivals = select(results.c.id, record_text(results)).join_from(winners, results)
+        records = connection.execute(rivals.where(winners.c.problem_id.in_(problem_ids), winners.c.device == device))
+        found = _readable(records)
         return found, [each for listed in wrong_for_problems(connection, problem_ids).values() for each in listed]
 
 
 def known_devices(database: Database) -> dict[str, Device]:
     """By key."""
     with database.read() as connection:
-        rows = connection.execute(select(devices.c.key, devices.c.record))
-        return {row.key: Device.model_validate(row.record) for row in rows}
+        rows = connection.execute(select(devices.c.key, record_text(devices)))
+        return {key: device for key, text in rows if (device := parse_or_skip(Device, text, key))}
 
 
-def result_by_id(database: Database, result_id: int) -> Result:
+def result_by_id(database: Database, result_id: int) -> Result | None:
+    """None if it is damaged."""
     [(record,)] = database.fetch("SELECT record FROM results WHERE id = ?", result_id)
-    return Result.model_validate_json(record)
+    return parse_or_skip(Result, record, result_id)
 
 
 def devices_with_results(database: Database, kernel: str) -> list[str]:
     has_one = exists().where(results.c.kernel == kernel, results.c.device == devices.c.key, results.c.eligible)
     with database.read() as connection:
-        return sorted(record["name"] for record in connection.scalars(select(devices.c.record).where(has_one)))
+        rows = connection.execute(select(devices.c.key, record_text(devices)).where(has_one))
+        return sorted(device.name for key, text in rows if (device := parse_or_skip(Device, text, key)))

@@ -6,6 +6,7 @@ from sqlalchemy import select
 
 from warptune.db.core.database import Database
 from warptune.db.core.paging import Window
+from warptune.db.core.records import parse, record_text
 from warptune.db.core.tables import FAILED_TRIAL, trials
 from warptune.db.jobs import state_of
 from warptune.errors import InvalidInput, unknown_name
@@ -14,7 +15,7 @@ from warptune.records import Status, Trial
 
 def list_trials(database: Database, job_id: int, status: str | None, window: Window) -> list[tuple[int, Trial]]:
     """The window's trials with their ids, not yet cut."""
-    query = select(trials.c.id, trials.c.record).where(trials.c.job_id == job_id)
+    query = select(trials.c.id, record_text(trials)).where(trials.c.job_id == job_id)
     if status:
         if status not in get_args(Status):
             raise InvalidInput(unknown_name("status", status, get_args(Status)), "status")
@@ -24,7 +25,7 @@ def list_trials(database: Database, job_id: int, status: str | None, window: Win
     with database.read() as connection:
         state_of(connection, job_id)
         rows = connection.execute(window.narrow(query, trials.c.id, newest_first=False)).all()
-    return [(row.id, Trial.model_validate(row.record)) for row in rows]
+    return [(row.id, parse(Trial, row.record, row.id)) for row in rows]
 
 
 def trials_of_task(database: Database, task_id: int, most: int | None = None) -> list[Trial]:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, select
 from warptune.db.core.columns import digest, now
 from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
+from warptune.db.core.records import parse, record_text
 from warptune.db.core.tables import devices, problems, wrong_configs
 from warptune.records import Device, Page, Trial, WrongConfig, device_key
 
@@ -44,18 +45,18 @@ def add_wrong_configs(connection: Connection, tried: Sequence[tuple[int, str, Tr
 
 def wrong_for_sizes(database: Database, kernel: str, sizes: Mapping[str, int]) -> list[WrongConfig]:
     """On any device. Every lookup asks, and a problem's sizes are much quicker to find than its key."""
-    rows = database.fetch("SELECT record FROM wrong_configs WHERE kernel = ? AND sizes = ?", kernel, digest(sizes))
-    return [WrongConfig.model_validate_json(record) for (record,) in rows]
+    rows = database.fetch("SELECT id, record FROM wrong_configs WHERE kernel = ? AND sizes = ?", kernel, digest(sizes))
+    return [parse(WrongConfig, record, row_id) for row_id, record in rows]
 
 
 def list_wrong_configs(database: Database, kernel: str | None, window: Window) -> Page[WrongConfig]:
-    query = select(wrong_configs.c.id, wrong_configs.c.record)
+    query = select(wrong_configs.c.id, record_text(wrong_configs))
     if kernel:
         query = query.where(wrong_configs.c.kernel == kernel)
     with database.read() as connection:
         found = connection.execute(window.narrow(query, wrong_configs.c.id, newest_first=True)).all()
     rows, following = window.cut(found, lambda row: row.id)
-    return Page[WrongConfig](items=[WrongConfig.model_validate(row.record) for row in rows], next=following)
+    return Page[WrongConfig](items=[parse(WrongConfig, row.record, row.id) for row in rows], next=following)
 
 
 def wrong_for_problems(connection: Connection, problem_ids: set[int]) -> dict[int, list[WrongConfig]]:

@@ -55,7 +55,7 @@ class SafeText(TypeDecorator[str]):
 
 
 class Json(TypeDecorator[Any]):
-    """JSON as ASCII text. PostgreSQL's jsonb would refuse NUL and reorder the fields."""
+    """A JSON object as ASCII text. PostgreSQL's jsonb would refuse NUL and reorder the fields."""
 
     impl = Text
     cache_ok = True
@@ -64,7 +64,11 @@ class Json(TypeDecorator[Any]):
         return as_json(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
-        return None if value is None else json.loads(value)
+        if value is None:
+            return None
+        if not isinstance(record := json.loads(value), dict):
+            raise json.JSONDecodeError("Expecting an object", value, 0)
+        return record
 
 
 class Moment(TypeDecorator[datetime]):

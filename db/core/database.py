@@ -4,13 +4,16 @@ import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from json import JSONDecodeError
 from typing import Any, Self
 
+from pydantic import ValidationError
 from sqlalchemy import URL, Connection, Engine, Table, exc, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from warptune.db.core import schema
 from warptune.db.core.deadline import check_deadline
+from warptune.db.core.records import DamagedRecord
 from warptune.db.core.sqlite import SqliteFile
 from warptune.db.core.urls import resolve_url, shown
 from warptune.errors import InvalidInput, Unavailable
@@ -77,6 +80,8 @@ class Database:
             raise  # A broken rule is a bug, and trying again would not help.
         except (exc.DBAPIError, exc.TimeoutError, self.engine.dialect.loaded_dbapi.Error) as error:
             raise Unavailable(_explained(self.name, getattr(error, "orig", error))) from error
+        except (ValidationError, JSONDecodeError) as error:
+            raise DamagedRecord("a record", error) from error
 
     def ping(self) -> None:
         with self.read() as connection:

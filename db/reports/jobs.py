@@ -17,7 +17,7 @@ from warptune.db.core.tables import FAILED_TRIAL, jobs, problems, result_metrics
 from warptune.db.jobs import ACTIVE, JOBS, state_of
 from warptune.db.reports.results import Entry, read_entries
 from warptune.errors import NotFound
-from warptune.records import Job, Progress, State, Status, Trial
+from warptune.records import Device, Job, Progress, State, Status, Trial
 
 _TASKS = select(tasks, problems.c.fields.label("problem")).join_from(tasks, problems).order_by(tasks.c.id)
 
@@ -120,7 +120,7 @@ def _summaries(connection: Connection, rows: Sequence[Row[Any]]) -> list[JobSumm
     found = {}
     for row in rows:
         partial = {
-            "device": row.device_record["name"],
+            "device": Device.model_validate(row.device_record).name,
             "problems": [shown[row.id][0].problem],
             "progress": [each for each in shown[row.id] if each.state == "running"],
         }

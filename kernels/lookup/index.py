@@ -80,6 +80,7 @@ class FamilyIndex:
     def __init__(self) -> None:
         self._trees: dict[_Partition, _Tree] = {}
         self._configs: list[str] = []
+        self._left_out: frozenset[int] = frozenset()
         self._evidence: dict[tuple[int, Version], Evidence] = {}
         # Of the winners that were measured with today's kernel code, under any Triton.
         self.evidence: frozenset[Evidence] = frozenset()
@@ -92,8 +93,15 @@ class FamilyIndex:
         version, _, names = partition
         point = [doublings(wanted.get(name, 0)) for name in names]
         for distance, (result_id, _, config, source, time, *values) in self._trees[partition].nearest_first(point):
+            if result_id in self._left_out:
+                continue
             theirs, measured_at = dict(zip(names, values, strict=True)), _EPOCH + time * _MICROSECOND
             yield distance, Candidate(result_id, theirs, self._configs[config], version, _SOURCES[source], measured_at)
+
+    def without(self, result_ids: frozenset[int]) -> Self:
+        new = copy.copy(self)
+        new._left_out = result_ids
+        return new
 
     def with_winners(self, winners: Iterable[Winner], query: Query) -> Self:
         """Each replaces the earlier one for its problem and version. `query` is any of this family."""

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from warptune.records import DeviceInfo, KernelInfo, Page
+from warptune.records import Device, DeviceInfo, KernelInfo, Page
 from warptune.service.api.parameters import Paging, Service
 from warptune.service.api.strict import StrictRoute
 
@@ -24,3 +24,9 @@ def get_kernel(service: Service, name: str) -> KernelInfo:
 def list_devices(service: Service, paging: Paging) -> Page[DeviceInfo]:
     """Those that are attached, then those that only have results."""
     return paging.of(service.devices())
+
+
+@router.post("/devices/correct")
+def correct_device(service: Service, device: Device) -> Device:
+    """Replaces the description of the known device of this name. While it is attached, its workers' stands."""
+    return service.correct_device(device)

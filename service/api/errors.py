@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from warptune.db.core.records import DamagedRecord
 from warptune.errors import InvalidInput, NotFound, QueueFull, WarptuneError
 from warptune.service.operations.validation import LONGEST_ECHO, field_path
 from warptune.web.render import error_page
@@ -79,7 +80,7 @@ async def _respond(request: Request, error: Exception) -> Response:
             return error_response(request, 400, "body: the connection closed before its end.", "body")
         case WarptuneError():
             _log.error("%s", error)
-            return error_response(request, 503, str(error))
+            return error_response(request, 500 if isinstance(error, DamagedRecord) else 503, str(error))
     return error_response(request, 500, "the service failed on this request. Its log has the cause.")
 
 

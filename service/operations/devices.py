@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from warptune.db.core.database import Database
-from warptune.db.devices import Inventory, read_inventory
+from warptune.db.devices import Inventory, read_inventory, replace_device
 from warptune.db.scheduling.queue import read_queue
 from warptune.errors import InvalidInput, NotFound, Unavailable, unknown_name
-from warptune.records import Device, DeviceInfo, Job, device_key
+from warptune.records import INTERPRETER, Device, DeviceInfo, Job, device_key
+from warptune.service.operations.validation import validating, within
 
 if TYPE_CHECKING:
     from warptune.service.scheduler import Scheduler
@@ -75,6 +76,40 @@ def device_for_lookup(database: Database, scheduler: "Scheduler | None", name: s
         return _only(inventory.attached, "attached")
     # One of the user's own goes before those that only shipped or imported results name.
     return _only(inventory.once_attached or inventory.devices, "known")
+
+
+def correct_device(database: Database, given: Device) -> Device:
+    """Replaces a known device's description, and keeps its name and results."""
+    with validating():
+        device = Device.model_validate(given.model_dump(warnings=False))
+    inventory = read_inventory(database)
+    if (known := inventory.find(device.name)) is None:
+        raise NotFound(unknown_name("device", device.name, (each.name for each in inventory.devices)), "name")
+    device.name = known.name
+    check_description(device, "device")
+    if not replace_device(database, device):
+        raise InvalidInput(f"{known.name} is attached, and what its workers say of it stands.", "name")
+    return device
+
+
+def check_description(device: Device, place: str) -> None:
+    """For a device that no worker of ours vouches for."""
+    from warptune.kernels.core.targets import INTERPRETER_DEVICE, TARGETS, target_of
+
+    with within(place):
+        target_of(device)
+    interpreted = device.target == INTERPRETER_DEVICE.target
+    if interpreted != (device_key(device.name) == INTERPRETER):
+        raise InvalidInput(
+            f"{device.name!r} cannot have the target {device.target!r}: the interpreter's results go under "
+            f"{INTERPRETER}, and no others do",
+            f"{place}.target",
+        )
+    # A lookup may give a target as its device, and must not get another architecture's configs for it.
+    if any(device_key(target) == device_key(device.name) for target in TARGETS if target != device.target):
+        raise InvalidInput(
+            f"{device.name} is a target's name, so it cannot have the target {device.target}", f"{place}.name"
+        )
 
 
 def with_waiting(database: Database, scheduler: "Scheduler | None", jobs: list[Job]) -> list[Job]:

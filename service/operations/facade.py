@@ -33,7 +33,7 @@ from warptune.records import (
     WrongConfig,
 )
 from warptune.service.operations.catalog import Catalog
-from warptune.service.operations.devices import device_for_lookup, settled_inventory, with_waiting
+from warptune.service.operations.devices import correct_device, device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
 from warptune.service.operations.publish import publish, publish_all
@@ -211,6 +211,11 @@ class Operations(JobMethods):
     def devices(self, *, wait: bool = True) -> list[DeviceInfo]:
         """Attached devices first. With `wait`, workers that are starting get a moment to appear."""
         return (settled_inventory(self.database, self.scheduler) if wait else read_inventory(self.database)).devices
+
+    def correct_device(self, device: Device) -> Device:
+        corrected = correct_device(self.database, device)
+        self._named_device.cache_clear()
+        return corrected
 
     def is_scheduled(self) -> bool:
         """Whether any process is this database's scheduler."""

@@ -58,7 +58,16 @@ def query_for(
 def best_stored(database: Database, catalog: Catalog, query: "AnyQuery") -> Answer:
     from warptune.kernels.lookup.rank import best
 
-    return best(query, [DatabaseStore(database, catalog)])
+    damaged: frozenset[int] = frozenset()
+    while True:
+        try:
+            return best(query, [DatabaseStore(database, catalog, damaged)])
+        except _Unreadable as passed_over:
+            damaged |= {passed_over.args[0]}
+
+
+class _Unreadable(Exception):
+    """With the id of a result that the index offered, and whose record is damaged."""
 
 
 class DatabaseStore(NamedTuple):
@@ -66,6 +75,7 @@ class DatabaseStore(NamedTuple):
 
     database: Database
     catalog: Catalog
+    damaged: frozenset[int] = frozenset()
 
     def same_problem(self, query: "AnyQuery") -> list[Result]:
         from warptune.kernels.lookup.query import Query
@@ -83,10 +93,13 @@ class DatabaseStore(NamedTuple):
         return [result for result in winners if result.problem.keys() <= query.fields.keys()]
 
     def family(self, query: "Query") -> "FamilyIndex":
-        return self.catalog.indexes.current(self.database, query)
+        index = self.catalog.indexes.current(self.database, query)
+        return index.without(self.damaged) if self.damaged else index
 
     def result(self, result_id: int) -> Result:
-        return result_by_id(self.database, result_id)
+        if (result := result_by_id(self.database, result_id)) is None:
+            raise _Unreadable(result_id)
+        return result
 
     def wrong_configs(self, query: "Query", sizes: Mapping[str, int]) -> list[WrongConfig]:
         return wrong_for_sizes(self.database, query.kernel_name, sizes)

@@ -11,6 +11,7 @@ from warptune.db.wrong_configs import wrong_for_sizes
 from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, Device, Published, Result, Source, WrongConfig, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
+from warptune.service.operations.devices import check_description
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, query_for
 from warptune.service.operations.validation import check_name, check_storable, validating, within
 
@@ -142,31 +143,18 @@ def _check_date(measured_at: datetime) -> None:
 
 
 def _check_device(devices: dict[str, Device], result: Result) -> None:
-    from warptune.kernels.core.targets import INTERPRETER_DEVICE, TARGETS, target_of
-
     device = result.provenance.device
     if device_key(result.device) != device_key(device.name):
         raise InvalidInput(f"device is {result.device[:200]!r}, but the provenance names {device.name!r}", "device")
-    with within("provenance.device"):
-        target_of(device)
-    interpreted = device.target == INTERPRETER_DEVICE.target
-    if interpreted != (device_key(device.name) == INTERPRETER):
-        raise InvalidInput(
-            f"{device.name!r} cannot have the target {device.target!r}: the interpreter's results go under "
-            f"{INTERPRETER}, and no others do",
-            "provenance.device.target",
-        )
-    # A lookup may give a target as its device, and must not get another architecture's configs for it.
-    if any(device_key(target) == device_key(device.name) for target in TARGETS if target != device.target):
-        raise InvalidInput(
-            f"{device.name} is a target's name, so it cannot have the target {device.target}", "provenance.device.name"
-        )
-    if interpreted:
+    check_description(device, "provenance.device")
+    if device_key(device.name) == INTERPRETER:
         device.name = INTERPRETER
     known = devices.get(device_key(device.name))
     if known and known.target != device.target:
         raise InvalidInput(
-            f"{known.name} has the target {known.target}, not {device.target}", "provenance.device.target"
+            f"{known.name} has the target {known.target}, not {device.target}. If that is wrong, correct it with "
+            "`warptune devices NAME --set target=TARGET`",
+            "provenance.device.target",
         )
 
 

@@ -15,6 +15,8 @@ ROUTES = {
     "get /v1/kernels",
     "get /v1/kernels/{name}",
     "get /v1/devices",
+    "post /v1/devices/correct",
+    "get /v1/wrong-configs",
     "post /v1/jobs",
     "get /v1/jobs",
     "get /v1/jobs/{id}",
