@@ -70,7 +70,7 @@ def _repeated(sample: torch.Tensor) -> list[float]:
     ordered = sample.sort().values
     repeats = torch.searchsorted(ordered, ordered * _ALIKE, right=True) - torch.searchsorted(ordered, ordered)
     found: list[float] = []
-    for value in ordered[repeats >= max(4, len(ordered) // 8)].unique().tolist():
+    for value in ordered[repeats >= max(4, len(ordered) // 8)].tolist():
         if not found or value > found[-1] * _ALIKE:
             found.append(value)
     return found
@@ -84,7 +84,7 @@ def _fit(values: torch.Tensor, scale: torch.Tensor, axis: int) -> float:
     count = max(_FEWEST_SAMPLES, min(_WHOLE_SAMPLES, _BATCH * values.shape[axis] // values.numel()))
     ratios = (_sampled(values, axis, count) / _sampled(scale, axis, count)).nan_to_num_(nan=0.0).movedim(axis, -1)
     lines = ratios.reshape(-1, ratios.shape[-1])
-    factors = torch.cat([_trimmed_rms(batch) for batch in lines.split(_BATCH // lines.shape[1])])
+    factors = torch.cat([_trimmed_rms(batch) for batch in torch.split(lines, _BATCH // lines.shape[1])])
     floor = _sampled(factors, 0, _BATCH).nanquantile(_FLOOR_QUANTILE, interpolation="lower").nan_to_num(nan=1.0)
     factors = torch.fmax(factors, floor)
     factors.masked_fill_((factors > 0.5) & (factors < 1), 1.0)  # sampling noise must not tighten anything
