@@ -14,6 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -91,10 +92,16 @@ def seed(url: str, results: int, trials: int = 0) -> None:
     with database.engine.connect() as connection:
         if connection.scalar(select(tables.problems.c.id).limit(1)):
             raise SystemExit(f"{database.name} is not empty")
-        if database.is_sqlite:  # The next to open it goes back to the write-ahead log.
-            connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
-            connection.exec_driver_sql("PRAGMA cache_size = -2000000")
+    if database.is_sqlite:
+        # A write-ahead log would hold all of it a second time. The next to open the file goes back to one.
+        database.close()
+        mark = Path(f"{database.url.database}-shared")
+        mark.touch()
+        database = Database(url)
+        mark.unlink()
     with database.write() as connection:
+        if database.is_sqlite:
+            connection.exec_driver_sql("PRAGMA cache_size = -2000000")
         for device in DEVICES:
             remember_device(connection, device)
         source, rows = cases(), defaultdict[str, list[dict[str, Any]]](list)
