@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from warptune._arguments import parse_config, parse_sweep
+from warptune._arguments import parse_config
 from warptune._format import count, format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
@@ -14,6 +14,7 @@ from warptune.cli._jobs.report import problem_labeller, timed_configs
 from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
 from warptune.cli._problems.selection import select_problems
+from warptune.cli._problems.typed import read_sweep
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.records import Job
 
@@ -45,7 +46,7 @@ def bench(
             raise InvalidInput(f"--fail-below must be a positive ratio, such as 0.95, not {fail_below:g}", "fail-below")
         if detach:
             raise InvalidInput("--fail-below needs the results, so it cannot go with --detach", "fail-below")
-    out, sweep, given = Output(as_json), parse_sweep(fields), [parse_config(config) for config in configs or ()]
+    out, sweep, given = Output(as_json), read_sweep(fields), [parse_config(config) for config in configs or ()]
     with connect(server, db, kernels, workers=True) as backend:
         chosen = select_problems(backend, kernel, sweep, suite, problems)[0][kernel]
         submit = partial(backend.bench, kernel, chosen.problems, configs=given, seed=seed)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from warptune._arguments import parse_assignments, parse_config, parse_sweep
+from warptune._arguments import parse_assignments, parse_config
 from warptune._format import format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
@@ -16,6 +16,7 @@ from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
 from warptune.cli._problems.model import ENGINE_SECONDS, plan_model
 from warptune.cli._problems.selection import Selection, select_problems
+from warptune.cli._problems.typed import read_sweep
 from warptune.errors import InvalidInput
 from warptune.records import Job
 
@@ -68,7 +69,7 @@ def tune(
     """Find and store the fastest correct configs, for a kernel's problems or for a whole model."""
     if kernel and "=" in kernel:
         raise InvalidInput(f"name the kernel before its fields, as in `warptune tune matmul {kernel}`", "kernel")
-    out, sweep, restriction = Output(as_json), parse_sweep(fields), parse_assignments(only)
+    out, sweep, restriction = Output(as_json), read_sweep(fields), parse_assignments(only)
     given = [parse_config(config) for config in configs or ()]
     if model is None:
         _refuse("needs --model", tp=tp, ep=ep, tokens=tokens, context=context, engine=engine)

@@ -3,22 +3,44 @@
 import itertools
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from warptune.errors import InvalidInput
 from warptune.records import Config, Problem, Scalar
 
 MOST_PROBLEMS = 10_000
+_GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3}){1,5}")
+_MODEL_SIZE_STEP = 128
+
+
+class TwoReadings(NamedTuple):
+    one: str
+    several: list[str]
+
+    @property
+    def one_is_likelier(self) -> bool:
+        """A model's sizes are multiples of 128, and a sweep usually goes up in powers of two."""
+        parts = [*map(int, self.several)]
+        return int(self.one) % _MODEL_SIZE_STEP == 0 and any(part.bit_count() != 1 for part in parts)
+
+
+def two_readings(name: str, text: str) -> TwoReadings | None:
+    """For `14,336`, which may be one number. `4,096` is refused, as no list has such a member."""
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) > 1 and all(map(str.isdecimal, parts)) and any(re.fullmatch(r"0\d+", part) for part in parts):
+        raise InvalidInput(f"a comma separates the values of {name}, so write 4096 and not 4,096", name)
+    return TwoReadings("".join(parts), parts) if _GROUPED_DIGITS.fullmatch(text) else None
 
 
 def parse_assignments(words: Iterable[str] | None) -> dict[str, list[Scalar]]:
-    """`m=1,16 n=4` as each name's distinct values."""
+    """`m=1,16 n=4` as each name's distinct values. A list may end with a comma."""
     choices: dict[str, list[Scalar]] = {}
     for word in words or ():
         name, _, text = word.partition("=")
-        name, values = name.strip(), [value.strip() for value in text.split(",")]
+        name, values = name.strip(), [value.strip() for value in text.removesuffix(",").split(",")]
         if not name or not all(values):
             raise InvalidInput(f"{word[:80]!r} is not of the form name=value or name=value,value")
         if name in choices:
@@ -38,7 +60,9 @@ def parse_one_problem(words: Iterable[str] | None) -> Problem:
     choices = parse_assignments(words)
     for name, values in choices.items():
         if len(values) > 1:
-            raise InvalidInput(f"{name} has {len(values)} values, but this verb takes one problem", name)
+            readings = two_readings(name, ",".join(map(str, values)))
+            hint = f". For one number, write {name}={readings.one}" if readings else ""
+            raise InvalidInput(f"{name} has {len(values)} values, but this verb takes one problem{hint}", name)
     return {name: values[0] for name, values in choices.items()}
 
 

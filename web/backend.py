@@ -1,19 +1,22 @@
 """What the pages need from the service."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Protocol
 
 from fastapi import Depends, Request
 
 from warptune.db.core.database import Database
+from warptune.db.reports.served import Served
 from warptune.db.results import ResultFilter
-from warptune.records import DeviceInfo, Job, JobRequest, KernelInfo, Scalar
+from warptune.records import Answer, DeviceInfo, Job, JobRequest, KernelInfo, Scalar
 
 if TYPE_CHECKING:
     from warptune.kernels.core.registry import Registry
 
 
 class Catalog(Protocol):
+    generation: int
+
     def load(self) -> "Registry":
         """Call it before importing from `warptune.kernels`: threads must not import torch together."""
 
@@ -24,6 +27,19 @@ class Backend(Protocol):
 
     @property
     def catalog(self) -> Catalog: ...
+
+    @property
+    def served(self) -> Served: ...
+
+    def best(
+        self,
+        kernel: str,
+        problem: Mapping[str, Scalar],
+        *,
+        device: str | None = None,
+        triton: str | None = None,
+        fingerprints: Iterable[str] = (),
+    ) -> Answer: ...
 
     def devices(self, *, wait: bool) -> list[DeviceInfo]: ...
 

@@ -1,9 +1,13 @@
 """A result's badges, such as stale or disturbed, and a problem's short label. Both need the loaded kernels."""
 
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
+from warptune.db.reports.results import Entry
+from warptune.db.reports.served import Served
 from warptune.errors import InvalidInput
-from warptune.records import INTERPRETER, Problem, Result
+from warptune.records import INTERPRETER, Problem, Result, ResultStatus
 from warptune.web.backend import Backend
 
 _SOURCES = {
@@ -11,6 +15,11 @@ _SOURCES = {
     "published": "Measured elsewhere, and sent to this service.",
     "imported": "Measured elsewhere, and imported from a file.",
     "shipped": "Measured by warptune's authors, and shipped with the package.",
+}
+_NOT_GIVEN = {
+    "superseded": "Lookups give another result for this problem.",
+    "illegal": "The kernel no longer takes this problem or this config, so no lookup gives it.",
+    "wrong": "A trial found that this config gives a wrong result, so no lookup gives it.",
 }
 
 
@@ -21,8 +30,16 @@ class Badge(NamedTuple):
 
 
 class Labels:
+    """For one page."""
+
     def __init__(self, service: Backend) -> None:
+        self._service = service
         self._kernels = {kernel.name: kernel for kernel in service.catalog.load()}
+
+    @cached_property
+    def served(self) -> Served:
+        self._service.served.catch_up(self._service.catalog.generation)
+        return self._service.served
 
     def is_loaded(self, kernel: str) -> bool:
         return kernel in self._kernels
@@ -35,7 +52,28 @@ class Labels:
         }
         return kept or problem
 
-    def badges(self, result: Result) -> list[Badge]:
+    def meanings(self, result: Result) -> Mapping[str, str]:
+        """Of its config's parameters, as far as its kernel says."""
+        from warptune.kernels.core.space import implementation_of
+
+        kernel = self._kernels.get(result.kernel)
+        return kernel.describe_parameters(implementation_of(result.config)) if kernel else {}
+
+    def judge(self, entries: Iterable[Entry | None]) -> None:
+        """Judging a page's results together is quicker than one by one."""
+        self.served.statuses([entry.id for entry in entries if entry])
+
+    def status(self, entry: Entry) -> ResultStatus:
+        return self.served.statuses([entry.id])[entry.id]
+
+    def badges(self, entry: Entry) -> list[Badge]:
+        result, status = entry.result, self.status(entry)
+        if status not in _NOT_GIVEN or (status == "superseded" and result.source == "bench"):
+            return self.measurement_badges(result)
+        return [Badge(status, _NOT_GIVEN[status]), *self.measurement_badges(result)]
+
+    def measurement_badges(self, result: Result) -> list[Badge]:
+        """Those that no other result bears on."""
         origin, badges = result.provenance, []
         if result.device == INTERPRETER:
             why = "It ran in Triton's interpreter on a CPU, so its time says nothing about any GPU."

@@ -1,17 +1,28 @@
 """Renders the Jinja templates, with their filters and the pages' security headers."""
 
 import math
-import shlex
+import re
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
 import jinja2
 from fastapi import Request
 from fastapi.responses import HTMLResponse
+from markupsafe import Markup, escape
 
 from warptune import __version__
-from warptune._format import MISSING, count, format_fields, format_number, format_ratio, format_time, format_value
-from warptune.records import INTERPRETER, Problem
+from warptune._format import (
+    MISSING,
+    count,
+    format_fields,
+    format_number,
+    format_ratio,
+    format_time,
+    format_value,
+    format_values,
+)
+from warptune.records import INTERPRETER
+from warptune.web.job_form import typed_fields
 
 _HEADERS = {
     # No inline script, no other host, and no frame around us through which to steer a click.
@@ -22,7 +33,8 @@ _HEADERS = {
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-cache",
+    # With `no-cache`, Back would show a page again after Sign out.
+    "Cache-Control": "no-store",
 }
 
 
@@ -48,9 +60,9 @@ def _link_here(request: Request, /, **changes: object) -> str:
     return link(request.scope["path"], **{**request.query_params, **changes})
 
 
-def _typed(problem: Problem) -> str:
-    """As the filter of the results page takes it."""
-    return shlex.join(f"{name}={format_value(value)}" for name, value in problem.items())
+def _prose(text: str) -> Markup:
+    """A description, with what lies between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _in_utc(moment: datetime) -> datetime:
@@ -80,9 +92,11 @@ _templates.filters.update(
     log2=math.log2,
     number=format_number,
     percent="{:.1%}".format,
+    prose=_prose,
     ratio=format_ratio,
     time=format_time,
-    typed=_typed,
+    typed=typed_fields,
     utc=_in_utc,
     value=format_value,
+    values=format_values,
 )

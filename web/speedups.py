@@ -11,7 +11,7 @@ from warptune.web.badges import Labels
 
 @dataclass
 class SpeedupSummary:
-    """Over the latest result for each problem that raced these baselines. A mean over others too would mislead."""
+    """Over the served results that raced these baselines. A mean over others too would mislead."""
 
     kernel: str
     device: str
@@ -32,7 +32,7 @@ def speedup_summaries(
     database: Database, labels: Labels, most: int, kernel: str | None = None
 ) -> tuple[list[SpeedupSummary], int]:
     """The first few, those with baselines ahead, and how many there are."""
-    groups = [group for group in speedup_groups(database) if kernel in (None, group.kernel)]
+    groups = [group for group in speedup_groups(database, labels.served) if kernel in (None, group.kernel)]
     groups.sort(key=lambda group: (not group.ratios, group.kernel, group.device, -group.problems))
     keys = list(dict.fromkeys(_row_key(group) for group in groups))
     shown = set(keys[:most])
@@ -51,7 +51,7 @@ def speedup_summaries(
             summary.best = max(summary.best or 0.0, math.exp(group.log_most))
             summary.worst = min(summary.worst or math.inf, math.exp(group.log_least))
         # A group shares its version, code and source, and so these badges.
-        for badge in labels.badges(example):
+        for badge in labels.measurement_badges(example):
             if badge.label in ("stale", "compiled only", "shipped"):
                 summary.marked[badge.label] += group.problems
     return list(found.values()), len(keys)

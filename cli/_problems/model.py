@@ -9,6 +9,7 @@ from warptune._arguments import combine
 from warptune._format import count, format_value
 from warptune.cli._engines import load_engine
 from warptune.cli._output import Cell, Output, plain
+from warptune.cli._problems.typed import settle
 from warptune.errors import InvalidInput
 from warptune.records import Problem, Scalar
 
@@ -74,7 +75,7 @@ def plan_model(
 
 
 def _parse_tokens(text: str | None) -> tuple[int, ...]:
-    words = [] if text is None else [word.strip() for word in text.split(",")]
+    words = [] if text is None else [word.strip() for word in settle("--tokens", text).removesuffix(",").split(",")]
     if not all(word.isdecimal() and len(word) < 10 and int(word) for word in words):
         raise InvalidInput(f"--tokens wants counts above 0, such as 1,16,2048, not {str(text)[:80]!r}", "tokens")
     return tuple(sorted({int(word) for word in words}))

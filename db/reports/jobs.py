@@ -6,18 +6,20 @@ A job may have 10,000 problems, so none of this reads one whole.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Row, Select, case, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, case, func, select
 
-from warptune.db.core.columns import LARGEST_ID
+from warptune.db.core.columns import LARGEST_ID, digest
 from warptune.db.core.database import Database
 from warptune.db.core.paging import Window
 from warptune.db.core.tables import FAILED_TRIAL, jobs, problems, result_metrics, results, tasks, trials
 from warptune.db.jobs import ACTIVE, JOBS, state_of
 from warptune.db.reports.results import Entry, read_entries
 from warptune.errors import NotFound
-from warptune.records import Device, Job, Progress, State, Status, Trial
+from warptune.records import Config, Device, Finalist, Job, Progress, Result, State, Status, Trial
+
+TrialFilter = Status | Literal["failed"]
 
 _TASKS = select(tasks, problems.c.fields.label("problem")).join_from(tasks, problems).order_by(tasks.c.id)
 
@@ -45,6 +47,23 @@ class TaskRow:
     id: int
     progress: Progress
     entry: Entry | None
+
+
+class TrialRow(NamedTuple):
+    id: int
+    task_id: int
+    trial: Trial
+    result: Result | None  # Its task's.
+
+    @property
+    def is_winner(self) -> bool:
+        return self.result is not None and self.result.config == self.trial.config
+
+    @property
+    def race_time_us(self) -> float | None:
+        """None unless it was in the final race."""
+        finalists: list[Result | Finalist] = [self.result, *self.result.runners_up] if self.result else []
+        return next((each.time_us for each in finalists if each.config == self.trial.config), None)
 
 
 def job_summary(database: Database, job_id: int) -> JobSummary:
@@ -139,15 +158,39 @@ def trial_times(database: Database, task_id: int, most: int) -> list[float | Non
         return list(connection.scalars(query))
 
 
+def trial_number(database: Database, task_id: int, config: Config) -> int | None:
+    """Where this config's trial lies among the task's stored ones, from 1."""
+    own = select(trials.c.id).where(trials.c.task_id == task_id, trials.c.config_digest == digest(config))
+    with database.read() as connection:
+        if (trial_id := connection.scalar(own)) is None:
+            return None
+        return connection.scalar(select(func.count()).where(trials.c.task_id == task_id, trials.c.id <= trial_id))
+
+
+def stored_trials(database: Database, job_id: int, task_id: int | None) -> int:
+    """Fewer than were tried, once a job is pruned or shipped."""
+    with database.read() as connection:
+        return connection.execute(select(func.count()).where(_of(job_id, task_id))).scalar_one()
+
+
 def trial_rows(
-    database: Database, job_id: int, task_id: int | None, status: Status | None, fastest_first: bool, rows: slice
-) -> list[tuple[int, Trial]]:
-    """Each with its task's id. The newest first, unless the fastest are."""
-    chosen = select(trials.c.id).where(trials.c.task_id == task_id if task_id else trials.c.job_id == job_id)
-    if status:
-        chosen = chosen.where(trials.c.status == status, *([] if status == "ok" else [FAILED_TRIAL]))
+    database: Database, job_id: int, task_id: int | None, status: TrialFilter | None, fastest_first: bool, rows: slice
+) -> list[TrialRow]:
+    """The newest first, unless the fastest are."""
+    chosen = select(trials.c.id).where(_of(job_id, task_id))
+    if status and status != "ok":
+        chosen = chosen.where(FAILED_TRIAL)  # Spelled out, so that the partial index is used.
+    if status and status != "failed":
+        chosen = chosen.where(trials.c.status == status)
     order = (trials.c.time_us.nulls_last(), trials.c.id) if fastest_first else (trials.c.id.desc(),)
     chosen = chosen.order_by(*order).slice(rows.start, rows.stop)
-    query = select(trials.c.task_id, trials.c.record).where(trials.c.id.in_(chosen)).order_by(*order)
+    query = select(trials.c.id, trials.c.task_id, trials.c.record).where(trials.c.id.in_(chosen)).order_by(*order)
     with database.read() as connection:
-        return [(row.task_id, Trial.model_validate(row.record)) for row in connection.execute(query)]
+        found = connection.execute(query).all()
+        of_tasks = select(results.c.task_id, results.c.record).where(results.c.task_id.in_({r.task_id for r in found}))
+        won = {row.task_id: Result.model_validate(row.record) for row in connection.execute(of_tasks)}
+    return [TrialRow(row.id, row.task_id, Trial.model_validate(row.record), won.get(row.task_id)) for row in found]
+
+
+def _of(job_id: int, task_id: int | None) -> ColumnElement[bool]:
+    return trials.c.task_id == task_id if task_id else trials.c.job_id == job_id

@@ -8,17 +8,34 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, false, func, select
+from packaging.version import Version
+from sqlalchemy import ColumnElement, Connection, false, func, or_, select
 
 from warptune.db.core.columns import LARGEST_ID
 from warptune.db.core.database import Database
-from warptune.db.core.tables import problems, result_metrics, results, tasks, winners
+from warptune.db.core.tables import devices, problems, result_metrics, results, tasks
+from warptune.db.reports.served import GIVEN, Served
 from warptune.db.results import ResultFilter, matching
 from warptune.errors import NotFound
 from warptune.records import INTERPRETER, Problem, Result, device_key
 
 Order = Literal["measured_at", "time_us", "tflops", "gigabytes_per_s", "ratio", "gain"]
 MOST_COUNTED = 10_000
+_MOST_READINGS = 3
+_SLOWER_THAN_BFLOAT16 = ("float32", "tf32", "float64")
+
+
+def version_order(version: str) -> tuple[Version, str]:
+    """A sort key. A published result's version may be any text, which comes first."""
+    try:
+        return Version(version), version
+    except ValueError:
+        return Version("0"), version
+
+
+def precision_of(problem: Problem) -> str:
+    """Each has a roof of its own: FP8 is twice as fast as bfloat16."""
+    return str(problem.get("format") or problem.get("dtype") or "")
 
 
 @dataclass
@@ -27,13 +44,13 @@ class ResultStats:
 
     last_id: int = 0
     tritons: set[str] = field(default_factory=set)
-    tflops: dict[tuple[str, str], float] = field(default_factory=dict)  # For each kernel too: FP8 has a higher roof.
+    tflops: dict[tuple[str, str, str], float] = field(default_factory=dict)  # By kernel, device and precision.
     gigabytes_per_s: dict[str, float] = field(default_factory=dict)
 
     @property
     def measured(self) -> set[tuple[str, str]]:
         """Kernel and device."""
-        return set(self.tflops)
+        return {(kernel, device) for kernel, device, _ in self.tflops}
 
     @property
     def kernels(self) -> list[str]:
@@ -48,18 +65,26 @@ def result_stats(database: Database) -> ResultStats:
     """Results are never deleted and commit in order, so only new ones are read."""
     columns = result_metrics.c
     groups = (columns.kernel, columns.device, columns.triton)
-    query = select(*groups, *map(func.max, (columns.id, columns.best_tflops, columns.best_gigabytes_per_s)))
+    of_baseline = columns.tflops / columns.ratio
+    peaks = (columns.id, columns.best_gigabytes_per_s, columns.best_tflops, columns.tflops, of_baseline)
+    query = select(*groups, func.max(problems.c.fields), *map(func.max, peaks))
+    query = query.join_from(result_metrics, problems, problems.c.id == columns.problem_id)
     with _reading:
         known = _known.setdefault(database, ResultStats())
         with database.read() as connection:
-            rows = connection.execute(query.where(columns.id > known.last_id).group_by(*groups)).all()
+            rows = connection.execute(
+                query.where(columns.id > known.last_id).group_by(*groups, problems.c.family)
+            ).all()
         if rows:
             # Other threads may still be reading the old one.
             known = _known[database] = deepcopy(known)
-        for kernel, device, triton, last_id, tflops, gigabytes_per_s in rows:
+        for kernel, device, triton, problem, last_id, gigabytes_per_s, with_ceiling, *reached in rows:
             known.last_id = max(known.last_id, last_id)
             known.tritons.add(triton)
-            known.tflops[kernel, device] = max(known.tflops.get((kernel, device), 0.0), tflops or 0.0)
+            key = kernel, device, (precision := precision_of(problem))
+            # The ceiling that is stored with a result is a bfloat16 product's.
+            speeds = reached if precision in _SLOWER_THAN_BFLOAT16 else [with_ceiling]
+            known.tflops[key] = max(known.tflops.get(key, 0.0), *(speed or 0.0 for speed in speeds))
             known.gigabytes_per_s[device] = max(known.gigabytes_per_s.get(device, 0.0), gigabytes_per_s or 0.0)
     return known
 
@@ -72,7 +97,6 @@ class Entry:
     result: Result
     job_id: int | None
     task_id: int | None
-    is_winner: bool
 
 
 class Point(NamedTuple):
@@ -83,17 +107,18 @@ class Point(NamedTuple):
     ratio: float | None
     tflops: float | None
     gigabytes_per_s: float | None
+    is_stale: bool = False
 
 
 class Chart(NamedTuple):
     kernel: str
     device: str  # Its key.
-    points: list[Point]  # The latest result for each problem.
+    points: list[Point]
     is_partial: bool
 
 
 class SpeedupGroup(NamedTuple):
-    """The latest results that share a kernel, a device, a version, a source and their baselines."""
+    """The served results that share a kernel, a device, a version, a source and their baselines."""
 
     kernel: str
     device: str  # Its key.
@@ -108,19 +133,9 @@ class SpeedupGroup(NamedTuple):
 
 
 def read_entries(connection: Connection, ids: Sequence[int]) -> dict[int, Entry]:
-    query = (
-        select(results.c.id, results.c.record, tasks.c.job_id, results.c.task_id, winners.c.result_id)
-        .select_from(
-            results.outerjoin(tasks, tasks.c.id == results.c.task_id).outerjoin(
-                winners, winners.c.result_id == results.c.id
-            )
-        )
-        .where(results.c.id.in_(ids))
-    )
-    return {
-        row.id: Entry(row.id, Result.model_validate(row.record), row.job_id, row.task_id, row.result_id is not None)
-        for row in connection.execute(query)
-    }
+    query = select(results.c.id, results.c.record, tasks.c.job_id, results.c.task_id).outerjoin_from(results, tasks)
+    rows = connection.execute(query.where(results.c.id.in_(ids)))
+    return {row.id: Entry(row.id, Result.model_validate(row.record), row.job_id, row.task_id) for row in rows}
 
 
 def entries(database: Database, ids: Sequence[int]) -> dict[int, Entry]:
@@ -135,10 +150,24 @@ def entry(database: Database, result_id: int) -> Entry:
 
 
 def sorted_entries(
-    database: Database, wanted: ResultFilter, order: Order, descending: bool, rows: slice
+    database: Database, wanted: ResultFilter, served: Served | None, order: Order, descending: bool, rows: slice
 ) -> tuple[list[Entry], int]:
-    """Those rows, and how many match, up to `MOST_COUNTED` beyond them. Results that lack the metric come last."""
-    conditions = matching(database, wanted, result_metrics)
+    """Those rows, and how many match, up to `MOST_COUNTED` beyond them. Results that lack the metric come last.
+
+    With `served`, only what lookups give. It learns from each page, so one that turns out otherwise is read again.
+    """
+    for _ in range(_MOST_READINGS):
+        conditions = matching(database, wanted, result_metrics) + ([or_(*served.conditions())] if served else [])
+        ids, total = _sorted_ids(database, conditions, order, descending, rows)
+        if served is None or served.are_given(ids):
+            break
+    found = entries(database, ids)
+    return [found[result_id] for result_id in ids], total
+
+
+def _sorted_ids(
+    database: Database, conditions: list[ColumnElement[bool]], order: Order, descending: bool, rows: slice
+) -> tuple[Sequence[int], int]:
     key = result_metrics.c[order].desc() if descending else result_metrics.c[order].asc()
     key = key.nulls_last() if result_metrics.c[order].nullable else key
     query = select(result_metrics.c.id).where(*conditions).order_by(key, result_metrics.c.id.desc())
@@ -148,8 +177,27 @@ def sorted_entries(
         total = rows.start + len(ids)
         if total == rows.stop or (rows.start and not ids):  # Otherwise this is the last page, which tells the total.
             total = connection.execute(select(func.count()).select_from(counted)).scalar_one()
-        found = read_entries(connection, ids)
-    return [found[result_id] for result_id in ids], total
+    return ids, total
+
+
+def newest_entries(database: Database, wanted: ResultFilter, most: int) -> list[Entry]:
+    """The newest measurement of each problem that matches, served or not."""
+    conditions = [*matching(database, wanted, result_metrics), result_metrics.c.latest != false()]
+    query = select(result_metrics.c.id).where(*conditions).order_by(result_metrics.c.id.desc()).limit(most)
+    with _filtering(database) as connection:
+        return list(read_entries(connection, connection.scalars(query).all()).values())
+
+
+def recent_problems(database: Database, most: int) -> list[tuple[str, str, Problem, dict[str, int]]]:
+    """Of the GPU results stored last: the kernel, the device's name, the problem and its sizes."""
+    columns = result_metrics.c
+    on_gpu = select(result_metrics).where(columns.latest != false(), columns.device != INTERPRETER)
+    last = on_gpu.order_by(columns.id.desc()).limit(most).subquery()
+    query = select(last.c.kernel, devices.c.record, problems.c.fields, problems.c.sizes).select_from(last)
+    query = query.join(problems, problems.c.id == last.c.problem_id).join(devices, devices.c.key == last.c.device)
+    with database.read() as connection:
+        rows = connection.execute(query.order_by(last.c.id.desc()))
+        return [(kernel, device["name"], fields, sizes) for kernel, device, fields, sizes in rows]
 
 
 def history(database: Database, result_id: int, most: int) -> list[Entry]:
@@ -165,34 +213,34 @@ def history(database: Database, result_id: int, most: int) -> list[Entry]:
     return [found[each] for each in ids]
 
 
-def latest_points(database: Database, wanted: ResultFilter, most: int) -> Chart | None:
+def served_points(database: Database, wanted: ResultFilter, served: Served, most: int) -> Chart | None:
     """For the kernel and device of the GPU result that was stored last, from the `most` last ones that match."""
     # Written so that no index applies: read by id, the table gives the last ones without a sort.
     device = result_metrics.c.device.concat("")
-    conditions = [result_metrics.c.latest != false(), device != INTERPRETER]
+    conditions = [or_(*served.conditions()), device != INTERPRETER]
     conditions += [device == device_key(wanted.device)] if wanted.device else []
     conditions += matching(database, replace(wanted, device=None), result_metrics)
     last = select(result_metrics).where(*conditions).order_by(result_metrics.c.id.desc()).limit(most).subquery()
-    point = (last.c.id, problems.c.fields, problems.c.sizes, *(last.c[name] for name in Point._fields[3:]))
+    point = (last.c.id, problems.c.fields, problems.c.sizes, *(last.c[name] for name in Point._fields[3:-1]))
     query = select(last.c.kernel, last.c.device, *point).join_from(last, problems, problems.c.id == last.c.problem_id)
     with _filtering(database) as connection:
         rows = connection.execute(query.order_by(last.c.id.desc())).all()
-    if not rows:
+    statuses = served.statuses([row.id for row in rows])
+    if not (given := [row for row in rows if statuses[row.id] in GIVEN]):
         return None
-    points = [Point(*row[2:]) for row in rows if row[:2] == rows[0][:2]]
-    return Chart(rows[0].kernel, rows[0].device, points, is_partial=len(rows) == most)
+    alike = [Point(*row[2:]) for row in given if row[:2] == given[0][:2]]
+    points = [point._replace(is_stale=statuses[point.id] == "stale") for point in alike]
+    return Chart(given[0].kernel, given[0].device, points, is_partial=len(rows) == most)
 
 
-def speedup_groups(database: Database) -> list[SpeedupGroup]:
+def speedup_groups(database: Database, served: Served) -> list[SpeedupGroup]:
     columns = result_metrics.c
     totals = (func.count(), *(total(columns.log_ratio) for total in (func.count, func.sum, func.min, func.max)))
-    query = (
-        select(columns.kernel, columns.device, columns.source, columns.rivals, func.max(columns.id), *totals)
-        .where(columns.latest)
-        .group_by(columns.kernel, columns.device, columns.triton, columns.fingerprint, columns.source, columns.rivals)
-    )
+    query = select(columns.kernel, columns.device, columns.source, columns.rivals, func.max(columns.id), *totals)
+    versions = (columns.kernel, columns.device, columns.triton, columns.fingerprint)
+    query = query.group_by(columns.latest, *versions, columns.source, columns.rivals)
     with database.read() as connection:
-        return [SpeedupGroup(*row) for row in connection.execute(query)]
+        return [SpeedupGroup(*row) for given in served.conditions() for row in connection.execute(query.where(given))]
 
 
 @contextmanager

@@ -79,7 +79,8 @@ class ImplementedKernel(Kernel):
         return (self.implementation(config).launch,)
 
     def describe_parameters(self, implementation: str) -> Mapping[str, str]:
-        return self.implementations[implementation].descriptions
+        found = self.implementations.get(implementation)
+        return found.descriptions if found else {}
 
     def run_on_hardware(self, implementation: str, target: str) -> bool:
         return target in self.implementations[implementation].ran_on

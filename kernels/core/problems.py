@@ -75,7 +75,7 @@ def essential_fields(problem: BaseModel) -> Problem:
 
 
 def sizes(problem: BaseModel) -> dict[str, int]:
-    values = {name: getattr(problem, name) for name in _size_fields(type(problem))}
+    values = {name: getattr(problem, name) for name in size_fields(type(problem))}
     return {name: value for name, value in values.items() if type(value) is int}
 
 
@@ -151,7 +151,7 @@ def _parts(annotation: object) -> Iterator[object]:
 
 
 @cache
-def _size_fields(schema: type[BaseModel]) -> tuple[str, ...]:
+def size_fields(schema: type[BaseModel]) -> tuple[str, ...]:
     def is_size(field: FieldInfo) -> bool:
         parts = [*_parts(field.annotation), *field.metadata]
         return int in parts and EXACT_MARK not in parts and Exact not in parts

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warptune.service.api.credentials import COOKIE, Access, Credentials
 from warptune.service.api.errors import Refusal, error_response, wants_page
-from warptune.service.api.login import CHALLENGE, LOGIN_PATHS, login_page
+from warptune.service.api.login import CHALLENGE, LOGIN_PATHS, ask_to_sign_in
 
 HEALTH_PATH = "/healthz"
 # The login page needs its styles. They are the package's own files.
@@ -45,7 +45,8 @@ class AccessControl:
             try:
                 self._admit(scope["method"], scope["path"], headers, access)
             except Refusal as refusal:
-                return await _refuse(Request(scope), refusal)(scope, receive, send)
+                response = await _refuse(Request(scope, receive), refusal)
+                return await response(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _access_of(self, headers: _Headers) -> Access | None:
@@ -94,16 +95,11 @@ def _foreign_name(header: bytes, own_name: str) -> str | None:
     return None if name == own_name or is_loopback(name) else name
 
 
-def _refuse(request: Request, refusal: Refusal) -> Response:
+async def _refuse(request: Request, refusal: Refusal) -> Response:
     if refusal.status != 401:
         return error_response(request, refusal.status, str(refusal), refusal.field)
     if wants_page(request):
-        return login_page(request, 401, _asked_for(request) if request.method == "GET" else "/")
+        return await ask_to_sign_in(request)
     response = error_response(request, 401, str(refusal), refusal.field)
     response.headers.update(CHALLENGE)
     return response
-
-
-def _asked_for(request: Request) -> str:
-    path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
-    return f"{path}?{query}" if query else str(path)

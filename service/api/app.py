@@ -24,7 +24,7 @@ def create_app(operations: Operations, settings: Settings, host: str, stopping: 
         title="warptune",
         summary="A benchmarking and autotuning service for Triton GPU kernels",
         version=__version__,
-        # FastAPI's own pages of documentation load their scripts from a CDN.
+        # FastAPI's own pages of documentation load their scripts from a CDN, so the dashboard serves `/docs`.
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,

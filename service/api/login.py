@@ -1,10 +1,12 @@
 """Signing in to the dashboard, and out."""
 
 import re
-from urllib.parse import parse_qsl
+from contextlib import suppress
+from urllib.parse import parse_qsl, urlencode
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
+from starlette.requests import ClientDisconnect
 
 from warptune.service.api.credentials import COOKIE, LOGIN_S, Credentials
 from warptune.service.api.errors import Refusal
@@ -14,6 +16,7 @@ LOGIN_PATHS = ("/login", "/logout")
 CHALLENGE = {"WWW-Authenticate": 'Bearer realm="warptune"'}
 # A browser takes `//name` and `/\name` for another host, and drops tabs and line ends before it looks.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
+_LARGEST_KEPT_FORM_BYTES = 32_000  # It travels in an address.
 
 router = APIRouter(include_in_schema=False)
 
@@ -23,6 +26,26 @@ def login_page(request: Request, status: int, next_url: str, error: str | None =
     if status == 401:
         response.headers.update(CHALLENGE)
     return response
+
+
+async def ask_to_sign_in(request: Request) -> Response:
+    """Signing in leads back to the page. A form has a page at its action, which takes its values as a query."""
+    path, query = (request.scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
+    error = None
+    if request.method not in ("GET", "HEAD"):
+        error = "Your login has ended, so nothing was submitted or cancelled. Sign in, and you can send it again."
+        query = await _unsent_form(request)
+    return login_page(request, 401, f"{path}?{query}" if query else path, error)
+
+
+async def _unsent_form(request: Request) -> str:
+    """The sender is not known, so little of it is read."""
+    body = b""
+    with suppress(ClientDisconnect):
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _LARGEST_KEPT_FORM_BYTES:
+                return ""
+    return urlencode(parse_qsl(body.decode(errors="replace")))
 
 
 @router.get("/login")

@@ -12,6 +12,7 @@ from warptune.db.core.database import Database
 from warptune.db.core.paging import LARGEST_PAGE, Window
 from warptune.db.devices import read_inventory
 from warptune.db.reports.counts import Counts, count
+from warptune.db.reports.served import Served
 from warptune.db.results import ResultFilter
 from warptune.db.shipped import add_shipped
 from warptune.errors import Unavailable
@@ -57,6 +58,7 @@ class Operations(JobMethods):
         with suppress(Unavailable):  # a full or read-only database can still be read, and the next start tries again
             add_shipped(self.database)
         self.catalog = kernels if isinstance(kernels, Catalog) else Catalog(kernels)
+        self.served = Served(self.database, self.statuses)
         self.scheduler: Scheduler | None = None
         self.pins_code = False  # Whether its jobs must run the code that it has loaded, whoever runs them.
         # Reading the devices costs as much as the rest of a lookup, so what a name means is kept for up to a second.

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import pty
 import re
 
 import pytest
@@ -9,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warptune import InvalidInput, KernelInfo
-from warptune._arguments import combine, parse_config, parse_sweep
+from warptune._arguments import combine, parse_config, parse_one_problem, parse_sweep
 from warptune.cli._json_lines import json_records
 from warptune.cli._problems.files import ProblemFile
+from warptune.cli._problems.typed import read_sweep
 
 FIELDS = {"m": {"type": "integer"}, "head_dim": {"type": "integer"}, "dtype": {"type": "string"}}
 KERNEL = KernelInfo(name="toy", problem_schema={"properties": FIELDS})
@@ -50,6 +53,50 @@ def test_words_override_each_base_and_repeats_are_dropped():
 def test_bad_words_are_refused(words, message):
     with pytest.raises(InvalidInput, match=message):
         parse_sweep(words)
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("k=14,336", "Write k=14336 for one"),
+        ("k=16,384", "Write k=16384 for one"),
+        ("k=4,096", "write 4096"),
+        ("k=1,16,11,008", "write 4096"),
+        ("k=14,336,", ["14", "336"]),
+        ("k=64,128", ["64", "128"]),
+        ("k=100,200,300", ["100", "200", "300"]),
+        ("k=1,16,128", ["1", "16", "128"]),
+    ],
+)
+def test_in_a_script_a_comma_separates_values_unless_one_number_is_likelier(word, expected):
+    if isinstance(expected, list):
+        assert read_sweep([word]) == {"k": expected}
+    else:
+        with pytest.raises(InvalidInput, match=expected):
+            read_sweep([word])
+
+
+@pytest.mark.parametrize(("answer", "expected"), [("1", ["128256"]), ("2", ["128", "256"]), ("", None)])
+def test_a_terminal_is_asked_which_reading_is_meant(monkeypatch, answer, expected):
+    ours, theirs = pty.openpty()
+    with open(ours, "r+b", 0) as screen, open(theirs) as keys, open(os.dup(theirs), "w") as output:
+        monkeypatch.setattr("sys.stdin", keys)
+        monkeypatch.setattr("sys.stderr", output)
+        screen.write(f"{answer}\n".encode())
+        if expected:
+            assert read_sweep(["m=1,16", "n=128,256"]) == {"m": ["1", "16"], "n": expected}
+        else:
+            with pytest.raises(InvalidInput, match="nothing was queued"):
+                read_sweep(["n=128,256"])
+        shown = b""
+        while b"[1/2]" not in shown:
+            shown += screen.read(1000)
+        assert re.search(r"1 +128256\s+2 +128 and 256", shown.decode())
+
+
+def test_a_verb_for_one_problem_says_how_to_write_the_number():
+    with pytest.raises(InvalidInput, match="write k=14336"):
+        parse_one_problem(["k=14,336"])
 
 
 @pytest.mark.parametrize("text", ["a=1", "[]", '{"a": [1]}', '{"a": NaN}', '{"a": 1, "a": 2}', "[" * 9999])

@@ -22,7 +22,9 @@ ROUTES = {
     "/jobs/1": ["problem", "problems_page", "x", "y", "status", "order", "page"],
     "/jobs/1/parameters": ["problem", "x", "y"],
     "/jobs/new": ["kernel", "suite", "device", "mode", "problem.dtype"],
-    "/results": ["kernel", "device", "problem", "winners", "sort", "order", "page", "x", "y"],
+    "/results": ["kernel", "device", "problem", "show", "sort", "order", "page", "x", "y"],
+    "/jobs/new/problems": ["kernel", "suite", "job", "problem.n", "reading.problem.n"],
+    "/tokens": ["kernel", "device", "problem", "over"],
     "/kernels/marked": ["target", "source"],
     "/compare": ["a.device", "a.triton", "a.date", "a.job", "b.device", "b.date", "kernel", "show", "page"],
 }
@@ -57,7 +59,7 @@ def test_every_kind_of_link_leads_to_a_page(request, fixture):
         if not kinds <= seen and not path.startswith(("/static", "/openapi", "/metrics")):
             seen |= kinds
             waiting += map(html.unescape, re.findall(r'(?:href|src)="(/[^"#]*)', read(site, link)))
-    assert {"/jobs", "/jobs/new", "/results", "/compare", "/kernels/matmul"} <= seen
+    assert {"/jobs", "/jobs/new", "/results", "/compare", "/tokens", "/docs", "/kernels/matmul"} <= seen
     assert fixture == "site" or {"/jobs/1/parameters", "/results/1", ("/compare", "b.job"), ("/results", "y")} <= seen
 
 
@@ -66,6 +68,7 @@ def test_every_kind_of_link_leads_to_a_page(request, fixture):
 def test_no_query_breaks_a_page(stocked, data):
     path = data.draw(st.sampled_from(sorted(ROUTES)))
     odd = ["", "0", "1", "-1", "9" * 30, "10000000", "\0", "9999-12-31", "0001-01-01", "n='", CARD.name, "time_us"]
+    odd += ["marked", "marked n=1,2", "marked scale=2", "n=,", "=", "14,336"]
     query = data.draw(st.dictionaries(st.sampled_from(ROUTES[path]), st.sampled_from(odd) | st.text(), max_size=3))
     assert stocked.http.get(path, params=query).status_code in (200, 404, 422)
 
@@ -83,6 +86,8 @@ def test_extreme_metrics_break_no_page(site):
     for path in (
         "/",
         "/results?y=time_us",
+        "/results?y=ratio",
+        "/tokens?problem=marked",
         "/results/1",
         "/results/3",
         "/compare?a.device=test_card&b.device=other_card",
@@ -90,7 +95,7 @@ def test_extreme_metrics_break_no_page(site):
         read(site, path)
 
 
-def test_the_overview_averages_each_problems_latest_ratio(site):
+def test_the_overview_averages_each_problems_served_ratio(site):
     site.publish({"n": 1}, baselines={"vendor": 1.0}, day=0)
     site.publish({"n": 1}, baselines={"vendor": 40.0, "slow": 99.0}, day=1)
     site.publish({"n": 2}, baselines={"vendor": 5.625, "slow": 9.0}, triton="3.0.0")
@@ -179,7 +184,8 @@ def test_a_comparison_flags_the_slowdown(stocked):
     assert rows(page, "pairs")[0] == (
         "marked n=256 1.25× vendor 12.5 µs 1.00× vendor 10.0 µs -20.0% noise 2.0% slower 10.0 µs → 10.0 µs"
     )
-    assert ["within noise" in row for row in rows(page, "pairs")] == [False, True, True]
+    assert ["within noise" in row for row in rows(page, "pairs")] == [False, True, True, False]
+    assert "only in A" in rows(page, "pairs")[-1]
 
 
 def test_a_kernel_says_where_it_has_run(stocked):

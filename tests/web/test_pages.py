@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 from support.cases.stored import CARD
 from support.kernels.marked import MARKUP
-from support.services.dashboard import CONFIGS
+from support.services.dashboard import CONFIGS, visit
 from support.services.server import Server
 
 expect.set_options(timeout=120_000)
@@ -22,17 +22,14 @@ MARKED_PAGES = [
     "/results?" + urlencode({"kernel": "marked", "device": MARKUP}),
     "/results?" + urlencode({"kernel": f"triton:{MARKUP}"}),
     "/results/1",
+    "/tokens",
+    "/tokens?" + urlencode({"kernel": "marked", "device": MARKUP, "problem": shlex.quote(f"note={MARKUP}")}),
+    "/jobs/1/again",
     "/kernels",
     "/kernels/marked",
     "/jobs/new?kernel=marked",
     "/compare?" + urlencode({"a.device": MARKUP, "b.device": CARD.name}),
 ]
-
-
-def visit(page, url):
-    """Returns once every figure is drawn."""
-    page.goto(url)
-    expect(page.locator("page-part > p, plotly-figure:not(:has(svg))")).to_have_count(0)
 
 
 def test_a_job_goes_from_the_form_to_its_result_and_a_comparison(tmp_path, page):
@@ -65,9 +62,14 @@ def test_a_job_goes_from_the_form_to_its_result_and_a_comparison(tmp_path, page)
         page.get_by_label("Job").first.fill("1")
         page.get_by_label("Job").last.fill("2")
         page.get_by_role("button", name="Compare").click()
-        expect(page.locator("#pairs tbody tr")).to_contain_text([re.compile("m=64 n=64 k=64.*bare times", re.DOTALL)])
+        expect(page.locator("#pairs tbody tr")).to_contain_text(
+            [re.compile("m=64 n=64 k=64.*no shared baseline", re.DOTALL)]
+        )
 
         page.get_by_role("link", name="Results").click()
+        expect(page.locator("#results tbody tr")).to_have_count(1)
+        page.get_by_label("Also what lookups do not give").check()
+        page.get_by_role("button", name="Filter").click()
         expect(page.locator("#results tbody tr")).to_contain_text(["correctness only"] * 2)
         speeds = page.locator("#results tbody tr").first.locator(".number:not(.stacked)")
         expect(speeds).to_have_text([re.compile(r"s\s+interpreted"), "–", "–", "–", "–"])
@@ -94,9 +96,9 @@ def test_a_job_is_followed_live(stocked, page):
     stocked.finish(script, CONFIGS[3], baselines={"vendor": 14.0})
     expect(page.locator("#state")).to_have_text("succeeded")
     expect(page.locator("#progress-plot .legendtext")).to_have_text(
-        ["trial", "best so far: 10.0 µs", "baseline: 14.0 µs"]
+        ["trial", "best so far: 10.0 µs", "baseline: 14.0 µs", "winner"]
     )
-    expect(page.locator("#importance-plot")).to_have_attribute("figure", re.compile(r'"y": \["block", "'))
+    expect(page.locator("#effects dt").first).to_have_text("block")
     expect(page.get_by_role("button", name="Cancel job")).to_have_count(0)
 
     watched = page.inner_text("main")

@@ -1,17 +1,15 @@
 """Two devices, Triton versions, dates or jobs, side by side."""
 
-from collections.abc import Mapping, Sequence
-from datetime import UTC, date, datetime, time
+from collections.abc import Sequence
 from itertools import combinations
 
 from fastapi import APIRouter, Request, Response
 
-from warptune.db.jobs import read_state
-from warptune.db.reports.compare import LEAST_NOISE, Side, Verdict, compare
-from warptune.db.reports.results import ResultStats, result_stats
-from warptune.errors import InvalidInput, unknown_name
+from warptune.db.reports.compare import LEAST_NOISE, Side, Verdict, compare, parse_side
+from warptune.db.reports.results import ResultStats, result_stats, version_order
+from warptune.errors import InvalidInput
 from warptune.records import INTERPRETER, DeviceInfo, device_key
-from warptune.web.backend import Backend, Service
+from warptune.web.backend import Service
 from warptune.web.badges import Labels
 from warptune.web.paging import PageNumber, Paging
 from warptune.web.render import page as render
@@ -29,11 +27,16 @@ def comparison(
     given, database, paging = request.query_params, service.database, Paging(page)
     devices, known = service.devices(wait=False), result_stats(database)
     errors: dict[str, str] = {}
-    found = None
+    sides: list[Side] = []
     if asked := any(name.startswith(("a.", "b.")) for name in given):
-        a, b = (_side(service, letter, given, devices, errors) for letter in "ab")
-        kernel_filter = service.result_filter(kernel or None, None, {}, False).kernel
-        found = None if errors else compare(database, a, b, kernel_filter, show, paging.rows)
+        for prefix in ("a.", "b."):
+            own = {name.removeprefix(prefix): value for name, value in given.items() if name.startswith(prefix)}
+            try:
+                sides.append(parse_side(database, own))
+            except InvalidInput as error:
+                errors[f"{prefix}{error.field}"] = str(error)
+    kernel_filter = service.result_filter(kernel or None, None, {}, False).kernel
+    found = compare(database, sides[0], sides[1], kernel_filter) if len(sides) == 2 else None
     return render(
         request,
         "compare.html",
@@ -41,37 +44,15 @@ def comparison(
         labels=Labels(service),
         kernels=known.kernels,
         devices=[device.name for device in devices],
-        tritons=sorted(known.tritons),
+        tritons=sorted(known.tritons, key=version_order),
         errors=errors,
         comparison=found,
+        pairs=found.pairs(show, paging.rows) if found else [],
         suggestions=[] if asked else _suggestions(known, devices)[:_SUGGESTIONS],
         show=show,
         paging=paging,
         least_noise=LEAST_NOISE,
     )
-
-
-def _side(
-    service: Backend, letter: str, given: Mapping[str, str], devices: Sequence[DeviceInfo], errors: dict[str, str]
-) -> Side:
-    device, triton, day, job = (
-        given.get(f"{letter}.{name}", "").strip() for name in ("device", "triton", "date", "job")
-    )
-    until = job_id = None
-    if device and device_key(device) not in (device_key(known.name) for known in devices):
-        errors[f"{letter}.device"] = unknown_name("device", device, (known.name for known in devices))
-    if not device and not job:
-        errors[f"{letter}.device"] = "Choose a device, or give a job."
-    try:
-        until = datetime.combine(date.fromisoformat(day), time.max, UTC) if day else None
-    except ValueError:
-        errors[f"{letter}.date"] = "Write a date as 2026-03-31."
-    try:
-        if job:
-            read_state(service.database, job_id := int(job.removeprefix("#")))
-    except ValueError as error:
-        errors[f"{letter}.job"] = str(error) if isinstance(error, InvalidInput) else "Give a job's number."
-    return Side(device or None, triton or None, until, job_id)
 
 
 def _suggestions(known: ResultStats, devices: Sequence[DeviceInfo]) -> list[tuple[str, str]]:

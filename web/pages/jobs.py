@@ -9,13 +9,17 @@ from fastapi.responses import RedirectResponse
 from pydantic import BaseModel
 
 from warptune.db.core.paging import Window
+from warptune.db.jobs import ACTIVE, read_state
 from warptune.db.reports.jobs import (
     TaskRow,
+    TrialFilter,
     baseline_time,
     job_summaries,
     job_summary,
+    stored_trials,
     task_row,
     task_rows,
+    trial_number,
     trial_rows,
     trial_times,
 )
@@ -38,7 +42,7 @@ class _JobView(BaseModel):
     problems_page: PageNumber = 1
     x: str = ""
     y: str = ""
-    status: Status | None = None
+    status: TrialFilter | None = None
     order: Literal["newest", "fastest"] = "newest"
     page: PageNumber = 1
 
@@ -59,9 +63,10 @@ def job(request: Request, service: Service, job_id: int, view: Annotated[_JobVie
     narrowed = view.problem is not None or found.problems == 1
     problem_paging, trial_paging = Paging(view.problems_page, _PROBLEMS), Paging(view.page)
     fastest_first = narrowed and view.order == "fastest"
-    trials = trial_rows(
-        database, job_id, focus.id if narrowed else None, view.status, fastest_first, trial_paging.rows_and_one
-    )
+    listed_task = focus.id if narrowed else None
+    trials = trial_rows(database, job_id, listed_task, view.status, fastest_first, trial_paging.rows_and_one)
+    tried = focus.progress.trials if narrowed else found.trials
+    winner = trial_number(database, focus.id, focus.entry.result.config) if focus.entry else None
     baseline = _baseline(service, focus)
     times = trial_times(database, focus.id, PLOTTED_TRIALS) if found.job.mode == "tune" else []
     return page(
@@ -74,7 +79,7 @@ def job(request: Request, service: Service, job_id: int, view: Annotated[_JobVie
         problem_paging=problem_paging,
         focus=focus,
         narrowed=narrowed,
-        progress_plot=best_so_far(times, baseline),
+        progress_plot=best_so_far(times, baseline, winner),
         baseline=baseline,
         most_plotted=PLOTTED_TRIALS,
         day_before=(found.job.created_at - timedelta(days=1)).date(),
@@ -82,8 +87,18 @@ def job(request: Request, service: Service, job_id: int, view: Annotated[_JobVie
         parameters=link(f"/jobs/{job_id}/parameters", problem=focus.id, x=view.x, y=view.y, after=_milestone(focus)),
         trials=trials,
         trial_paging=trial_paging,
-        statuses={status: status.replace("_", " ") for status in get_args(Status)},
+        tried=tried,
+        stored=stored_trials(database, job_id, listed_task) if found.job.finished else tried,
+        statuses={status: status.replace("_", " ") for status in dict.fromkeys(("ok", "failed", *get_args(Status)))},
     )
+
+
+@router.get("/jobs/{job_id}/cancel")
+def not_cancelled(request: Request, service: Service, job_id: int) -> Response:
+    """Where signing in leads, if a cancel came after the login had ended."""
+    if (state := read_state(service.database, job_id)) not in ACTIVE:
+        return RedirectResponse(f"/jobs/{job_id}", 303)
+    return page(request, "not_cancelled.html", job_id=job_id, state=state)
 
 
 @router.post("/jobs/{job_id}/cancel")

@@ -1,4 +1,4 @@
-"""Plots of a search: best time so far, parameter importance, and a heat map."""
+"""Plots of a search: the best time so far, and a heat map."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,12 +6,11 @@ from warptune._format import count, format_number, format_time, format_value
 from warptune.records import Trial
 from warptune.web.plots.base import SERIES, Figure, axis, figure, log_axis, scatter, text
 
-_MOST_BARS = 12
 _MOST_LABELLED_CELLS = 100
 
 
-def best_so_far(times: Sequence[float | None], baseline_us: float | None) -> Figure | None:
-    """`times` has None for a failed trial."""
+def best_so_far(times: Sequence[float | None], baseline_us: float | None, winner: int | None) -> Figure | None:
+    """`times` has None for a failed trial. `winner` is the number of the trial whose config won the final race."""
     passed = {number: time_us for number, time_us in enumerate(times, 1) if time_us}
     if not passed:
         return None
@@ -31,6 +30,10 @@ def best_so_far(times: Sequence[float | None], baseline_us: float | None) -> Fig
         line = {"color": SERIES[1], "dash": "dot"}
         name = f"baseline: {format_time(baseline_us)}"
         traces.append(scatter(name, [0, len(times)], [baseline_us] * 2, "lines", line=line))
+    if winner and winner in passed:
+        star = {"color": "var(--good)", "symbol": "star", "size": 13}
+        hover = [f"trial {winner:,} won the final race"]
+        traces.append(scatter("winner", [winner], [passed[winner]], "markers", marker=star, hovertext=hover))
     if failed := [number for number, time_us in enumerate(times, 1) if not time_us]:
         marker = {"color": "var(--bad)", "symbol": "x-thin-open", "size": 6}
         hover = [f"trial {number:,} failed" for number in failed]
@@ -42,24 +45,6 @@ def best_so_far(times: Sequence[float | None], baseline_us: float | None) -> Fig
     strip = {"domain": [0.94, 1], "visible": False, "fixedrange": True}
     across = axis("Trial", **({"dtick": 1} if len(times) < 10 else {}))
     return figure(traces, across, up, yaxis2=strip, showlegend=True)
-
-
-def importance_bars(shares: Mapping[str, float]) -> Figure:
-    names = list(shares)[:_MOST_BARS]
-    bars: dict[str, object] = {
-        "type": "bar",
-        "orientation": "h",
-        "x": [shares[name] for name in names],
-        "y": [text(name) for name in names],
-        "text": [f"{shares[name]:.0%}" for name in names],
-        "textposition": "outside",
-        "cliponaxis": False,
-        "hoverinfo": "skip",
-        "marker": {"color": SERIES[0]},
-    }
-    across = axis("Share of importance", tickformat=".0%", range=[0, 1.15 * max(shares.values())])
-    up = {"type": "category", "range": [max(len(names), 5) - 0.5, -0.5], "showgrid": False, "ticklabelstandoff": 6}
-    return figure([bars], across, up, bargap=0.35, dragmode=False)
 
 
 def heat_map(trials: Sequence[Trial], values: Mapping[str, list[str]], x: str, y: str) -> Figure:

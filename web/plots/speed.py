@@ -1,12 +1,16 @@
-"""Plots of results: speed against size, and the roofline."""
+"""Plots of results: speed against size, the ratio across token counts, and the roofline."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Literal, NamedTuple
 
 from warptune._format import format_fields, format_number, format_ratio, format_time
 from warptune.db.reports.results import Point
 from warptune.web.plots.base import SERIES, Figure, axis, figure, log_axis, scatter, text
+from warptune.web.plots.ratio_axis import RatioAxis
+from warptune.web.token_counts import Count
 
 Metric = Literal["tflops", "gigabytes_per_s", "time_us", "ratio"]
 METRICS: dict[Metric, str] = {
@@ -15,7 +19,7 @@ METRICS: dict[Metric, str] = {
     "time_us": "time",
     "ratio": "ratio",
 }
-_TITLES = METRICS | {"time_us": "Time (µs)", "ratio": "Baseline's time over ours"}
+_TITLES = METRICS | {"time_us": "Time (µs)"}
 _MOST_TICKS = 7
 _DASHED = {"dash": "dot", "width": 1.5}
 
@@ -57,13 +61,19 @@ def speed_against(points: Sequence[Point], size: str, metric: Metric) -> Curves:
     mode = "lines+markers"
     if len(curves) > len(SERIES) and all(len(curve) == 1 for curve in curves.values()):
         curves, mode = {"": [point for [point] in curves.values()]}, "markers"  # Names would fill the figure.
+    ratios = RatioAxis(point.ratio for point in points if point.ratio)
+
+    def height(point: Point) -> float:
+        value: float = getattr(point, metric)
+        return ratios.place(value) if metric == "ratio" else value
+
     longest = sorted(curves, key=lambda name: (-len(curves[name]), name))
     traces, xs, ys, has_baseline = [], set(), list[float](), False
     for name, colour in zip(longest, SERIES, strict=False):
         curve = sorted(curves[name], key=lambda point: point.sizes[size])
-        x, y = [point.sizes[size] for point in curve], [getattr(point, metric) for point in curve]
+        x, y = [point.sizes[size] for point in curve], [*map(height, curve)]
         theirs = [_baseline(point, metric) for point in curve]
-        style = {"legendgroup": colour, "marker": {"color": colour, "size": 6}, **_pointing(curve)}
+        style = {"legendgroup": colour, "marker": _marker(curve, colour), **_pointing(curve)}
         traces.append(scatter(name or "ours", x, y, mode, line={"color": colour}, **style))
         if any(theirs):
             has_baseline = True
@@ -71,42 +81,72 @@ def speed_against(points: Sequence[Point], size: str, metric: Metric) -> Curves:
         xs.update(x)
         ys += filter(None, y + theirs)
     if others := [point for name in longest[len(SERIES) :] for point in curves[name]]:
-        x, y = [point.sizes[size] for point in others], [getattr(point, metric) for point in others]
-        grey = {"color": "var(--muted)", "size": 5, "opacity": 0.6}
+        x, y = [point.sizes[size] for point in others], [*map(height, others)]
+        grey = _marker(others, "var(--muted)") | {"opacity": 0.6}
         traces.append(scatter("other problems", x, y, "markers", marker=grey, **_pointing(others)))
         xs.update(x)
         ys += y
     if has_baseline:
         traces.append(_baseline_trace([None], [None], "var(--muted)", mode))
     across = _size_axis(size, sorted(xs))
-    title = _TITLES[metric]
-    up = (
-        log_axis(title, ys)
-        if metric == "time_us"
-        else axis(title, rangemode="normal" if metric == "ratio" else "tozero")
-    )
-    return Curves(figure(traces, across, up, showlegend=True), max(0, len(curves) - len(SERIES)))
+    title, shapes = _TITLES[metric], list[dict[str, object]]()
+    if metric == "ratio":
+        up, shapes = ratios.layout()
+    else:
+        up = log_axis(title, ys) if metric == "time_us" else axis(title, rangemode="tozero")
+    return Curves(figure(traces, across, up, shapes=shapes, showlegend=True), max(0, len(curves) - len(SERIES)))
 
 
-def roofline(points: Sequence[Point], top_tflops: float, top_gigabytes_per_s: float) -> Figure | None:
-    placed = [
-        (point, point.tflops, 1e3 * point.tflops / point.gigabytes_per_s)
-        for point in points
-        if point.tflops and point.gigabytes_per_s
-    ]
-    if not placed:
+def ratio_across_tokens(counts: Sequence[Count], over: str) -> Figure | None:
+    if not (ratios := {count.tokens: count.ratio for count in counts if count.ratio and 0 < count.ratio < math.inf}):
         return None
-    shown, speeds, intensities = zip(*placed, strict=True)
-    ridge = 1e3 * top_tflops / top_gigabytes_per_s
-    x = [min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2]
-    y = [top_tflops * x[0] / ridge, top_tflops, top_tflops]
-    name = f"highest measured: {format_number(top_gigabytes_per_s)} GB/s, {format_number(top_tflops)} TFLOP/s"
-    marker = {"color": SERIES[0], "size": 7, "opacity": 0.75}
+    scale = RatioAxis(ratios.values())
     traces = [
-        scatter(name, x, y, "lines", line={"color": "var(--muted)"}),
-        scatter("results", intensities, speeds, "markers", marker=marker, showlegend=False, **_pointing(shown)),
+        scatter("", ratios, map(scale.place, ratios.values()), "lines", line={"color": "var(--edge)"}, showlegend=False)
     ]
-    return figure(traces, log_axis("FLOP per byte", x), log_axis("TFLOP/s", [*y, *speeds]), showlegend=True)
+    kinds: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for count in counts:
+        if count.tokens in ratios:
+            measured = ("measured, stale", "x") if count.is_gap else ("measured", "circle")
+            kinds[measured if count.is_measured else ("expected", "circle-open")].append(count.tokens)
+    for (name, symbol), tokens in kinds.items():
+        hover = [text(f"{over}={each}: {format_ratio(ratios[each])} {name}") for each in tokens]
+        marker = {"color": SERIES[0], "size": 9, "symbol": symbol}
+        heights = [scale.place(ratios[each]) for each in tokens]
+        traces.append(scatter(name, tokens, heights, "markers", marker=marker, hovertext=hover))
+    up, shapes = scale.layout()
+    return figure(traces, _size_axis(over, list(ratios)), up, shapes=shapes, showlegend=True)
+
+
+def roofline(
+    by_precision: Mapping[str, Sequence[Point]], top_tflops: Mapping[str, float], top_gigabytes_per_s: float
+) -> Figure | None:
+    """Each precision's points lie under a roof of their own colour."""
+    placed = {
+        precision: [(p, p.tflops, 1e3 * p.tflops / p.gigabytes_per_s) for p in points if p.tflops and p.gigabytes_per_s]
+        for precision, points in sorted(by_precision.items())
+    }
+    if not (placed := {name: own for name, own in placed.items() if own and top_tflops[name] and top_gigabytes_per_s}):
+        return None
+    ridges = {precision: 1e3 * top_tflops[precision] / top_gigabytes_per_s for precision in placed}
+    xs = [*ridges.values(), *(intensity for own in placed.values() for _, _, intensity in own)]
+    traces, ys, left, right = [], list[float](), min(xs) / 2, max(xs) * 2
+    for (precision, own), colour in zip(placed.items(), cycle(SERIES)):
+        shown, speeds, intensities = zip(*own, strict=True)
+        top, ridge = top_tflops[precision], ridges[precision]
+        peaks = f"{format_number(top_gigabytes_per_s)} GB/s, {format_number(top)} TFLOP/s"
+        name = f"{precision or 'highest measured'}: {peaks}"
+        y, line = [top * left / ridge, top, top], {"color": colour, "width": 1.5}
+        dots = {"marker": _marker(shown, colour) | {"opacity": 0.75}, "showlegend": False, **_pointing(shown)}
+        traces.append(scatter(name, [left, ridge, right], y, "lines", line=line, legendgroup=precision))
+        traces.append(scatter("results", intensities, speeds, "markers", legendgroup=precision, **dots))
+        ys += [*y, *speeds]
+    return figure(traces, log_axis("FLOP per byte", [left, right]), log_axis("TFLOP/s", ys), showlegend=True)
+
+
+def _marker(points: Sequence[Point], colour: str) -> dict[str, object]:
+    symbols = ["x" if point.is_stale else "circle" for point in points]
+    return {"color": colour, "size": 7, "symbol": symbols, "line": {"width": 0}}
 
 
 def _size_axis(name: str, sizes: list[int]) -> dict[str, object]:
@@ -119,7 +159,7 @@ def _size_axis(name: str, sizes: list[int]) -> dict[str, object]:
 
 
 def _baseline(point: Point, metric: Metric) -> float | None:
-    if not point.ratio:
+    if not point.ratio or metric == "ratio":
         return None
     ours: float = getattr(point, metric)
     return ours * point.ratio if metric == "time_us" else ours / point.ratio
@@ -143,5 +183,6 @@ def _described(point: Point) -> str:
         point.tflops and f"{format_number(point.tflops)} TFLOP/s",
         point.gigabytes_per_s and f"{format_number(point.gigabytes_per_s)} GB/s",
         point.ratio and f"{format_ratio(point.ratio)} the baseline",
+        point.is_stale and "stale",
     ]
     return text(format_fields(point.problem), " · ".join(each for each in metrics if each))

@@ -2,20 +2,47 @@
 const main = document.querySelector("main");
 const offline = document.getElementById("offline");
 
-// Changes only what differs, so that focus, selection and scroll positions survive.
+// Nodes with one key are the same thing at two times. So a row keeps its focus while new ones arrive above it.
+const NAMING = ["id", "class", "name", "href", "action"];
+const keyOf = (node) => [node.nodeName, ...(node instanceof Element ? NAMING.map((name) => node.getAttribute(name)) : []),
+  node instanceof HTMLOptionElement && node.value].join();
+const hasFocus = (node) => node.contains(document.activeElement);
+const chosen = new WeakSet();
+document.addEventListener("change", ({ target }) => chosen.add(target));
+
+// Changes only what differs, so that focus, choices, selection and scroll positions survive.
 function update(shown, fresh) {
   if (shown.isEqualNode(fresh)) return;
-  if (shown.nodeName !== fresh.nodeName || shown.id !== fresh.id || !(shown instanceof Element)) return shown.replaceWith(fresh);
+  if (!(shown instanceof Element)) return void (shown.data = fresh.data);
+  if (shown instanceof HTMLDetailsElement) fresh.open = shown.open;
   for (const name of shown.getAttributeNames()) if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   // A custom element makes its own children.
-  if (!shown.localName.includes("-")) updateChildren(shown, fresh);
+  if (shown.localName.includes("-")) return;
+  const choice = chosen.has(shown) && shown.value;
+  updateChildren(shown, fresh);
+  if (choice && [...(shown.options ?? [])].some((option) => option.value === choice)) shown.value = choice;
 }
 
 function updateChildren(shown, fresh) {
-  const [before, after] = [[...shown.childNodes], [...fresh.childNodes]];
-  after.forEach((child, at) => (at < before.length ? update(before[at], child) : shown.append(child)));
-  before.slice(after.length).forEach((child) => child.remove());
+  const spare = new Map();
+  for (const child of shown.childNodes) spare.set(keyOf(child), [...(spare.get(keyOf(child)) ?? []), child]);
+  const wanted = [...fresh.childNodes].map((child) => {
+    const kept = spare.get(keyOf(child))?.shift();
+    if (kept) update(kept, child);
+    return kept ?? child;
+  });
+  for (const child of [...spare.values()].flat()) {
+    // A row of a log stays true after newer ones have pushed it off the page.
+    if ("log" in shown.dataset && hasFocus(child)) wanted.push(child);
+    else child.remove();
+  }
+  let next = shown.firstChild;
+  for (const child of wanted) {
+    // A node that is moved loses the focus, so the others move around it.
+    if (child === next || hasFocus(child)) next = child.nextSibling;
+    else shown.insertBefore(child, next);
+  }
 }
 
 async function load(url) {
@@ -41,7 +68,7 @@ customElements.define("page-part", class extends HTMLElement {
         updateChildren(this, (await load(src)).body);
         this.#shown = src;
       } catch {
-        await pause(3000);
+        if (src === this.getAttribute("src")) await pause(3000);
         if (!this.isConnected) break;
       }
     }
@@ -52,7 +79,10 @@ customElements.define("page-part", class extends HTMLElement {
 async function refresh() {
   const page = await load(location.origin + location.pathname + location.search);
   document.title = page.title;
+  const focused = document.activeElement;
   update(main, page.querySelector("main"));
+  // A job's link moves from the queue to another table.
+  if (!focused.isConnected) [...main.querySelectorAll("a")].find((link) => link.href === focused.href)?.focus({ preventScroll: true });
 }
 
 async function keepCurrent() {

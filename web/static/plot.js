@@ -13,7 +13,7 @@ const template = JSON.stringify({
     font: { family: "system-ui, sans-serif", size: 11, color: "var(--muted)" },
     margin: { l: 10, r: 10, t: 10, b: 10 },
     showlegend: false,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", maxheight: 0.35 },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", maxheight: 0.35, tracegroupgap: 0 },
     hovermode: "closest",
     hoverlabel: { bgcolor: "var(--inset)", bordercolor: "var(--line)", font: { color: "var(--text)" } },
     xaxis: axis,

@@ -124,7 +124,7 @@ def test_an_unknown_field_is_refused_at_any_depth(server):
     ("url", "status", "field", "words"),
     [
         ("/v1/nothing", 404, None, "/openapi.json"),
-        ("/docs", 404, None, "/openapi.json"),
+        ("/redoc", 404, None, "/openapi.json"),
         ("/static/nothing.css", 404, None, "nothing.css"),
         ("/v1/jobs/1/cancel", 405, None, "GET"),
         ("/v1/jobs/first", 422, "id", "integer"),

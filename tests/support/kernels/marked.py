@@ -1,6 +1,7 @@
 """A `--kernels` file for the dashboard: every kind of field, and markup wherever a kernel's author can put it."""
 
 import enum
+from typing import ClassVar
 
 import pydantic
 
@@ -25,6 +26,8 @@ class Marked(Kernel):
         rounding: Rounding = Rounding.UP
         masked: bool | None = True
         note: str = ""
+
+    parameter_descriptions: ClassVar = {"block": f"Elements for each `program` {MARKUP}"}
 
     def space(self, problem, device):
         return {"block": [1, 2, 4, 8], MARKUP: ["plain", MARKUP], "unroll": [1, 2, 3, 4]}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import uvicorn
+from playwright.sync_api import expect
 from support.cases.stored import CARD, eventually, result_for
 from support.kernels.marked import MARKUP
 from support.services.scripted_pool import scripted
@@ -24,18 +25,24 @@ CONFIGS = [
 ]
 
 
+def visit(page, url):
+    """Returns once every figure is drawn."""
+    page.goto(url)
+    expect(page.locator("#search page-part > p, plotly-figure:not(:has(svg))")).to_have_count(0)
+
+
 class Dashboard:
     def __init__(self, url, http, operations, pool):
         self.url, self.http, self.operations, self.pool = url, http, operations, pool
 
-    def result(self, problem, config=CONFIGS[0], **fields):
-        """Of the `marked` kernel, and not stale unless `fields` make it so."""
+    def result(self, problem, config=CONFIGS[0], kernel="marked", **fields):
+        """Not stale unless `fields` make it so."""
         import triton
 
-        kernel = self.operations.catalog.get("marked")
-        code = fingerprint(kernel, parse_problem(kernel, problem), config)
+        loaded = self.operations.catalog.get(kernel)
+        code = fingerprint(loaded, parse_problem(loaded, problem), config)
         fields = {"triton": triton.__version__, "fingerprint": code, **fields}
-        return result_for(problem, config, kernel="marked", **fields)
+        return result_for(problem, config, kernel=kernel, **fields)
 
     def publish(self, problem, **fields):
         self.operations.publish(self.result(problem, **fields))
@@ -48,14 +55,14 @@ class Dashboard:
             )
 
     def finish(self, script, config=CONFIGS[0], **fields):
-        fields = {"source": "tuned", "device": script.device, **fields}
+        fields = {"source": "tuned", "device": script.device, "kernel": script.task.kernel, **fields}
         script.steps.put(self.result(script.task.problem, config, **fields))
         script.stop()
 
 
 @contextmanager
 def dashboard(database_url, devices=(CARD,), **settings):
-    kernels = [str(Path(__file__).parents[1] / "kernels/marked.py")]
+    kernels = [str(Path(__file__).parents[1] / "kernels" / name) for name in ("marked.py", "modelled.py")]
     with (
         scripted(database_url, devices, kernels) as (operations, pool),
         socket.create_server(("127.0.0.1", 0)) as listener,
