@@ -74,7 +74,7 @@ MORE_OPS: dict[str, tuple[str, dict[str, Any]]] = {
     "swiglu": ("fla.modules.activations:swiglu", {"x": "normal:BTW", "y": "normal:BTW"}),
 }
 GPU_SIZES = {"B": 2, "T": 500, "H": 4, "D": 64, "W": 256, "U": 512, "I": 256, "K": 2, "N": 3000, "L": 1024, "1": 1}
-INTERPRETER_SIZES = GPU_SIZES | {"B": 1, "T": 70, "H": 2, "D": 32, "W": 64, "U": 128, "I": 64}
+INTERPRETER_SIZES = GPU_SIZES | {"B": 1, "T": 70, "H": 2, "D": 32, "W": 64, "U": 128, "I": 64, "L": 256}
 # Of the largest value. Atomic sums round differently from run to run.
 TOLERANCE = 2**-5
 

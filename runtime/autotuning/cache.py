@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -61,10 +62,13 @@ def record_of(config: Any) -> Config:
 
 def fingerprint_of(call: KernelCall, candidates: Sequence[Config]) -> str:
     """A winner stands for one kernel's code, one field of candidates and one way to check and time them."""
-    code = code_digest(None, (call.tuner.fn, call.tuner.base_fn))
+    tuner = call.tuner
+    hooks = [config.pre_hook for config in tuner.configs]
+    hooks += [tuner.user_defined_pre_hook and tuner.pre_hook, tuner.user_defined_post_hook and tuner.post_hook]
+    code = code_digest(None, (tuner.fn, tuner.base_fn, *filter(None, hooks)))
     reference = call.reference and _described(call.reference)
     field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
-    text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(call.tuner)])
+    text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(tuner)])
     return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
@@ -81,10 +85,12 @@ def _described(value: Any) -> object:
     if isinstance(value, partial):
         keywords = {name: _described(each) for name, each in sorted(value.keywords.items())}
         return [_described(each) for each in (value.func, *value.args)], keywords
+    if str(getattr(value, "__module__", "")).startswith("triton.") and isinstance(value, FunctionType):
+        return value.__name__  # The digest leaves out Triton's own functions.
     if callable(value):
-        # The digest leaves out Triton's own functions.
-        name = getattr(value, "__name__", None) if str(getattr(value, "__module__", "")).startswith("triton.") else None
-        return name or code_digest(None, (value if hasattr(value, "__name__") else type(value),))
+        state = {} if isinstance(value, FunctionType) else getattr(getattr(value, "__self__", value), "__dict__", {})
+        settings = [(name, each) for name, each in sorted(state.items()) if isinstance(each, int | float | str)]
+        return code_digest(None, (value,)), settings
     try:
         return _scalar("", value)
     except Nameless:

@@ -298,13 +298,21 @@ def a_small_view_of_a_large_cache_needs_no_copy_of_it():
     assert stored(113)
 
 
-def a_fingerprint_follows_the_benchmark_and_the_scratch():
+def a_fingerprint_follows_the_benchmark_the_hooks_and_the_scratch():
     def median(call, quantiles):
         return triton.testing.do_bench(call, quantiles=quantiles)
 
-    benchmarks = None, median, triton.testing.do_bench, triton.testing.do_bench_cudagraph
+    class Repeated:
+        def __init__(self, rep):
+            self.rep = rep
+
+        def __call__(self, call, quantiles):
+            return triton.testing.do_bench(call, rep=self.rep, quantiles=quantiles)
+
+    benchmarks = None, median, Repeated(5), Repeated(6), triton.testing.do_bench, triton.testing.do_bench_cudagraph
     calls = [KernelCall(tuned(do_bench=each), (), {}) for each in benchmarks]
     calls += [KernelCall(tuned(rep=rep), (), {}) for rep in (5, 6)] + [KernelCall(tuned(), (), {}, scratch=["x"])]
+    calls += [KernelCall(tuned(blocks(64, pre_hook=lambda args: args["x"].zero_())), (), {})]
     assert len({fingerprint_of(call, []) for call in calls}) == len(calls)
 
 
