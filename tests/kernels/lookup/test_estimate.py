@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,10 @@ from support.kernels import estimated
 from support.kernels.estimated import BLOCKS, TRUE_WEIGHTS, Estimated, seconds
 from support.services.scripted_pool import scripted
 
-from warptune import Calibration, InvalidInput, Trial
+from warptune import Calibration, InvalidInput, Trial, WrongConfig
 from warptune.kernels.core.estimates import model_digest
 from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.space import Space
 from warptune.kernels.lookup.calibration import Evidence, fitted_weights, normal_equations, summarise
 from warptune.kernels.lookup.query import Query
@@ -106,6 +108,26 @@ def test_a_calibration_holds_only_for_its_device_its_kernel_code_and_its_estimat
     assert answered(1500, [tuned(50, fingerprint="other code")])[1] == 32
     assert answered(1500, [tuned(50)], Revised())[1] == 32
     assert answered(1500, [tuned(50, Revised())], Revised())[1] == 128
+
+
+def test_editing_only_the_estimate_discards_its_calibration_and_leaves_results_fresh(tmp_path):
+    # An estimate that the file's other code names counts as the kernel's code.
+    source, kernels = Path(FILE).read_text().partition("def seconds")[0], []
+    for number, text in enumerate([source, f"# A comment.\n{source}", source.replace("1e-6 * config", "2e-6 * config")]):
+        (file := tmp_path / f"version{number}.py").write_text(text)
+        kernels.append(Registry([str(file)]).get("estimated"))
+    first, commented, edited = map(model_digest, kernels)
+    assert first == commented != edited
+    assert len({fingerprint(kernel, kernel.Problem(n=8), {"block": 4}) for kernel in kernels}) == 1
+
+
+def test_a_config_that_was_found_wrong_is_no_candidate():
+    problem, config = KERNEL.Problem(n=1100), {"block": 32}
+    origin = {"triton": triton.__version__, "fingerprint": fingerprint(KERNEL, problem, config)}
+    where = {"kernel": "estimated", "problem": {"n": 1100}, "device": CARD.name, "target": CARD.target}
+    wrong = WrongConfig(config=config, detail="it is", found_at=datetime.now(UTC), **origin, **where)
+    query = Query(KERNEL, problem, CARD)
+    assert best(query, [MemoryStore(query, lambda: [stored(1000, 32)], lambda: [wrong])]).config == {"block": 64}
 
 
 @pytest.mark.parametrize("seed", range(5))
