@@ -14,6 +14,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
+    "support.kernels.unestimated",
     "pytester",
     "support.services.postgres",
     "support.services.ray_cluster",

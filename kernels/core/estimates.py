@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from functools import lru_cache
-from itertools import islice
 
 from pydantic import BaseModel
 
@@ -15,8 +14,6 @@ from warptune.records import Config, Device
 
 # A factor for each part's time, by `estimated_parts`' names. A part that is not listed has 1.
 Weights = Mapping[str, float]
-
-_STARTS = 4
 
 
 def has_estimate(kernel: Kernel) -> bool:
@@ -47,16 +44,6 @@ def estimated_seconds(
 ) -> float | None:
     parts = estimated_parts(kernel, problem, config, device)
     return None if parts is None else sum(seconds * weights.get(name, 1.0) for name, seconds in parts.items())
-
-
-def default_and_starts(kernel: Kernel, problem: BaseModel, device: Device) -> tuple[Config | None, list[Config]]:
-    """The declared default, and the first few starts: what the cost model chooses from where nothing is stored."""
-    with kernel_code(kernel, "starts"):
-        if isinstance(kernel, ImplementedKernel):
-            return kernel.default_and_starts(problem, device, _STARTS)
-        starts = list(islice(kernel.starts(problem, device), _STARTS))
-    with kernel_code(kernel, "default"):
-        return kernel.default(problem, device), starts
 
 
 @lru_cache(maxsize=256)

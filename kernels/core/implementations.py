@@ -30,7 +30,7 @@ class Implementation(NamedTuple):
     ran_on: tuple[str, ...] = ()
     # What each parameter means. Under `implementation`, what this one is.
     descriptions: Mapping[str, str] = {}
-    # As `Kernel.estimate`.
+    # As `Kernel.estimate`. Its `starts` then come in that order, and lazily.
     estimate: Callable[[Any, Config, Device], Estimate | None] | None = None
 
 
@@ -58,15 +58,13 @@ class ImplementedKernel(Kernel):
         ranks = zip_longest(*(each.configs.starts(problem, device) for each in self._usable(device)))
         return [config for rank in ranks for config in rank if config is not None]
 
-    def default_and_starts(self, problem: Any, device: Device, count: int) -> tuple[Config | None, list[Config]]:
-        """With the first `count` starts of each implementation that has an estimate. None is asked twice."""
-        default, starts = None, []
+    def leading_starts(self, problem: Any, device: Device, count: int) -> list[Config]:
+        """The default, and the first `count` starts of each implementation that has an estimate."""
+        starts: list[Config] = []
         for each in self._usable(device):
-            if default is None or each.estimate:
-                first = list(islice(each.configs.starts(problem, device), count if each.estimate else 1))
-                default = default or next(iter(first), None)
-                starts += first
-        return default if type(self).default is ImplementedKernel.default else self.default(problem, device), starts
+            if each.estimate or not starts:
+                starts += islice(each.configs.starts(problem, device), count if each.estimate else 1)
+        return starts if type(self).default is ImplementedKernel.default else [self.default(problem, device), *starts]
 
     def estimate(self, problem: Any, config: Config, device: Device) -> Estimate | None:
         model = self.implementation(config).estimate

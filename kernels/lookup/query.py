@@ -5,15 +5,17 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 import triton
 from pydantic import BaseModel
 
 from warptune.errors import InvalidInput
-from warptune.kernels.core.estimates import default_and_starts, has_estimate
+from warptune.kernels.core.estimates import has_estimate
 from warptune.kernels.core.faults import kernel_code
 from warptune.kernels.core.fingerprint import fingerprint
+from warptune.kernels.core.implementations import ImplementedKernel
 from warptune.kernels.core.kernel import Kernel
 from warptune.kernels.core.problems import family_key, parse_problem, problem_fields, sizes
 from warptune.kernels.core.space import Space
@@ -21,6 +23,7 @@ from warptune.records import Config, Device, Problem
 
 _MOST_CONFIGS = 8192
 _MOST_SPACES = 8
+_STARTS = 4
 
 
 class Version(NamedTuple):
@@ -55,24 +58,22 @@ class Query:
         return Space(self.kernel, self.problem, self.device)
 
     @cached_property
-    def _default_and_starts(self) -> tuple[Config | None, list[Config]]:
-        return default_and_starts(self.kernel, self.problem, self.device)
-
-    @cached_property
     def has_default(self) -> bool:
-        if has_estimate(self.kernel):
-            return self._default_and_starts[0] is not None
+        if has_estimate(self.kernel) and isinstance(self.kernel, ImplementedKernel):
+            return True  # Working it out would take half of a lookup's time.
         with kernel_code(self.kernel, "default"):
             return self.kernel.default(self.problem, self.device) is not None
 
     def default(self) -> Config:
         return self.space.default()
 
-    def unmeasured(self) -> list[Config]:
-        """The default, and then the legal ones of the first few starts. They are shared: do not change them."""
-        declared, starts = self._default_and_starts
-        default = (declared and self.legal(json.dumps(declared))) or self.default()
-        return [default, *filter(None, (self.legal(json.dumps(each)) for each in starts if each != declared))]
+    def unmeasured(self, is_calibrated: bool) -> list[Config]:
+        """The default and the first few starts, for the estimate. Whichever it picks still has to pass `legal`."""
+        with kernel_code(self.kernel, "starts"):
+            if isinstance(self.kernel, ImplementedKernel):  # Only a calibration can change their order.
+                return self.kernel.leading_starts(self.problem, self.device, _STARTS if is_calibrated else 1)
+            starts = list(islice(self.kernel.starts(self.problem, self.device), _STARTS))
+        return [self.default(), *filter(None, (self.legal(json.dumps(each)) for each in starts))]
 
     def legal(self, stored: str) -> Config | None:
         """A stored config's JSON in today's form, or None if it is illegal here. It is shared: do not change it."""
@@ -88,13 +89,10 @@ class Query:
         """Whether the caller's code for this config has this fingerprint."""
         return digest in (self._fingerprints or [fingerprint(self.kernel, self.problem, config)])
 
-    def allows(self, other_sizes: Mapping[str, int]) -> bool:
-        """Whether the kernel's schema still allows the family's problem of these sizes."""
-        try:
-            parse_problem(self.kernel, {**json.loads(self.family), **other_sizes})
-        except InvalidInput:
-            return False
-        return True
+    def allows(self, other_sizes: Mapping[str, int], stored: str) -> bool:
+        """Whether the kernel still allows the family's problem of these sizes, and this config for it."""
+        device = self.device.model_dump_json()
+        return _is_allowed(self.kernel, self.family, tuple(other_sizes.items()), stored, device)
 
     def current_fingerprint(self, stored: str, stored_problem: str) -> str | None:
         """Of a stored config. A space may depend on the sizes, so the config's own problem is tried too."""
@@ -161,6 +159,15 @@ def _members_of(kernel: Kernel, problem: BaseModel, device: Device) -> _Members:
     members = _Members(declared, Space(kernel, problem, device))
     recent[:] = [members, *recent][:_MOST_SPACES]
     return members
+
+
+@lru_cache(maxsize=_MOST_CONFIGS)
+def _is_allowed(kernel: Kernel, family: str, sizes: tuple[tuple[str, int], ...], stored: str, device: str) -> bool:
+    try:
+        problem = parse_problem(kernel, json.loads(family) | dict(sizes))
+    except InvalidInput:
+        return False
+    return Query(kernel, problem, Device.model_validate_json(device)).legal(stored) is not None
 
 
 @lru_cache(maxsize=256)

@@ -110,7 +110,9 @@ def rank(
         return None
     _, theirs, _, version, source, measured_at, by_consensus = candidate
     other_sizes, away = theirs != query.sizes, distance(query.sizes, theirs)
-    if other_sizes and (not isinstance(query, Query) or _is_too_far(query, away) or not query.allows(theirs)):
+    if other_sizes and (
+        not isinstance(query, Query) or _is_too_far(query, away) or not query.allows(theirs, candidate.config)
+    ):
         return None
     if withheld is not None and withheld.bars(config, theirs, version):
         return None
@@ -162,8 +164,13 @@ def _by_estimate(
         return estimated_seconds(kernel, query.problem, config, query.device, weights) or math.inf
 
     candidates: list[_Choice | Config] = [*own, *_nearest(query, families, _NEIGHBOURS, withheld)]
-    candidates += (config for config in query.unmeasured() if config not in withheld)
-    return min(candidates, key=seconds, default=None)
+    candidates += query.unmeasured(bool(weights))
+    for candidate in sorted(candidates, key=seconds) if len(candidates) > 1 else candidates:
+        if isinstance(candidate, _Choice):
+            return candidate
+        if (config := query.legal(json.dumps(candidate))) is not None and config not in withheld:
+            return config
+    return None
 
 
 def _nearest(query: Query, families: Sequence[FamilyIndex], count: int, withheld: Withheld) -> list[_Choice]:

@@ -113,7 +113,9 @@ def test_a_calibration_holds_only_for_its_device_its_kernel_code_and_its_estimat
 def test_editing_only_the_estimate_discards_its_calibration_and_leaves_results_fresh(tmp_path):
     # An estimate that the file's other code names counts as the kernel's code.
     source, kernels = Path(FILE).read_text().partition("def seconds")[0], []
-    for number, text in enumerate([source, f"# A comment.\n{source}", source.replace("1e-6 * config", "2e-6 * config")]):
+    for number, text in enumerate(
+        [source, f"# A comment.\n{source}", source.replace("1e-6 * config", "2e-6 * config")]
+    ):
         (file := tmp_path / f"version{number}.py").write_text(text)
         kernels.append(Registry([str(file)]).get("estimated"))
     first, commented, edited = map(model_digest, kernels)

@@ -14,6 +14,7 @@ from warptune.kernels.lookup.query import OpaqueQuery
 from warptune.kernels.lookup.rank import best_of, choose
 from warptune.kernels.matmul import Matmul
 
+pytestmark = pytest.mark.usefixtures("no_estimates")
 KERNEL = Matmul()
 CARD = Device(name="Test Card", target="sm_90", sm_count=132)
 

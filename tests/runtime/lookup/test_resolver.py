@@ -102,6 +102,7 @@ def test_with_nothing_stored_the_default_runs_and_no_database_is_made(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.usefixtures("no_estimates")
 def test_the_service_comes_first_then_the_local_database_then_the_package(tmp_path, monkeypatch, ship):
     store_locally(tuned(8), tuned(8, m=20))
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
@@ -138,6 +139,7 @@ def test_the_ops_and_the_database_take_the_same_shipped_files(tmp_path, monkeypa
                 read()
 
 
+@pytest.mark.usefixtures("no_estimates")
 def test_a_winner_answers_within_one_doubling_and_where_it_is_legal(ship):
     ship(tuned(4), tuned(8, m=1024).model_copy(update={"config": {"implementation": "gone"}}))
     assert [answer(m=m)[0] for m in (8, 32, 33, 1024, 8192)] == ["nearest", "nearest", "default", "default", "default"]
@@ -152,7 +154,10 @@ def every_answer(operations, http, fields, device):
     return [(each.match, each.config, each.result and each.result.problem) for each in answers]
 
 
-def test_the_ops_the_command_and_the_api_agree_on_the_shipped_results(tmp_path, monkeypatch):
+@pytest.mark.parametrize("by_estimate", [False, True])
+def test_the_ops_the_command_and_the_api_agree_on_the_shipped_results(tmp_path, monkeypatch, request, by_estimate):
+    if not by_estimate:
+        request.getfixturevalue("no_estimates")
     monkeypatch.delenv("WARPTUNE_SHIPPED", raising=False)
     shipped = [result for files in shipped_jobs() for result in files.read_results() if result.kernel == "matmul"]
     device, configs = shipped[0].provenance.device, {}
@@ -161,10 +166,11 @@ def test_the_ops_the_command_and_the_api_agree_on_the_shipped_results(tmp_path, 
             op, command, api = every_answer(operations, http, SIZES | {"m": m}, device)
             assert op == command == api
             configs[m] = op[2]
-    assert configs[16] is not None
+    assert by_estimate or configs[16] is not None
     assert configs[50_000] is None
 
 
+@pytest.mark.usefixtures("no_estimates")
 def test_a_fresh_result_that_is_too_far_does_not_hide_a_stale_one_nearby(tmp_path):
     near = tuned(4, m=20)
     near.provenance.triton = "3.5.0"
@@ -277,6 +283,7 @@ misses.ask_for_job("matmul", {"m": 1, "n": 2, "k": 3}, "Test Card")
         assert asked(operations) == [(1, 2, 3)]
 
 
+@pytest.mark.usefixtures("no_estimates")
 def test_a_snapshot_pins_every_problem(tmp_path, monkeypatch):
     store_locally(tuned(4))
     before = [answer(), answer(m=24), answer(m=512)]

@@ -99,6 +99,7 @@ def by_brute_force(query, winners):
     [("postgresql", "awkward", 0), ("sqlite", "awkward", 1), ("sqlite", "matmul", 2)],
     indirect=["database_url"],
 )
+@pytest.mark.usefixtures("no_estimates")
 def test_every_way_to_an_answer_agrees_with_the_rule(database_url, monkeypatch, name, seed):
     if seed:  # Small limits, so that a small test reaches them.
         monkeypatch.setattr(index, "_FIRST_WIDTH", 2)
