@@ -19,7 +19,6 @@ from warptune.runtime.lookup.resolver import Configs, configs, registry, use
 from warptune.runtime.lookup.snapshot_file import Snapshot, read_snapshot, write_snapshot
 from warptune.runtime.ops.launch_recorder import diverted_launches
 from warptune.runtime.ops.op import forget_signatures
-from warptune.runtime.precompile import launch_without_data, precompile
 
 Problems = Mapping[str, Iterable[Mapping[str, Scalar | range]]]
 _MOST_PROBLEMS = 2**18
@@ -41,14 +40,20 @@ def warmup(problems: Problems | None = None) -> list[Answer]:
 
     A size may be a `range`. It runs nothing and takes no memory for tensors. Returns what each problem will run.
     """
+    from warptune.runtime.precompile import launch_without_data, precompile  # It imports every kernel.
+
+    def load(answer: Answer) -> None:
+        with diverted_launches(_build):
+            launch_without_data(answer, device)
+
     device = device_of(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu"))
     lookups = lookups_of(problems or {}, device)
     if triton.knobs.runtime.interpret or device.target == "cpu":
         return [look_up().model_copy(deep=True) for look_up in lookups]
     if len(lookups) == 1:
-        load_binaries(answer := lookups[0](), device)
+        load(answer := lookups[0]())
         return [answer.model_copy(deep=True)]
-    return precompile(lookups, device, lambda answer: load_binaries(answer, device))
+    return precompile(lookups, device, load)
 
 
 def lookups_of(problems: Problems, device: Device) -> list[Callable[[], Answer]]:
@@ -71,11 +76,6 @@ def lookups_of(problems: Problems, device: Device) -> list[Callable[[], Answer]]
             for values in product(*ranges.values()):
                 lookups.append(partial(look_up, {**fields, **dict(zip(ranges, values, strict=True))}))
     return lookups
-
-
-def load_binaries(answer: Answer, device: Device) -> None:
-    with diverted_launches(_build):
-        launch_without_data(answer, device)
 
 
 def _listed(problems: Problems) -> list[tuple[str, Any]]:
