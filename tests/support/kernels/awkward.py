@@ -6,14 +6,6 @@ import pydantic
 import tiny
 
 
-def narrow_code():
-    return 1
-
-
-def broad_code():
-    return 2
-
-
 class Awkward(tiny.Tiny):
     name = "awkward"
     added_parameters: ClassVar = {"unroll": 1}
@@ -29,4 +21,4 @@ class Awkward(tiny.Tiny):
         return {"block": [1, 2, 4, 8] if problem.n > 8 else [1, 2], "unroll": [1, 2]}
 
     def code(self, problem, config):
-        return (broad_code if config["block"] > 2 else narrow_code,)
+        return self.launch, "broad" if config["block"] > 2 else "narrow"
