@@ -18,8 +18,9 @@ def covering_configs(space: Space, every_value: bool) -> list[Config]:
             if not any(change.items() <= config.items() for config in own):
                 # Changing one that was found is far quicker than a search, and often shares its build.
                 legal = (config | change for config in own if not space.rejects_member(config | change))
+                near = next(legal, None)
                 with suppress(InvalidInput):
-                    own.append(next(legal, None) or space.complete(fixed | change))
+                    own.append(near or space.complete(fixed | change))
             if not own:
                 break  # the implementation cannot run this problem
         found |= {config_key(config): config for config in own}
