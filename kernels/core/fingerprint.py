@@ -94,7 +94,7 @@ class _Code:
         self._own_packages = {package_of(base) for base in self._bases} | {package_of(root) for root in roots if whole}
         self._root_packages = {package_of(innermost(root)) for root in roots}
         self._parts: list[str] = []
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, tuple[int, object]] = {}  # With its first part's place. Holding it keeps its id unique.
         self._advisory: list[ast.FunctionDef] = []
         self._module_words: set[str] = set()
         self._function_words: set[str] = set()
@@ -113,8 +113,10 @@ class _Code:
         if (text := constant_text(value)) is not None:
             self._parts += [text] * (by_value and value is not None)
         elif id(value) not in self._seen:
-            self._seen[id(value)] = value
+            self._seen[id(value)] = len(self._parts), value
             self._visit_object(value, by_value)
+        elif by_value and callable(value):  # Which of the known functions it is matters too.
+            self._parts.append(f"part {self._seen[id(value)][0]}")
 
     def _visit_object(self, value: Any, by_value: bool) -> None:
         if isinstance(value, ModuleType):

@@ -264,7 +264,7 @@ def test_an_edit_that_keeps_the_size_and_the_second_is_loaded(write):
     assert sys.modules["fp_neighbour"].LIMIT == 7
 
 
-PINNED = "c908a9aaeb0ed7ba"
+PINNED = "960b1dc1b83aae67"
 
 
 def test_the_digest_is_the_same_in_every_process_release_and_python_version(load, write):
