@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import Any
 
 # Each argument is KIND:AXES, where the kind is a key in `tensor_for`, or else a plain value. The slowest come first.
-QKV = {"q": "unit:BTHD", "k": "unit:BTHD", "v": "normal:BTHD"}
-STATE = {"initial_state": "zeros32:BHDD", "output_final_state": True}
+QKV = {"q": "unit:BTHD", "k": "unit:BTHD", "v": "normal:BTHV"}
+STATE = {"initial_state": "zeros32:BHDV", "output_final_state": True}
 OPS: dict[str, tuple[str, dict[str, Any]]] = {
     "liger_moe": (
         "liger_kernel.ops.fused_moe:LigerFusedMoEFunction.apply",
@@ -73,8 +73,8 @@ MORE_OPS: dict[str, tuple[str, dict[str, Any]]] = {
     "token_shift": ("fla.modules.token_shift.ops:token_shift", {"x": "normal:BTW"}),
     "swiglu": ("fla.modules.activations:swiglu", {"x": "normal:BTW", "y": "normal:BTW"}),
 }
-GPU_SIZES = {"B": 2, "T": 500, "H": 4, "D": 64, "W": 256, "U": 512, "I": 256, "K": 2, "N": 3000, "L": 1024, "1": 1}
-INTERPRETER_SIZES = GPU_SIZES | {"B": 1, "T": 70, "H": 2, "D": 32, "W": 64, "U": 128, "I": 64, "L": 256}
+GPU_SIZES = dict(zip("BTHDVWUIKNL1", (2, 500, 4, 64, 128, 256, 512, 256, 2, 3000, 1024, 1), strict=True))
+INTERPRETER_SIZES = GPU_SIZES | {"B": 1, "T": 70, "H": 2, "D": 32, "V": 32, "W": 64, "U": 128, "I": 64, "L": 256}
 # Of the largest value. Atomic sums round differently from run to run.
 TOLERANCE = 2**-5
 

@@ -1,7 +1,7 @@
 """Sorts configs by their outputs on one set of data: against the caller's reference, or against each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,7 @@ class Check(ABC):
         self.hidden: list[Any] = []
         self.silent: set[Any] = set()
         self.written: set[Buffer] = set()
+        self._spared: set[Buffer] = set()  # those that a config left alone, while it wrote others
         self.varied: set[Buffer] = set()  # those that were given several finite values
 
     @abstractmethod
@@ -75,6 +76,8 @@ class Check(ABC):
                 continue
             if outputs.is_silent:
                 self.silent.add(config)
+            else:
+                self._spared.update(set(self._trials.compared) - outputs.written.keys())
             self.written.update(outputs.written)
             for buffer in self._trials.compared:
                 if buffer in outputs.written and buffer not in self.varied and _varies(buffer, outputs.written[buffer]):
@@ -114,10 +117,10 @@ class _SameAs(Judge):
         self._trials, self._anchor, self._slack = trials, anchor, slack
         self._made: dict[Buffer, Expected] = {}
 
-    def mismatches(self, outputs: Outputs, but: Mapping[Buffer, object] | None = None) -> Iterator[tuple[Buffer, str]]:
+    def mismatches(self, outputs: Outputs, but: Collection[Buffer] = ()) -> Iterator[tuple[Buffer, str]]:
         for buffer in self._trials.compared:
             ours, theirs = self._anchor.bits(buffer), outputs.bits(buffer)
-            if buffer in (but or ()) or ours is theirs or torch.equal(ours, theirs):
+            if buffer in but or ours is theirs or torch.equal(ours, theirs):
                 continue
             if buffer not in self._made:
                 unwritten = None if ours is buffer.saved else ours == buffer.saved
@@ -183,16 +186,18 @@ class ConsensusCheck(Check):
         super().__init__(trials)
         self._disputed: set[Buffer] = set()
         self._totals: dict[Buffer, dict[Any, int]] = {}  # for partial sums, the class of each config's totals
+        self._spills: set[Buffer] = set()
         self._slack: dict[Buffer, torch.Tensor] = {}
 
     def sort(self, configs: Sequence[Any]) -> list[Group]:
-        """Where they differ, it looks for an innocent cause: partial sums, and then rounding."""
+        """Where they differ, it looks for an innocent cause: spills or partial sums, and then rounding."""
         groups = self._partition(configs)
         configs = [config for config in configs if any(config in group.configs for group in groups)]
-        for buffer in self._disputed:
+        self._spills = set(filter(self._is_spill, self._disputed))
+        for buffer in self._disputed - self._spills:
             if (classes := classify_by_totals(self._trials, buffer, configs)) is not None:
                 self._totals[buffer] = dict(zip(configs, classes, strict=True))
-        if self._totals:
+        if self._totals or self._spills:
             groups = self._partition(configs)
         if len(groups) > 1 and self._trials.call.tolerance is None and not self._trials.has_pointers:
             # The lesser of two, as a wrong config's outputs may be erratic.
@@ -205,6 +210,15 @@ class ConsensusCheck(Check):
     def _judge(self, config: Any) -> Judge:
         return _SameAs(self._trials, self._trials.outputs(config), self._slack)
 
+    def _is_spill(self, buffer: Buffer) -> bool:
+        """Whether small tiles park values in a spent input, which large tiles keep in registers.
+
+        The author has said that the input is overwritten, and the barrier shows that stores are read back.
+        """
+        tuner = self._trials.call.tuner
+        is_declared = not buffer.is_margin and any(name in tuner.restore_value for name in buffer.names)
+        return is_declared and buffer in self._spared and "debug_barrier" in tuner.base_fn.__code__.co_names
+
     def _partition(self, configs: Sequence[Any]) -> list[Group]:
         """One group at a time, so that only one config's outputs are kept."""
         groups: list[Group] = []
@@ -213,7 +227,7 @@ class ConsensusCheck(Check):
             anchor, judge = first[0], _SameAs(self._trials, first[1], self._slack)
             groups.append(group := Group([anchor], first[1].is_silent))
             for config, outputs in each:
-                found = list(judge.mismatches(outputs, but=self._totals))
+                found = list(judge.mismatches(outputs, but={*self._totals, *self._spills}))
                 self._disputed.update(buffer for buffer, _ in found)
                 for buffer, classes in self._totals.items():
                     if classes[config] != classes[anchor]:

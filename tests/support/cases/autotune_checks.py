@@ -202,6 +202,24 @@ def scratch_is_left_out_of_the_comparison():
 
 
 @triton.jit
+def spilling(x, out, case, SPILL: tl.constexpr):
+    at = tl.arange(0, 64)
+    doubled = 2 * tl.load(x + at)
+    if SPILL:
+        tl.store(x + at, doubled)
+        tl.debug_barrier()
+        doubled = tl.load(x + at)
+    tl.store(out + at, doubled)
+
+
+def an_input_may_be_spilled_to_only_if_it_is_declared_overwritten():
+    call = spilling, configs("SPILL", False, True), (1,)
+    assert tried(*call, *torch.randn(2, 64), restore_value=["x"]) == ([False, True], True)
+    with pytest.raises(WarptuneError, match="disagree on x"):
+        tried(*call, *torch.randn(2, 64))
+
+
+@triton.jit
 def split_sum(x, out, case, S: tl.constexpr):
     """Adds three matrices, and leaves one out if S is 2."""
     at, total = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16), tl.zeros((16, 16), tl.float32)
