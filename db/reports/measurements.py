@@ -1,4 +1,4 @@
-"""Every result's few comparable figures as arrays in memory, at 60 bytes each.
+"""Every result's few comparable figures as arrays in memory, at about 60 bytes each.
 
 Pairing two sides of 100,000 results in SQL, and counting what each is made of, would take several times as long.
 Results never change and commit in order, so only new ones are read.
@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic_core import from_json
-from sqlalchemy import Text, select, type_coerce
+from sqlalchemy import select
 
 from warptune.db.core.database import Database
+from warptune.db.core.records import parse, record_text
 from warptune.db.core.tables import result_metrics, results
+from warptune.records import Result
 
 Rows = NDArray[np.void]
 
@@ -59,11 +60,11 @@ class Measurements:
     def baselines(self, database: Database, ids: Sequence[int]) -> list[dict[str, float]]:
         """Each result's times by name. They are only in its record, so they are read when first needed."""
         unread = [result_id for result_id in ids if result_id not in self._baselines]
-        query = select(results.c.id, type_coerce(results.c.record, Text))
+        query = select(results.c.id, record_text(results))
         with database.read() as connection:
             for start in range(0, len(unread), _BATCH):
                 found = connection.execute(query.where(results.c.id.in_(unread[start : start + _BATCH])))
-                self._baselines |= {result_id: from_json(record)["baselines"] for result_id, record in found}
+                self._baselines |= {row.id: parse(Result, row.record, row.id).baselines for row in found}
         return [self._baselines[result_id] for result_id in ids]
 
 

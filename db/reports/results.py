@@ -13,6 +13,7 @@ from sqlalchemy import ColumnElement, Connection, false, func, or_, select
 
 from warptune.db.core.columns import LARGEST_ID
 from warptune.db.core.database import Database
+from warptune.db.core.records import parse, record_text
 from warptune.db.core.tables import devices, problems, result_metrics, results, tasks
 from warptune.db.reports.served import GIVEN, Served
 from warptune.db.results import ResultFilter, matching
@@ -133,9 +134,9 @@ class SpeedupGroup(NamedTuple):
 
 
 def read_entries(connection: Connection, ids: Sequence[int]) -> dict[int, Entry]:
-    query = select(results.c.id, results.c.record, tasks.c.job_id, results.c.task_id).outerjoin_from(results, tasks)
+    query = select(results.c.id, record_text(results), tasks.c.job_id, results.c.task_id).outerjoin_from(results, tasks)
     rows = connection.execute(query.where(results.c.id.in_(ids)))
-    return {row.id: Entry(row.id, Result.model_validate(row.record), row.job_id, row.task_id) for row in rows}
+    return {row.id: Entry(row.id, parse(Result, row.record, row.id), row.job_id, row.task_id) for row in rows}
 
 
 def entries(database: Database, ids: Sequence[int]) -> dict[int, Entry]:

@@ -11,8 +11,10 @@ from collections.abc import Callable, Collection, Sequence
 from sqlalchemy import BindParameter, ColumnElement, bindparam, false, func, select
 
 from warptune.db.core.database import Database
+from warptune.db.core.records import parse_or_skip, record_text
 from warptune.db.core.tables import result_metrics, results, winners, wrong_configs
-from warptune.records import Result, ResultStatus
+from warptune.db.results import known_devices
+from warptune.records import Device, Result, ResultStatus
 
 Judge = Callable[[Sequence[Result]], Sequence[ResultStatus | None]]
 GIVEN: tuple[ResultStatus, ...] = ("served", "stale")
@@ -27,20 +29,21 @@ class Served:
 
     def __init__(self, database: Database, judge: Judge) -> None:
         self._database, self._judge, self._lock = database, judge, threading.Lock()
-        self._start(0)
+        self._start(0, {})
 
-    def _start(self, generation: int) -> None:
-        self._generation, self._last_result, self._last_wrong = generation, 0, 0
+    def _start(self, generation: int, devices: dict[str, Device]) -> None:
+        self._generation, self._devices, self._last_result, self._last_wrong = generation, devices, 0, 0
+        self._damaged: set[int] = set()  # Problems with a record that an import may mend.
         self._statuses: dict[int, ResultStatus] = {}
         self._judged_of: dict[int, set[int]] = defaultdict(set)  # By the problem's id.
         self._passed_over: set[int] = set()  # The newest, but not given.
         self._older: set[int] = set()  # Given, but not the newest.
 
     def catch_up(self, generation: int) -> None:
-        """Judges again what new results and wrong trials bear on, and everything once the kernels' code has changed."""
+        """Judges again what new results and wrong trials bear on, and all once a kernel or a device has changed."""
         with self._lock:
-            if generation != self._generation:
-                self._start(generation)
+            if (generation, devices := known_devices(self._database)) != (self._generation, self._devices):
+                self._start(generation, devices)
             with self._database.read() as connection:
                 last_result, last_wrong = (
                     connection.scalar(select(func.max(table.c.id))) or 0 for table in (result_metrics, wrong_configs)
@@ -51,12 +54,13 @@ class Served:
                 changed = list(connection.scalars(arrived if self._statuses else arrived.limit(ALWAYS_JUDGED)))
                 refuted = select(wrong_configs.c.problem_id).where(wrong_configs.c.id > self._last_wrong)
                 wrong = list(connection.scalars(refuted.order_by(wrong_configs.c.id.desc())))
-            for problem_id in {*changed, *wrong}:
+            damaged, self._damaged = self._damaged, set()
+            for problem_id in {*changed, *wrong, *damaged}:
                 for result_id in self._judged_of.pop(problem_id, ()):
                     del self._statuses[result_id]
                     self._passed_over.discard(result_id)
                     self._older.discard(result_id)
-            self._judge_problems({*changed[:ALWAYS_JUDGED], *wrong[:ALWAYS_JUDGED]})
+            self._judge_problems({*changed[:ALWAYS_JUDGED], *wrong[:ALWAYS_JUDGED], *damaged})
             self._last_result, self._last_wrong = last_result, last_wrong
 
     def statuses(self, ids: Collection[int]) -> dict[int, ResultStatus]:
@@ -85,7 +89,7 @@ class Served:
             return
         is_winner = winners.c.result_id.is_not(None)
         query = (
-            select(results.c.id, results.c.problem_id, results.c.device, results.c.record, _METRICS.latest)
+            select(results.c.id, results.c.problem_id, results.c.device, record_text(results), _METRICS.latest)
             .add_columns(is_winner.label("is_winner"))
             .join_from(results, result_metrics)
             .outerjoin(winners, winners.c.result_id == results.c.id)
@@ -94,9 +98,14 @@ class Served:
         )
         with self._database.read() as connection:
             rows = connection.execute(query).all()
-        judged = self._judge([Result.model_validate(row.record) for row in rows])
+        devices = known_devices(self._database)
+        parsed = {row.id: parse_or_skip(Result, row.record, row.id) for row in rows if row.device in devices}
+        readable = {result_id: result for result_id, result in parsed.items() if result}
+        judged = dict(zip(readable, self._judge([*readable.values()]), strict=True))
+        self._damaged |= {row.problem_id for row in rows if row.id not in readable}
         newest = set({(row.problem_id, row.device): row.id for row in rows if row.is_winner}.values())
-        for row, status in zip(rows, judged, strict=True):
+        for row in rows:
+            status = judged.get(row.id, "superseded")
             # With no kernel loaded to say, the newest winner counts.
             self._statuses[row.id] = status = status or ("served" if row.id in newest else "superseded")
             self._judged_of[row.problem_id].add(row.id)

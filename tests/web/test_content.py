@@ -109,6 +109,18 @@ def test_the_overview_averages_each_problems_served_ratio(site):
     ]
 
 
+def test_a_damaged_result_is_left_out_until_it_is_mended(site):
+    for n in (1, 2):
+        site.publish({"n": n}, baselines={"vendor": 10.0})
+    with site.operations.database.write() as connection:
+        connection.exec_driver_sql("UPDATE results SET record = '{' WHERE id = 2")
+    assert [row.split()[1] for row in rows(read(site, "/results"), "results")] == ["n=1"]
+    assert rows(read(site, "/"), "speedups") == ["marked Test Card 1 1.00× 1.00× vendor"]
+    assert "record 2 in the database is damaged" in site.http.get("/results/2").text
+    site.publish({"n": 2}, baselines={"vendor": 10.0})
+    assert len(rows(read(site, "/results"), "results")) == 2
+
+
 def test_the_form_takes_any_spelling_of_a_device(site):
     site.publish({"n": 1}, device=OTHER_CARD)
     assert '<option value="Other Card" selected>' in read(site, "/jobs/new", device="other_card")
