@@ -90,10 +90,13 @@ class Database:
     def fetch(self, statement: str, *values: object) -> list[Any]:
         """The rows of one statement with `?` for its values. SQLAlchemy's layers would double a lookup's time."""
         check_deadline()
-        with self.faults(), closing(self.engine.raw_connection()) as connection:
-            cursor = connection.cursor()
-            cursor.execute(statement if self.is_sqlite else statement.replace("?", "%s"), values)
-            return list(cursor.fetchall())
+        with self.faults():
+            if self._file:
+                return self._file.fetch(statement, values)
+            with closing(self.engine.raw_connection()) as connection:
+                cursor = connection.cursor()
+                cursor.execute(statement.replace("?", "%s"), values)
+                return list(cursor.fetchall())
 
     def close(self) -> None:
         self.engine.dispose()

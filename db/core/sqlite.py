@@ -4,7 +4,7 @@ import os
 import random
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ class SqliteFile:
     def __init__(self, url: URL, **pool: Any) -> None:
         self._path = Path(str(url.database))
         self._anchor: sqlite3.Connection | None = None
+        self._idle: list[sqlite3.Connection] = []
+        self._most_idle = pool["pool_size"]
         self._opened: dict[Path, os.stat_result] = {}
         # The mark tells the host that exports the folder, to which it is a local disk.
         self._mark = Path(f"{self._path}-shared")
@@ -65,7 +67,23 @@ class SqliteFile:
                 "Put it back, or restart warptune."
             )
 
+    def fetch(self, statement: str, values: Sequence[object]) -> list[Any]:
+        """On connections of its own, as taking one from SQLAlchemy's pool costs more than an indexed read."""
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._connect()
+        try:
+            return connection.execute(statement, values).fetchall()
+        finally:
+            if len(self._idle) < self._most_idle:
+                self._idle.append(connection)
+            else:
+                connection.close()
+
     def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
         if self._anchor:
             self._anchor.close()
 

@@ -12,6 +12,7 @@ from warptune.service.api.credentials import Credentials
 from warptune.service.api.errors import handle_errors
 from warptune.service.api.monitoring import RequestRecorder
 from warptune.service.api.openapi import complete_openapi
+from warptune.service.api.threads import LookupThreads
 from warptune.service.api.time_limit import TimeLimit
 from warptune.service.operations import Operations
 from warptune.service.settings import Settings
@@ -31,6 +32,7 @@ def create_app(operations: Operations, settings: Settings, host: str, stopping: 
     )
     app.state.operations = operations
     app.state.request_timeout = settings.request_timeout
+    app.state.lookup_threads = LookupThreads()
     app.state.stopping = stopping
     app.state.credentials = Credentials(settings)
     app.state.metrics = monitoring.metrics_registry()

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Query, Request, Response
 from warptune.records import Answer, Page, Published, Refused, Result, ResultBatch, WrongConfig
 from warptune.service.api.parameters import Paging, Service
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
-from warptune.service.api.threads import run_lookup
 
 router = APIRouter(prefix="/v1", tags=["results"], route_class=StrictRoute)
 _FILTER_PREFIX = "problem."
@@ -34,7 +33,7 @@ async def best_config(request: Request, kernel: str) -> Response:
     device, triton = problem.pop("device", None), problem.pop("_triton", None)
     fingerprints = filter(None, problem.pop("_fingerprint", "").split(","))
     best = partial(request.app.state.operations.best, device=device, triton=triton, fingerprints=fingerprints)
-    answer = await run_lookup(partial(best, kernel, problem))
+    answer = await request.app.state.lookup_threads.run(partial(best, kernel, problem))
     # Given the record, FastAPI would validate it again.
     return Response(answer.model_dump_json(), media_type="application/json")
 
