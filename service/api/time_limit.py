@@ -39,7 +39,8 @@ class TimeLimit:
                 # Only uvicorn cancels a request, when the service stops. It would answer with a 500.
                 if reply.has_begun:
                     raise
-                reply.refuse("the service is stopping. Try again.")
+                if not reply.refusal:
+                    await reply.refuse("the service is stopping. Try again.")
             finally:
                 reply.timer.cancel()
                 if reply.refusal:
@@ -53,7 +54,7 @@ class _Reply:
         self._scope, self._receive, self._send, self._deadline = scope, receive, send, deadline
         self.has_begun = False
         self.refusal: asyncio.Task[None] | None = None
-        self.timer = asyncio.get_running_loop().call_later(deadline.seconds, self.refuse)
+        self.timer = asyncio.get_running_loop().call_later(deadline.seconds, self._time_out)
 
     async def send(self, message: Message) -> None:
         if self.refusal:
@@ -64,8 +65,9 @@ class _Reply:
             self._deadline.lift()  # An event stream goes on, and so does work after the reply.
         await self._send(message)
 
-    def refuse(self, detail: str | None = None) -> None:
-        if not self.refusal:
-            self._deadline.expire()
-            response = error_response(Request(self._scope), 503, detail or str(self._deadline.error()))
-            self.refusal = asyncio.create_task(response(self._scope, self._receive, self._send))
+    async def refuse(self, detail: str) -> None:
+        self._deadline.expire()
+        await error_response(Request(self._scope), 503, detail)(self._scope, self._receive, self._send)
+
+    def _time_out(self) -> None:
+        self.refusal = asyncio.create_task(self.refuse(str(self._deadline.error())))

@@ -102,6 +102,24 @@ def test_reads_go_on_while_writes_wait_for_a_lock(database_url, monkeypatch):
         assert [each.result().status_code for each in waiting] == [202] * 45
 
 
+def test_the_service_stops_while_writes_wait_for_a_lock(tmp_path):
+    with Server(tmp_path, kernels=TINY, workers=False) as server, ThreadPoolExecutor(10) as threads:
+        server.client.publish(RESULT)
+        sent = threading.Semaphore(0)
+        trace = {"trace": lambda step, _: step == "http11.send_request_body.complete" and sent.release()}
+        with write_lock(server.db):
+            waiting = [threads.submit(server.http.post, "/v1/jobs", json=JOB, extensions=trace) for _ in range(10)]
+            assert all(sent.acquire(timeout=60) for _ in waiting)
+            assert server.http.get("/v1/jobs").status_code == 200
+            server.process.terminate()
+            for each in waiting:
+                check_unavailable(each.result(), "stopping")
+        assert server.process.wait(30) == 0
+    assert "Traceback" not in server.log, server.log
+    with Operations(server.db) as operations:
+        assert list(operations.jobs()) == []
+
+
 def test_a_write_that_got_503_while_it_waited_is_not_stored_later(database_url, monkeypatch):
     monkeypatch.setenv("WARPTUNE_REQUEST_TIMEOUT", "1")
     with Operations(database_url, TINY) as operations:
