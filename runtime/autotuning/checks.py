@@ -54,7 +54,8 @@ class Check(ABC):
         """Of further launches of a config that passed."""
 
     def intermittent_fault(self, config: Any) -> str | None:
-        judge, latest = self._judge(config), []
+        judge = self._judge(config)
+        latest: list[Outputs] = []
         device = self._trials.sandbox.buffers[0].live.device
 
         def is_wrong() -> torch.Tensor:
@@ -88,7 +89,9 @@ class Check(ABC):
 def _varies(buffer: Buffer, bits: torch.Tensor) -> bool:
     """Whether it was given two different finite values, or a single float that is not zero."""
     count, seen = 0, set()
-    for new, old in zip(bits.flatten().split(_SCANNED), buffer.saved.flatten().split(_SCANNED), strict=True):
+    written, saved = bits.flatten(), buffer.saved.flatten()
+    for start in range(0, len(written), _SCANNED):
+        new, old = written[start : start + _SCANNED], saved[start : start + _SCANNED]
         values = widened(new[new != old].view(buffer.dtype)).double()
         if len(values := values[values.isfinite()]):
             count += len(values)

@@ -19,7 +19,7 @@ from warptune.runtime.autotuning.trials import Trials
 class _Footprint(NamedTuple):
     """The slots that one config writes, by one way of counting them."""
 
-    count: int
+    slots: int
     box: tuple[int, ...]  # the smallest that holds them and the buffer's first element
     grid: tuple[int, ...]
 
@@ -34,9 +34,9 @@ def classify_by_totals(trials: Trials, buffer: Buffer, configs: Sequence[Any]) -
         for parts in _numbers_of_parts(footprints, configs):
             # They are kept on the host, as a workspace for split-K is large.
             values = [_slots(trials, buffer, config)[way][1]().cpu() for config in configs]
-            if [len(each) for each in values] != [each.count for each in footprints]:
+            if [len(each) for each in values] != [each.slots for each in footprints]:
                 return None  # They differ from launch to launch.
-            for inner in _divisors(footprints[0].count // parts[0]):
+            for inner in _divisors(footprints[0].slots // parts[0]):
                 stacks = [each.view(-1, number, inner) for each, number in zip(values, parts, strict=True)]
                 classes = _classes(trials, buffer, stacks)
                 if not any(classes):
@@ -49,7 +49,7 @@ def classify_by_totals(trials: Trials, buffer: Buffer, configs: Sequence[Any]) -
 def _slots(trials: Trials, buffer: Buffer, config: Any) -> list[tuple[_Footprint, Callable[[], torch.Tensor]]]:
     """The footprint and the values, counting the slots that are written, those that are not zero, or their box."""
     outputs = trials.outputs(config, {buffer: 0})
-    bits = torch.atleast_1d(outputs.bits(buffer))
+    bits = outputs.bits(buffer).reshape(buffer.live.shape or (1,))
     written = nonzero = bits != 0
     if buffer.dtype.is_floating_point:  # Integers may be locks, on which a kernel would wait for ever.
         again = trials.outputs(config, {buffer: 1}).bits(buffer)
@@ -73,7 +73,7 @@ def _box(mask: torch.Tensor) -> tuple[int, ...]:
 
 def _numbers_of_parts(footprints: Sequence[_Footprint], configs: Sequence[Any]) -> Iterator[list[int]]:
     """Into how many parts each config may split each total."""
-    counts = [each.count for each in footprints]
+    counts = [each.slots for each in footprints]
     if len(set(counts)) == 1 or not all(counts):
         return
 

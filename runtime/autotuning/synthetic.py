@@ -17,7 +17,7 @@ def repeated_value(buffer: Buffer) -> torch.Tensor | None:
     bits = buffer.saved.reshape(-1)
     if len(bits) > _SAMPLES:
         bits = bits[torch.randint(len(bits), (_SAMPLES,), device=bits.device, generator=_generator(bits.device, 0))]
-    values, counts = bits.cpu().unique(return_counts=True)
+    values, counts = bits.cpu().unique(return_counts=True)  # type: ignore[no-untyped-call]
     value, count = values[counts.argmax()], int(counts.max())
     if not buffer.dtype.is_floating_point:  # Indices and flags repeat by nature.
         return value if count == len(bits) and (count > 1 or value == 0) else None
