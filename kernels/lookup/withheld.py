@@ -83,7 +83,7 @@ class Withheld:
         if not isinstance(query := self._query, Query):
             return {}
         if (key := tuple(sizes.values())) not in self._by_sizes:
-            self._by_sizes[key] = kept = {}
+            kept = self._by_sizes.setdefault(key, {})
             fields = query.fields | dict(sizes)
             for found in (each for store in self._stores for each in store.wrong_configs(query, sizes)):
                 with suppress(InvalidInput):  # It names a field or an epilogue that this process does not have.
