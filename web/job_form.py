@@ -123,9 +123,9 @@ def typed_fields(fields: Mapping[str, Scalar]) -> str:
 
 
 def split_words(text: str) -> list[str]:
-    """As a shell would, but `m=1, 16, n = 4` is two words."""
+    """As a shell would, but `m=1, 16, n = 4` is two words, as is `m=1,n=4`."""
     try:
-        pieces = shlex.split(text)
+        pieces = shlex.split(re.sub(r"(?<=\d),(?=[^\W\d]\w*=)", ", ", text))
     except ValueError:
         raise InvalidInput("A quotation mark is not closed.") from None
     words: list[str] = []

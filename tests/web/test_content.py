@@ -15,7 +15,7 @@ from support.cases.stored import CARD, OTHER_CARD, eventually
 from support.kernels.marked import MARKUP
 from support.services.dashboard import CONFIGS, dashboard
 
-from warptune import Ceilings
+from warptune import Ceilings, Trial
 
 ROUTES = {
     "/jobs": ["state", "cursor"],
@@ -207,6 +207,19 @@ def test_a_kernel_says_where_it_has_run(stocked):
     assert compiled.startswith("default compiled only sm_80")
     assert "32 combinations" in page
     assert "class Marked(Kernel):" in words(page)
+
+
+def test_one_slow_trial_is_not_blamed_on_each_of_its_values(site):
+    site.operations.tune("marked", [{"n": 1}])
+    script = site.pool.next()
+    times = {(a, b, 0): 10 + 2 * a + 0.01 * b for a in (0, 1) for b in range(4)} | {(0, 9, 9): 30}
+    for values, time_us in times.items():
+        script.steps.put(Trial(problem={}, config=dict(zip("abc", values, strict=True)), status="ok", time_us=time_us))
+    site.finish(script)
+    site.operations.wait(1)
+    shown = words(read(site, "/jobs/1/parameters"))
+    assert re.findall(r"\b([abc]) (\S+×|unsure)", shown) == [("a", "1.20×"), ("b", "unsure"), ("c", "unsure")]
+    assert "9 +200.0%? (1)" in shown
 
 
 def test_a_sweep_of_many_problems_is_paged(site):

@@ -156,6 +156,7 @@ def test_the_filter_takes_what_the_command_line_takes(either, page):
     either.publish({"n": 7001, "note": "a, b"})
     for typed, expected in {
         "m=16, n=7001": ["m=16 n=7001"],
+        "m=16,n=7002": ["m=16 n=7002"],
         "modelled m = 14, 16 n=7001": ["m=16 n=7001", "m=14 n=7001"],
         "m=16 n=7001,7002 format=bfloat16": ["m=16 n=7002", "m=16 n=7001"],
         "m=14,336 n=7001": ["m=14336 n=7001", "m=14 n=7001"],

@@ -17,6 +17,8 @@ from warptune.web.render import page
 
 router = APIRouter(include_in_schema=False)
 _FEWEST_TRIALS = 8
+_FEW_TRIALS = 2  # Of one value.
+_LEAST_EFFECT = 1.01
 _IMPLEMENTATION = "implementation"
 _trials = lru_cache(maxsize=4)(trials_of_task)
 
@@ -26,6 +28,7 @@ class ValueEffect(NamedTuple):
     best_us: float
     slowdown: float  # Of its best time over the search's.
     trials: int
+    is_unsure: bool  # It had few trials, and another value in the best of them may be the cause.
 
 
 class Effect(NamedTuple):
@@ -34,7 +37,15 @@ class Effect(NamedTuple):
 
     @property
     def size(self) -> float:
+        return max((value.slowdown for value in self.values if not value.is_unsure), default=1.0)
+
+    @property
+    def at_most(self) -> float:
         return max(value.slowdown for value in self.values)
+
+    @property
+    def is_unsure(self) -> bool:
+        return self.size < _LEAST_EFFECT <= self.at_most
 
 
 @router.get("/jobs/{job_id}/parameters")
@@ -67,18 +78,29 @@ def parameters(
 def _effects(fastest_first: Sequence[Trial]) -> list[Effect]:
     """The largest first. A slower implementation's parameters do nothing to the best time, so they are left out."""
     best = fastest_first[0]
-    alike = [trial for trial in fastest_first if trial.config.get(_IMPLEMENTATION) == best.config.get(_IMPLEMENTATION)]
-    found = []
-    for name, values in _varied_parameters(fastest_first).items():
-        times: dict[str, list[float]] = {value: [] for value in values}
-        for trial in fastest_first if name == _IMPLEMENTATION else alike:
-            if name in trial.config and trial.time_us:
-                times[format_value(trial.config[name])].append(trial.time_us)
-        tried = {value: own for value, own in times.items() if own}
-        if len(tried) > 1 and best.time_us:
-            each = [ValueEffect(value, own[0], own[0] / best.time_us, len(own)) for value, own in tried.items()]
-            found.append(Effect(name, each))
-    return sorted(found, key=lambda effect: -effect.size)
+    trials_of: dict[tuple[str, str], list[Trial]] = {}
+    for trial in fastest_first:
+        is_alike = trial.config.get(_IMPLEMENTATION) == best.config.get(_IMPLEMENTATION)
+        for name, value in trial.config.items():
+            if is_alike or name == _IMPLEMENTATION:
+                trials_of.setdefault((name, format_value(value)), []).append(trial)
+    slowdowns = {key: (own[0].time_us or 1) / (best.time_us or 1) for key, own in trials_of.items()}
+
+    def effect_of(name: str, value: str) -> ValueEffect:
+        own, slowdown = trials_of[name, value], slowdowns[name, value]
+        beside = (
+            slowdowns.get((other, format_value(each)), 1) for other, each in own[0].config.items() if other != name
+        )
+        # Another value explains half of the slowdown or more. An implementation brings its other values with it.
+        is_shared = name != _IMPLEMENTATION and slowdown > 1 and max(beside, default=1) ** 2 >= slowdown
+        return ValueEffect(value, own[0].time_us or 0, slowdown, len(own), is_shared and len(own) <= _FEW_TRIALS)
+
+    found = [
+        Effect(name, [effect_of(name, value) for value in values if (name, value) in trials_of])
+        for name, values in _varied_parameters(fastest_first).items()
+    ]
+    varied = (effect for effect in found if len(effect.values) > 1)
+    return sorted(varied, key=lambda effect: (-max(effect.size, _LEAST_EFFECT), -effect.at_most))
 
 
 def _varied_parameters(trials: Sequence[Trial]) -> dict[str, list[str]]:
