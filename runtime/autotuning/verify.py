@@ -20,6 +20,7 @@ class Verification:
     def __init__(self, trials: Trials, configs: Sequence[Any]) -> None:
         self._trials, self._name = trials, trials.call.tuner.base_fn.__name__
         self._data: dict[Buffer, torch.Tensor] = {}
+        self._check: Check
         own = self._own = self._check = (
             ReferenceCheck(trials, configs[0]) if trials.call.reference else ConsensusCheck(trials)
         )
