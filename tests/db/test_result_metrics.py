@@ -9,6 +9,8 @@ from datetime import UTC, datetime, timedelta
 from typing import get_args
 
 import pytest
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from sqlalchemy import select, text, update
 from support.cases.stored import CARD, OTHER_CARD, result_for
 
@@ -178,7 +180,9 @@ def test_an_upgrade_gives_stored_results_their_metrics(database, database_url, s
         connection.execute(text("DROP TABLE figures"))
         connection.execute(text("DROP TABLE wrong_configs"))
         connection.execute(text("DROP INDEX trials_failed"))
-        connection.execute(text("ALTER TABLE winners DROP COLUMN calibration"))
+        # SQLite 3.34 drops a column only by copying the table, which this does.
+        with Operations(MigrationContext.configure(connection)).batch_alter_table("winners") as winners:
+            winners.drop_column("calibration")
         connection.execute(update(schema.version).values(version_num="0001"))
     with closing(Database(database_url)) as upgraded, upgraded.read() as connection:
         assert connection.execute(everything).all() == before
