@@ -2,6 +2,7 @@
 
 from warptune.runtime.autotuning.decorator import autotune
 from warptune.runtime.ops.attention import attention
+from warptune.runtime.ops.launch import launch
 from warptune.runtime.ops.matmul import matmul
 from warptune.runtime.ops.scaled import grouped_matmul, scaled_matmul
 from warptune.runtime.snapshots import load_snapshot, save_snapshot, warmup
@@ -10,6 +11,7 @@ __all__ = [
     "attention",
     "autotune",
     "grouped_matmul",
+    "launch",
     "load_snapshot",
     "matmul",
     "save_snapshot",

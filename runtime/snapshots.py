@@ -59,7 +59,8 @@ def warmup(problems: Problems | None = None) -> list[Answer]:
 def lookups_of(problems: Problems, device: Device) -> list[Callable[[], Answer]]:
     """One for each problem of the snapshot and of `problems`. They read no source, so a forked child may call them."""
     pinned = [each for each in configs().snapshot or () if device_key(each.device) == device_key(device.name)]
-    listed = [(answer.kernel, answer.problem) for answer in pinned] + _listed(problems)
+    loaded = {kernel.name for kernel in registry()}  # A program's own kernel is unknown until its first `launch`.
+    listed = [(answer.kernel, answer.problem) for answer in pinned if answer.kernel in loaded] + _listed(problems)
     lookups: list[Callable[[], Answer]] = []
     for name, fields in listed:
         kernel = registry().get(name)

@@ -62,6 +62,16 @@ class Registry:
             raise NotFound(unknown_name("kernel", name, self._kernels), "kernel")
         return self._kernels[name]
 
+    def adopt(self, kernel_class: type[Kernel]) -> Kernel:
+        """For a class that a program defines. One that is defined again, as in a notebook, replaces the old."""
+        taken = type(self._kernels.get(kernel_class.name))
+        if taken is not kernel_class:
+            if (taken.__module__, taken.__qualname__) == (kernel_class.__module__, kernel_class.__qualname__):
+                del self._kernels[kernel_class.name]
+            self._add(kernel_class)
+            read_sources(self._kernels[kernel_class.name], sys.modules.get(kernel_class.__module__))
+        return self._kernels[kernel_class.name]
+
     def source_of(self, name: str) -> str | None:
         """What to give `--kernels`, in any folder, to load this kernel. None for one that is always found."""
         return self._sources.get(name)

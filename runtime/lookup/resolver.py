@@ -37,11 +37,14 @@ class Configs:
         self._pinned: dict[_Key, Answer] = {}
         self._given: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
         self._stores: dict[tuple[str, str], list[MemoryStore]] = {}
+        self._kernels: dict[str, type[Kernel]] = {}
         self._lock = threading.Lock()
 
     def answer(self, kernel: Kernel, fields: Mapping[str, object], device: Device) -> tuple[Query, Answer]:
         with self._lock:
             query = Query(kernel, parse_problem(kernel, fields), device)
+            if self._kernels.setdefault(kernel.name, type(kernel)) is not type(kernel):
+                self._forget(kernel)
             if (answer := self._given.get(key := _key(query))) is None:
                 stores = self._stores_for(query)
                 answer = self._resolved(query, stores)
@@ -78,6 +81,13 @@ class Configs:
         with self._lock:
             stores = [store for listed in self._stores.values() for store in listed]
             return self._pinned_wrong or [found for store in stores for found in store.all_wrong_configs]
+
+    def _forget(self, redefined: Kernel) -> None:
+        """Its space and its code may have changed."""
+        self._kernels[redefined.name] = type(redefined)
+        self._stores = {key: stores for key, stores in self._stores.items() if key[0] != redefined.name}
+        for key in [key for key in self._given if key[0] == redefined.name]:
+            del self._given[key]
 
     def _resolved(self, query: Query, stores: list[MemoryStore]) -> Answer:
         pinned = self._pinned.get(_key(query))

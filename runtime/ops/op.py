@@ -113,7 +113,7 @@ class Op:
 
     def _run_launcher(self, known: _SignatureState, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
         self.check_types(tensors)
-        device = _common_device([tensor for tensor in tensors if tensor is not None])
+        device = common_device([tensor for tensor in tensors if tensor is not None])
         launch = partial(self._launch, known, options)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             if knobs.runtime.interpret or is_capturing(device):
@@ -166,7 +166,7 @@ def _needs_dispatcher(tensors: Tensors) -> bool:
     )
 
 
-def _common_device(tensors: list[torch.Tensor]) -> torch.device:
+def common_device(tensors: list[torch.Tensor]) -> torch.device:
     if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise InvalidInput(f"the tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
     return devices.pop()
