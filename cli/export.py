@@ -13,11 +13,12 @@ from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
 from warptune.cli._engines import ENGINES, load_engine
 from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_as_jsonl, space_paths
+from warptune.cli._export_python import FILE_NAME, results_as_python
 from warptune.cli._output import Output, write_file
 from warptune.errors import InvalidInput, WarptuneError, unknown_name
 from warptune.records import Job, Result, WrongConfig, device_key
 
-_FORMATS = ("jsonl", "csv", "space")
+_FORMATS = ("jsonl", "csv", "space", "python")
 
 
 def export(
@@ -26,7 +27,8 @@ def export(
         Option(
             "--format",
             metavar="|".join([*_FORMATS, *ENGINES]),
-            help="jsonl, for `warptune import`; csv, for a spreadsheet; space: every trial; an engine: its configs.",
+            help="jsonl, for `warptune import`; csv, for a spreadsheet; space: every trial; python: an `autotune` that "
+            "knows the winners; an engine: its configs.",
         ),
     ] = "jsonl",
     kernel: options.KernelFilter = None,
@@ -70,8 +72,11 @@ def export(
             if file_format in ENGINES and folder:
                 _write_for_engine(out, file_format, folder, results)
                 return
-            text = results_as_csv(results) if file_format == "csv" else results_as_jsonl(results)
-            files = {Path(f"results.{file_format}"): text}
+            if file_format == "python":
+                files = {Path(FILE_NAME): results_as_python(results)}
+            else:
+                text = results_as_csv(results) if file_format == "csv" else results_as_jsonl(results)
+                files = {Path(f"results.{file_format}"): text}
 
     if folder:
         _write(out, {folder / path: text for path, text in files.items()})

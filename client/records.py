@@ -204,6 +204,12 @@ class Result(Record):
         return self.bytes_moved / self.time_us / 1e3 if self.bytes_moved else None
 
 
+def autotuned_source(result: Result) -> str | None:
+    """The digest of its kernel's source in an `autotune` winner's fingerprint. Those of `autotune-1` have none."""
+    parts = result.provenance.fingerprint.split(":")
+    return parts[1] if len(parts) == 3 and parts[0].startswith("autotune-") else None
+
+
 class Answer(Record):
     """The config to use for a problem on a device, and how well it is known to fit."""
 

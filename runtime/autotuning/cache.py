@@ -1,63 +1,49 @@
 """The shared cache of `autotune`'s winners. Its keys must be the same in every process."""
 
-import enum
 import hashlib
 import json
 import math
-import numbers
-import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 
 from warptune._version import VERSION
 from warptune.kernels.core.fingerprint import code_digest
 from warptune.kernels.lookup.query import OpaqueQuery
-from warptune.kernels.lookup.rank import best_of
-from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, Scalar
+from warptune.kernels.lookup.rank import best_of, precedence
+from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, autotuned_source
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.standalone import (
+    Nameless,
+    Winner,
+    nearest_first,
+    record_of,
+    scalar,
+    source_digest,
+    stored_name,
+    stored_problem,
+)
 from warptune.runtime.autotuning.timing import Timed, has_own_benchmark
 from warptune.runtime.autotuning.tune import Outcome
 from warptune.runtime.lookup.sources import source
 
 # The number is the version of all that this file writes. The database knows the decorator's results by the word.
-_FORMAT = "autotune-1"
+_FORMAT = "autotune-2"
 _MOST_RUNNERS_UP = 3
 _MOST_NOTES = 20
 
 
-class Nameless(Exception):
-    """A value that another process could not recognise."""
-
-
 def kernel_name(call: KernelCall) -> str:
-    function = call.tuner.base_fn
-    module = function.__module__
-    if module in ("__main__", "__mp_main__"):  # A script goes by the name that importing it would give.
-        main = sys.modules.get(module)
-        spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
-        module = spec.name if spec else Path(file).stem if file else "__main__"
-    return f"triton:{module}.{function.__name__}"
+    return stored_name(call.tuner.base_fn)
 
 
 def problem_of(call: KernelCall) -> Problem:
-    """Triton's key, with a name for each part."""
-    named = call.arguments
-    keys = {name: _scalar(name, named[name]) for name in call.tuner.keys if name in named}
-    typed = {name: value for name, value in (named | call.tensors).items() if hasattr(value, "dtype")}
-    return keys | {f"{name}:dtype": str(value.dtype).removeprefix("torch.") for name, value in typed.items()}
-
-
-def record_of(config: Any) -> Config:
-    hook = {"pre_hook": getattr(config.pre_hook, "__name__", type(config.pre_hook).__name__)} if config.pre_hook else {}
-    return {name: _scalar(name, value) for name, value in config.all_kwargs().items()} | hook
+    return stored_problem(call.tuner.keys, call.arguments)
 
 
 def fingerprint_of(call: KernelCall, candidates: Sequence[Config]) -> str:
@@ -69,7 +55,7 @@ def fingerprint_of(call: KernelCall, candidates: Sequence[Config]) -> str:
     reference = call.reference and _described(call.reference)
     field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
     text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(tuner)])
-    return f"{_FORMAT}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return f"{_FORMAT}:{source_digest(tuner.fn)}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 def _benchmark_of(tuner: Any) -> list[object]:
@@ -92,27 +78,9 @@ def _described(value: Any) -> object:
         settings = [(name, each) for name, each in sorted(state.items()) if isinstance(each, int | float | str)]
         return code_digest(None, (value,)), settings
     try:
-        return _scalar("", value)
+        return scalar("", value)
     except Nameless:
         return type(value).__name__
-
-
-def _scalar(name: str, value: Any) -> Scalar:
-    if isinstance(value, tl.constexpr | enum.Enum):
-        return _scalar(name, value.value)
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else str(value)
-    if isinstance(value, torch.dtype | tl.dtype):
-        return str(value).removeprefix("torch.")
-    if isinstance(value, tuple | list):
-        return json.dumps([_scalar(name, item) for item in value], separators=(",", ":"))
-    if hasattr(value, "arg_names") and hasattr(value, "fn"):  # a jitted function
-        return f"{value.fn.__name__}:{code_digest(None, (value,))}"
-    raise Nameless(f"{name} is a {type(value).__name__}, which has no stored form")
 
 
 class CacheEntry:
@@ -132,6 +100,16 @@ class CacheEntry:
             return None
         configs = (config for record, config in self._candidates if record == answer.config)
         return next((Timed(config, answer.result.time_us) for config in configs), None)
+
+    def nearest(self) -> list[Any]:
+        """The call's configs that won for this source and a key like this one, the nearest key first."""
+        fetched = vars(self._call.tuner).setdefault("warptune_winners", {})  # Once for all of a kernel's keys.
+        if (device := self._device.name) not in fetched:
+            stored = sorted(source().results(self._kernel, device) or (), key=precedence, reverse=True)
+            digest = source_digest(self._call.tuner.fn)
+            ours = [result for result in stored if autotuned_source(result) == digest]
+            fetched[device] = [Winner(each.provenance.triton, each.problem, each.config) for each in ours]
+        return nearest_first(fetched[device], self._problem, [config for _, config in self._candidates])
 
     def publish(self, outcome: Outcome) -> None:
         """The first result for an entry keeps it, so `winner` may then give another process's."""

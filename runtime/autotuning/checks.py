@@ -10,9 +10,9 @@ import torch
 from warptune.errors import InvalidInput, unknown_name
 from warptune.kernels.core.faults import summary
 from warptune.runtime.autotuning.compare import Expected, tolerance_for, widened
-from warptune.runtime.autotuning.kernel_call import CONFIG_ERRORS
 from warptune.runtime.autotuning.partial_sums import classify_by_totals
 from warptune.runtime.autotuning.sandbox import Buffer
+from warptune.runtime.autotuning.standalone import CONFIG_ERRORS
 from warptune.runtime.autotuning.synthetic import jittered
 from warptune.runtime.autotuning.trials import Outputs, Trials
 from warptune.tuner.measure.repeat import intermittent_fault

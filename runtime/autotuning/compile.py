@@ -9,12 +9,12 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import triton
 
-from warptune.runtime.autotuning.kernel_call import CONFIG_ERRORS, KernelCall
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.standalone import builds, load
 
 _MOST_THREADS = 32
 
@@ -39,24 +39,11 @@ def _build_all(build: Callable[[Any], Any], configs: Sequence[Any]) -> None:
             # The first load compiles a launcher in C, which need not wait for the other builds.
             for future in as_completed(pending):
                 with suppress(Exception):
-                    _load(pending[future].result())
+                    load(pending[future].result())
         finally:
             for future in pending:  # after Ctrl-C
                 future.cancel()
 
 
 def fits(call: KernelCall, config: Any) -> bool:
-    """Whether it builds and loads. One with a hook is taken on trust, as the hook may change the caller's tensors."""
-    try:
-        if not config.pre_hook:
-            _load(call.build(config))
-    except CONFIG_ERRORS:
-        return False
-    return True
-
-
-def _load(binary: Any) -> None:
-    """The first reading of `run` loads the binary, and raises if it is too large for the GPU."""
-    # Triton then leaves a function in the launcher's place, which raises the same when it is called.
-    if binary is not None and isinstance(launcher := binary.run, partial):
-        launcher()
+    return builds(call.build, config)

@@ -1,5 +1,6 @@
 """The first call for a key: takes the stored winner, or tunes and publishes one, or falls back to an untuned config."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,11 +11,13 @@ import torch
 from triton import knobs
 from triton.runtime.autotuner import Autotuner
 
+from warptune.errors import InvalidInput
 from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
-from warptune.runtime.autotuning.cache import CacheEntry, Nameless, kernel_name
+from warptune.runtime.autotuning.cache import CacheEntry, kernel_name
 from warptune.runtime.autotuning.compile import fits
-from warptune.runtime.autotuning.kernel_call import KernelCall, tensor_of
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.standalone import Nameless, tensor_of
 from warptune.runtime.autotuning.timing import Timed
 from warptune.runtime.autotuning.tune import Outcome, tune
 from warptune.runtime.lookup.sources import log
@@ -66,6 +69,8 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
             config = stored.config
             _report(call, key, f"found {config}")
             _tell_listener(call, key, config, _as_timings([stored]), None)
+        elif _never_tunes():
+            config = _without_timing(call, key, configs, entry)
         elif capturing:
             return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
         else:
@@ -90,6 +95,20 @@ def _stored(call: KernelCall, entry: CacheEntry | None) -> Timed | None:
     winner = entry.winner() if entry else None
     # Arguments outside the key can change what a config needs.
     return winner if winner and fits(call, winner.config) else None
+
+
+def _never_tunes() -> bool:
+    if (mode := os.environ.get("WARPTUNE_AUTOTUNE", "")).strip().lower() not in ("", "never"):
+        raise InvalidInput(f"WARPTUNE_AUTOTUNE must be `never` or unset, not {mode!r}", "WARPTUNE_AUTOTUNE")
+    return bool(mode.strip())
+
+
+def _without_timing(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None) -> Any:
+    config = next((config for config in (entry.nearest() if entry else ()) if fits(call, config)), None)
+    if config is None:
+        return _untuned(call, configs, "WARPTUNE_AUTOTUNE is never, and no winner is stored for a key like this one")
+    _report(call, key, f"took the nearest key's {config}")
+    return config
 
 
 def _tune(
