@@ -3,6 +3,7 @@
 The tests share a service, so each has problems of its own. What rests on a query runs on both databases.
 """
 
+import json
 import re
 import shlex
 from datetime import UTC, datetime, timedelta
@@ -46,6 +47,12 @@ def guarded(shared_postgres, page):
 @pytest.fixture(params=["shared", "guarded"], ids=["sqlite", "postgresql"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def no_plots(page):
+    """Loading Plotly takes longer than all else on a page."""
+    page.route("**/static/plot.js?*", lambda route: route.fulfill(body="", content_type="text/javascript"))
 
 
 def at(site, path, **query):
@@ -98,6 +105,7 @@ def test_a_comparison_judges_on_shared_baselines_by_the_numbers_shown_and_lists_
     assert [text.split()[1] for text in texts(page, "#pairs td.wide")] == ["n=4"]
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_results_show_what_lookups_give_and_their_lines_fetch_them(either, page):
     def publish(n, config, **fields):
         either.publish({"n": n, "note": "given"}, config=CONFIGS[config], baselines={"vendor": 10.0}, **fields)
@@ -123,9 +131,9 @@ def test_results_show_what_lookups_give_and_their_lines_fetch_them(either, page)
     script.stop(TaskFailed("nothing passed"))
     either.operations.wait(job.id)
 
-    visit(page, listing)
+    page.goto(listing)
     assert texts(page, "#results td:nth-child(2)") == ["6.00 µs", "7.00 µs"]
-    drawn = page.evaluate("document.querySelector('#speed-plot > div').data[0]")
+    drawn = json.loads(page.locator("#speed-plot").get_attribute("figure"))["data"][0]
     assert (drawn["y"], drawn["marker"]["symbol"]) == ([7, 6], ["circle", "x"])
     page.goto(listing + "&show=all")
     marks = [
@@ -150,6 +158,7 @@ def test_results_show_what_lookups_give_and_their_lines_fetch_them(either, page)
     ]
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_the_filter_takes_what_the_command_line_takes(either, page):
     for m, n in [(14, 7001), (16, 7001), (14336, 7001), (16, 7002)]:
         either.publish({"m": m, "n": n}, config=FAST, kernel="modelled")
@@ -193,6 +202,7 @@ def test_on_a_phone_a_loss_shows_beside_an_outlier_and_each_precision_has_its_ro
     ]
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_shape_is_shown_across_token_counts_and_its_gaps_are_tuned(shared, page):
     for m in (16, 64):  # Ours takes half of the model's time, and the baseline 1.25 µs a token.
         measured = {"time_us": m, "baselines": {"vendor": 1.25 * m}, "flops": m * 1e7, "bytes_moved": 1e6}
@@ -271,6 +281,7 @@ def test_a_job_shows_its_winner_what_its_parameters_do_and_its_settings_and_runs
     assert (again.id, again.configs) == (job.id + 1, [{"block": "64"}])
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_live_refresh_keeps_the_focus_and_a_choice(shared, page):
     job = shared.operations.tune("marked", [{"n": 1}], device=CARD.name, configs=[{"block": 2}])
     script = shared.pool.next()
