@@ -39,7 +39,7 @@ class Tile:
     a_transposed: bool = False
     b_transposed: bool = False  # n is contiguous
     ragged: bool = False  # the rows are experts', so the host does not know a tile's
-    grains: tuple[int, int] = (1, 8)  # of m and n, as `Tiling` has them
+    grains: tuple[int, int] = (1, 8)  # the least of m and n, as `shared_axis` takes them
     fixed_width: bool = False  # a build for this width alone
     other_registers: int = 0  # of each consumer thread
     other_bytes: int = 0
@@ -54,8 +54,6 @@ class Tile:
         self.left_parts, self.right_parts = (self.parts, 1) if swap else (1, self.parts)
         self.left_transposed = self.b_transposed if swap else self.a_transposed
         self.right_transposed = self.a_transposed if swap else self.b_transposed
-        # Off its boxes' edges, a transposed operand's rows would straddle cache lines.
-        self._grains = self.grains[0] * (not self.a_transposed), self.grains[1] * (not self.b_transposed)
         self.chunk = (self.rows, self.padded // config["store_chunks"])[:: -1 if swap else 1]  # as the output lies
         # With many chunks, one is filled while the one before is being sent.
         self.store_buffers = 0 if config["store"] == "direct" else 1 if config["store_chunks"] <= 2 else 2
@@ -158,7 +156,7 @@ class Tile:
         """The fields of a `MainloopPlan` but `mma` and `epilogue`."""
         config = self.config
         return {
-            "tiling": Tiling(0, 0, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"], *self._grains),
+            "tiling": Tiling(0, 0, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"]),
             "atoms": self._atoms(spare_bytes),
             "slabs": self.slabs,
             "k_tiles": self.k_tiles,
@@ -170,11 +168,15 @@ class Tile:
 
     def loads(self, m: int, n: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """What a kernel learns at run time (its axes, then `make_stages`' sizes), and the boxes of A and B's parts."""
-        config, swap, (grain_m, grain_n) = self.config, self.config["swap"], self._grains
+        config, swap = self.config, self.config["swap"]
+        # Off its boxes' edges, a transposed operand's rows would straddle cache lines.
+        grain_m = 0 if self.a_transposed else self.grains[0]
+        # Tiles that share a 32-byte sector of the output make the L2 read it first.
+        grain_n = 0 if self.b_transposed else self.grains[1] * (1 if config["block_n"] % 16 else 2)
         down = shared_axis(m, config["block_m"], 0 if self.ragged else grain_m)
         across = shared_axis(n, config["block_n"], grain_n)
-        a = min(m, down.step + grain_m * (down.first_larger < down.tiles))
-        b = min(n, across.step + grain_n * (across.first_larger < across.tiles))
+        a = min(m, down.step + down.grain * (down.first_larger < down.tiles))
+        b = min(n, across.step + across.grain * (across.first_larger < across.tiles))
         left, right = (b, a) if swap else (a, b)
         left, right = self.swizzle // 2 if self.left_transposed else left, self.box or right
         a, b = (right, left) if swap else (left, right)

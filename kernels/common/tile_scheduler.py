@@ -16,18 +16,12 @@ from warptune.kernels.common.sizes import ceil_div
 
 @dataclass(frozen=True)
 class Tiling(Constants):
-    """Where `tile_count` and `work_at` are given `axes` at run time, the blocks here are 0.
-
-    An axis with a grain is shared evenly among its tiles, in multiples of the grain. The last tile is then as large as
-    any, so its loads stay inside the matrix: TMA takes over twice as long for a row that lies outside.
-    """
+    """Where `tile_count` and `work_at` are given `axes` at run time, the blocks here are 0."""
 
     block_m: int
     block_n: int
     step_k: int
     splits: int
-    grain_m: int = 0
-    grain_n: int = 0
 
 
 @triton.jit
@@ -105,34 +99,38 @@ def _rows_of_experts(routing, lanes, m):
 
 
 class Axis(NamedTuple):
-    """So many tiles, `step` apart. Those from `first_larger` on have a grain more.
+    """So many tiles, `step` apart. Those from `first_larger` on have a `grain` more.
 
-    Of experts' rows, which the host does not know, only the `step` counts: it is the most that a tile has.
+    So the last tile is as large as any, and its loads stay inside the matrix: TMA takes over twice as long for a row
+    that lies outside. Of experts' rows, which the host does not know, only the `step` counts, as the most for a tile.
     """
 
     tiles: Any
     step: Any
     first_larger: Any
+    grain: Any
 
 
 def shared_axis(size: int, block: int, grain: int) -> Axis:
-    """On the host, which saves a kernel the divisions before its first load."""
+    """Evenly, or in whole blocks if `grain` is 0. On the host, which saves divisions before a kernel's first load."""
     count = ceil_div(size, block)
     least, larger = divmod(ceil_div(size, grain), count) if grain else (block, 0)
-    return Axis(count, least * (grain or 1), count - larger)
+    return Axis(count, least * (grain or 1), count - larger, grain)
 
 
 @triton.jit
-def _span(index, axis, size, GRAIN: tl.constexpr):
+def _span(index, axis, size):
     """Where a tile starts and ends."""
-    start = index * axis.step + tl.maximum(index - axis.first_larger, 0) * GRAIN
-    return start, tl.minimum(start + axis.step + tl.where(index >= axis.first_larger, GRAIN, 0), size)
+    start = index * axis.step + tl.maximum(index - axis.first_larger, 0) * axis.grain
+    return start, tl.minimum(start + axis.step + tl.where(index >= axis.first_larger, axis.grain, 0), size)
 
 
 @triton.jit
 def _axes(m, n, TILING: tl.constexpr, axes):
     if axes is None:
-        return Axis(tl.cdiv(m, TILING.block_m), TILING.block_m, 0), Axis(tl.cdiv(n, TILING.block_n), TILING.block_n, 0)
+        return Axis(tl.cdiv(m, TILING.block_m), TILING.block_m, 0, 0), Axis(
+            tl.cdiv(n, TILING.block_n), TILING.block_n, 0, 0
+        )
     else:
         return axes
 
@@ -169,10 +167,10 @@ def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, a
         start, count = _rows_of_experts(routing, expert, m)
         end, own_tile = start + count, tile - tl.sum(heights * passed.to(tl.int32), 0) * across.tiles
         rows = tl.cdiv(count, down.step)
-        down = Axis(rows, count // rows, rows - count % rows) if TILING.grain_m == 1 else Axis(rows, down.step, 0)
+        down = Axis(rows, down.step, 0, 0) if axes is None else Axis(rows, count // rows, rows - count % rows, 1)
     row, column = grouped_tile(own_tile, down.tiles, across.tiles, group)
-    top, bottom = _span(row, down, end - start, TILING.grain_m)
-    left, right = _span(column, across, n, TILING.grain_n)
+    top, bottom = _span(row, down, end - start)
+    left, right = _span(column, across, n)
     depth = split * steps_of_work(k, TILING) * TILING.step_k
     return Work(expert, start, end, start + top, left, depth, tile, split, start + bottom, right)
 

@@ -11,4 +11,6 @@ _DESCRIPTIONS = GEMM | {
     "block_k": "Elements of each row that are read at a time",
 }
 
-IMPLEMENTATION = Implementation(launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS)
+IMPLEMENTATION = Implementation(
+    launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS, estimate=configs.estimate
+)

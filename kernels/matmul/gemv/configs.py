@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from warptune.kernels.common.sizes import next_power_of_two
+from warptune.kernels.common.cost_model import memory_bandwidth
+from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
 from warptune.kernels.matmul.gemv.device import RUN
@@ -11,6 +12,7 @@ from warptune.records import Config, Device
 
 _MOST_PRODUCTS = 256  # for each thread and step; more spill
 _MOST_THREADS = 1024
+_LAUNCH_SECONDS = 4.6e-6
 
 
 def space(device: Device) -> Choices:
@@ -44,12 +46,22 @@ def skips(problem: MatmulProblem, config: dict[str, Any], device: Device) -> boo
     )
 
 
+def estimate(problem: MatmulProblem, config: dict[str, Any], device: Device) -> dict[str, float] | None:
+    """On Hopper, where its rival has one. It starts sooner, but idle lanes and a second row slow its reading."""
+    if "wgmma" not in target_of(device).features or problem.element_bytes != 2:
+        return None
+    padding = ceil_div(problem.k, config["block_k"]) * config["block_k"] / problem.k
+    slowing = padding**0.5 * (1 + 0.1 * (config["block_m"] - 1)) * (1 if problem.b_transposed else 8)
+    read = problem.n * problem.k * problem.element_bytes
+    return {"launch": _LAUNCH_SECONDS, "memory": slowing * read / memory_bandwidth(device)}
+
+
 def starts(problem: MatmulProblem, device: Device) -> list[Config]:
     """The smallest shares first. With two rows of A, more rows of B share each load of them."""
     depth, lanes = max(512, next_power_of_two(problem.k)), RUN.value * target_of(device).warp_size
     shapes = [(1, 4096, 8)] * (problem.k <= 4096) + [(1, 2048, 4), (2, 2048, 8), (2, 4096, 4)]
     roomy = not problem.gated and not problem.tma_obstacle()  # narrow loads and a second accumulator take registers
-    pairs = [(4, 1024, 2)] * roomy + [(2, 1024, 4)]
+    pairs = [(4, 1024, 2)] * (roomy and problem.width >= 4096) + [(2, 1024, 4)]
     if problem.k > 4096 and problem.width < 4 * device.sm_count:  # too few programs; the others can split K
         return []
     configs: list[Config] = [

@@ -14,4 +14,6 @@ _DESCRIPTIONS = HOPPER_GEMM | {
     "but one more stage is on its way",
 }
 
-IMPLEMENTATION = Implementation(launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS)
+IMPLEMENTATION = Implementation(
+    launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS, estimate=configs.estimate
+)

@@ -88,7 +88,7 @@ def _run_role(ROLE: gl.constexpr, stages, turns, left, right, out, epi_args, buf
 @jit_with_boxes
 def hopper_matmul(
     a, b, partner, out, epi_args, m, n, k, group,
-    rows, row_step, larger_rows, columns, column_step, larger_columns,
+    rows, row_step, larger_rows, row_grain, columns, column_step, larger_columns, column_grain,
     stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
     prefetch_descriptors("hopper_matmul", 2 + (partner is not None) + (PLAN.store_buffers > 0))
@@ -98,7 +98,8 @@ def hopper_matmul(
     buffers = staging_buffers(out, PLAN.consumers * PLAN.store_buffers)
     turns = pipeline.make_barriers(PLAN.consumers, 1) if PLAN.ping_pong else ()
     hopper.fence_async_shared()  # TMA must see the barriers initialised
-    sizes = m, n, k, group, (Axis(rows, row_step, larger_rows), Axis(columns, column_step, larger_columns))
+    axes = Axis(rows, row_step, larger_rows, row_grain), Axis(columns, column_step, larger_columns, column_grain)
+    sizes = m, n, k, group, axes
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [

@@ -8,4 +8,6 @@ _DESCRIPTIONS = SCALED_HOPPER_GEMM | {
     "implementation": "The scaled and grouped matmul for Hopper, in Gluon",
 }
 
-IMPLEMENTATION = Implementation(launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS)
+IMPLEMENTATION = Implementation(
+    launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS, estimate=configs.estimate
+)

@@ -1,12 +1,16 @@
 """The Hopper kernel's search space, register and shared-memory budgets, pruning rules and starting configs."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice, product, tee
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from math import gcd
 from typing import Any
 
-from warptune.kernels.common.heuristics import GROUPS, SPLITS, is_wasteful, rough_cycles, usual_group
+from warptune.kernels.common import fitting
+from warptune.kernels.common.cost_model import CostModel, Product
+from warptune.kernels.common.heuristics import GROUPS, SPLITS, is_wasteful, usual_group
 from warptune.kernels.common.occupancy import BLOCKS, STAGES, Tile
-from warptune.kernels.common.sizes import ceil_div, covering_block
+from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
 from warptune.kernels.scaled.problem import BaseProblem
@@ -15,6 +19,11 @@ from warptune.records import Config, Device
 
 TILE_BYTES = 128  # of each row of a K tile: the widest swizzle, and one block of FP8
 PIECE = 128  # columns: one block of B's scales; a piece's partial sum also needs registers beside the accumulator
+_LEADERS, _FOLLOWERS = 6, 10
+_TEAMS = (64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False)
+_SHAPES = [(True, *team, widest) for team, widest in zip(_TEAMS, (256, 256, 192, 200), strict=True)]
+_SHAPES.append((False, 128, 2, False, 256))
+_FP8_SHAPES = [(swap, *team, 128) for swap in (True, False) for team in _TEAMS[:3]] + [(False, 128, 2, False, 256)]
 
 
 def space(device: Device) -> Choices | None:
@@ -56,8 +65,6 @@ def tile_of(problem: BaseProblem, config: dict[str, Any]) -> Tile:
     if problem.weights.block_k:
         scales = (tile.padded if config["swap"] else tile.height) + 4
         tile.other_bytes = 4 * scales * config["k_tiles"] * config["num_stages"]
-        if config["store_chunks"] in (2, 4) and tile.padded == 256 and tile.most_stages() < config["num_stages"]:
-            return tile_of(problem, config | {"store_chunks": 8})  # less staging makes room for the last stage
     return tile
 
 
@@ -98,121 +105,70 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
 
 
 def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
-    tile = tile_of(problem, config)
-    rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
-    least_m, least_n = (16, 64) if config["swap"] else (64, 16)
+    tile, rows = tile_of(problem, config), min(problem.m, ceil_div(4 * problem.m, problem.groups))
     one_mma = problem.weights.scale is not None and _mmas(tile) == 1
     return bool(
-        config["block_m"] > max(least_m, covering_block(rows))
-        or config["block_n"] > max(least_n, covering_block(problem.n))
+        fitting.is_loose(config, tile, _product(problem))
         or is_wasteful(config, device, most_tiles(problem, config), steps_of(problem, config), rows)
         or (config["overlap"] and one_mma)
-        or tile.config != config
-        or (config["store_chunks"] > 1 and (config["store"] == "direct" or tile.rows * tile.padded < 64 * 128))
+        or (config["store_chunks"] > 1 and (config["store"] == "direct" or tile.rows * tile.padded < 64 * 64))
     )
 
 
-# block_m, block_n, consumers and swap.
-_TILES = [
-    (128, 256, 2, False),
-    (192, 128, 3, False),
-    (128, 192, 3, True),
-    (128, 128, 2, False),
-    (64, 256, 2, True),
-    (64, 192, 3, True),
-    (64, 128, 2, True),
-    (64, 128, 1, False),
-    (128, 64, 2, False),
-    (64, 64, 1, False),
-    (64, 32, 1, False),
-    *((rows, 64 * consumers, consumers, True) for rows in (32, 16) for consumers in (1, 2)),
-]
-_LEADING, _VARIED = 5, 3
-_MEMORY_BOUND_ROWS = 128  # of one expert
+def _product(problem: BaseProblem) -> Product:
+    row_bytes = problem.weights.row_bytes(problem.k)
+    return Product(
+        problem.m,
+        problem.n,
+        steps=ceil_div(row_bytes, TILE_BYTES),
+        out_bytes=problem.output_dtype.itemsize,
+        experts=problem.groups if problem.grouped else 0,
+        b_transposed=not problem.b_transposed,
+        promotes=problem.weights.scale is not None,
+        off_lines=row_bytes % TILE_BYTES != 0,
+    )
+
+
+def estimate(problem: BaseProblem, config: dict[str, Any], device: Device) -> dict[str, float]:
+    return fitting.estimate(_product(problem), tile_of(problem, config), device)
 
 
 def starts(problem: BaseProblem, device: Device) -> Iterator[Config]:
-    """A sound config for each shape of tile, the most promising first. Variants of the best follow the leaders."""
+    """By the cost model. Variants of the best follow the leaders."""
     if obstacle(problem):
         return
-    tiles = [_tile_config(problem, device, *tile, splits) for tile, splits in product(_TILES, (1, 2, 4, 8))]
-    # Where memory is the limit many tie. The tile that just covers an expert's rows then loads the least.
-    covering = covering_block(_usual_rows(problem))
-    tiles.sort(key=lambda c: (_rough_cycles(problem, c, device), c["block_m"] < covering, c["block_m"]))
-    configs, again = tee(filter(None, (next(_pipelines(problem, tile, device), None) for tile in tiles)))
-    yield from islice(configs, _LEADING)
-    for config in islice(again, _VARIED):
-        yield from filter(None, _variants(problem, config, device))
-    yield from configs
+    configs, leaders = _ranked(problem, device), []
+    for config in islice(configs, _LEADERS):
+        leaders.append(config)
+        yield config
+    for config in leaders[:2]:
+        yield from filter(partial(_is_sound, problem, device), _variants(problem, config))
+    yield from islice(configs, _FOLLOWERS)
 
 
-def _usual_rows(problem: BaseProblem) -> int:
-    """The rows of a busy expert."""
-    return min(problem.m, ceil_div(2 * problem.m, problem.groups))
+def _is_sound(problem: BaseProblem, device: Device, config: dict[str, Any]) -> bool:
+    return not rejects(problem, config, device) and not skips(problem, config, device)
 
 
-def _tile_config(
-    problem: BaseProblem, device: Device, block_m: int, block_n: int, consumers: int, swap: bool, splits: int
-) -> dict[str, Any]:
-    """A config without its pipeline."""
-    rows = block_m + block_n
-    config: dict[str, Any] = {
-        "implementation": "hopper",
-        "block_m": block_m,
-        "block_n": block_n,
-        "k_tiles": 1,
-        "swap": swap,
-        "consumers": consumers,
-        "consumer_registers": 160 if consumers == 3 else 232,
-        "group_m": usual_group(_usual_rows(problem), block_m),
-        "split_k": splits,
-        "store": "direct" if splits > 1 or problem.tma_store_obstacle() else "tma",
-    }
-    if steps_of(problem, config) >= 8:
-        config["k_tiles"] = _fewest_k_tiles(problem, config) if rows > 160 else 2 if rows > 96 else 4
-    config["persistent"] = most_tiles(problem, config) * splits > device.sm_count
-    return config
+def _ranked(problem: BaseProblem, device: Device) -> Iterator[dict[str, Any]]:
+    product, by_tma = _product(problem), not problem.tma_store_obstacle()
+    rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
+    for candidate in CostModel(product, device).ranked(_FP8_SHAPES if product.promotes else _SHAPES):
+        config = fitting.config_of(candidate, product, device.sm_count, by_tma)
+        config["group_m"] = min(config["group_m"], usual_group(rows, config["block_m"]))
+        config["persistent"] = most_tiles(problem, config) * config["split_k"] > device.sm_count
+        if not problem.b_transposed:  # a step past the end of k would read the next expert's weights
+            config["k_tiles"] = gcd(config["k_tiles"], product.steps)
+        # With block scales each number of stages is a build.
+        config = fitting.with_most_stages(config, partial(tile_of, problem), 6 if problem.weights.block_k else 16)
+        if _is_sound(problem, device, config):
+            yield config
 
 
-def _fewest_k_tiles(problem: BaseProblem, config: dict[str, Any]) -> int:
-    """A lone FP8 consumer has nobody to run `wgmma` while it promotes, so it needs a second K tile in the stage."""
-    return 2 if config["consumers"] == 1 and problem.weights.scale is not None else 1
-
-
-def _pipelines(
-    problem: BaseProblem, config: dict[str, Any], device: Device, store_chunks: Sequence[int] = (1, 2)
-) -> Iterator[dict[str, Any]]:
-    """The config with each pipeline that fits and is worth a trial, the deepest first."""
-    overlap = problem.weights.scale is None or config["k_tiles"] > 1
-    for stages, chunks in product((8, 6, 5, 4, 3), store_chunks):
-        filled = config | {"num_stages": stages, "store_chunks": chunks, "overlap": overlap}
-        if not rejects(problem, filled, device) and not skips(problem, filled, device):
-            yield filled
-
-
-def _variants(problem: BaseProblem, config: dict[str, Any], device: Device) -> Iterator[dict[str, Any] | None]:
+def _variants(problem: BaseProblem, config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The choices that only a measurement can settle."""
-    if _usual_rows(problem) > _MEMORY_BOUND_ROWS:
-        # Staged whole, a tile leaves without a wait for its first half. That costs a stage, and pays where k is short.
-        if config["store_chunks"] > 1:
-            yield next(_pipelines(problem, config, device, (1,)), None)
-        return
-    fewer = max(_fewest_k_tiles(problem, config), config["k_tiles"] // 2)
-    other = 2 * fewer if fewer == config["k_tiles"] else fewer
-    yield next(_pipelines(problem, config | {"k_tiles": other}, device), None)
-    # Programs that share an SM fill each other's pauses, and the GPU hands them to whichever SM is free.
-    registers = 160 if config["consumers"] == 1 else 104
-    pipelines = _pipelines(
-        problem, config | {"persistent": False, "k_tiles": fewer, "consumer_registers": registers}, device
-    )
-    yield next((each for each in pipelines if tile_of(problem, each).programs_per_sm > 1), None)
-
-
-def _rough_cycles(problem: BaseProblem, config: dict[str, Any], device: Device) -> float:
-    block_m, block_n, busy = config["block_m"], config["block_n"], min(problem.groups, problem.m)
-    # An expert's last tile is half full on average.
-    tile_rows = max(busy, problem.m // block_m + busy // 2) if problem.grouped else ceil_div(problem.m, block_m)
-    tiles, depth = tile_rows * ceil_div(problem.n, block_n), problem.weights.row_bytes(problem.k)
-    read = (problem.m + busy * problem.n) * depth
-    pauses = problem.m > 64 * busy  # with fewer rows memory is the limit, and loads go on while a tile is written
-    return rough_cycles((block_m, block_n), tiles, config["split_k"], depth, read, device.sm_count, pauses)
+    if config["num_stages"] > 3:
+        yield config | {"num_stages": config["num_stages"] - 1}
+    # Staged whole, a tile leaves without a wait for its first half. That costs a stage, and pays where k is short.
+    for other in ({"store_chunks": 1}, {"k_tiles": 2 if config["k_tiles"] != 2 else 4, "overlap": True}):
+        yield fitting.with_most_stages(config | other, partial(tile_of, problem), config["num_stages"])

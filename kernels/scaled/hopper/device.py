@@ -280,7 +280,7 @@ def _run_role(ROLE: gl.constexpr, shared, a, b, scales, routing, out, epi_args, 
 @jit_with_boxes
 def hopper_scaled_matmul(
     a, b, out, scales, routing, epi_args, m, n, k, group, a_outer, b_outer, b_expert,
-    rows, row_step, larger_rows, columns, column_step, larger_columns,
+    rows, row_step, larger_rows, row_grain, columns, column_step, larger_columns, column_grain,
     stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
     prefetch_descriptors("hopper_scaled_matmul", 2 + (PLAN.store_buffers > 0))
@@ -289,7 +289,8 @@ def hopper_scaled_matmul(
     stages = mainloop.make_stages(a, stage_count, left_box, right_box, right_atoms, 1 + 32 * BLOCKS, PLAN)
     shared = stages, _allocate_scales(PLAN) if BLOCKS else (), staging_buffers(out, PLAN.slabs * PLAN.store_buffers)
     hopper.fence_async_shared()  # TMA must see the barriers initialised
-    sizes = m, n, k, group, (Axis(rows, row_step, larger_rows), Axis(columns, column_step, larger_columns))
+    axes = Axis(rows, row_step, larger_rows, row_grain), Axis(columns, column_step, larger_columns, column_grain)
+    sizes = m, n, k, group, axes
     factors = () if scales is None else scales
     if PLAN.scaling == "row" or PLAN.scaling == "block":
         factors = Scales(scales[0], scales[1], scales[2], scales[3], a_outer, b_outer, b_expert)

@@ -19,7 +19,7 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     a = tma_operand(problem.activations, tensors.a, True, (), _describe)
     b = tma_operand(problem.weights, tensors.b, problem.b_transposed, (), _describe)
     describe_out = clipping_descriptor if config["store"] == "tma" else None
-    out, epi_args, epilogue = output_args(problem, tile.config, tensors, tile.chunk, describe_out, tile)
+    out, epi_args, epilogue = output_args(problem, config, tensors, tile.chunk, describe_out, tile)
     routing, lanes = routing_of(problem, tensors)
     scaling, scales, *strides = _scales(problem, tensors)
     piece = PIECE if scaling in ("row", "block") else tile.widest
