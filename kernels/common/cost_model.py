@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from math import exp
 from typing import NamedTuple
 
-from warptune.kernels.common.sizes import ceil_div
+from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.records import Device
 
 _HERTZ = 1.755e9
@@ -20,34 +20,34 @@ _BANDWIDTHS = {"H200": 4.3e12, "H20": 3.7e12, "NVL": 3.6e12, "PCIe": 1.9e12}
 class Rates(NamedTuple):
     """In cycles. A step is one K tile, 128 bytes deep, and a row is one of either operand in a step."""
 
-    launch: float = 11300
-    mma: float = 1.11  # times the matrix units' own time
-    operand_row: float = 1.13  # that `wgmma` reads from shared memory
-    loaded_row: float = 1.39  # that an SM takes in
-    latency: float = 1910  # of a load, which the stages in flight hide
-    stage: float = 265  # the least that a pass through the loop takes
-    promoted_column: float = 0.884  # in FP8, for each slab
-    swapped_promotion: float = 5.37  # times that, where the scales differ from column to column
-    straddling_promotion: float = 4.76  # or where a tile lies across blocks of scales
-    off_lines: float = 1.79  # more loads, where rows start between cache lines
-    l2_row: float = 0.00701  # for the whole GPU
-    unshared: float = 0.0538  # the part of B's loads that SMs side by side never merge
-    unpaired: float = 0.659  # more of them, where a column has an odd number of tiles
-    a_share: float = 0.913  # the same for A
-    memory: float = 0.91  # times the bytes over the bandwidth
-    short_reads: float = 0.0391  # more of that, where a stage has only 128 bytes of each row
-    tail: float = 0.295  # of a last wave's idle share slows the reading too
-    written: float = 1.12  # of the output's bytes count, as the L2 holds on to the rest
-    idle_sms: float = 0.148  # of the last wave's idle share is won back
-    power_mma: float = 0.00181  # the clock falls with all the work done
-    power_row: float = 0.0768
-    epilogue: float = 341
-    epilogue_element: float = 0.0441
-    shared_sector: float = 79  # more, where two tiles write to one 32-byte sector
-    ping_pong: float = 0.0356  # of an epilogue is not hidden
-    split: float = 1360
-    split_element: float = 0.18  # of each split
-    uneven_rows: float = 0.438  # tiles that an expert's ragged end adds
+    launch: float = 11000
+    mma: float = 1.12  # times the matrix units' own time
+    operand_row: float = 1.16  # that `wgmma` reads from shared memory
+    loaded_row: float = 1.46  # that an SM takes in
+    latency: float = 1950  # of a load, which the stages in flight hide
+    stage: float = 271  # the least that a pass through the loop takes
+    promoted_column: float = 0.473  # in FP8, for each slab
+    swapped_promotion: float = 14  # times that, where the scales differ from column to column
+    straddling_promotion: float = 12  # or where a tile lies across blocks of scales
+    off_lines: float = 1.69  # more loads, where rows start between cache lines
+    l2_row: float = 0.00753  # for the whole GPU
+    unshared: float = 0.0667  # the part of B's loads that SMs side by side never merge
+    unpaired: float = 0.78  # more of them, where a column has an odd number of tiles
+    a_share: float = 1.05  # the same for A
+    memory: float = 0.924  # times the bytes over the bandwidth
+    short_reads: float = 0.0326  # more of that, where a stage has only 128 bytes of each row
+    tail: float = 0.315  # of a last wave's idle share slows the reading too
+    written: float = 1.16  # of the output's bytes count, as the L2 holds on to the rest
+    idle_sms: float = 0.155  # of the last wave's idle share is won back
+    power_mma: float = 0.00139  # the clock falls with all the work done
+    power_row: float = 0.0429
+    epilogue: float = 299
+    epilogue_element: float = 0.0477
+    shared_sector: float = 91.5  # more, where two tiles write to one 32-byte sector
+    ping_pong: float = 0.0309  # of an epilogue is not hidden
+    split: float = 1500
+    split_element: float = 0.178  # of each split
+    uneven_rows: float = 0.436  # tiles that an expert's ragged end adds
 
 
 RATES = Rates()
@@ -187,8 +187,8 @@ class CostModel:
                     continue
                 rows = height * product.parts + width if swap else height + width * product.parts
                 k_tiles = 1 if rows > 168 else 2 if rows > 96 or product.steps < 16 * splits else 4
-                if product.promotes and consumers == 1:  # nobody else multiplies while it promotes
-                    k_tiles = max(2, k_tiles)
+                if product.promotes and rows <= 256:  # a consumer then promotes one K tile under the next
+                    k_tiles = max(2 if consumers < 3 else 1, k_tiles)
                 stages = min(16, _STAGES_BYTES // (rows * 128 * k_tiles))
                 if stages > 2 and (splits == 1 or product.steps >= 2 * splits * k_tiles):
                     block_m, block_n = (width, left) if swap else (left, width)
@@ -205,7 +205,7 @@ class CostModel:
             return
         # Transposed rows come in boxes of 64, and block scales in whole slabs.
         whole_slabs = (product.b_transposed or product.promotes) if swap else product.a_transposed
-        boxed = product.a_transposed if swap else product.b_transposed or product.promotes
+        boxed = product.a_transposed if swap else product.b_transposed
         fewest_left, fewest = ceil_div(down, height), ceil_div(across, widest)
         for splits in (1, 2, 3, 4, 8) if may_split else (1,):
             first = ceil_div(fewest * fewest_left * splits, sms)
@@ -217,6 +217,8 @@ class CostModel:
                 counts = (most, most // 2 * 2, most - 1, fewest) if waves == 1 else (most,)
                 widths = {_block(across, count, 8) for count in counts if count >= fewest}
                 widths |= {_block(across, most, 64)} if boxed else set() if swap else {_block(across, most, 16)}
+                if product.promotes and not swap:  # others straddle blocks of scales
+                    widths |= {covering_block(width) for width in widths}
                 for width in widths:
                     if width > widest or (splits > 2 and height * width > 128 * 128):
                         continue

@@ -1,8 +1,8 @@
 """The main loop of Hopper's matmuls: a producer fills the pipeline's stages by TMA, and consumers run `wgmma`.
 
-A tile has a fixed number of rows of the left operand, and a width of the right one that is only known at run time. So
-the stages' size and number are run-time values too. They are carved from one buffer of swizzle atoms, which starts
-shared memory. Its first atom holds the barriers. A stage has the left operand's K tiles, and then the right one's.
+A tile's size is only known at run time, and so are the stages' size and number. They are carved from one buffer of
+swizzle atoms, which starts shared memory. Its first atom holds the barriers. A stage has the left operand's K tiles,
+and then the right one's.
 
 A is on the left unless the operands are swapped. Each operand is a tuple of matrices: two for B under a gated epilogue.
 """
@@ -142,6 +142,17 @@ def _load(stages, barrier, matrices, first, room, at, row, TRANSPOSED: gl.conste
 
 
 @gluon.jit
+def _load_right(stages, barrier, matrices, first, at, rows, PLAN: gl.constexpr):
+    if PLAN.many_boxes:
+        row = 0
+        while row < rows:
+            _load(stages, barrier, matrices, first, stages.right_atoms, at, row, PLAN.mma.right_transposed, PLAN)
+            row += stages.right_box
+    else:
+        _load(stages, barrier, matrices, first, stages.right_atoms, at, 0, False, PLAN)
+
+
+@gluon.jit
 def loaded_rows(stages, width, PLAN: gl.constexpr):
     """Of the right operand, for a tile so wide."""
     return gl.cdiv(width, stages.right_box) * stages.right_box if PLAN.many_boxes else stages.right_box
@@ -159,16 +170,12 @@ def fill(
     _on_barrier(_EXPECT, slot(position), all_rows * (PLAN.k_tiles * MMA.swizzle))
     barrier = full_barrier(stages, position)
     left_atom, right_atom = operands_at(stages, position, PLAN)
-    if LEFT:
-        for top in gl.static_range(0, HEIGHT, MMA.swizzle // 2 if MMA.left_transposed else HEIGHT):
-            _load(stages, barrier, left, left_atom, MMA.left_atoms, left_at, top, MMA.left_transposed, PLAN)
-    if RIGHT and PLAN.many_boxes:
-        row = 0
-        while row < rows:
-            _load(stages, barrier, right, right_atom, stages.right_atoms, right_at, row, MMA.right_transposed, PLAN)
-            row += stages.right_box
-    elif RIGHT:
-        _load(stages, barrier, right, right_atom, stages.right_atoms, right_at, 0, False, PLAN)
+    for of_a in gl.static_range(2):  # B first, as weights are the likelier to miss the L2
+        if LEFT and of_a != PLAN.epilogue.swapped:
+            for top in gl.static_range(0, HEIGHT, MMA.swizzle // 2 if MMA.left_transposed else HEIGHT):
+                _load(stages, barrier, left, left_atom, MMA.left_atoms, left_at, top, MMA.left_transposed, PLAN)
+        elif RIGHT and of_a == PLAN.epilogue.swapped:
+            _load_right(stages, barrier, right, right_atom, right_at, rows, PLAN)
 
 
 @gluon.jit

@@ -31,7 +31,9 @@ def row_scales(highest, scale):
     Scaled scores keep their order, so the blocks of a row need not agree: those that differ from the top one give 0.
     """
     exact = _next_power_of_two(scale)
-    return tl.where(tl.abs(highest) < _HUGE / exact, scale, exact)
+    # 0 or 1, from one saturating instruction: a comparison and a selection would delay the whole row for longer.
+    huge = tl.minimum(tl.maximum(tl.fma(tl.abs(highest), exact, -_HUGE), 0.0), 1.0)
+    return tl.fma(huge, exact - scale, scale)
 
 
 @triton.jit
