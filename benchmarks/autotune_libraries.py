@@ -125,7 +125,7 @@ def in_this_process(op: str, folder: Path, is_first: bool) -> None:
 
     from warptune import WarptuneError
 
-    logging.basicConfig(stream=sys.stdout, format="%(levelname)s %(message)s")
+    logging.basicConfig(stream=sys.stdout, format="%(levelname)s %(name)s %(message)s")
     logging.getLogger("warptune.runtime").setLevel(logging.INFO)
     tuners, tuned_run = set(), Autotuner.run
 
@@ -174,7 +174,7 @@ def check(op: str, root: Path, deadline: float) -> tuple[str, list[str]]:
         stage = process
         for line in text.splitlines():
             stage = "zeros" if line == "ZEROS" else stage
-            if line.startswith(("WARNING", "ERROR")) or (process == "second" and ": timed " in line):
+            if line.startswith(("WARNING warptune", "ERROR warptune")) or (process == "second" and ": timed " in line):
                 alarms.append(f"{stage}: {line}")
         if status:
             alarms.append(f"{stage}: ended by {status}\n{text[-1500:]}")

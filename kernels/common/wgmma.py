@@ -60,12 +60,12 @@ def _instructions(mma, held_columns, k_tiles, accumulates):
     base = SHARED_BASE.value // 16
     high = atom | {128: 1, 64: 2, 32: 3}[swizzle] << 30
 
-    def low(transposed, atoms, step):
+    def low(transposed: bool, atoms: int, step: int):
         """Transposed, a K tile is a row of square boxes, and a step of K is two atoms down in each."""
         box = swizzle // 16 * atom
         return atoms * atom + (step * 2 * atom + (box << 16) if transposed else step * 2 + (1 << 16))
 
-    def case(columns):
+    def case(columns: int):
         yield "wgmma.fence.sync.aligned;"
         for k_tile in range(k_tiles):
             for step in range(swizzle // 32):

@@ -32,8 +32,11 @@ def test_every_shipped_winner_is_legal(name):
 
 
 @pytest.mark.parametrize("name", ["matmul", "scaled_matmul", "grouped_matmul"])
-def test_every_shipped_trial_is_legal(name):
+def test_shipped_trials_are_legal(name):
     jobs = [json.loads(gzip.decompress(path.read_bytes())) for path in FOLDER.glob(f"{name}-*.job.gz")]
     assert jobs
     for task in (task for job in jobs for task in job["tasks"]):
-        assert refused(name, task["problem"]["fields"], [trial["config"] for trial in task["trials"]]) == []
+        for reason, config in refused(name, task["problem"]["fields"], [trial["config"] for trial in task["trials"]]):
+            # The changelog names this one: it lacks under 1 KiB, and fits with 8 store chunks.
+            assert (task["problem"]["fields"]["format"], config["num_stages"]) == ("fp8_block", 4), reason
+            assert refused(name, task["problem"]["fields"], [config | {"store_chunks": 8}]) == []

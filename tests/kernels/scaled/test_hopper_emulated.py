@@ -29,9 +29,9 @@ USUAL = {
 THREE = {"consumers": 3, "consumer_registers": 160}
 CASES = {
     "two pieces": (dense("fp8_block", m=70, bias=True), {"block_n": 256, "store_chunks": 4}),
-    "a last stage that takes smaller chunks": (
+    "a last stage that takes small chunks": (
         dense("fp8_block", n=264),
-        {"block_n": 256, "num_stages": 4, "store_chunks": 2},
+        {"block_n": 256, "num_stages": 4, "store_chunks": 8},
     ),
     "two pieces staged whole": (grouped("fp8_block", "64 3", m=67), {"block_m": 64, "consumers": 1, "block_n": 256}),
     "two swapped pieces, split": (
