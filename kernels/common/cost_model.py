@@ -209,7 +209,8 @@ class CostModel:
         fewest_left, fewest = ceil_div(down, height), ceil_div(across, widest)
         for splits in (1, 2, 3, 4, 8) if may_split else (1,):
             first = ceil_div(fewest * fewest_left * splits, sms)
-            if splits > 1 and first > 1:
+            # Splits and the smallest tiles are for problems that barely fill the GPU.
+            if (splits > 1 and first > 1) or (height == 64 and fewest > 1 and first > 2 and widest >= 128):
                 return
             for waves in range(first, first + (1 if splits > 1 else 2 if first == 1 else 4)):
                 room = waves * sms // splits

@@ -7,7 +7,8 @@ from itertools import islice
 from typing import Any
 
 from warptune.kernels.common import fitting
-from warptune.kernels.common.cost_model import CostModel, Product, memory_bandwidth
+from warptune.kernels.common.activations import BUILT_IN
+from warptune.kernels.common.cost_model import CostModel, Product, Shapes, memory_bandwidth
 from warptune.kernels.common.heuristics import GROUPS, SPLITS
 from warptune.kernels.common.occupancy import BLOCKS, STAGES, Tile
 from warptune.kernels.common.repacking import LINE_BYTES
@@ -19,17 +20,6 @@ from warptune.kernels.matmul.tensors import tile_count, wastes_schedule
 from warptune.records import Config, Device
 
 _LEADERS, _FOLLOWERS = 8, 16
-_TEAMS = (64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False), (128, 2, True)
-_SHAPES = [
-    (swap, *team, widest)
-    for swap in (True, False)
-    for team, widest in zip(_TEAMS, (256, 256, 192, 200, 200), strict=True)
-]
-_GATED_SHAPES = [
-    (swap, *team, widest)
-    for swap in (True, False)
-    for team, widest in zip(_TEAMS, (200, 200, 128, 96, 96), strict=True)
-]
 
 
 def tile_of(problem: MatmulProblem, config: dict[str, Any]) -> Tile:
@@ -125,7 +115,8 @@ def starts(problem: MatmulProblem, device: Device) -> Iterator[Config]:
     if problem.element_bytes != 2:
         return
     repacks = [True] if problem.tma_obstacle() else [False] if on_cache_lines(problem) else [False, True]
-    configs = merge(*(_ranked(problem, device, repack) for repack in repacks), key=partial(_seconds, problem, device))
+    streams = [_ranked(problem, device, repack) for repack in repacks]
+    configs = merge(*streams, key=partial(_seconds, problem, device)) if streams[1:] else streams[0]
     leaders = []
     for config in islice(configs, _LEADERS):
         leaders.append(config)
@@ -143,9 +134,29 @@ def _is_sound(problem: MatmulProblem, device: Device, config: dict[str, Any]) ->
     return not rejects(problem, config, device) and not skips(problem, config, device)
 
 
+def _shapes(problem: MatmulProblem) -> Shapes:
+    """An epilogue that loads whole tiles, or may, needs registers beside the accumulators."""
+    hungry = problem.residual or problem.epilogue not in BUILT_IN
+    shapes = []
+    # Swapped, a function's own stores would be scattered.
+    for swap in (False,) if problem.stores_itself and problem.m > 32 else (True, False):
+        registers = 128 if hungry or (problem.bias and not swap) else 200
+        for height, consumers, ping_pong in (
+            (64, 1, False),
+            (128, 2, False),
+            (192, 3, False),
+            (256, 2, False),
+            (128, 2, True),
+        ):
+            rows = problem.parts * (height if ping_pong else height // consumers)
+            widest = min(192 if consumers == 3 else 256, (128 if consumers == 3 else registers) * 128 // rows // 8 * 8)
+            shapes.append((swap, height, consumers, ping_pong, widest))
+    return shapes
+
+
 def _ranked(problem: MatmulProblem, device: Device, repack: bool) -> Iterator[dict[str, Any]]:
     product, by_tma = _product(problem, repack), not problem.tma_store_obstacle()
-    for candidate in CostModel(product, device).ranked(_GATED_SHAPES if problem.gated else _SHAPES):
+    for candidate in CostModel(product, device).ranked(_shapes(problem)):
         own = {"block_k": 64, "swizzle": 128, "repack": repack, "producers": 1, "take_turns": candidate.ping_pong}
         config = fitting.config_of(candidate, product, device.sm_count, by_tma) | own
         config = fitting.with_most_stages(config, partial(tile_of, problem))

@@ -37,6 +37,8 @@ def test_shipped_trials_are_legal(name):
     assert jobs
     for task in (task for job in jobs for task in job["tasks"]):
         for reason, config in refused(name, task["problem"]["fields"], [trial["config"] for trial in task["trials"]]):
-            # The changelog names this one: it lacks under 1 KiB, and fits with 8 store chunks.
-            assert (task["problem"]["fields"]["format"], config["num_stages"]) == ("fp8_block", 4), reason
+            # The changelog names these: they lack 2 KiB, and fit with 8 store chunks.
+            assert (name, config["block_m"] + config["block_n"]) in {("scaled_matmul", 384), ("grouped_matmul", 384)}, (
+                reason
+            )
             assert refused(name, task["problem"]["fields"], [config | {"store_chunks": 8}]) == []

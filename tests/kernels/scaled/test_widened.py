@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.cases.scaled import CASES, dense, grouped, large_space
 from support.cases.scaled_widening import converted_and_decoded, converted_and_product
-from support.emulator.hopper import Hopper
+from support.emulator.fitted import FittedHopper
 from support.emulator.launch import assert_within, emulating, small_device
 
 from warptune.kernels.scaled.formats import FORMATS
@@ -44,7 +44,7 @@ def test_the_product_is_right(interpreted, name):
     space = MULTIPLIED[name].space(small_device("sm_90", 2))
     config = space.complete({"implementation": "widened", "block_m": 64, "block_n": 64, "split_k": 2})
     tensors, wanted = interpreted(converted_and_product, MULTIPLIED[name])
-    with emulating(hopper, "hopper_scaled_matmul", Hopper, [0, 1, 2, *Hopper.engines], space.device):
+    with emulating(hopper, "hopper_scaled_matmul", FittedHopper, [0, 1, 2, *FittedHopper.engines], space.device):
         hopper.launch(widened.in_bfloat16(space.problem), config, tensors)
     assert_within(tensors.out, wanted, space.kernel.tolerance(space.problem))
 

@@ -193,6 +193,10 @@ def _multiple_of(pointer, size):
     return pointer
 
 
+def _fma(a, b, c):
+    return (a.double() * b.double() + c.double()).float()  # the product is not rounded
+
+
 def _maximum(a, b, propagate_nan=tl.PropagateNan.NONE):
     return (torch.maximum if propagate_nan == tl.PropagateNan.ALL else torch.fmax)(_operand(a), _operand(b))
 
@@ -234,7 +238,7 @@ OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "max": torch.amax,
     "sum": lambda values, axis: values.sum(axis, dtype=values.dtype),
     "associative_scan": _scan,
-    "fma": lambda a, b, c: (a.double() * b.double() + c.double()).float(),  # the product is not rounded
+    "fma": lambda a, b, c: _fma(*map(_operand, (a, b, c))),
     "exp2": torch.exp2,
     "log2": torch.log2,
     "rsqrt": torch.rsqrt,

@@ -6,22 +6,12 @@ import pydantic
 import torch
 import triton
 import triton.language as tl
+from matrix_views import VIEWS
 
 from warptune.kernels import Kernel, StoringEpilogue, Tolerance
 from warptune.kernels.core.epilogue import REGISTERED
 from warptune.kernels.matmul import Matmul
 from warptune.kernels.matmul.problem import MatmulProblem
-
-# Each gives a matrix of so many rows and columns, from a function that makes a dense tensor.
-VIEWS = {
-    "padded": lambda make, rows, columns: make(rows, columns + 16)[:, 8:-8],
-    "every_other": lambda make, rows, columns: make(2 * rows, 3 * columns)[::2, ::3],
-    "column_major": lambda make, rows, columns: make(columns, rows).T,
-    "one_row": lambda make, rows, columns: make(1, columns).expand(rows, columns),
-    "one_column": lambda make, rows, columns: make(rows, 1).expand(rows, columns),
-    "one_element": lambda make, rows, columns: make(1, 1).expand(rows, columns),
-    "overlapping": lambda make, rows, columns: make(8 * rows + columns).as_strided((rows, columns), (8, 1)),
-}
 
 
 class ViewedMatmul(Matmul):
