@@ -18,8 +18,8 @@ GEMM = {
 }
 
 HOPPER_GEMM = GEMM | {
-    "block_m": "Rows of a tile of the output. With `swap` any multiple of 8, and otherwise of 64",
-    "block_n": "Columns of a tile of the output. Any multiple of 8, but with `swap` of 64",
+    "block_m": "Rows of a tile of the output. The tiles share the rows evenly, so this is the most",
+    "block_n": "Its columns, likewise. On `wgmma`'s left a block is padded to 64 rows for each consumer",
     "swap": "Makes `b` the left operand of `wgmma`, which takes 64 rows at a time, and writes the tile transposed. "
     "The tokens are then on the right, where a tile can fit them closely",
     "consumers": "Warpgroups that run `wgmma`. Three give tiles of 192",

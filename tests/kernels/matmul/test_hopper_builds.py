@@ -5,7 +5,6 @@ import re
 
 import pytest
 from support.cases.matmul_builds import built, check_occupancy, drawn, matmul, serialises_products, space_of
-from support.kernels.matmul import AddUp
 
 from warptune.kernels.common.wgmma import PRODUCER_REGISTERS
 from warptune.kernels.matmul.hopper.configs import tile_of
@@ -169,7 +168,7 @@ def test_the_default_with_an_epilogue_fits_its_estimate_and_does_not_spill(field
 @pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.matrix(keep="False")
 def test_the_stages_leave_room_for_an_epilogue_that_reduces_across_warps(swap):
-    space = space_of("sm_90", epilogue=AddUp.name)
+    space = space_of("sm_90", epilogue="add_up")
     config = BASE | {"swap": swap, "block_m": 128, "consumers": 2, "consumer_registers": 232}
     check_budget(space, space.complete(config), may_spill=True)
 

@@ -8,7 +8,7 @@ import torch
 from support.cases.matmul_builds import matmul
 from support.emulator.fitted import FittedHopper
 from support.emulator.launch import CPU, assert_within, emulating, small_device
-from support.kernels.matmul import VIEWS
+from support.kernels.matrix_views import VIEWS
 
 from warptune.kernels.common import wgmma
 from warptune.kernels.common.occupancy import WIDTHS

@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 import triton
+from support.cases.matmul_gpu import registry
 from triton.backends.nvidia.compiler import get_ptxas
 
 from warptune.kernels.core.problems import parse_problem
-from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import nominal_device
 from warptune.tuner.compile import dry_run, resources_of
@@ -21,7 +21,7 @@ LARGE = {"m": 4096, "n": 4096, "k": 4096}
 
 @functools.cache
 def matmul():
-    return Registry([str(Path(__file__).parents[3] / "examples/epilogues.py")]).get("matmul")
+    return registry().get("matmul")
 
 
 def space_of(target, **fields):
