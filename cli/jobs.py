@@ -36,9 +36,12 @@ def jobs(
             show_failures(out, failures)
             return
         listed = list(itertools.islice(backend.jobs(state=state, kernel=kernel), limit + 1))
+        is_autotuned = kernel is not None and kernel.startswith("triton:")
+        if kernel and is_autotuned and not listed:
+            backend.kernel(kernel)  # Refuses a misspelt name.
     out.document({"items": listed[:limit]})
     if not listed:
-        out.line("No jobs.")
+        out.line("No jobs.", " `warptune kernels NAME` shows what programs tuned." if is_autotuned else "")
         return
     out.table(
         [">job", "state", "mode", "kernel", "device", ">results", ">trials", "created"], map(_row, listed[:limit])

@@ -25,7 +25,7 @@ def kernels(
         if name is not None:
             _show_kernel(out, backend.kernel(name))
             return
-        listed = backend.kernels()
+        listed = [*backend.kernels(), *backend.kernels(autotuned=True)]
     out.document({"items": listed})
     rows = [[k.name, " ".join(k.problem_schema.get("required", [])), " ".join(k.suites), k.summary] for k in listed]
     out.table(["kernel", "needs", "suites", "summary"], rows)

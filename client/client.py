@@ -126,8 +126,9 @@ class Client(JobMethods):
             Device, "POST", "/v1/devices/correct", body=device.model_dump(include=set(Device.model_fields))
         )
 
-    def kernels(self) -> list[KernelInfo]:
-        return list(self._items(Page[KernelInfo], "/v1/kernels", {}))
+    def kernels(self, *, autotuned: bool = False) -> list[KernelInfo]:
+        """Those that the service has loaded, or with `autotuned` the stored `triton:` ones."""
+        return list(self._items(Page[KernelInfo], "/v1/kernels", {"autotuned": autotuned or None}))
 
     def kernel(self, name: str) -> KernelInfo:
         return self._call(KernelInfo, "GET", f"/v1/kernels/{_segment(name)}")

@@ -1,6 +1,8 @@
 """The routes that say which kernels and devices there are."""
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query
 
 from warptune.records import Device, DeviceInfo, KernelInfo, Page
 from warptune.service.api.parameters import Paging, Service
@@ -10,8 +12,12 @@ router = APIRouter(prefix="/v1", tags=["catalog"], route_class=StrictRoute)
 
 
 @router.get("/kernels")
-def list_kernels(service: Service, paging: Paging) -> Page[KernelInfo]:
-    return paging.of(service.kernels())
+def list_kernels(
+    service: Service,
+    paging: Paging,
+    autotuned: Annotated[bool, Query(description="The stored `triton:` kernels, and not the loaded ones")] = False,
+) -> Page[KernelInfo]:
+    return paging.of(service.kernels(autotuned=autotuned))
 
 
 @router.get("/kernels/{name}")

@@ -33,7 +33,8 @@ from warptune.records import (
     Trial,
     WrongConfig,
 )
-from warptune.service.operations.catalog import Catalog
+from warptune.service.operations.autotuned import autotuned_kernel, autotuned_kernels
+from warptune.service.operations.catalog import Catalog, is_opaque
 from warptune.service.operations.devices import correct_device, device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
@@ -223,11 +224,11 @@ class Operations(JobMethods):
         """Whether any process is this database's scheduler."""
         return read_inventory(self.database).scheduler is not None
 
-    def kernels(self) -> list[KernelInfo]:
-        return self.catalog.descriptions()
+    def kernels(self, *, autotuned: bool = False) -> list[KernelInfo]:
+        return autotuned_kernels(self.database) if autotuned else self.catalog.descriptions()
 
     def kernel(self, name: str) -> KernelInfo:
-        return self.catalog.description(name)
+        return autotuned_kernel(self.database, name) if is_opaque(name) else self.catalog.description(name)
 
     def counts(self) -> Counts:
         """For metrics: `.jobs` by state, `.trials` by status, `.results` by source, and `.queued_problems`."""
