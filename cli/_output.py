@@ -22,6 +22,15 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # In a file or a pipe a row stays on one line, for grep.
 _UNLIMITED_WIDTH = 100_000
 _STATE_STYLES = {"succeeded": "green", "ok": "green", "running": "cyan", "queued": "yellow", "cancelled": "yellow"}
+VERDICTS = {
+    "slower": "slower",
+    "level": "within noise",
+    "faster": "faster",
+    "bare": "no shared baseline",
+    "only_a": "only in A",
+    "only_b": "only in B",
+    "same": "same result",
+}
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -31,6 +40,10 @@ def plain(text: str, style: str = "") -> Text:
 def state_text(state: str) -> Text:
     """A job's state or a trial's status, in its colour."""
     return plain(state, _STATE_STYLES.get(state, "red"))
+
+
+def verdict_text(verdict: str) -> Text:
+    return plain(VERDICTS[verdict], {"slower": "red", "faster": "green"}.get(verdict, ""))
 
 
 def device_label(name: str) -> str:

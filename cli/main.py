@@ -11,6 +11,7 @@ from warptune.cli._output import tell
 from warptune.cli.bench import bench
 from warptune.cli.best import best
 from warptune.cli.cancel import cancel
+from warptune.cli.compare import compare
 from warptune.cli.compile import compile_kernel
 from warptune.cli.devices import devices
 from warptune.cli.doctor import doctor
@@ -37,6 +38,7 @@ app = typer.Typer(
 )
 for verb in (serve, tune, bench, best, jobs, wait, cancel, devices, kernels, launch, selftest, replay, export, prune):
     app.command()(verb)
+app.command()(compare)
 app.command()(doctor)
 app.command("import")(import_results)
 app.command("compile")(compile_kernel)

@@ -15,6 +15,7 @@ from warptune._retry import Sender
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import (
     Answer,
+    Comparison,
     Device,
     DeviceInfo,
     Job,
@@ -102,6 +103,13 @@ class Client(JobMethods):
             **filters,
         }
         return self._items(Page[Result], "/v1/results", query)
+
+    def compare(
+        self, a: str, b: str, *, kernel: str | None = None, limit: int = _PAGE_SIZE, cursor: str | None = None
+    ) -> Comparison:
+        """One page of B against A. A side is `job=7`, or `device=NAME[,triton=VERSION][,date=2026-03-31]`."""
+        query: dict[str, Scalar] = {"a": a, "b": b, "kernel": kernel, "limit": limit, "cursor": cursor}
+        return self._call(Comparison, "GET", "/v1/compare", query=query)
 
     def wrong_configs(self, *, kernel: str | None = None) -> Iterator[WrongConfig]:
         """The configs that were found wrong, the newest first. Some may be of code that has changed since."""

@@ -18,6 +18,8 @@ Status = Literal["ok", "wrong", "compile_error", "out_of_resources", "crashed", 
 Match = Literal["exact", "nearest", "stale", "default"]
 ResultStatus = Literal["served", "stale", "superseded", "illegal", "wrong"]
 Source = Literal["tuned", "bench", "published", "imported", "shipped"]
+# In the order of a comparison's list. `bare` has no baseline in common, and `same` is one result on both sides.
+Verdict = Literal["slower", "level", "faster", "bare", "only_a", "only_b", "same"]
 Microseconds = Annotated[float, Field(gt=0)]
 
 INTERPRETER = "cpu-interpreter"
@@ -333,3 +335,23 @@ class Page(Record, Generic[Item]):
     damaged: list[str] = Field(
         default=[], exclude_if=operator.not_, description="The stored records that were left out as unreadable, and why"
     )
+
+
+class Compared(Record):
+    """One problem of a comparison. A side that lacks it is null."""
+
+    verdict: Verdict
+    change: float | None = Field(description="B's ratio to the shared baseline over A's, less 1: -0.2 is 20% slower")
+    noise: float | None
+    a: Result | None
+    b: Result | None
+
+
+class Comparison(Record):
+    """Two sides' results, the worst change first. The figures are of all pages."""
+
+    counts: dict[Verdict, int]
+    mean_speedup: float | None = Field(description="The geometric mean of B's ratio over A's")
+    across_tritons: int = Field(description="Problems whose two results have different Triton versions")
+    items: list[Compared]
+    next: str | None = None

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,10 @@ from warptune.db.jobs import read_state
 from warptune.db.reports.measurements import Measurements, Rows, measurements
 from warptune.db.reports.results import Entry, entries, version_order
 from warptune.errors import InvalidInput, NotFound, unknown_name
-from warptune.records import device_key
+from warptune.records import Verdict, device_key
 
 # Runs and cards differ by this much even where each race was steady.
 LEAST_NOISE = 0.02
-# In the order of the list. `bare` has no baseline in common, and `same` is one result that falls on both sides.
-Verdict = Literal["slower", "level", "faster", "bare", "only_a", "only_b", "same"]
 _DIGITS = 3  # A change and its noise are shown to a tenth of a percent, and judged as shown.
 _VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 # A verdict is its place in `_VERDICTS`. An id that is lacking is 0, and a figure NaN.

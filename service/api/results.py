@@ -5,13 +5,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from warptune.records import Answer, Page, Published, Refused, Result, ResultBatch, WrongConfig
+from warptune.records import Answer, Comparison, Page, Published, Refused, Result, ResultBatch, WrongConfig
 from warptune.service.api.parameters import Paging, Service
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
 
 router = APIRouter(prefix="/v1", tags=["results"], route_class=StrictRoute)
 _FILTER_PREFIX = "problem."
 _Imported = Annotated[bool, Query(description="Labels it `imported` rather than `published`")]
+_Side = Annotated[str, Query(description="`job=7`, or `device=NAME[,triton=VERSION][,date=2026-03-31]`")]
 # The route reads these itself: FastAPI would take a fifth of a lookup's time to fill its arguments.
 _LOOKUP_PARAMETERS = [
     {"name": name, "in": "query", "required": False, "schema": {"type": "string"}, "description": description}
@@ -60,6 +61,12 @@ def list_results(
         limit=paging.limit,
         cursor=paging.cursor,
     )
+
+
+@router.get("/compare")
+def compare_results(service: Service, paging: Paging, a: _Side, b: _Side, kernel: str | None = None) -> Comparison:
+    """Each side's newest result for each problem, judged by its ratio to a baseline that both sides raced."""
+    return service.compare(a, b, kernel=kernel, limit=paging.limit, cursor=paging.cursor)
 
 
 @router.get("/wrong-configs")

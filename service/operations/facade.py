@@ -18,6 +18,7 @@ from warptune.db.shipped import add_shipped
 from warptune.errors import Unavailable
 from warptune.records import (
     Answer,
+    Comparison,
     Device,
     DeviceInfo,
     Job,
@@ -35,6 +36,7 @@ from warptune.records import (
 )
 from warptune.service.operations.autotuned import autotuned_kernel, autotuned_kernels
 from warptune.service.operations.catalog import Catalog, is_opaque
+from warptune.service.operations.comparison import comparison
 from warptune.service.operations.devices import correct_device, device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
@@ -184,6 +186,12 @@ class Operations(JobMethods):
         if winners and not unchecked and page.items:
             page.items = as_winners(self.database, self.catalog, page.items)
         return page
+
+    def compare(
+        self, a: str, b: str, *, kernel: str | None = None, limit: int = LARGEST_PAGE, cursor: str | None = None
+    ) -> Comparison:
+        check_kernel_filter(self.database, self.catalog, kernel)
+        return comparison(self.database, a, b, kernel, Window.of(limit, cursor))
 
     def statuses(self, stored: Sequence[Result]) -> list[ResultStatus | None]:
         """What lookups make of each; a `stale` one is given too. None if its kernel is not loaded."""

@@ -5,10 +5,10 @@ from itertools import combinations
 
 from fastapi import APIRouter, Request, Response
 
-from warptune.db.reports.compare import LEAST_NOISE, Side, Verdict, compare, parse_side
+from warptune.db.reports.compare import LEAST_NOISE, Side, compare, parse_side
 from warptune.db.reports.results import ResultStats, result_stats, version_order
 from warptune.errors import InvalidInput
-from warptune.records import INTERPRETER, DeviceInfo, device_key
+from warptune.records import INTERPRETER, DeviceInfo, Verdict, device_key
 from warptune.web.backend import Service
 from warptune.web.badges import Labels
 from warptune.web.paging import PageNumber, Paging

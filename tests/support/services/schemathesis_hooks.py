@@ -20,6 +20,8 @@ def before_call(context, case, kwargs):
     if label == "GET /v1/configs/{kernel}":
         case.query = {name: value for name, value in (case.query or {}).items() if name in ("_triton", "_fingerprint")}
         case.query |= {"device": CARD.name, **PROBLEM}
+    elif label == "GET /v1/compare":
+        case.query = (case.query or {}) | {"a": "job=1", "b": f"device={CARD.name}", "kernel": "tiny"}
     elif label == "POST /v1/jobs" and isinstance(case.body, dict):
         case.body |= {"kernel": "matmul", "device": CARD.name, **({"problems": [PROBLEM]} if turn % 8 else {})}
         if turn % 4:
