@@ -2,21 +2,22 @@
 
 import math
 from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, cast
 
 from typer import Option
 
 from warptune._arguments import parse_config
 from warptune._format import count, format_fields
 from warptune.cli import _options as options
-from warptune.cli._backend import connect
+from warptune.cli._backend import Backend, connect
 from warptune.cli._jobs.report import problem_labeller, timed_configs
 from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
 from warptune.cli._problems.selection import select_problems
 from warptune.cli._problems.typed import read_sweep
 from warptune.errors import InvalidInput, WarptuneError
-from warptune.records import Job
+from warptune.records import Config, Job
 
 
 def bench(
@@ -31,6 +32,12 @@ def bench(
     fail_below: Annotated[
         float | None,
         Option(metavar="RATIO", help="Exit with 1 if a ratio to the baseline is below this, or there is no baseline."),
+    ] = None,
+    against: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH", help="Race this older version of the --kernels file here. Exit with 1 if slower than it."
+        ),
     ] = None,
     seed: options.Seed = 0,
     trial_timeout: options.TrialTimeout = None,
@@ -47,6 +54,19 @@ def bench(
         if detach:
             raise InvalidInput("--fail-below needs the results, so it cannot go with --detach", "fail-below")
     out, sweep, given = Output(as_json), read_sweep(fields), [parse_config(config) for config in configs or ()]
+    if against is not None:
+        from warptune.cli._jobs.against import Setup, race, report, started
+
+        if not kernels:
+            raise InvalidInput("--against is another version of a file, so it needs --kernels FILE", "against")
+        if devices or detach or fail_below is not None:
+            raise InvalidInput("--against races on this machine: leave out --device, --detach and --fail-below")
+        with started(Setup(kernel, seed, trial_timeout, _winners_at(server, db)), kernels, against) as versions:
+            chosen = select_problems(cast(Backend, versions.new), kernel, sweep, suite, problems)[0][kernel]
+            wanted: list[Config | None] = [*given] or [None]
+            races = [race(versions, problem, config, seed) for problem in chosen.problems for config in wanted]
+        report(out, kernel, versions.device, races)
+        return
     with connect(server, db, kernels, workers=True) as backend:
         chosen = select_problems(backend, kernel, sweep, suite, problems)[0][kernel]
         submit = partial(backend.bench, kernel, chosen.problems, configs=given, seed=seed)
@@ -54,6 +74,13 @@ def bench(
             jobs = run_jobs(out, backend, [partial(submit, trial_timeout_s=trial_timeout)], devices, detach)
     if fail_below is not None:
         _check_ratios(out, jobs, fail_below)
+
+
+def _winners_at(server: str | None, db: str | None) -> dict[str, str]:
+    """The flags as the variables that the tuned ops read."""
+    if server and db:
+        raise InvalidInput("give --server or --db, not both")
+    return {"WARPTUNE_SERVER": "", "WARPTUNE_DB": db} if db else {"WARPTUNE_SERVER": server} if server else {}
 
 
 def _check_ratios(out: Output, jobs: list[Job], least: float) -> None:
