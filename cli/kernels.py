@@ -1,5 +1,6 @@
 """`warptune kernels`"""
 
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument
@@ -9,6 +10,7 @@ from warptune._format import count, format_values
 from warptune.cli import _options as options
 from warptune.cli._backend import connect
 from warptune.cli._output import Output, plain
+from warptune.errors import InvalidInput
 from warptune.records import Implementation, KernelInfo
 
 
@@ -25,7 +27,9 @@ def kernels(
         if name is not None:
             _show_kernel(out, backend.kernel(name))
             return
-        listed = [*backend.kernels(), *backend.kernels(autotuned=True)]
+        listed = backend.kernels()
+        with suppress(InvalidInput):  # A service of release 0.1.0 cannot list these.
+            listed = [*listed, *backend.kernels(autotuned=True)]
     out.document({"items": listed})
     rows = [[k.name, " ".join(k.problem_schema.get("required", [])), " ".join(k.suites), k.summary] for k in listed]
     out.table(["kernel", "needs", "suites", "summary"], rows)

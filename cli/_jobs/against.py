@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from warptune._format import count, format_fields, format_ratio, format_time
 from warptune.cli._jobs.report import problem_labeller
-from warptune.cli._output import Cell, Output, device_label, verdict_text
+from warptune.cli._output import Cell, Output, device_label, tell, verdict_text
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.records import INTERPRETER, Config, KernelInfo, Problem, Verdict
 from warptune.tuner.process import platform
@@ -194,7 +194,7 @@ def report(out: Output, kernel: str, device: str, races: list[Race]) -> None:
     first = 0 if any(label(each.problem) for each in races) else 1
     out.table(headings[first:], [[label(each.problem), *_cells(each)][first:] for each in races])
     if all(each.old.fingerprint == each.new.fingerprint for each in races):
-        out.line("Both versions have the same fingerprint, so only their configs can differ.")
+        tell("Both versions have the same fingerprint, so only their configs can differ.")
     if slower := [each for each in races if each.verdict == "slower"]:
         lines = [f"  {format_fields(each.problem)}: takes {format_ratio(1 / each.speedup)} as long" for each in slower]
         heading = f"the new version is slower in {len(slower):,} of {count(len(races), 'race')}:"
