@@ -17,6 +17,7 @@ ROUTES = {
     "get /v1/devices",
     "post /v1/devices/correct",
     "get /v1/wrong-configs",
+    "get /v1/compare",
     "post /v1/jobs",
     "get /v1/jobs",
     "get /v1/jobs/{id}",
