@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_LONGEST_FIELD = 200
+
 
 class WarptuneError(Exception):
     """The base of every error that warptune raises on purpose."""
@@ -19,7 +21,8 @@ class InvalidInput(WarptuneError, ValueError):
         self, message: str, field: str | None = None, *, reason: str | None = None, problem_index: int | None = None
     ) -> None:
         super().__init__(message)
-        self.field, self.reason, self.problem_index = field, reason or message, problem_index
+        self.field = field and field[:_LONGEST_FIELD]  # An unknown field's name is the sender's own text.
+        self.reason, self.problem_index = reason or message, problem_index
 
 
 class NotFound(InvalidInput):

@@ -20,6 +20,7 @@ MAX_BODY_BYTES = 4 * 2**20
 # A form needs no more. Python splits one slowly, and anyone may post the login's.
 MAX_FORM_BYTES = 2**18
 MOST_VALUES = 500_000
+MOST_OBJECTS = 50_000
 # For all of them, at any depth. A record may set a lower limit.
 _LONGEST: dict[type, tuple[int, str]] = {list: (10_000, "items"), dict: (4_096, "fields"), str: (65_536, "characters")}
 
@@ -41,6 +42,9 @@ class JsonRequest(Request):
         # Parsed, `[],` takes twenty times its bytes. Each value but the first follows one of these marks.
         if sum(map(self._content.count, b",[{")) > MOST_VALUES:
             raise Refusal(413, f"body: the limit is {MOST_VALUES:,} values. Split the request.", "body")
+        # As a record, an object takes over a kilobyte.
+        if self._content.count(b"{") > MOST_OBJECTS:
+            raise Refusal(413, f"body: the limit is {MOST_OBJECTS:,} objects. Split the request.", "body")
         try:
             self._document = pydantic_core.from_json(self._content.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:

@@ -13,6 +13,7 @@ from support.services.scripted_pool import TINY
 from support.services.server import Server
 
 from warptune.records import JobRequest, ResultBatch
+from warptune.service.api.body import MOST_OBJECTS
 
 JOB = {"kernel": "tiny", "problems": [{"n": 8}]}
 RESULT = foreign_result().model_dump(mode="json")
@@ -55,6 +56,12 @@ CASES = {
         422,
         "results[0].notes[0]",
     ),
+    "many good records": (
+        "/v1/results/batch",
+        lambda: {"results": [{**RESULT, "runners_up": [{"config": {}, "time_us": 1}] * 10_000}] * 12},
+        413,
+        "body",
+    ),
     "a form": ("/login", lambda: "%00" * 2**20, 413, "body"),
 }
 
@@ -64,6 +71,18 @@ def test_a_large_bad_request_is_refused_under_a_memory_cap(capped, path, body, s
     content = json.dumps(body(), separators=(",", ":"))
     reply = capped.http.post(path, content=content, headers={"Content-Type": "application/json"})
     assert (reply.status_code, reply.json()["field"]) == (status, field)
+    assert len(reply.content) < 1_000
+
+
+def test_the_most_records_that_a_body_may_hold_fit_under_the_cap(capped):
+    finalists = [{"config": {}, "time_us": 1}] * (MOST_OBJECTS // 6 - 10)
+    reply = capped.http.post("/v1/results/batch", json={"results": [{**RESULT, "runners_up": finalists}] * 3})
+    assert (reply.status_code, len(reply.json()["items"])) == (200, 3)
+
+
+def test_an_unknown_fields_long_name_is_cut_short(capped):
+    reply = capped.http.post("/v1/jobs", json={**JOB, "problems": [{"n" * 60_000: 8}]})
+    assert (reply.status_code, reply.json()["field"][:15]) == (422, "problems[0].nnn")
     assert len(reply.content) < 1_000
 
 
