@@ -14,6 +14,7 @@ from warptune.records import Config, Problem, Scalar
 MOST_PROBLEMS = 10_000
 _GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3}){1,5}")
 _MODEL_SIZE_STEP = 128
+_TILE = 64
 
 
 class TwoReadings(NamedTuple):
@@ -22,9 +23,10 @@ class TwoReadings(NamedTuple):
 
     @property
     def one_is_likelier(self) -> bool:
-        """A model's sizes are multiples of 128, and a sweep usually goes up in powers of two."""
+        """A model's sizes are multiples of 128 below a million. A sweep goes in powers of two, or in tiles."""
         parts = [*map(int, self.several)]
-        return int(self.one) % _MODEL_SIZE_STEP == 0 and any(part.bit_count() != 1 for part in parts)
+        is_sweep = all(part.bit_count() == 1 for part in parts) or all(part % _TILE == 0 for part in parts)
+        return len(parts) == 2 and int(self.one) % _MODEL_SIZE_STEP == 0 and not is_sweep
 
 
 def two_readings(name: str, text: str) -> TwoReadings | None:
