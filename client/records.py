@@ -16,7 +16,7 @@ Sampler = Literal["auto", "tpe", "random", "grid"]
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Status = Literal["ok", "wrong", "compile_error", "out_of_resources", "crashed", "timeout"]
 Match = Literal["exact", "nearest", "stale", "default"]
-ResultStatus = Literal["served", "stale", "superseded", "illegal", "wrong"]
+ResultStatus = Literal["served", "stale", "superseded", "overruled", "illegal", "wrong"]
 Source = Literal["tuned", "bench", "published", "imported", "shipped"]
 # In the order of a comparison's list. `bare` has no baseline in common, and `same` is one result on both sides.
 Verdict = Literal["slower", "level", "faster", "bare", "only_a", "only_b", "same"]

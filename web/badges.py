@@ -18,6 +18,7 @@ _SOURCES = {
 }
 _NOT_GIVEN = {
     "superseded": "Lookups give another result for this problem.",
+    "overruled": "The kernel's cost model now expects another config to be faster, so lookups give that one.",
     "illegal": "The kernel no longer takes this problem or this config, so no lookup gives it.",
     "wrong": "A trial found that this config gives a wrong result, so no lookup gives it.",
 }

@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from warptune.db.core.database import Database
-from warptune.db.reports.results import SpeedupGroup, entries, speedup_groups
+from warptune.db.reports.results import SpeedupGroup, count_overruled, entries, speedup_groups
+from warptune.db.results import ResultFilter
 from warptune.web.badges import Labels
 
 
@@ -55,6 +56,11 @@ def speedup_summaries(
             if badge.label in ("stale", "compiled only", "shipped"):
                 summary.marked[badge.label] += group.problems
     return list(found.values()), len(keys)
+
+
+def overruled_results(database: Database, labels: Labels, kernel: str | None = None) -> int:
+    """The means leave them out. They may be most of a kernel's, so a page must say so."""
+    return count_overruled(database, ResultFilter(kernel, None, {}, winners=False), labels.served)
 
 
 def _row_key(group: SpeedupGroup) -> tuple[str, str, int]:

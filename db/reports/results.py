@@ -18,7 +18,7 @@ from warptune.db.core.tables import devices, problems, result_metrics, results, 
 from warptune.db.reports.served import GIVEN, Served
 from warptune.db.results import ResultFilter, matching
 from warptune.errors import NotFound
-from warptune.records import INTERPRETER, Problem, Result, device_key
+from warptune.records import INTERPRETER, Problem, Result, ResultStatus, device_key
 
 Order = Literal["measured_at", "time_us", "tflops", "gigabytes_per_s", "ratio", "gain"]
 MOST_COUNTED = 10_000
@@ -108,7 +108,7 @@ class Point(NamedTuple):
     ratio: float | None
     tflops: float | None
     gigabytes_per_s: float | None
-    is_stale: bool = False
+    status: ResultStatus = "served"
 
 
 class Chart(NamedTuple):
@@ -181,6 +181,12 @@ def _sorted_ids(
     return ids, total
 
 
+def count_overruled(database: Database, wanted: ResultFilter, served: Served) -> int:
+    conditions = [served.overruled(), *matching(database, wanted, result_metrics)]
+    with _filtering(database) as connection:
+        return connection.execute(select(func.count()).select_from(result_metrics).where(*conditions)).scalar_one()
+
+
 def newest_entries(database: Database, wanted: ResultFilter, most: int) -> list[Entry]:
     """The newest measurement of each problem that matches, served or not."""
     conditions = [*matching(database, wanted, result_metrics), result_metrics.c.latest != false()]
@@ -214,11 +220,14 @@ def history(database: Database, result_id: int, most: int) -> list[Entry]:
     return [found[each] for each in ids]
 
 
-def served_points(database: Database, wanted: ResultFilter, served: Served, most: int) -> Chart | None:
+def served_points(
+    database: Database, wanted: ResultFilter, served: Served, most: int, with_overruled: bool = False
+) -> Chart | None:
     """For the kernel and device of the GPU result that was stored last, from the `most` last ones that match."""
     # Written so that no index applies: read by id, the table gives the last ones without a sort.
     device = result_metrics.c.device.concat("")
-    conditions = [or_(*served.conditions()), device != INTERPRETER]
+    shown, others = ((*GIVEN, "overruled"), [served.overruled()]) if with_overruled else (GIVEN, [])
+    conditions = [or_(*served.conditions(), *others), device != INTERPRETER]
     conditions += [device == device_key(wanted.device)] if wanted.device else []
     conditions += matching(database, replace(wanted, device=None), result_metrics)
     last = select(result_metrics).where(*conditions).order_by(result_metrics.c.id.desc()).limit(most).subquery()
@@ -227,10 +236,10 @@ def served_points(database: Database, wanted: ResultFilter, served: Served, most
     with _filtering(database) as connection:
         rows = connection.execute(query.order_by(last.c.id.desc())).all()
     statuses = served.statuses([row.id for row in rows])
-    if not (given := [row for row in rows if statuses[row.id] in GIVEN]):
+    if not (given := [row for row in rows if statuses[row.id] in shown]):
         return None
     alike = [Point(*row[2:]) for row in given if row[:2] == given[0][:2]]
-    points = [point._replace(is_stale=statuses[point.id] == "stale") for point in alike]
+    points = [point._replace(status=statuses[point.id]) for point in alike]
     return Chart(given[0].kernel, given[0].device, points, is_partial=len(rows) == most)
 
 

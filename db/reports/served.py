@@ -8,11 +8,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from sqlalchemy import BindParameter, ColumnElement, bindparam, false, func, select
+from sqlalchemy import BindParameter, ColumnElement, Connection, bindparam, false, func, select
 
 from warptune.db.core.database import Database
 from warptune.db.core.records import parse_or_skip, record_text
-from warptune.db.core.tables import result_metrics, results, winners, wrong_configs
+from warptune.db.core.tables import problems, result_metrics, results, winners, wrong_configs
 from warptune.db.results import known_devices
 from warptune.records import Device, Result, ResultStatus
 
@@ -20,6 +20,8 @@ Judge = Callable[[Sequence[Result]], Sequence[ResultStatus | None]]
 GIVEN: tuple[ResultStatus, ...] = ("served", "stale")
 # Of the results that arrived since the last page, so many are judged whether or not they are shown.
 ALWAYS_JUDGED = 1000
+# The kernel's estimate may decide between these, and it weighs every result of the family.
+_UNSETTLED: tuple[ResultStatus, ...] = ("stale", "overruled")
 
 _METRICS = result_metrics.c
 
@@ -36,6 +38,8 @@ class Served:
         self._damaged: set[int] = set()  # Problems with a record that an import may mend.
         self._statuses: dict[int, ResultStatus] = {}
         self._judged_of: dict[int, set[int]] = defaultdict(set)  # By the problem's id.
+        self._unsettled: dict[str, set[int]] = defaultdict(set)  # Problems' ids, by family.
+        self._overruled: set[int] = set()
         self._passed_over: set[int] = set()  # The newest, but not given.
         self._older: set[int] = set()  # Given, but not the newest.
 
@@ -54,13 +58,15 @@ class Served:
                 changed = list(connection.scalars(arrived if self._statuses else arrived.limit(ALWAYS_JUDGED)))
                 refuted = select(wrong_configs.c.problem_id).where(wrong_configs.c.id > self._last_wrong)
                 wrong = list(connection.scalars(refuted.order_by(wrong_configs.c.id.desc())))
+                relatives = self._take_unsettled(connection, [*changed, *wrong])
             damaged, self._damaged = self._damaged, set()
-            for problem_id in {*changed, *wrong, *damaged}:
+            for problem_id in {*changed, *wrong, *relatives, *damaged}:
                 for result_id in self._judged_of.pop(problem_id, ()):
                     del self._statuses[result_id]
                     self._passed_over.discard(result_id)
                     self._older.discard(result_id)
-            self._judge_problems({*changed[:ALWAYS_JUDGED], *wrong[:ALWAYS_JUDGED], *damaged})
+                    self._overruled.discard(result_id)
+            self._judge_problems(damaged.union(*(ids[:ALWAYS_JUDGED] for ids in (changed, wrong, relatives))))
             self._last_result, self._last_wrong = last_result, last_wrong
 
     def statuses(self, ids: Collection[int]) -> dict[int, ResultStatus]:
@@ -83,6 +89,18 @@ class Served:
                 newest &= _METRICS.id.not_in(_inline(self._passed_over))
             return [newest, *([_METRICS.id.in_(_inline(self._older))] if self._older else [])]
 
+    def overruled(self) -> ColumnElement[bool]:
+        """On `result_metrics`, for those judged so far."""
+        with self._lock:
+            return _METRICS.id.in_(_inline(self._overruled))
+
+    def _take_unsettled(self, connection: Connection, problem_ids: Collection[int]) -> list[int]:
+        """Those in these problems' families, the newest first."""
+        if not (problem_ids and self._unsettled):
+            return []
+        families = connection.scalars(select(problems.c.family).where(problems.c.id.in_(_inline({*problem_ids}))))
+        return sorted((each for family in families for each in self._unsettled.pop(family, ())), reverse=True)
+
     def _judge_problems(self, problem_ids: Collection[int], beside: Collection[int] = ()) -> None:
         """Their winners and newest results on every device, and the results `beside`."""
         if not problem_ids:
@@ -90,7 +108,7 @@ class Served:
         is_winner = winners.c.result_id.is_not(None)
         query = (
             select(results.c.id, results.c.problem_id, results.c.device, record_text(results), _METRICS.latest)
-            .add_columns(is_winner.label("is_winner"))
+            .add_columns(results.c.family, is_winner.label("is_winner"))
             .join_from(results, result_metrics)
             .outerjoin(winners, winners.c.result_id == results.c.id)
             .where(results.c.problem_id.in_(problem_ids), is_winner | _METRICS.latest | results.c.id.in_(beside))
@@ -109,6 +127,10 @@ class Served:
             # With no kernel loaded to say, the newest winner counts.
             self._statuses[row.id] = status = status or ("served" if row.id in newest else "superseded")
             self._judged_of[row.problem_id].add(row.id)
+            if status in _UNSETTLED:
+                self._unsettled[row.family].add(row.problem_id)
+            if status == "overruled":
+                self._overruled.add(row.id)
             if row.latest != (status in GIVEN):
                 (self._passed_over if row.latest else self._older).add(row.id)
 

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import chain
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -56,13 +57,12 @@ def best(query: AnyQuery, stores: Sequence[Store]) -> Answer:
     It gives no config that was found wrong, and raises `NothingLeft` if all were.
     """
     withheld = Withheld(query, stores)
-    choices = sorted(_for_same_problem(query, stores, withheld), key=_rank_of)
-    chosen: _Choice | Config | None = choices[0] if choices else None
+    own = _own_choice(query, stores, withheld)
+    chosen: _Choice | Config | None = own
     if isinstance(query, Query):
-        if has_estimate(query.kernel):
-            measured = next((each for each in choices if query.runs(each.rank.version.fingerprint, each.config)), None)
-            chosen = measured or _by_estimate(query, stores, choices[:1], withheld)
-        elif not choices:
+        if has_estimate(query.kernel) and (own is None or _yields_to_estimate(query, own.rank.version, own.config)):
+            chosen = _by_estimate(query, stores, [own] if own else [], withheld)
+        elif own is None:
             chosen = next(iter(_nearest(query, [store.family(query) for store in stores], 1, withheld)), None)
     name, fields, device = query.kernel_name, query.fields, query.device.name
     if not isinstance(chosen, _Choice):
@@ -76,8 +76,17 @@ def best_of(query: AnyQuery, results: Iterable[Result], wrong: Iterable[WrongCon
     return best(query, [MemoryStore(query, lambda: results, lambda: wrong)])
 
 
-def status_of(query: AnyQuery, result: Result, winners: Sequence[Result], wrong: Sequence[WrongConfig]) -> ResultStatus:
-    """What a lookup of a result's own problem makes of it, given that problem's winners."""
+def status_of(
+    query: AnyQuery,
+    result: Result,
+    winners: Sequence[Result],
+    wrong: Sequence[WrongConfig],
+    look_up: Callable[[AnyQuery], Answer] | None = None,
+) -> ResultStatus:
+    """What a lookup of a result's own problem makes of it, given that problem's winners.
+
+    The estimate weighs the whole family, so it takes `look_up` to tell an `overruled` result from a `stale` one.
+    """
     store = MemoryStore(query, lambda: winners, lambda: wrong)
     withheld, candidate = Withheld(query, [store]), _candidate(query, result)
     if (config := query.legal(candidate.config)) is None:
@@ -85,10 +94,13 @@ def status_of(query: AnyQuery, result: Result, winners: Sequence[Result], wrong:
     if withheld.bars(config, query.sizes, candidate.version):
         return "wrong"
     if list(winners) != [result]:
-        first = min(_for_same_problem(query, [store], withheld), key=lambda choice: choice.rank, default=None)
+        first = _own_choice(query, [store], withheld)
         if first is None or first.result != result:
             return "superseded"
-    return "served" if query.is_fresh(candidate.version, config) else "stale"
+    if query.is_fresh(candidate.version, config):
+        return "served"
+    is_open = _yields_to_estimate(query, candidate.version, config)
+    return "overruled" if look_up and is_open and look_up(query).result != result else "stale"
 
 
 def choose(
@@ -139,6 +151,18 @@ def _candidate(query: AnyQuery, result: Result) -> Candidate:
     origin = result.provenance
     config, version = json.dumps(result.config), Version(origin.triton, origin.fingerprint)
     return Candidate(0, query.sizes, config, version, result.source, origin.measured_at, origin.verified == "consensus")
+
+
+def _yields_to_estimate(query: AnyQuery, version: Version, config: Config) -> bool:
+    """A time that other kernel code took says less than the estimate."""
+    return isinstance(query, Query) and has_estimate(query.kernel) and not query.runs(version.fingerprint, config)
+
+
+def _own_choice(query: AnyQuery, stores: Sequence[Store], withheld: Withheld) -> _Choice | None:
+    """Among the problem's own winners: the first that the estimate cannot overrule, else the first."""
+    choices = sorted(_for_same_problem(query, stores, withheld), key=_rank_of)
+    firm = (each for each in choices if not _yields_to_estimate(query, each.rank.version, each.config))
+    return next(chain(firm, choices), None)
 
 
 def _for_same_problem(query: AnyQuery, stores: Sequence[Store], withheld: Withheld) -> Iterator[_Choice]:

@@ -1,6 +1,7 @@
 """What lookups with this process's Triton and kernels make of stored results."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from warptune.db.core.database import Database
@@ -9,15 +10,20 @@ from warptune.db.wrong_configs import wrong_for_sizes
 from warptune.errors import InvalidInput
 from warptune.records import Result, ResultStatus, WrongConfig, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
-from warptune.service.operations.lookup import query_for
+from warptune.service.operations.lookup import best_stored, query_for
 
 if TYPE_CHECKING:
     from warptune.db.problems import KeyedProblem
     from warptune.kernels.lookup.query import AnyQuery
 
 
-def statuses(database: Database, catalog: Catalog, results: Sequence[Result]) -> list[ResultStatus | None]:
-    """One for each result. None for that of a kernel which is not loaded, since only its code can tell."""
+def statuses(
+    database: Database, catalog: Catalog, results: Sequence[Result], *, by_estimate: bool = True
+) -> list[ResultStatus | None]:
+    """One for each result. None for that of a kernel which is not loaded, since only its code can tell.
+
+    Without `by_estimate`, which costs a lookup, an `overruled` result counts as `stale`.
+    """
     loaded = {kernel.name for kernel in catalog.load()}
     from warptune.kernels.lookup.query import Query
     from warptune.kernels.lookup.rank import status_of
@@ -40,15 +46,16 @@ def statuses(database: Database, catalog: Catalog, results: Sequence[Result]) ->
         asked[number] = query, problem or keyed_opaque(result.kernel, result.problem)
 
     rivals = winners_of_all(database, [(problem, query.device.name) for query, problem in asked.values()])
+    look_up = partial(best_stored, database, catalog) if by_estimate else None
     for (number, (query, problem)), winners in zip(asked.items(), rivals, strict=True):
         wrong = wrong_for_sizes(database, problem.kernel, problem.sizes)
-        found[number] = status_of(query, results[number], winners, wrong)
+        found[number] = status_of(query, results[number], winners, wrong, look_up)
     return found
 
 
 def as_winners(database: Database, catalog: Catalog, winners: Sequence[Result]) -> list[Result]:
     """Without those that no lookup may give, and with the mark on those that only another version's would."""
-    judged = statuses(database, catalog, winners)
+    judged = statuses(database, catalog, winners, by_estimate=False)
     kept = []
     for result, status in zip(winners, judged, strict=True):
         status = status or _unloaded_status(database, result)

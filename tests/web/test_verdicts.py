@@ -159,6 +159,42 @@ def test_results_show_what_lookups_give_and_their_lines_fetch_them(either, page)
 
 
 @pytest.mark.usefixtures("no_plots")
+def test_a_result_that_the_cost_model_overrules_is_left_out_counted_and_marked(either, page):
+    card, slow = CARD.model_copy(update={"name": "Card D"}), FAST | {"implementation": "slow", "warps": 1}
+
+    def publish(m, config, **fields):
+        measured = {"time_us": m, "baselines": {"vendor": 2.0 * m}, **fields}
+        either.publish({"m": m, "n": 800}, config=config, kernel="modelled", device=card, **measured)
+
+    def listed():
+        page.goto(at(either, "/results", device=card.name, sort="time_us", order="asc", y="time_us"))
+        problems = [{"m": m, "n": 800} for m in (8, 12, 256, 320)]
+        answers = [either.operations.best("modelled", each, device=card.name) for each in problems]
+        given = [each.problem["m"] for each in answers if each.result and each.result.problem == each.problem]
+        assert texts(page, "#results .fields") == [f"m={m} n=800" for m in given]
+        return given
+
+    publish(8, slow, fingerprint="older")
+    publish(12, slow, triton="3.0.0")  # Today's code was measured, which no estimate overrules.
+    publish(12, FAST, fingerprint="older", day=1)
+    publish(256, FAST, fingerprint="older")
+    assert listed() == [12, 256]
+    assert texts(page, "#overruled a") == ["1 result of older kernel code"]
+    publish(320, FAST | {"block": 64})  # A neighbour's config may overrule what was given until now.
+    assert listed() == [12, 320]
+
+    press(page, "2 results of older kernel code", "link")
+    marks = [text.split()[4:-1] for text in texts(page, "#results .wide small")]
+    assert marks == [["overruled", "stale"], ["superseded", "stale"], ["stale"], ["overruled", "stale"], []]
+    drawn = json.loads(page.locator("#speed-plot").get_attribute("figure"))["data"][0]
+    assert drawn["marker"]["symbol"] == ["triangle-down", "x", "triangle-down", "circle"]
+    for path in ("/", "/kernels/modelled"):
+        page.goto(either.url + path)
+        assert texts(page, "#overruled a") == ["2 results of older kernel code"]
+        assert texts(page, "#speedups tr:has-text('Card D') [data-label=Problems]") == ["2"]
+
+
+@pytest.mark.usefixtures("no_plots")
 def test_the_filter_takes_what_the_command_line_takes(either, page):
     for m, n in [(14, 7001), (16, 7001), (14336, 7001), (16, 7002)]:
         either.publish({"m": m, "n": n}, config=FAST, kernel="modelled")

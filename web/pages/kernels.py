@@ -15,7 +15,7 @@ from warptune.records import Implementation
 from warptune.web.backend import Service
 from warptune.web.badges import Labels
 from warptune.web.render import page
-from warptune.web.speedups import speedup_summaries
+from warptune.web.speedups import overruled_results, speedup_summaries
 
 _SPEEDUP_ROWS = 50
 
@@ -44,7 +44,8 @@ def kernel(request: Request, service: Service, name: str, target: str = "", sour
     )
     own_module = type(service.catalog.load().get(name)).__module__
     source = source or (own_module if own_module in info.source else next(iter(info.source), ""))
-    speeds, speeds_total = speedup_summaries(service.database, Labels(service), _SPEEDUP_ROWS, name)
+    labels = Labels(service)
+    speeds, speeds_total = speedup_summaries(service.database, labels, _SPEEDUP_ROWS, name)
     return page(
         request,
         "kernel.html",
@@ -58,6 +59,7 @@ def kernel(request: Request, service: Service, name: str, target: str = "", sour
         highlighted=_highlighted(info.source.get(source, "")),
         speedups=speeds,
         speedups_total=speeds_total,
+        overruled=overruled_results(service.database, labels, name),
     )
 
 

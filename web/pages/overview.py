@@ -12,7 +12,7 @@ from warptune.errors import WarptuneError
 from warptune.web.backend import Backend, Service
 from warptune.web.badges import Labels
 from warptune.web.render import page
-from warptune.web.speedups import speedup_summaries
+from warptune.web.speedups import overruled_results, speedup_summaries
 
 _QUEUED_JOBS = 20
 _RECENT_JOBS = 6
@@ -39,6 +39,7 @@ def overview(request: Request, service: Service, afterwards: BackgroundTasks) ->
         recent=job_summaries(database, ("succeeded", "failed", "cancelled"), Window(_RECENT_JOBS))[0],
         speedups=speeds,
         speedups_total=speeds_total,
+        overruled=overruled_results(database, labels),
     )
 
 

@@ -70,6 +70,7 @@ def result_list(request: Request, service: Service, view: Annotated[_ResultsView
         "total": total,
         "counted": total < paging.rows.start + results.MOST_COUNTED,
         "paging": paging,
+        "overruled": results.count_overruled(service.database, wanted, only) if only else 0,
     }
     return page(request, "results.html", 200, error=None, plots=plots.result(), **listing, **form)
 
@@ -101,7 +102,8 @@ def result(request: Request, service: Service, result_id: int) -> Response:
 
 
 def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _ResultsView) -> dict[str, object] | None:
-    if (subject := results.served_points(service.database, wanted, labels.served, _PLOTTED)) is None:
+    subject = results.served_points(service.database, wanted, labels.served, _PLOTTED, view.show == "all")
+    if subject is None:
         return None
     points = [point._replace(problem=labels.brief(subject.kernel, point.problem)) for point in subject.points]
     sizes, metrics = speed.sizes_of(points), speed.metrics_of(points)
@@ -115,7 +117,7 @@ def _plots(service: Backend, labels: Labels, wanted: ResultFilter, view: _Result
     return {
         "example": results.entry(service.database, points[0].id).result,
         "problems": len(points),
-        "stale": any(point.is_stale for point in points),
+        "statuses": {point.status for point in points},
         "losses": sorted(ratio for ratio in ratios if round(ratio, 2) < 1),
         "capped": subject.is_partial,
         "sizes": sizes,

@@ -20,6 +20,7 @@ METRICS: dict[Metric, str] = {
     "ratio": "ratio",
 }
 _TITLES = METRICS | {"time_us": "Time (µs)"}
+_SYMBOLS = {"served": "circle", "stale": "x", "overruled": "triangle-down"}
 _MOST_TICKS = 7
 _DASHED = {"dash": "dot", "width": 1.5}
 
@@ -145,7 +146,7 @@ def roofline(
 
 
 def _marker(points: Sequence[Point], colour: str) -> dict[str, object]:
-    symbols = ["x" if point.is_stale else "circle" for point in points]
+    symbols = [_SYMBOLS[point.status] for point in points]
     return {"color": colour, "size": 7, "symbol": symbols, "line": {"width": 0}}
 
 
@@ -183,6 +184,6 @@ def _described(point: Point) -> str:
         point.tflops and f"{format_number(point.tflops)} TFLOP/s",
         point.gigabytes_per_s and f"{format_number(point.gigabytes_per_s)} GB/s",
         point.ratio and f"{format_ratio(point.ratio)} the baseline",
-        point.is_stale and "stale",
+        point.status != "served" and point.status,
     ]
     return text(format_fields(point.problem), " · ".join(each for each in metrics if each))
