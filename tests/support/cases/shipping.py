@@ -105,7 +105,7 @@ def takes_the_nearest_winner(folder, exported):
         assert caller(most=32)(256, AWKWARD) == (16, False)
         assert call(128, "other") == call(128, AWKWARD, torch.float16) == unknown
         assert caller(PROGRAM.replace("Counts up.", "").replace("+ STEP", "+ (STEP)  # !"))(64, AWKWARD) == (16, False)
-        for old, new in [("constexpr(1)", "constexpr(2)"), ("value + STEP", "STEP + value"), ("at < n", "n > at")]:
+        for old, new in [("constexpr(1)", "constexpr(2)"), ("value + STEP", "value + 1 * STEP"), ("at < n", "n > at")]:
             assert caller(PROGRAM.replace(old, new))(128, AWKWARD) == unknown
         if exported:
             winners = sys.modules["tuned_configs"].WINNERS
