@@ -74,7 +74,11 @@ class _KnowingAutotuner(Autotuner):  # type: ignore[misc]
         configs = super().prune_configs(kwargs)
         # `Autotuner.warmup` builds every config, and gives no such option.
         self._winner = self._known(configs, kwargs) if "warmup" in kwargs else None
-        return configs if self._winner is None else [self._winner]
+        if self._winner is None:
+            return configs
+        # Triton applies `reset_to_zero` after it has tuned, but since 3.8 not where only one config is left.
+        self.pre_hook({**self.nargs, **kwargs, **self._winner.all_kwargs()}, reset_only=True)
+        return [self._winner]
 
     def _bench(self, *args: Any, config: Any, **meta: Any) -> Any:
         return [0.0] * 3 if config is self._winner else super()._bench(*args, config=config, **meta)
