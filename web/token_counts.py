@@ -3,6 +3,7 @@
 import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
 from warptune.errors import InvalidInput
@@ -20,6 +21,7 @@ class Count(NamedTuple):
     refusal: str | None = None
     time_us: float | None = None
     ratio: float | None = None
+    passed_over: Result | None = None  # This count's newest result, where the answer is another.
 
     @property
     def is_measured(self) -> bool:
@@ -33,7 +35,7 @@ class Count(NamedTuple):
 class Shape:
     """`fields` without the size `over`. `measured` are its results on the device, from which the rest is expected.
 
-    `peaks` are the device's FLOP and bytes a second, if they are known.
+    `relatives` have its options, at any sizes. `peaks` are the device's FLOP and bytes a second, if they are known.
     """
 
     def __init__(
@@ -43,16 +45,22 @@ class Shape:
         over: str,
         device: Device,
         measured: Sequence[Result],
+        relatives: Sequence[Result],
         peaks: tuple[float, float] | None,
     ) -> None:
         self._kernel, self._fields, self._over, self._device, self._peaks = kernel, fields, over, device, peaks
         # Each model is scaled to meet the measurements on either side.
         self._our_scales: dict[int, float] = {}
         self._baseline_scales: dict[int, float] = {}
+        self._measured = {result.problem[over]: result for result in measured}
+        scales = [
+            each.time_us / seconds for each in relatives if (seconds := self._estimate(each.problem, each.config))
+        ]
+        self._usual_scale = median(scales) if scales else None
         for result in measured:
             tokens = result.problem[over]
             assert isinstance(tokens, int)
-            if estimate := self._estimate(tokens, result.config):
+            if estimate := self._estimate(result.problem, result.config):
                 self._our_scales[tokens] = result.time_us / estimate
             if result.baselines:
                 self._baseline_scales[tokens] = min(result.baselines.values()) / self._roofline(tokens)
@@ -64,20 +72,24 @@ class Shape:
             return Count(tokens, None, str(error))
         if count.is_measured and answer.result:
             return count._replace(time_us=answer.result.time_us, ratio=answer.result.speedup)
-        scale, estimate = _between(self._our_scales, tokens), self._estimate(tokens, answer.config)
+        count, own_scale = count._replace(passed_over=self._measured.get(tokens)), _between(self._our_scales, tokens)
+        scale, estimate = own_scale or self._usual_scale, self._estimate(answer.problem, answer.config)
         if not (scale and estimate and 0 < (time_us := scale * estimate) < math.inf):
             return count
-        theirs = _between(self._baseline_scales, tokens)
+        theirs = own_scale and _between(self._baseline_scales, tokens)
         return count._replace(time_us=time_us, ratio=theirs and theirs * self._roofline(tokens) / time_us)
 
-    def _estimate(self, tokens: int, config: Config) -> float | None:
+    def _estimate(self, fields: Problem, config: Config) -> float | None:
         from warptune.kernels.core.estimates import estimated_seconds, has_estimate
         from warptune.kernels.core.problems import parse_problem
         from warptune.kernels.core.space import Space
 
         if not has_estimate(self._kernel):
             return None
-        problem = parse_problem(self._kernel, self._fields | {self._over: tokens})
+        try:
+            problem = parse_problem(self._kernel, fields)
+        except InvalidInput:  # A stored problem that the kernel no longer takes.
+            return None
         space = Space(self._kernel, problem, self._device)
         if space.rejects(config):
             return None

@@ -265,6 +265,25 @@ def test_a_shape_is_shown_across_token_counts_and_its_gaps_are_tuned(shared, pag
     )
 
 
+@pytest.mark.usefixtures("no_plots")
+def test_token_counts_show_an_overruled_run_a_time_for_a_new_shape_and_no_misread_number(shared, page):
+    card, slow = CARD.model_copy(update={"name": "Card E"}), FAST | {"implementation": "slow", "warps": 1}
+    measured = {"time_us": 32, "baselines": {"vendor": 24}, "fingerprint": "older"}  # Half of the model's time.
+    shared.publish({"m": 16, "n": 700, "format": "fp8"}, config=slow, kernel="modelled", device=card, **measured)
+
+    def show(shape):
+        page.goto(at(shared, "/tokens", device=card.name, problem=f"modelled {shape}"))
+        return texts(page, "#counts td:is(:nth-child(3), :nth-child(4)), #unmeasured, .bad[role=alert]")
+
+    assert show("n=700 format=fp8 m=16,32") == ["≈ 16.0 µs", "1.50× expected 0.75× in an earlier run", "≈ 32.0 µs", "–"]
+    notice, *cells = show("n=7000 format=fp8 m=16,32")
+    assert (notice.startswith("No run of this shape"), cells) == (True, ["≈ 16.0 µs", "–", "≈ 32.0 µs", "–"])
+    assert show("n=7000 m=16,32")[1:] == ["–"] * 4
+    for shape, remedy in {"n=7 m=4,096": "write 4096", "n=7 m=8,192": "m=8192", "n=14,336": "n=14336"}.items():
+        assert remedy in show(shape)[0]
+    forgive(page, 422)
+
+
 def test_a_job_shows_its_winner_what_its_parameters_do_and_its_settings_and_runs_again(shared, page):
     options = {"trials": 40, "seed": 7, "sampler": "tpe", "only": {"stages": [2, 3]}, "configs": [{"block": 64}]}
     job = shared.operations.tune("modelled", [{"m": 1, "n": 5}], device=CARD.name, **options)

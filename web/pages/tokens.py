@@ -5,7 +5,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from warptune._arguments import parse_assignments
+from warptune._arguments import parse_assignments, two_readings
 from warptune._format import format_value
 from warptune.db.reports import results
 from warptune.errors import InvalidInput, unknown_name
@@ -66,20 +66,27 @@ def _across(
     sizes = list(size_fields(kernel.Problem))
     if not (over := over if over in sizes else token_field(sizes) or ""):
         raise InvalidInput(f"{kernel.name} has no size to go across.")
+    for field, _, text in (word.partition("=") for word in words):
+        if (readings := two_readings(field, text)) and (field != over or readings.one_is_likelier):
+            as_list = f", or {field}={text}, with a last comma for a list" if field == over else ""
+            raise InvalidInput(f"Write {field}={readings.one} for one number{as_list}.")
     typed = parse_assignments(words)
     asked = _counts(over, [*map(str, typed.pop(over, ()))])
     if several := [field for field, values in typed.items() if len(values) > 1]:
-        raise InvalidInput(f"A shape has one value of {several[0]}. Write 4096 and not 4,096.")
+        raise InvalidInput(f"A shape has one value of {several[0]}.")
     fields: Problem = {field: value for field, (value,) in typed.items()}
     whole = _whole_problem(service, kernel.name, fields, over, [*asked, *USUAL_COUNTS])
     wanted = service.result_filter(kernel.name, device.name, whole, False)
     measured = [entry.result for entry in results.newest_entries(service.database, wanted, _MOST_MEASURED)]
     measured = [result for result in measured if type(size := result.problem.get(over)) is int and size > 0]
+    family = {field: value for field, value in whole.items() if field not in sizes}
+    wanted = service.result_filter(kernel.name, device.name, family, False)
+    relatives = [entry.result for entry in results.newest_entries(service.database, wanted, _MOST_MEASURED)]
     known = results.result_stats(service.database)
     tflops = known.tflops.get((kernel.name, device_key(device.name), results.precision_of(whole)))
     gigabytes_per_s = known.gigabytes_per_s.get(device_key(device.name))
     peaks = (1e12 * tflops, 1e9 * gigabytes_per_s) if tflops and gigabytes_per_s else None
-    shape = Shape(kernel, fields, over, device, measured, peaks)
+    shape = Shape(kernel, fields, over, device, measured, relatives, peaks)
     # One count alone names the shape, as in a problem that was pasted in.
     listed = asked if len(asked) > 1 else [*asked, *USUAL_COUNTS, *(int(str(each.problem[over])) for each in measured)]
     look_up = partial(service.best, kernel.name, device=device.name)
