@@ -39,12 +39,28 @@ def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> s
         if added := _unstored(connection, rows):
             connection.execute(trials.insert(), added)
             _count_trials(connection, added, held)
-            add_to_tallies(connection, "trials", Counter(row["status"] for row in added))
+        overturned = [row for row in rows if row["status"] == "wrong" and _overturn(connection, row)]
+        if verdicts := Counter(row["status"] for row in (*added, *overturned)):
+            add_to_tallies(connection, "trials", verdicts)
         return set(held)
 
 
+def _overturn(connection: Connection, row: dict[str, Any]) -> bool:
+    """A config that passed its trial may fail in the final round. Returns whether its trial had passed."""
+    passed = (trials.c.task_id == row["task_id"]) & (trials.c.status == "ok")
+    same = passed & (trials.c.config_digest == row["config_digest"])
+    if (earlier := connection.scalar(select(trials.c.record).where(same))) is None:
+        return False
+    record = row["record"] | {name: earlier.get(name) for name in ("compile_s", "elapsed_s", "resources")}
+    connection.execute(update(trials).where(same).values(status="wrong", time_us=None, record=record))
+    best = select(func.min(trials.c.time_us)).where(passed).scalar_subquery()
+    progress = {"failed_trials": tasks.c.failed_trials + 1, "best_time_us": best}
+    connection.execute(update(tasks).where(tasks.c.id == row["task_id"]).values(progress))
+    return True
+
+
 def _unstored(connection: Connection, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A task's first trial of a config stands. The jobs' locks keep other writers out."""
+    """A task has one trial of each config. The jobs' locks keep other writers out."""
     asked = {"ids": list({row["task_id"] for row in rows}), "configs": list({row["config_digest"] for row in rows})}
     seen = {tuple(key) for key in connection.execute(_STORED_TRIALS, asked)}
     unstored = []
