@@ -116,7 +116,7 @@ def test_a_failed_import_leaves_no_epilogue_behind(written):
         ("helper(values)\n", "-helper(values)\n", True),
         ("function = doubled", "function, gated = doubled, True", True),
         ("values * 2", "values*2  # twice", False),
-        ("2 * values", "values + values", False),
+        ("2 * values", "values + values", True),
     ],
 )
 def test_the_fingerprint_covers_the_epilogue_and_only_for_its_own_problems(written, old, new, stale):
