@@ -9,10 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from warptune._format import format_fields, format_value
-from warptune.records import Problem, Result, Scalar, Trial
+from warptune.records import Problem, Result, Scalar, Trial, WrongConfig
 
 # On each line of JSON Lines, so that files can be cut and joined.
 FORMAT_KEY, FORMAT_VERSION = "warptune_export", 1
+WRONG_CONFIG_VERSION = 2  # Of a line that holds a wrong config, which the first release cannot read.
+
+
+def wrong_configs_as_jsonl(wrong: Iterable[WrongConfig]) -> str:
+    start = f'{{"{FORMAT_KEY}":{WRONG_CONFIG_VERSION},"wrong_config":'
+    return "".join(f"{start}{found.model_dump_json()}}}\n" for found in wrong)
 
 
 def results_as_jsonl(results: Iterable[Result]) -> str:

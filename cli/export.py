@@ -12,7 +12,13 @@ from warptune._format import count
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
 from warptune.cli._engines import ENGINES, load_engine
-from warptune.cli._export_formats import RecordedSpace, results_as_csv, results_as_jsonl, space_paths
+from warptune.cli._export_formats import (
+    RecordedSpace,
+    results_as_csv,
+    results_as_jsonl,
+    space_paths,
+    wrong_configs_as_jsonl,
+)
 from warptune.cli._export_python import FILE_NAME, results_as_python
 from warptune.cli._output import Output, write_file
 from warptune.errors import InvalidInput, WarptuneError, unknown_name
@@ -74,9 +80,12 @@ def export(
                 return
             if file_format == "python":
                 files = {Path(FILE_NAME): results_as_python(results)}
+            elif file_format == "csv":
+                files = {Path("results.csv"): results_as_csv(results)}
             else:
-                text = results_as_csv(results) if file_format == "csv" else results_as_jsonl(results)
-                files = {Path(f"results.{file_format}"): text}
+                # They come first, so that an interrupted import serves no result without them.
+                wrong = _found_wrong_beside(backend, results)
+                files = {Path("results.jsonl"): wrong_configs_as_jsonl(wrong) + results_as_jsonl(results)}
 
     if folder:
         _write(out, {folder / path: text for path, text in files.items()})
@@ -86,6 +95,14 @@ def export(
         out.document({"items": results})
     else:
         out.data(*files.values())
+
+
+def _found_wrong_beside(backend: Backend, results: list[Result]) -> list[WrongConfig]:
+    """Without these, another database would serve a result for sizes at which its config is wrong."""
+    exported = {(result.kernel, result.provenance.device.target) for result in results}
+    kernels = sorted({kernel for kernel, _ in exported if not kernel.startswith("triton:")})
+    found = (each for kernel in kernels for each in backend.wrong_configs(kernel=kernel))
+    return [each for each in found if (each.kernel, each.target) in exported]
 
 
 def _results_of(backend: Backend, job: Job) -> list[Result]:

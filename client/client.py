@@ -115,6 +115,11 @@ class Client(JobMethods):
         """The configs that were found wrong, the newest first. Some may be of code that has changed since."""
         return self._items(Page[WrongConfig], "/v1/wrong-configs", {"kernel": kernel})
 
+    def add_wrong_configs(self, found: Iterable[WrongConfig]) -> list[WrongConfig | Refused]:
+        """Stores up to 1,000 that were found wrong elsewhere, so that lookups withhold them here too."""
+        body = {"wrong_configs": [each.model_dump(mode="json") for each in found]}
+        return self._call(Page[WrongConfig | Refused], "POST", "/v1/wrong-configs", body=body).items
+
     def publish(self, result: Result, *, imported: bool = False) -> Published:
         """Stores a result that was measured elsewhere. It never displaces one that this service measured."""
         query = {"imported": imported or None}

@@ -329,6 +329,10 @@ class ResultBatch(Record):
     results: list[Result] = Field(max_length=1_000)
 
 
+class WrongConfigBatch(Record):
+    wrong_configs: list[WrongConfig] = Field(max_length=1_000)
+
+
 class Page(Record, Generic[Item]):
     items: list[Item]
     next: str | None = None

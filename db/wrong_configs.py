@@ -10,6 +10,7 @@ from warptune.db.core.database import Database, upsert
 from warptune.db.core.paging import Window
 from warptune.db.core.records import parse, record_text
 from warptune.db.core.tables import devices, problems, wrong_configs
+from warptune.db.problems import KeyedProblem, store_problems
 from warptune.records import Device, Page, Trial, WrongConfig, device_key
 
 _DETAIL_LENGTH = 300
@@ -30,17 +31,28 @@ def add_wrong_configs(connection: Connection, tried: Sequence[tuple[int, str, Tr
             device=device.name,
             target=device.target,
             found_at=now(),
-            detail=(trial.detail or "")[:_DETAIL_LENGTH],
+            detail=trial.detail or "",
             **trial.model_dump(include={"problem", "config", "triton", "fingerprint"}),
         )
-        row = {
-            "problem_id": problem_id,
-            "kernel": problem.kernel,
-            "sizes": digest(problem.sizes),
-            "digest": digest(problem_id, device_key(device.name), trial.config, trial.triton, trial.fingerprint),
-            "record": found.model_dump(),
-        }
-        connection.execute(upsert(connection, wrong_configs).on_conflict_do_nothing(), row)
+        _add(connection, problem_id, problem.sizes, found)
+
+
+def import_wrong_configs(database: Database, given: Sequence[tuple[KeyedProblem, WrongConfig]]) -> None:
+    with database.write() as connection:
+        problem_ids = store_problems(connection, [problem for problem, _ in given])
+        for problem_id, (problem, found) in zip(problem_ids, given, strict=True):
+            _add(connection, problem_id, problem.sizes, found)
+
+
+def _add(connection: Connection, problem_id: int, sizes: Mapping[str, int], found: WrongConfig) -> None:
+    row = {
+        "problem_id": problem_id,
+        "kernel": found.kernel,
+        "sizes": digest(sizes),
+        "digest": digest(problem_id, device_key(found.device), found.config, found.triton, found.fingerprint),
+        "record": found.model_dump() | {"detail": found.detail[:_DETAIL_LENGTH]},
+    }
+    connection.execute(upsert(connection, wrong_configs).on_conflict_do_nothing(), row)
 
 
 def wrong_for_sizes(database: Database, kernel: str, sizes: Mapping[str, int]) -> list[WrongConfig]:

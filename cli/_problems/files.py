@@ -92,6 +92,8 @@ def _from_json(text: str) -> Iterator[tuple[int, tuple[str | None, Problem] | Un
             match record:
                 case ValueError():
                     yield line, record
+                case {"warptune_export": _, "wrong_config": dict()}:
+                    pass  # An export's problems are those of its results.
                 case {"kernel": str(kernel), "problem": dict()} if kernel.startswith("triton:"):
                     yield line, Untunable("only its own program can tune a kernel of the autotune decorator")
                 case {"kernel": str(kernel), "problem": dict(problem)}:

@@ -5,7 +5,17 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from warptune.records import Answer, Comparison, Page, Published, Refused, Result, ResultBatch, WrongConfig
+from warptune.records import (
+    Answer,
+    Comparison,
+    Page,
+    Published,
+    Refused,
+    Result,
+    ResultBatch,
+    WrongConfig,
+    WrongConfigBatch,
+)
 from warptune.service.api.parameters import Paging, Service
 from warptune.service.api.strict import PROBLEM_PREFIX, StrictRoute
 
@@ -73,6 +83,12 @@ def compare_results(service: Service, paging: Paging, a: _Side, b: _Side, kernel
 def list_wrong_configs(service: Service, paging: Paging, kernel: str | None = None) -> Page[WrongConfig]:
     """The configs that were found wrong, the newest first."""
     return service.wrong_configs_page(kernel=kernel, limit=paging.limit, cursor=paging.cursor)
+
+
+@router.post("/wrong-configs")
+def add_wrong_configs(service: Service, batch: WrongConfigBatch) -> Page[WrongConfig | Refused]:
+    """Stores configs that were found wrong elsewhere. One that is refused does not keep out the others."""
+    return Page(items=service.add_wrong_configs(batch.wrong_configs))
 
 
 @router.post("/results", status_code=201, responses={200: {"model": Published, "description": "It was there already"}})

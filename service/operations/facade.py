@@ -40,7 +40,7 @@ from warptune.service.operations.comparison import comparison
 from warptune.service.operations.devices import correct_device, device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
-from warptune.service.operations.publish import publish, publish_all
+from warptune.service.operations.publish import add_wrong_configs, publish, publish_all
 from warptune.service.operations.status import as_winners, statuses
 from warptune.service.operations.submit import submit
 from warptune.service.operations.validation import validating
@@ -206,6 +206,9 @@ class Operations(JobMethods):
         """The newest first."""
         check_kernel_filter(self.database, self.catalog, kernel)
         return wrong_configs.list_wrong_configs(self.database, kernel, Window.of(limit, cursor))
+
+    def add_wrong_configs(self, found: Iterable[WrongConfig]) -> list[WrongConfig | Refused]:
+        return add_wrong_configs(self.database, self.catalog, list(found))
 
     def result_filter(
         self, kernel: str | None, device: str | None, problem: Mapping[str, Scalar], winners: bool

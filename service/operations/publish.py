@@ -1,4 +1,4 @@
-"""Takes in results that were measured elsewhere, and says whether lookups now give them."""
+"""Takes in results and wrong configs from elsewhere, and says whether lookups now give those results."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -7,9 +7,9 @@ from warptune.db.core.columns import now
 from warptune.db.core.database import Database
 from warptune.db.problems import KeyedProblem
 from warptune.db.results import known_devices, publish_results, winners_of_all, yields_to_holder
-from warptune.db.wrong_configs import wrong_for_sizes
+from warptune.db.wrong_configs import import_wrong_configs, wrong_for_sizes
 from warptune.errors import InvalidInput
-from warptune.records import INTERPRETER, Device, Published, Result, Source, WrongConfig, device_key
+from warptune.records import INTERPRETER, Device, Published, Refused, Result, Source, WrongConfig, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.devices import check_description
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, query_for
@@ -49,6 +49,35 @@ def publish_all(
                 note = "the first result that autotune published stands: only an import replaces it"
             outcomes[number] = Published(result=result, stored=is_new, serving=serving, note=note)
     return [outcomes[number] for number in range(len(given))]
+
+
+def add_wrong_configs(
+    database: Database, catalog: Catalog, given: Sequence[WrongConfig]
+) -> list[WrongConfig | Refused]:
+    """Each as it was taken, or why it was refused."""
+    outcomes: list[WrongConfig | Refused] = []
+    passed = []
+    for each in given:
+        try:
+            passed.append(_checked_finding(catalog, each))
+            outcomes.append(passed[-1][1])
+        except InvalidInput as error:
+            outcomes.append(Refused(detail=str(error), field=error.field))
+    if passed:
+        import_wrong_configs(database, passed)
+    return outcomes
+
+
+def _checked_finding(catalog: Catalog, found: WrongConfig) -> tuple[KeyedProblem, WrongConfig]:
+    from warptune.kernels.core.problems import parse_problem
+
+    for name in ("kernel", "device", "target", "fingerprint"):
+        check_name(getattr(found, name), name, 200)
+    check_storable(found.model_dump(exclude={"found_at"}), "the wrong config", _LARGEST_RESULT_BYTES)
+    kernel = catalog.get(found.kernel)
+    with within("problem"):
+        problem = keyed(kernel, parse_problem(kernel, found.problem))
+    return problem, found.model_copy(update={"problem": problem.fields})
 
 
 def _serving_status(

@@ -186,7 +186,7 @@ def test_an_export_is_imported_whole_and_bad_records_are_named(remote, local, tu
     lines = remote("export", "--kernel=noisy").stdout.splitlines()
     first = json.loads(lines[0])
     bad = [json.dumps(first | {"time_us": -1}), '{"kernel": ', json.dumps(first | {"config": {"block": 7}})]
-    bad.append(json.dumps(first | {"warptune_export": first["warptune_export"] + 1}))
+    bad.append(json.dumps(first | {"warptune_export": 3}))
     (local.folder / "results.jsonl").write_text("\r\n".join([*bad, "", *lines]), encoding="utf-8-sig")
 
     imported = local("import", "results.jsonl", "--json", status=2)

@@ -18,6 +18,7 @@ ROUTES = {
     "post /v1/devices/correct",
     "get /v1/wrong-configs",
     "get /v1/compare",
+    "post /v1/wrong-configs",
     "post /v1/jobs",
     "get /v1/jobs",
     "get /v1/jobs/{id}",

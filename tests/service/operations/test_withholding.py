@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import triton
 from support.cases.stored import CARD, OTHER_CARD, result_for
+from support.services.command import Command
 from support.services.scripted_pool import TINY, scripted
 from support.services.threaded_api import api_of
 
-from warptune import Client, InvalidInput, Result, Trial
+from warptune import Client, InvalidInput, Refused, Result, Trial
 from warptune.db.pruning import prune_trials
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.registry import Registry
@@ -203,3 +204,35 @@ def test_what_the_first_release_found_wrong_stays_withheld_until_it_is_tuned_aga
         again = won.provenance.model_copy(update={"triton": triton.__version__, "fingerprint": code})
         operations.publish(won.model_copy(update={"provenance": again}))
         assert operations.best(won.kernel, won.problem, device=won.device).match == "exact"
+
+
+def test_a_trial_that_passed_reads_wrong_once_the_final_round_finds_it_so(database_url):
+    with scripted(database_url) as (operations, pool):
+        job, script = operations.bench("tiny", [{"n": 8}], device=CARD.name), pool.next()
+        trial = Trial(problem=script.task.problem, config=config(4), status="ok", time_us=1, elapsed_s=3, **NOW)
+        script.steps.put(trial)
+        script.steps.put(trial.model_copy(update={"config": config(2), "time_us": 2}))
+        for _ in range(2):  # A write may be repeated.
+            script.steps.put(trial.model_copy(update={"status": "wrong", "time_us": None, "elapsed_s": 0}))
+        script.stop(TaskFailed("that is all"))
+        [progress] = operations.wait(job.id, timeout=60).progress
+        rows = [(each.status, each.time_us, each.elapsed_s) for each in operations.trials(job.id)]
+        assert rows == [("wrong", None, 3), ("ok", 2, 3)]
+        assert [each.config for each in operations.trials(job.id, status="wrong")] == [config(4)]
+        assert (progress.trials, progress.failed_trials, progress.best_time_us) == (2, 1, 2)
+
+
+def test_it_stays_withheld_after_export_and_import(service, database_url, tmp_path):
+    service[0].publish(stored(12, 4))
+    find(service, 8, config(4))
+    with api_of(service[0]) as http:
+        [file] = Command(tmp_path, f"--server={http.base_url}").json("export", "--dir", tmp_path / "out")["files"]
+    with Operations(database_url, TINY) as other, api_of(other) as http:
+        for imported in (1, 0):
+            assert Command(tmp_path, f"--server={http.base_url}").json("import", file)["imported"] == imported
+        assert [answer(other, 8), answer(other, 16)] == [("default", config(1)), ("nearest", config(4))]
+        [found] = other.wrong_configs()
+        bad = [{"kernel": "none"}, {"problem": {"n": "many"}}, {"fingerprint": ""}]
+        replies = Client(str(http.base_url)).add_wrong_configs(found.model_copy(update=each) for each in bad)
+        assert [type(each) for each in replies] == [Refused] * 3
+        assert list(other.wrong_configs()) == [found]
