@@ -29,6 +29,7 @@ from warptune.kernels.core.values import (
     is_tritons,
     named_globals,
     package_of,
+    setting_text,
     unwrapped,
 )
 from warptune.records import Config
@@ -105,7 +106,7 @@ class _Code:
             self._parts += [Outline(method).digest for method in self._advisory]
         for module in self.modules.values():
             if not module.name.startswith("warptune."):
-                self._parts += [text for name, text in _settings(module).items() if name in self._function_words]
+                self._parts += [text for name, text in _settings(module, kernel) if name in self._function_words]
         self.digest = hashlib.sha256("\n".join(self._parts).encode()).hexdigest()[:16]
         self._parts, self._seen = [], {}
 
@@ -275,7 +276,14 @@ def _outline(node: Function) -> Outline:
 
 
 @cache
-def _settings(module: Module) -> dict[str, str]:
+def _settings(module: Module, kernel: Kernel | None) -> list[tuple[str, str]]:
+    """Each name with a text of its value, as it was when first asked for."""
     variables = getattr(sys.modules.get(module.name), "__dict__", {})
-    names = set(module.source.settings()) - module.source.outline().rebound
-    return {name: f"{name}={constant_text(variables.get(name), containers=True)}" for name in sorted(names)}
+    (names, attributes), outline = module.source.settings(), module.source.outline()
+    if "exec" in outline.words:  # Any variable may come from the text that it ran.
+        names = names | {name for name in variables if not name.startswith("__")}
+    found = [(name, variables.get(name)) for name in sorted(names - outline.rebound)]
+    classes = [each for each in variables.values() if isinstance(each, type) and each.__module__ == module.name]
+    for owner in (*classes, *filter(None, [kernel])):
+        found += [(name, vars(owner)[name]) for name in sorted(attributes & vars(owner).keys())]
+    return [(name, f"{name}={setting_text(value)}") for name, value in found]

@@ -109,22 +109,42 @@ class Source:
                 found.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)
         return found
 
-    def settings(self) -> list[str]:
-        """The variables that get their values from the environment or from a file, as the module is imported."""
+    def settings(self) -> "Settings":
         derived, variables = set(_READERS), set[str]()
+        attributes, functions = set[str](), set[str]()
+
+        def is_derived(*nodes: ast.AST | None) -> bool:
+            words = set[str]().union(*(Outline(node).words for node in nodes if node))
+            # Workers with no GPU turn the interpreter on, and the service does not.
+            return bool(words & derived) and "TRITON_INTERPRET" not in words
+
         for statement in self.tree.body:
-            words = Outline(statement).words
             if isinstance(statement, Function | ast.ClassDef):
                 assigned = {statement.name}
             else:
-                names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-                assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+                assigned = _assigned(statement)
                 variables |= assigned
                 assigned |= variables.intersection(_changed_in_place(statement))
-            # Workers with no GPU turn the interpreter on, and the service does not.
-            if words & derived and "TRITON_INTERPRET" not in words:
+            if is_derived(statement):
                 derived |= assigned
-        return sorted(derived & variables)
+            if isinstance(statement, ast.FunctionDef):
+                if is_derived(*statement.args.defaults, *statement.args.kw_defaults):
+                    functions.add(statement.name)
+            elif isinstance(statement, ast.ClassDef):
+                for member in statement.body:
+                    if not isinstance(member, Function | ast.ClassDef):
+                        attributes |= _assigned(member) if is_derived(member) else set()
+                    elif member.name == "__init__":
+                        nodes = (node for line in member.body if is_derived(line) for node in ast.walk(line))
+                        attributes |= {n.attr for n in nodes if isinstance(n, ast.Attribute) and _is_stored(n)}
+        return Settings((derived & variables) | functions, attributes)
+
+
+class Settings(NamedTuple):
+    """The names that get their values from the environment or from a file, as a module is loaded."""
+
+    variables: set[str]  # Also the functions with such a default.
+    attributes: set[str]  # Set in a class's body, or in its `__init__`.
 
 
 parsed = lru_cache(maxsize=1024)(Source)
@@ -138,6 +158,14 @@ def dotted_names(node: ast.AST) -> Iterator[list[str]]:
             words, each = [each.attr, *words], each.value
         if isinstance(each, ast.Name):
             yield [each.id, *words]
+
+
+def _assigned(statement: ast.stmt) -> set[str]:
+    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and _is_stored(node)}
+
+
+def _is_stored(node: ast.Name | ast.Attribute) -> bool:
+    return isinstance(node.ctx, ast.Store)
 
 
 def _changed_in_place(statement: ast.stmt) -> Iterator[str]:

@@ -76,6 +76,19 @@ def constant_text(value: Any, containers: bool = False, depth: int = 0) -> str |
     return None
 
 
+def setting_text(value: Any) -> str | None:
+    """Of a value that was read from the environment or a file, or chosen by one that was."""
+    if (text := constant_text(value, containers=True)) is not None or is_tritons(value):
+        return text
+    if isinstance(value, FunctionType):
+        return constant_text((value.__name__, defaults_of(value)), containers=True)
+    if hasattr(value, "__name__"):
+        return str(value.__name__)
+    fields = getattr(value, "__dict__", {})
+    public = {name: each for name, each in fields.items() if not name.startswith("_")}  # The others may be caches.
+    return constant_text(public, containers=True) if public else None
+
+
 def is_data(value: object) -> bool:
     return not isinstance(value, ModuleType | type) and not callable(innermost(value))
 

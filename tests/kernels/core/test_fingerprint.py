@@ -227,6 +227,45 @@ def test_a_setting_from_the_environment_changes_it(load, monkeypatch):
     assert digest(load()) != before
 
 
+WITH_SETTING = """
+import math, os, types
+import pydantic
+from warptune.kernels import Kernel
+{}
+class Set(Kernel):
+    name = "set"
+    class Problem(pydantic.BaseModel):
+        n: int
+    def space(self, problem, device): return dict(block=[16])
+    def inputs(self, problem, device): return ()
+    def output(self, problem, device): return None
+    def reference(self, problem, x): return x
+    {}
+    def launch(self, problem, config, out, x):
+        out.copy_(x * {})
+"""
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("", "gain = int(os.environ['FP_GAIN'])", "self.gain"),
+        ("", "def __init__(self): self.gain = int(os.getenv('FP_GAIN'))", "self.gain"),
+        ("def gain(value=int(os.environ['FP_GAIN'])): return value", "", "gain()"),
+        ("OPTIONS = types.SimpleNamespace(gain=int(os.environ['FP_GAIN']))", "", "OPTIONS.gain"),
+        ("gain = math.sin if os.environ['FP_GAIN'] == '2' else math.cos", "", "gain(1)"),
+        ("exec('GAIN = ' + os.environ['FP_GAIN'])", "", "GAIN"),
+    ],
+)
+def test_a_setting_counts_wherever_it_is_kept(parts, tmp_path, monkeypatch):
+    digests = []
+    for number, gain in enumerate("223"):
+        monkeypatch.setenv("FP_GAIN", gain)
+        (path := tmp_path / f"set{number}.py").write_text(WITH_SETTING.format(*parts))
+        digests.append(digest(Registry([str(path)]).get("set")))
+    assert digests[0] == digests[1] != digests[2]
+
+
 def test_a_space_counts_once_the_launcher_reads_it(load, monkeypatch):
     text = FILES["fp_kernel.py"].replace("self.stages +", "len(self.space(problem, None)) +")
     monkeypatch.setitem(FILES, "fp_kernel.py", text)
