@@ -12,6 +12,7 @@ from warptune.kernels.core.faults import summary
 from warptune.runtime.autotuning.compare import Expected, tolerance_for, widened
 from warptune.runtime.autotuning.partial_sums import classify_by_totals
 from warptune.runtime.autotuning.sandbox import Buffer
+from warptune.runtime.autotuning.spills import reads_back
 from warptune.runtime.autotuning.standalone import CONFIG_ERRORS
 from warptune.runtime.autotuning.synthetic import jittered
 from warptune.runtime.autotuning.trials import Outputs, Trials
@@ -42,7 +43,7 @@ class Check(ABC):
         self.hidden: list[Any] = []
         self.silent: set[Any] = set()
         self.written: set[Buffer] = set()
-        self._spared: set[Buffer] = set()  # those that a config left alone, while it wrote others
+        self._wrote: dict[Any, set[Buffer]] = {}
         self.varied: set[Buffer] = set()  # those that were given several finite values
 
     @abstractmethod
@@ -77,8 +78,7 @@ class Check(ABC):
                 continue
             if outputs.is_silent:
                 self.silent.add(config)
-            else:
-                self._spared.update(set(self._trials.compared) - outputs.written.keys())
+            self._wrote[config] = set(outputs.written)
             self.written.update(outputs.written)
             for buffer in self._trials.compared:
                 if buffer in outputs.written and buffer not in self.varied and _varies(buffer, outputs.written[buffer]):
@@ -193,14 +193,32 @@ class ConsensusCheck(Check):
         self._slack: dict[Buffer, torch.Tensor] = {}
 
     def sort(self, configs: Sequence[Any]) -> list[Group]:
-        """Where they differ, it looks for an innocent cause: spills or partial sums, and then rounding."""
+        """Some configs may park values in a spent input, which the others keep in registers and never store.
+
+        That looks the same as an output that the others forget. So if all else agrees, only those that store go on.
+        """
         groups = self._partition(configs)
         configs = [config for config in configs if any(config in group.configs for group in groups)]
-        self._spills = set(filter(self._is_spill, self._disputed))
-        for buffer in self._disputed - self._spills:
+        spills = {buffer for buffer in self._disputed if self._may_be_spill(buffer, configs)}
+        storing = [config for config in configs if spills <= self._wrote[config]]
+        if not spills or not storing:
+            return self._reconcile(configs, groups)
+        self._spills = spills
+        all_else_agrees = len(self._reconcile(configs, self._partition(configs))) == 1
+        self._spills, self._totals, self._slack = set(), {}, {}
+        if all_else_agrees:
+            names = ", ".join(sorted(buffer.label for buffer in spills))
+            why = f"other configs write {names}, and it does not. If nothing reads that later, name it in scratch="
+            self.unfit |= {config: why for config in configs if config not in storing}
+            configs = storing
+        return self._reconcile(configs, self._partition(configs))
+
+    def _reconcile(self, configs: Sequence[Any], groups: list[Group]) -> list[Group]:
+        """Where they differ, it looks for an innocent cause: partial sums, and then rounding."""
+        for buffer in self._disputed:
             if (classes := classify_by_totals(self._trials, buffer, configs)) is not None:
                 self._totals[buffer] = dict(zip(configs, classes, strict=True))
-        if self._totals or self._spills:
+        if self._totals:
             groups = self._partition(configs)
         if len(groups) > 1 and self._trials.call.tolerance is None and not self._trials.has_pointers:
             # The lesser of two, as a wrong config's outputs may be erratic.
@@ -213,14 +231,11 @@ class ConsensusCheck(Check):
     def _judge(self, config: Any) -> Judge:
         return _SameAs(self._trials, self._trials.outputs(config), self._slack)
 
-    def _is_spill(self, buffer: Buffer) -> bool:
-        """Whether small tiles park values in a spent input, which large tiles keep in registers.
-
-        The author has said that the input is overwritten, and the barrier shows that stores are read back.
-        """
+    def _may_be_spill(self, buffer: Buffer, configs: Sequence[Any]) -> bool:
         tuner = self._trials.call.tuner
-        is_declared = not buffer.is_margin and any(name in tuner.restore_value for name in buffer.names)
-        return is_declared and buffer in self._spared and "debug_barrier" in tuner.base_fn.__code__.co_names
+        declared = [name for name in buffer.names if name in tuner.restore_value and not buffer.is_margin]
+        is_spared = any(buffer not in self._wrote[config] for config in configs)
+        return is_spared and any(reads_back(tuner.base_fn, name) for name in declared)
 
     def _partition(self, configs: Sequence[Any]) -> list[Group]:
         """One group at a time, so that only one config's outputs are kept."""

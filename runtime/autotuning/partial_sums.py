@@ -28,7 +28,7 @@ def classify_by_totals(trials: Trials, buffer: Buffer, configs: Sequence[Any]) -
     """A number for each config, the same where their totals agree. None if the buffer holds no partial sums."""
     if buffer.dtype == torch.bool:
         return None
-    ways = zip(*([footprint for footprint, _ in _slots(trials, buffer, config)] for config in configs), strict=True)
+    ways = list(zip(*([each for each, _ in _slots(trials, buffer, config)] for config in configs), strict=True))
     best = None
     for way, footprints in enumerate(ways):
         for parts in _numbers_of_parts(footprints, configs):
@@ -43,7 +43,27 @@ def classify_by_totals(trials: Trials, buffer: Buffer, configs: Sequence[Any]) -
                     return classes
                 if best is None or max(classes) < max(best):
                     best = classes
+    if best is None and (axis := _axis_of_programs(ways[0], buffer.live.shape)) is not None:
+        bits = (trials.outputs(config, {buffer: 0}).bits(buffer).cpu() for config in configs)
+        stacks = [each.view(buffer.dtype).movedim(axis, 0).reshape(1, each.shape[axis], -1) for each in bits]
+        return _classes(trials, buffer, stacks)
     return best
+
+
+def _axis_of_programs(footprints: Sequence[_Footprint], shape: Sequence[int]) -> int | None:
+    """The axis that has a slot for each program, where slots cannot be counted because a part of 0 leaves no trace."""
+    for axis, size in enumerate(shape):
+        extents = [each.box[axis] for each in footprints]
+        for programs in _numbers_of_programs(footprints) if all(extents) and len(set(extents)) > 1 else ():
+            if min(programs) < max(extents) and all(a <= b <= size for a, b in zip(extents, programs, strict=True)):
+                return axis
+    return None
+
+
+def _numbers_of_programs(footprints: Sequence[_Footprint]) -> Iterator[list[int]]:
+    """Of each config, along each set of the grid's axes."""
+    for axes in ((0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)):
+        yield [math.prod(each.grid[axis] for axis in axes) for each in footprints]
 
 
 def _slots(trials: Trials, buffer: Buffer, config: Any) -> list[tuple[_Footprint, Callable[[], torch.Tensor]]]:
@@ -81,9 +101,7 @@ def _numbers_of_parts(footprints: Sequence[_Footprint], configs: Sequence[Any]) 
         rows = counts[0] // max(1, numbers[0])
         return all(count == rows * number for count, number in zip(counts, numbers, strict=True))
 
-    subsets = ((0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2))
-    programs = ([math.prod(each.grid[axis] for axis in axes) for each in footprints] for axes in subsets)
-    if (parts := next(filter(is_proportional, programs), None)) is not None:
+    if (parts := next(filter(is_proportional, _numbers_of_programs(footprints)), None)) is not None:
         # A flat grid does not show the rows, but the buffer's shape may.
         extents = [list(each) for each in zip(*(each.box for each in footprints), strict=True)]
         yield min([parts, *filter(is_proportional, extents)])

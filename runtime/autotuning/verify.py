@@ -99,7 +99,8 @@ class Verification:
         if not groups and self._check.wrong:
             return self._defer(f"no config agrees with its reference: {next(iter(self._check.wrong.values()))}")
         self.wrong |= self._check.wrong
-        self.passed = [config for config in self.passed if config not in self._check.wrong]
+        self.unfit |= self._check.unfit
+        self.passed = [config for config in self.passed if config not in self.wrong and config not in self.unfit]
         try:
             self._vote(groups, self._check)
         except WarptuneError as tie:

@@ -203,20 +203,60 @@ def scratch_is_left_out_of_the_comparison():
 
 @triton.jit
 def spilling(x, out, case, SPILL: tl.constexpr):
+    """Stores nothing to x if SPILL is negative, and leaves other values there if it is 9."""
     at = tl.arange(0, 64)
     doubled = 2 * tl.load(x + at)
-    if SPILL:
-        tl.store(x + at, doubled)
+    if SPILL > 0:
+        place = x + at
+        tl.store(place, doubled + (SPILL == 9))
         tl.debug_barrier()
-        doubled = tl.load(x + at)
+        doubled = tl.load(place) - (SPILL == 9)
     tl.store(out + at, doubled)
 
 
 def an_input_may_be_spilled_to_only_if_it_is_declared_overwritten():
-    call = spilling, configs("SPILL", False, True), (1,)
-    assert tried(*call, *torch.randn(2, 64), restore_value=["x"]) == ([False, True], True)
+    call = spilling, configs("SPILL", -1, 1), (1,)
+    assert tried(*call, *torch.randn(2, 64), restore_value=["x"]) == ([1], True)
+    assert tried(*call, *torch.randn(2, 64), scratch=["x"]) == ([-1, 1], True)
     with pytest.raises(WarptuneError, match="disagree on x"):
         tried(*call, *torch.randn(2, 64))
+
+
+def what_looks_like_a_spill_is_still_checked_as_an_output():
+    candidates = configs("SPILL", -1, -2, -3, 9, 1, 2)
+    assert tried(spilling, candidates, (1,), *torch.randn(2, 64), restore_value=["x"]) == ([1, 2], True)
+
+
+@triton.jit
+def scribbling(x, out, case, WAY: tl.constexpr):
+    at = tl.arange(0, 64)
+    values = tl.load(x + at)
+    if WAY == 3:
+        tl.store(x + at, values + 1)
+    tl.debug_barrier()
+    tl.store(out + at, values)
+
+
+def a_store_that_is_not_read_back_is_no_spill():
+    assert tried(scribbling, configs("WAY", 1, 2, 3), (1,), *torch.randn(2, 64), restore_value=["x"]) == ([1, 2], True)
+
+
+@triton.jit
+def counting(x, counts, n, case, B: tl.constexpr):
+    """Counts twice if B is 8."""
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.store(counts + tl.program_id(0), tl.sum((tl.load(x + at, at < n, 0) > 1).to(tl.int32)) * (1 + (B == 8)))
+
+
+def partial_counts_may_be_zero():
+    x = torch.rand(200)
+    x[[3, 40, 41, 150]] = 2
+
+    def grid(meta):
+        return (triton.cdiv(200, meta["B"]),)
+
+    counts = torch.zeros(25, dtype=torch.int32)
+    assert tried(counting, configs("B", 8, 16, 32, 128), grid, x, counts, 200) == ([16, 32, 128], True)
 
 
 @triton.jit
