@@ -6,7 +6,7 @@ from pathlib import Path
 from warptune.records import Result, autotuned_source
 from warptune.runtime.autotuning.standalone import source_digest
 
-SAMPLES = Path(__file__).parent / "next"
+SAMPLES = Path(__file__).parent / "0.2.0"
 
 
 def test_the_digest_of_a_kernels_source_stays_the_same():

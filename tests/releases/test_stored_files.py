@@ -15,14 +15,21 @@ RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/database
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
-def exported(release):
-    return [json.loads(line) for line in (release / "export.jsonl").read_text().splitlines()]
+def exported(release, key):
+    records = map(json.loads, (release / "export.jsonl").read_text().splitlines())
+    return [record for record in records if key in record]
+
+
+def check_wrong_configs(found, release):
+    saved = [record["wrong_config"] for record in exported(release, "wrong_config")]
+    assert [each.model_dump(mode="json") for each in found] == saved
 
 
 def check_lookups(url, release):
     """Today's kernel may have another fingerprint, and more parameters."""
     with Operations(url) as stored:
-        for record in exported(release):
+        check_wrong_configs(stored.wrong_configs(), release)
+        for record in exported(release, "config"):
             answer = stored.best(record["kernel"], record["problem"], device=record["device"])
             assert answer.match in ("exact", "stale")
             assert record["config"].items() <= answer.config.items()
@@ -47,5 +54,14 @@ def test_its_export_is_imported(release, tmp_path):
 
 def test_its_snapshot_is_read(release):
     saved = json.loads((release / "snapshot.json").read_text())["answers"]
-    answers = read_snapshot(release / "snapshot.json").answers
+    answers, wrong = read_snapshot(release / "snapshot.json")
+    check_wrong_configs(wrong, release)
     assert [answer.config for answer in answers] == [each["config"] for each in saved]
+
+
+def test_its_export_lists_the_problems_of_its_results(release, tmp_path):
+    run = Command(tmp_path, f"--db=sqlite:///{tmp_path}/a.db")
+    job = run.json("bench", "matmul", "--problems", release / "export.jsonl")
+    assert [each["problem"]["m"] for each in job["progress"]] == [
+        record["problem"]["m"] for record in exported(release, "config")
+    ]

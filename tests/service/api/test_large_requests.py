@@ -12,7 +12,7 @@ from support.cases.samples import foreign_result
 from support.services.scripted_pool import TINY
 from support.services.server import Server
 
-from warptune.records import JobRequest, ResultBatch
+from warptune.records import JobRequest, ResultBatch, WrongConfigBatch
 from warptune.service.api.body import MOST_OBJECTS
 
 JOB = {"kernel": "tiny", "problems": [{"n": 8}]}
@@ -111,7 +111,7 @@ def filled(schema, definitions):
     return []
 
 
-@pytest.mark.parametrize("model", [JobRequest, ResultBatch])
+@pytest.mark.parametrize("model", [JobRequest, ResultBatch, WrongConfigBatch])
 def test_every_list_and_map_stops_at_its_first_bad_item(model):
     schema = model.model_json_schema()
     with pytest.raises(ValidationError) as caught:
