@@ -55,8 +55,12 @@ def _axis_of_programs(footprints: Sequence[_Footprint], shape: Sequence[int]) ->
     for axis, size in enumerate(shape):
         extents = [each.box[axis] for each in footprints]
         for programs in _numbers_of_programs(footprints) if all(extents) and len(set(extents)) > 1 else ():
-            if min(programs) < max(extents) and all(a <= b <= size for a, b in zip(extents, programs, strict=True)):
-                return axis
+            pairs = list(zip(extents, programs, strict=True))
+            if min(programs) < max(extents) and all(extent <= count <= size for extent, count in pairs):
+                # The last part that is not 0 must cover the same place in the data. The last block may be short.
+                start = max((extent - 1) / count for extent, count in pairs)
+                if all(start * (count - 1) < extent for extent, count in pairs):
+                    return axis
     return None
 
 

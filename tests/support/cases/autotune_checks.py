@@ -260,6 +260,19 @@ def partial_counts_may_be_zero():
 
 
 @triton.jit
+def histogram(x, bins, case, B: tl.constexpr):
+    """Folds the upper bins into one if B is 64."""
+    values = tl.load(x + tl.program_id(0) * B + tl.arange(0, B))
+    tl.atomic_add(bins + tl.minimum(values, 7 - 4 * (B == 64)), 1)
+
+
+def counts_in_the_wrong_bins_are_no_partial_counts():
+    x, bins = torch.arange(256, dtype=torch.int32) % 8, torch.zeros(64, dtype=torch.int32)
+    with pytest.raises(WarptuneError, match="disagree on bins"):
+        tried(histogram, configs("B", 8, 64), lambda meta: (256 // meta["B"],), x, bins)
+
+
+@triton.jit
 def split_sum(x, out, case, S: tl.constexpr):
     """Adds three matrices, and leaves one out if S is 2."""
     at, total = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16), tl.zeros((16, 16), tl.float32)
