@@ -9,6 +9,7 @@ from support.kernels.estimated import Estimated
 
 from warptune import InvalidInput
 from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.targets import nominal_device
 from warptune.runtime import precompile as precompiling
 from warptune.runtime import snapshots, warmup
@@ -59,9 +60,10 @@ def copying(monkeypatch, tmp_path):
             for block in config["block"], 1024:
                 copy[(triton.cdiv(problem.n, block),)](out, x, problem.n, BLOCK=block)
 
-    kernel = Copying()
+    own = Registry()
+    kernel = own.adopt(Copying)
     for module in precompiling, snapshots:
-        monkeypatch.setattr(module, "registry", lambda: {"estimated": kernel})
+        monkeypatch.setattr(module, "registry", lambda: own)
     monkeypatch.setattr(precompiling, "_CHUNK", 16)
     return kernel
 
