@@ -189,7 +189,7 @@ def trial_rows(
         found = connection.execute(query).all()
         of_tasks = select(results.c.task_id, results.c.record).where(results.c.task_id.in_({r.task_id for r in found}))
         won = {row.task_id: Result.model_validate(row.record) for row in connection.execute(of_tasks)}
-    return [TrialRow(row.id, row.task_id, Trial.model_validate(row.record), won.get(row.task_id)) for row in found]
+        return [TrialRow(row.id, row.task_id, Trial.model_validate(row.record), won.get(row.task_id)) for row in found]
 
 
 def _of(job_id: int, task_id: int | None) -> ColumnElement[bool]:
