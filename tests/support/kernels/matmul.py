@@ -87,7 +87,7 @@ def add_and_count(values, rows, columns, inside, out, extras):
     sums, visits = out
     _, width = extras
     tl.atomic_add(sums + rows * width + columns, values, inside)
-    tl.atomic_add(visits + rows * width + columns, 1, inside)
+    tl.atomic_add(visits + rows * width + columns, inside.to(tl.int32), inside)
 
 
 class AddAndCount(StoringEpilogue):
