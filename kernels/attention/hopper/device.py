@@ -2,6 +2,9 @@
 
 A consumer starts a block's scores together with the block before's product with V, and does the softmax while the
 latter runs. Q and K lie in strips, so that a head of 192 is not rounded up to 256.
+
+A scale for each row, which huge scores need, would cost every block 3% of its speed. So a program first takes its tiles
+with one scale, and takes them all again if any row's maximum turns out to be huge.
 """
 
 from dataclasses import dataclass
@@ -33,14 +36,21 @@ def lane_sums(probs):
 
 
 @gluon.jit
-def online_softmax(scores, row_max, scale):
+def online_softmax(scores, row_max, scale, AGAIN: gl.constexpr):
     """The probabilities, the new row maximum, and the factor that rescales all that came before."""
     # In two rounds, as one long chain of maxima would wait for each link.
     highest = gl.max(gl.max(scores.reshape(scores.shape[0], scores.shape[1] // 16, 16), 1), 1)
     highest = gl.convert_layout(highest, row_max.type.layout)
-    scales = row_scales(highest, scale)
-    new_max = gl.maximum(row_max, highest * scales)
-    return probabilities(scores, scales[:, None], new_max[:, None]), new_max, gl.exp2(row_max - new_max)
+    if AGAIN:
+        scales = row_scales(highest, scale)
+        new_max = gl.maximum(row_max, highest * scales)
+        probs = probabilities(scores, scales[:, None], new_max[:, None])
+    else:
+        # Rounded up, so that no exponent is positive: a huge score that is later outgrown then leaves no infinity.
+        scaled = gl.inline_asm_elementwise("mul.rp.f32 $0, $1, $2;", "=f,f,f", [highest, scale], gl.float32, True, 1)
+        new_max = gl.maximum(row_max, scaled)
+        probs = gl.exp2(scores * scale - new_max[:, None])
+    return probs, new_max, gl.exp2(row_max - new_max)
 
 
 @gluon.jit
@@ -56,6 +66,7 @@ def times_rows(matrix, factors):
 
 
 ROWS = gl.constexpr(64)
+_LARGE = gl.constexpr(2.0**23)  # a scaled maximum below this is rounded by less than 1
 
 
 @dataclass(frozen=True)
@@ -73,21 +84,21 @@ class Plan(Constants):
 
 
 @gluon.jit
-def _produce(q, k, v, tile_info, sizes, q_lengths, kv_lengths, PLAN: gl.constexpr):
+def _produce(q, k, v, tile_info, sizes, q_lengths, kv_lengths, taken, position, PLAN: gl.constexpr):
     """In the order of their use: each block of K goes ahead of the block of V before it."""
-    position = 0
     for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
         tile = schedule.tile_at(turn, sizes, q_lengths, kv_lengths, PLAN.schedule)
         kv_head = tile.head // sizes.group
         load(k, position, tile.batch, kv_head, schedule.first_key(tile, 0, PLAN.schedule), 1, PLAN.strips)
-        pipeline.write_tile_info(tile_info, pipeline.wait_empty(q.stages, turn), tile)
-        load(q, turn, tile.batch, tile.head, tile.top, PLAN.consumers, PLAN.strips)
+        pipeline.write_tile_info(tile_info, pipeline.wait_empty(q.stages, taken + turn), tile)
+        load(q, taken + turn, tile.batch, tile.head, tile.top, PLAN.consumers, PLAN.strips)
         for step in range(tile.steps):
             key = schedule.first_key(tile, step, PLAN.schedule)
             if step + 1 < tile.steps:
                 load(k, position + 1, tile.batch, kv_head, key - PLAN.schedule.block_n, 1, PLAN.strips)
             load(v, position, tile.batch, kv_head, key, 1, 1)
             position += 1
+    return position
 
 
 @gluon.jit
@@ -146,11 +157,11 @@ def _as_operand(probs, v, acc, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.constexpr):
+def _attend(scores, queries, k, v, position, tile, top, window, scale, AGAIN: gl.constexpr, PLAN: gl.constexpr):
     """From the first block's scores to the last block's probabilities. `position` is that of K's and V's rings."""
     LONG_DIAGONAL: gl.constexpr = PLAN.schedule.block_m > PLAN.schedule.block_n
     lowest = gl.full([ROWS], NO_MAX, gl.float32, gl.SliceLayout(1, scores.type.layout))
-    probs, row_max, _ = online_softmax(_visible(scores, 0, tile, top, window, True, PLAN), lowest, scale)
+    probs, row_max, _ = online_softmax(_visible(scores, 0, tile, top, window, True, PLAN), lowest, scale, AGAIN)
     acc = _zeros(v.buffers.shape[4])
     sums, operand = lane_sums(probs), _as_operand(probs, v, acc, PLAN)
     for later in range(position + 1, position + tile.steps):
@@ -161,7 +172,7 @@ def _attend(scores, queries, k, v, position, tile, top, window, scale, PLAN: gl.
         pending_pv = hopper.warpgroup_mma(operand, values, acc, is_async=True)
         new_scores = _finish_scores(pending_qk, k, later, 1)
         new_scores = _visible(new_scores, later - position, tile, top, window, LONG_DIAGONAL, PLAN)
-        new_probs, row_max, rescale = online_softmax(new_scores, row_max, scale)
+        new_probs, row_max, rescale = online_softmax(new_scores, row_max, scale, AGAIN)
         sums = times_rows(sums, rescale) + lane_sums(new_probs)
         if PLAN.overlap:
             sums = finished_first(sums)
@@ -189,10 +200,12 @@ def _write(acc, sums, row_max, tile, top, out, staging, lse, sizes, WHO: gl.cons
 
 @gluon.jit
 def _consume(
-    WHO: gl.constexpr, q, k, v, tile_info, out, staging, lse, sizes, scale, PADDED: gl.constexpr, PLAN: gl.constexpr
-):
-    position = 0
-    for turn in range(schedule.own_tiles(sizes, PLAN.schedule)):
+    WHO: gl.constexpr, q, k, v, tile_info, out, staging, lse, sizes, scale, taken, position,
+    PADDED: gl.constexpr, AGAIN: gl.constexpr, PLAN: gl.constexpr,
+):  # fmt: skip
+    """The next position, and whether any row's maximum was large."""
+    largest = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, _zeros(PLAN.schedule.block_n).type.layout))
+    for turn in range(taken, taken + schedule.own_tiles(sizes, PLAN.schedule)):
         gl.assume(position >= 0)
         pipeline.wait(q.stages, turn)
         pipeline.wait(k.stages, position)
@@ -202,7 +215,9 @@ def _consume(
         )
         tile, top = Tile(batch, head, tile_top, q_length, kv_length, key_end, steps), tile_top + WHO * ROWS
         queries = _queries(q, turn, WHO, PLAN.hold_q, PLAN)
-        acc, operand, sums, row_max = _attend(scores, queries, k, v, position, tile, top, sizes.window, scale, PLAN)
+        acc, operand, sums, row_max = _attend(
+            scores, queries, k, v, position, tile, top, sizes.window, scale, AGAIN, PLAN
+        )
         pipeline.release(q.stages, turn)
         position += steps
         gl.assume(position > 0)
@@ -211,18 +226,47 @@ def _consume(
         row_sums = gl.convert_layout(gl.sum(sums, 1), row_max.type.layout)
         acc, operand = hopper.warpgroup_mma_wait(0, deps=[pending_pv, operand])
         pipeline.release(v.stages, position - 1)
-        _write(acc, row_sums, true_max(row_max, scale), tile, top, out, staging, lse, sizes, WHO, PADDED)
-    hopper.tma.store_wait(0)
+        largest = gl.maximum(largest, gl.where(row_max > NO_MAX, gl.abs(row_max), 0.0))
+        if AGAIN:
+            row_max = true_max(row_max, scale)
+        _write(acc, row_sums, row_max, tile, top, out, staging, lse, sizes, WHO, PADDED)
+    return position, gl.max((largest >= _LARGE).to(gl.int32), 0)
+
+
+@gluon.jit
+def _anyone(votes, PLAN: gl.constexpr):
+    """Once every consumer has said whether it met a large maximum."""
+    hopper.mbarrier.wait(votes[0].index(0), 0)
+    count = 0
+    for consumer in gl.static_range(PLAN.consumers):
+        count += pipeline.read_tile_info(votes[1], consumer, 1)[0]
+    return count > 0
 
 
 @gluon.jit
 def _run_role(
-    ROLE: gl.constexpr, q, k, v, tile_info, out, staging, lse, sizes, scale, q_lengths, kv_lengths, PLAN: gl.constexpr
-):
-    if PLAN.consumers > ROLE:
-        _consume(ROLE, q, k, v, tile_info, out, staging, lse, sizes, scale, q_lengths is not None, PLAN)
+    ROLE: gl.constexpr, q, k, v, tile_info, votes, out, staging, lse, sizes, scale, q_lengths, kv_lengths,
+    PLAN: gl.constexpr,
+):  # fmt: skip
+    PADDED: gl.constexpr = q_lengths is not None
+    start = gl.cast(0, gl.int32)
+    if ROLE < PLAN.consumers:
+        position, large = _consume(
+            ROLE, q, k, v, tile_info, out, staging, lse, sizes, scale, 0, start, PADDED, False, PLAN
+        )
+        pipeline.write_tile_info(votes[1], ROLE, (large,))
+        hopper.mbarrier.arrive(votes[0].index(0))
+        if _anyone(votes, PLAN):
+            # The first outputs must have landed, and Gluon waits only until they have been read.
+            gl.inline_asm_elementwise("cp.async.bulk.wait_group 0;", "=r", [], gl.int32, False, 1)
+            taken = schedule.own_tiles(sizes, PLAN.schedule)
+            _consume(ROLE, q, k, v, tile_info, out, staging, lse, sizes, scale, taken, position, PADDED, True, PLAN)
+        hopper.tma.store_wait(0)
     else:
-        _produce(q, k, v, tile_info, sizes, q_lengths, kv_lengths, PLAN)
+        position = _produce(q, k, v, tile_info, sizes, q_lengths, kv_lengths, 0, start, PLAN)
+        if _anyone(votes, PLAN):
+            taken = schedule.own_tiles(sizes, PLAN.schedule)
+            _produce(q, k, v, tile_info, sizes, q_lengths, kv_lengths, taken, position, PLAN)
 
 
 @gluon.jit(do_not_specialize=["batch", "heads", "group", "q_len", "kv_len", "window", "band"])
@@ -238,12 +282,16 @@ def hopper_attention(
     ks = Loader(k, buffers_for(k, PLAN.stages * PLAN.strips), pipeline.make_ring(PLAN.stages, 1, CONSUMERS))
     vs = Loader(v, buffers_for(v, PLAN.stages), pipeline.make_ring(PLAN.stages, 1, CONSUMERS))
     staging, tile_info = buffers_for(out, CONSUMERS), pipeline.make_tile_info(PLAN.q_stages)
+    votes = pipeline.make_barriers(1, CONSUMERS), pipeline.make_tile_info(CONSUMERS)
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
     sizes = Sizes(batch, heads, group, q_len, kv_len, window, band)
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
-            (_run_role, (role, qs, ks, vs, tile_info, out, staging, lse, sizes, scale, q_lengths, kv_lengths, PLAN))
+            (
+                _run_role,
+                (role, qs, ks, vs, tile_info, votes, out, staging, lse, sizes, scale, q_lengths, kv_lengths, PLAN),
+            )
             for role in (0, 1, 2, 3)[: CONSUMERS + 1]
         ],
         (4,) * (CONSUMERS - 1) + (1,),
