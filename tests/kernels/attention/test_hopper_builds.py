@@ -13,6 +13,7 @@ from warptune.kernels.core.targets import nominal_device
 from warptune.tuner.compile import resources_of
 
 pytestmark = pytest.mark.compiles
+PASSES = 2  # the second is for huge scores
 DEVICE = nominal_device("sm_90")
 
 
@@ -44,13 +45,13 @@ def test_it_overlaps_its_products_within_its_budget(space_of, fields, changes):
     if "window" not in fields:  # in whole blocks only a causal tile's first needs a mask, and that on one side
         assert not re.search(r"cvt\.rn\.b?f16\.f32", code)  # ptxas would not always join two of these into one
         masked = len(re.findall(r"selp\.f32.*0fFF800000", code))
-        assert masked == config["consumers"] * config["block_n"] // 2 * fields.get("causal", False)
+        assert masked == PASSES * config["consumers"] * config["block_n"] // 2 * fields.get("causal", False)
     assert "cp.async.bulk.tensor.4d" in code
     # The scores take no more steps of 16 than the head has. They come first, and in the loop.
     from_shared = re.findall(r"wgmma\.mma_async\S+ \{[^}]*\}, %rd", code)
     strip = hopper_space.strip_columns(space.problem, config)
     places = 1 + (not config["hold_q"])
-    assert len(from_shared) == config["consumers"] * places * -(-fields["head_dim"] // strip) * strip // 16
+    assert len(from_shared) == PASSES * config["consumers"] * places * -(-fields["head_dim"] // strip) * strip // 16
 
 
 @pytest.mark.parametrize(
