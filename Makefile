@@ -1,7 +1,9 @@
 PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
+# One more than two cores have, as the tests often wait for a server.
+PROCESSES ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(PROCESSES)
 # vLLM's, and the newest.
 OTHER_TRITONS ?= 3.8 newest
 # Each of these is installed as warptune.NAME, and client/ as warptune itself.

@@ -207,7 +207,7 @@ class CostModel:
         whole_slabs = (product.b_transposed or product.promotes) if swap else product.a_transposed
         boxed = product.a_transposed if swap else product.b_transposed
         fewest_left, fewest = ceil_div(down, height), ceil_div(across, widest)
-        for splits in (1, 2, 3, 4, 8, 16) if may_split else (1,):
+        for splits in (1, 2, 3, 4, 8) if may_split else (1,):
             first = ceil_div(fewest * fewest_left * splits, sms)
             # Splits and the smallest tiles are for problems that barely fill the GPU.
             if (splits > 1 and first > 1) or (height == 64 and fewest > 1 and first > 2 and widest >= 128):

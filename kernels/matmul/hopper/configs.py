@@ -101,7 +101,12 @@ def _product(problem: MatmulProblem, repack: bool) -> Product:
     )
 
 
-def estimate(problem: MatmulProblem, config: dict[str, Any], device: Device) -> dict[str, float]:
+def estimate(problem: MatmulProblem, config: dict[str, Any], device: Device) -> dict[str, float] | None:
+    """None for many rows that TMA cannot store. The rates leave that out, and `portable` may be far quicker there."""
+    return None if problem.m > 32 and problem.tma_store_obstacle() else _parts(problem, config, device)
+
+
+def _parts(problem: MatmulProblem, config: dict[str, Any], device: Device) -> dict[str, float]:
     parts = fitting.estimate(_product(problem, config["repack"]), tile_of(problem, config), device)
     if config["repack"]:
         copied = (problem.m + problem.n) * problem.k * problem.element_bytes
@@ -127,7 +132,7 @@ def starts(problem: MatmulProblem, device: Device) -> Iterator[Config]:
 
 
 def _seconds(problem: MatmulProblem, device: Device, config: dict[str, Any]) -> float:
-    return sum(estimate(problem, config, device).values())
+    return sum(_parts(problem, config, device).values())
 
 
 def _is_sound(problem: MatmulProblem, device: Device, config: dict[str, Any]) -> bool:
