@@ -39,6 +39,9 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
         b_transposed=plain(b_access.transposed),
         grains=(8 if along_m else 1, 8),
     )
+    device = device_of(tensors.a)
+    if reason := tile.exceeded_limit(device):
+        raise ValueError(f"the operands are not laid out as the problem says, and {reason}")
     plan = Plan(
         **tile.plan(tensors.a.dtype, 0 if problem.epilogue in BUILT_IN else _EPILOGUE_BYTES),
         mma=tile.mma(tensors.a.dtype, tile.widest),
@@ -49,7 +52,7 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     )
     tiles = tile_count(problem, config)
     loads, boxes = tile.loads(problem.m, problem.width)
-    hopper_matmul[(tile.programs(tiles * config["split_k"], device_of(tensors.a)),)](
+    hopper_matmul[(tile.programs(tiles * config["split_k"], device),)](
         a, b, partner, out, epi_args, problem.m, problem.width, problem.k, config["group_m"], *loads,
         plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
     )  # fmt: skip

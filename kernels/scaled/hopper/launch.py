@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from warptune.kernels.common.compat import FP_FUSION
+from warptune.kernels.common.constants import plain
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.scaled.hopper.configs import PIECE, TILE_BYTES, straddles, tile_of
@@ -20,6 +21,8 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
     b = tma_operand(problem.weights, tensors.b, problem.b_transposed, (), _describe)
     describe_out = clipping_descriptor if config["store"] == "tma" else None
     out, epi_args, epilogue = output_args(problem, config, tensors, tile.chunk, describe_out, tile)
+    if plain(epilogue.out).transposed:  # its vectors would lie along m, and a tile may end at any row
+        raise ValueError("the output must be row-major")
     routing, lanes = routing_of(problem, tensors)
     scaling, scales, *strides = _scales(problem, tensors)
     piece = PIECE if scaling in ("row", "block") else tile.widest

@@ -160,3 +160,13 @@ def test_the_emulator_notices_a_wrong_descriptor(monkeypatch, right, wrong):
     monkeypatch.setattr(wgmma, "_instructions", lambda *given: written(*given).replace(right, wrong))
     with pytest.raises(AssertionError, match="not close"):
         check({}, {})
+
+
+def test_operands_that_lie_otherwise_and_outgrow_shared_memory_are_refused():
+    kernel, device = matmul(), small_device("sm_90", 2)
+    problem = parse_problem(kernel, {"m": 128, "n": 128, "k": 64})
+    config = USUAL | {"swap": False, "block_m": 128, "block_n": 8, "block_k": 64, "k_tiles": 1, "num_stages": 12}
+    assert Space(kernel, problem, device).rejects(config) is None
+    a, b, *rest = kernel.inputs(problem, CPU)
+    with emulating(hopper, "hopper_matmul", FittedHopper, ACTORS, device), pytest.raises(ValueError, match="laid out"):
+        kernel.launch(problem, config, kernel.output(problem, CPU), a, b.contiguous(), *rest)

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from support.cases.scaled import dense, grouped
 from support.emulator.fitted import FittedHopper
 from support.emulator.launch import check_scaled, emulating, small_device
@@ -115,3 +116,10 @@ def test_the_barriers_hold_whoever_is_slowest(slowest):
     """One program has a whole tile, one that leaves the second consumer no rows, and one that overhangs."""
     priorities = [*(actor for actor in reversed(ACTORS) if actor != slowest), slowest]
     check(grouped("fp8_block", "129 0 70", m=199, n=32, k=272), {"block_n": 32}, priorities, sm_count=1)
+
+
+def test_a_column_major_output_is_refused():
+    space = grouped("bfloat16", "40 40", m=80, n=72).space(small_device("sm_90", 2))
+    inputs = space.kernel.inputs(space.problem, torch.device("cpu"))
+    with pytest.raises(ValueError, match="row-major"):
+        space.kernel.launch(space.problem, USUAL, torch.empty(72, 80, dtype=torch.bfloat16).T, *inputs)
