@@ -62,6 +62,8 @@ def test_a_winner_that_fails_in_a_later_final_round_leaves_lookups_and_exports(r
     assert "failed when run again" in benched.error
     assert "every legal one was found wrong" in " ".join(warptune("best", "double", "n=5", status=2).stderr.split())
     for narrowed in (["--kernel=double"], [f"--job={tuned.id}"]):
-        exported = {json.loads(line)["problem"]["n"] for line in warptune("export", *narrowed).stdout.splitlines()}
-        assert exported & {5, 6} == {6}
+        lines = [json.loads(line) for line in warptune("export", *narrowed).stdout.splitlines()]
+        assert {line["problem"]["n"] for line in lines if "wrong_config" not in line} & {5, 6} == {6}
+    found = [json.loads(line).get("wrong_config") for line in warptune("export", "--kernel=double").stdout.splitlines()]
+    assert {each["problem"]["n"] for each in found if each} & {5, 6} == {5}
     assert "wrong at times" in client.wait(client.tune("double", [{"n": 5}]).id).error
