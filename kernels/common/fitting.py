@@ -1,12 +1,13 @@
 """Between the cost model's candidates and the configs of Hopper's matmuls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from warptune.kernels.common.cost_model import Candidate, CostModel, Product
 from warptune.kernels.common.occupancy import Tile
 from warptune.kernels.common.sizes import ceil_div, covering_block
-from warptune.records import Device
+from warptune.records import Config, Device
 
 _CHUNK_ELEMENTS = 64 * 64
 _UNMODELLED = 1.04  # for each choice that the model's rates were not fitted to
@@ -42,14 +43,27 @@ def with_most_stages(
     return config | {"num_stages": max(2, min(most, tile_of(config | {"num_stages": most}).most_stages()))}
 
 
-def estimate(product: Product, tile: Tile, device: Device, departures: int = 0) -> dict[str, float]:
+def with_variants(
+    ranked: Iterator[Config], variants: Callable[[Config], Iterable[Config]], leaders: int, followers: int
+) -> Iterator[Config]:
+    """The leaders, the variants of the best two, and then the followers."""
+    led = []
+    for config in islice(ranked, leaders):
+        led.append(config)
+        yield config
+    for config in led[:2]:
+        yield from variants(config)
+    yield from islice(ranked, followers)
+
+
+def estimate(product: Product, tile: Tile, device: Device) -> dict[str, float]:
     config = tile.config
     k_tiles = max(1, tile.k_tiles * tile.swizzle // 128)
     candidate = Candidate(
         config["block_m"], config["block_n"], config["swap"], tile.height, config["consumers"],
         config.get("take_turns", False), config["split_k"], k_tiles, config["num_stages"], config["group_m"],
     )  # fmt: skip
-    departures += (
+    departures = (
         (config["overlap"] != (k_tiles > 1 or not product.promotes))
         + (config["store"] == "direct" and tile.width > 32)
         + (tile.swizzle < 128)

@@ -111,8 +111,8 @@ class Tile:
         """What is left for the stages and their barriers, where so many programs share an SM."""
         return _SM_SHARED_BYTES // programs_per_sm - _RESERVED_BYTES - self._fixed_bytes
 
-    def most_stages(self, programs_per_sm: int = 1) -> int:
-        return min(len(STAGES) + 1, (self.buffer_bytes(programs_per_sm) - 8 * self.swizzle) // self.stage_bytes)
+    def most_stages(self) -> int:
+        return min(len(STAGES) + 1, (self.buffer_bytes(1) - 8 * self.swizzle) // self.stage_bytes)
 
     def exceeded_limit(self, device: Device) -> str | None:
         """Why the config does not fit in an SM, or None."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 from heapq import merge
-from itertools import islice
 from typing import Any
 
 from warptune.kernels.common import fitting
@@ -122,13 +121,8 @@ def starts(problem: MatmulProblem, device: Device) -> Iterator[Config]:
     repacks = [True] if problem.tma_obstacle() else [False] if on_cache_lines(problem) else [False, True]
     streams = [_ranked(problem, device, repack) for repack in repacks]
     configs = merge(*streams, key=partial(_seconds, problem, device)) if streams[1:] else streams[0]
-    leaders = []
-    for config in islice(configs, _LEADERS):
-        leaders.append(config)
-        yield config
-    for config in leaders[:2]:
-        yield from filter(partial(_is_sound, problem, device), _variants(config))
-    yield from islice(configs, _FOLLOWERS)
+    sound = partial(_is_sound, problem, device)
+    yield from fitting.with_variants(configs, lambda config: filter(sound, _variants(config)), _LEADERS, _FOLLOWERS)
 
 
 def _seconds(problem: MatmulProblem, device: Device, config: dict[str, Any]) -> float:

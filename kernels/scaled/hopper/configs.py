@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from math import gcd
 from typing import Any
 
@@ -137,13 +136,10 @@ def starts(problem: BaseProblem, device: Device) -> Iterator[Config]:
     """By the cost model. Variants of the best follow the leaders."""
     if obstacle(problem):
         return
-    configs, leaders = _ranked(problem, device), []
-    for config in islice(configs, _LEADERS):
-        leaders.append(config)
-        yield config
-    for config in leaders[:2]:
-        yield from filter(partial(_is_sound, problem, device), _variants(problem, config))
-    yield from islice(configs, _FOLLOWERS)
+    sound = partial(_is_sound, problem, device)
+    yield from fitting.with_variants(
+        _ranked(problem, device), lambda config: filter(sound, _variants(problem, config)), _LEADERS, _FOLLOWERS
+    )
 
 
 def _is_sound(problem: BaseProblem, device: Device, config: dict[str, Any]) -> bool:
