@@ -30,6 +30,8 @@ _LARGEST_MASK = 2**30
 
 
 def baselines(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
+    if problem.packed or problem.left_padding or problem.softcap or problem.sinks or problem.fp8:
+        return {}
     return _sdpa(problem, tensors) | (flash_attention(problem, tensors) if tensors.q.is_cuda else {})
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from warptune.kernels.attention.inputs import uneven_lengths
+from warptune.kernels.attention.inputs import drawn_sequences
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.core.kernel import Cost
 
@@ -10,19 +10,25 @@ _MOST_DRAWN = 4096  # sequences whose lengths are looked at; they stand for a la
 
 
 def cost_of(problem: AttentionProblem) -> Cost:
-    """With `lengths`, for those that the tuner's inputs have."""
+    """For the lengths that the tuner's inputs have."""
     sequences = Counter({(problem.q_len, problem.kv_len): 1})
-    if problem.lengths:
-        drawn = uneven_lengths(problem.model_copy(update={"batch": min(problem.batch, _MOST_DRAWN)}))
-        sequences = Counter(zip(*(lengths.tolist() for lengths in drawn), strict=True))
-    dims, pairs, read = problem.head_dim + problem.v_head_dim, 0, 0
+    if problem.ragged:
+        drawn = drawn_sequences(problem.model_copy(update={"batch": min(problem.batch, _MOST_DRAWN)}))
+        sequences = Counter(zip(drawn.queries.tolist(), (drawn.keys - drawn.starts).tolist(), strict=True))
+    dims, pairs, read, rows = problem.head_dim + problem.v_head_dim, 0, 0, 0
     for (queries, keys), count in sequences.items():
         pairs += count * _visible_pairs(problem, queries, keys)
-        read += count * problem.heads * queries * problem.head_dim
-        read += count * problem.kv_heads * keys_seen(problem, queries, keys) * dims
+        read += count * problem.heads * queries * 2 * problem.head_dim
+        read += count * problem.kv_heads * keys_seen(problem, queries, keys) * key_bytes(problem)
+        rows += count * problem.heads * (queries if problem.packed else problem.q_len)
     share = problem.batch / sequences.total()
-    written = problem.batch * problem.heads * problem.q_len * (2 * problem.v_head_dim + 4 * problem.lse)
-    return Cost(2 * share * problem.heads * pairs * dims, 2 * share * read + written)
+    written = rows * (2 * problem.v_head_dim + 4 * problem.lse)
+    return Cost(2 * share * problem.heads * pairs * dims, share * (read + written))
+
+
+def key_bytes(problem: AttentionProblem) -> int:
+    """Of one head's key and its value."""
+    return (problem.head_dim + (0 if problem.latent else problem.v_head_dim)) * (1 if problem.fp8 else 2)
 
 
 def keys_seen(problem: AttentionProblem, queries: int, keys: int) -> int:

@@ -10,7 +10,9 @@ from warptune.kernels.core.kernel import Exact
 
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 Heads = Annotated[Exact, Field(gt=0, le=4096)]
-HeadDim = Annotated[Exact, Field(ge=32, le=512, multiple_of=8)]
+HeadDim = Annotated[Exact, Field(ge=32, le=576, multiple_of=8)]
+FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2")
+_MOST_PACKED = 2**20  # sequences
 
 
 class AttentionProblem(BaseModel, frozen=True, extra="forbid", title="attention"):
@@ -23,7 +25,7 @@ class AttentionProblem(BaseModel, frozen=True, extra="forbid", title="attention"
     heads: Heads = Field(description="Query heads")
     q_len: Size = Field(description="Queries of each sequence: 1 for decode. There may be more than keys")
     kv_len: Size = Field(description="Keys of each sequence")
-    head_dim: HeadDim = Field(description="The width of a query and a key: a multiple of 8, from 32 to 512")
+    head_dim: HeadDim = Field(description="The width of a query and a key: a multiple of 8, from 32 to 576")
     kv_heads: Heads = Field(
         default_factory=lambda fields: fields.get("heads"),
         description="`heads`, unless given, which it divides. Neighbouring query heads share one; 1 is multi-query",
@@ -37,16 +39,35 @@ class AttentionProblem(BaseModel, frozen=True, extra="forbid", title="attention"
         default=0, description="A query sees only keys less than so far from its position. 0 for no limit"
     )
     dtype: Annotated[Literal["bfloat16", "float16"], BeforeValidator(canonical_dtype)] = Field(
-        default="bfloat16", description="The type of the queries, keys, values and output"
+        default="bfloat16", description="The type of the queries and the output"
+    )
+    packed: bool = Field(
+        default=False,
+        description="The sequences lie end to end, at offsets on the device. `q_len` and `kv_len` are the longest",
     )
     layout: Literal["bhsd", "bshd"] = Field(
-        default="bhsd", description="The order in memory of batch, heads, sequence and dim"
+        default_factory=lambda fields: "bshd" if fields.get("packed") else "bhsd",
+        description="The order in memory of batch, heads, sequence and dim. Unless given, `bhsd`, or `bshd` if packed",
     )
     lengths: bool = Field(default=False, description="Each sequence has its own lengths, up to `q_len` and `kv_len`")
     page_size: Annotated[Exact, Field(ge=0, le=2**16)] = Field(
         default=0, description="The keys in each page of a paged cache, up to 65,536. 0 for a contiguous one"
     )
     lse: bool = Field(default=False, description="Also gives each row's log-sum-exp")
+    left_padding: bool = Field(default=False, description="Each sequence's keys begin at an index of its own")
+    softcap: float = Field(
+        default=0.0, ge=0, le=2**20, description="A scaled score s becomes softcap * tanh(s / softcap). 0 for no cap"
+    )
+    sinks: bool = Field(default=False, description="Each head has one more logit in its softmax, which has no value")
+    latent: bool = Field(
+        default=False, description="The values are the keys' first `v_head_dim` columns, in the same memory"
+    )
+    kv_dtype: Annotated[
+        Literal["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"], BeforeValidator(canonical_dtype)
+    ] = Field(
+        default_factory=lambda fields: fields.get("dtype"),
+        description="The type of the keys and values: `dtype`, unless it is FP8, which has scales",
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -54,7 +75,26 @@ class AttentionProblem(BaseModel, frozen=True, extra="forbid", title="attention"
             raise ValueError(f"kv_heads must divide heads, and {self.kv_heads} does not divide {self.heads}")
         if self.v_head_dim > self.head_dim:
             raise ValueError(f"v_head_dim may be at most head_dim, {self.head_dim}")
+        if self.kv_dtype not in (self.dtype, *FP8_DTYPES):
+            raise ValueError(f"kv_dtype must be FP8, or {self.dtype} as dtype is")
+        if self.fp8 and (self.head_dim % 16 or self.v_head_dim % 16):
+            raise ValueError("with an FP8 cache, head_dim and v_head_dim must be multiples of 16")
+        if 0 < self.softcap < 2**-20:
+            raise ValueError(f"softcap must be 0 or at least 2**-20, not {self.softcap}")
+        if self.packed and (self.left_padding or (self.lengths and not self.page_size)):
+            raise ValueError("packed sequences have no left padding, and have lengths only for a paged cache")
+        if self.packed and self.batch > _MOST_PACKED:
+            raise ValueError(f"at most {_MOST_PACKED:,} sequences can be packed, not {self.batch:,}")
         return self
+
+    @property
+    def fp8(self) -> bool:
+        return self.kv_dtype in FP8_DTYPES
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the sequences may differ."""
+        return self.lengths or self.packed or self.left_padding
 
     @property
     def group(self) -> int:

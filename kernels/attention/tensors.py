@@ -16,6 +16,16 @@ class Tensors(NamedTuple):
     of `k` and `v` counts pages, and `pages` is int32 [batch, pages of a sequence]. `lse` is dense float32
     [batch, heads, q_len]: the natural logarithm, and -inf for a row that sees no key. The lengths are int32 [batch],
     and either may be None. Rows of `out` past a sequence's queries are zeros. Past its keys, memory may hold NaN.
+
+    `kv_starts` is int32 [batch]. The keys before it are hidden and may be NaN. `kv_lengths` still counts from 0, and
+    the queries' positions stay as they are. Lengths and starts are clamped to between 0 and the problem's length.
+
+    Packed tensors are [1, heads, tokens, dim], and `lse` is [1, heads, tokens]. The offsets are int32 [batch + 1],
+    and are clamped to the tokens. They alone give the lengths: the problem's only guide the choice of a config. Tokens
+    before the first offset or from the last see no key, and may be NaN. A paged cache has no `kv_offsets`.
+
+    `sinks` is dense float32 [heads]. A sink is neither scaled nor capped, and counts in `lse` for each real query.
+    An FP8 cache stands for `k * k_scale` and `v * v_scale`. Both are float32 [batch, kv_heads], with any strides.
     """
 
     out: torch.Tensor
@@ -27,6 +37,12 @@ class Tensors(NamedTuple):
     q_lengths: torch.Tensor | None = None
     kv_lengths: torch.Tensor | None = None
     pages: torch.Tensor | None = None
+    kv_starts: torch.Tensor | None = None
+    q_offsets: torch.Tensor | None = None
+    kv_offsets: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    k_scale: torch.Tensor | None = None
+    v_scale: torch.Tensor | None = None
 
     @property
     def log2_scale(self) -> float:

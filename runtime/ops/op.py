@@ -51,6 +51,7 @@ class Op:
 
     `outputs(tensors, *options)` checks the shapes and allocates; it also runs on fake tensors with symbolic sizes.
     `arrange(outputs, tensors, *options)` gives the `LaunchArguments`, or None if no work is left for a kernel.
+    `aliases` are two of the leading, required tensors, if `arrange` asks whether they start at one address.
     """
 
     def __init__(
@@ -59,8 +60,9 @@ class Op:
         parameters: str,
         outputs: Callable[..., list[torch.Tensor]],
         arrange: Callable[..., LaunchArguments | None],
+        aliases: tuple[int, int] | None = None,
     ) -> None:
-        self._name, self._outputs, self._arrange = name, outputs, arrange
+        self._name, self._outputs, self._arrange, self._aliases = name, outputs, arrange, aliases
         self._tensors = [each.split() for each in parameters.split(",") if "Tensor" in each]
         self.full_name, count = f"warptune::{name}", len(self._tensors)
         schema = f"({parameters}, str? config) -> Tensor[]"
@@ -105,6 +107,8 @@ class Op:
                 parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % LINE_BYTES
                 if tensor.dtype is torch.float32:
                     parts.append(torch.backends.cuda.matmul.fp32_precision if tensor is tensors[0] else None)
+        if self._aliases:
+            parts.append(addresses[self._aliases[0]] == addresses[self._aliases[1]])
         if (known := _signatures.get(signature := tuple(parts))) is None:
             _signatures.put(signature, known := _SignatureState())
         elif known.replay and (outputs := known.replay(addresses)):

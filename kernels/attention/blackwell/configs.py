@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Any
 
-from warptune.kernels.attention.common.configs import BANDS, ORDERS, too_many_tiles, wastes_schedule
+from warptune.kernels.attention.common.configs import BANDS, ORDERS, lacking, too_many_tiles, wastes_schedule
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.core.kernel import Choices
@@ -70,8 +70,8 @@ def space(device: Device) -> Choices | None:
 
 
 def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
-    if problem.page_size:
-        return "it does not read a paged cache"
+    if reason := lacking(problem, "page_size", "fp8", "packed", "left_padding", "softcap", "sinks"):
+        return reason
     if total_columns(problem) > _WIDEST_PRODUCT:
         return f"a product has at most {_WIDEST_PRODUCT} columns, and V has {problem.v_head_dim}"
     if config["chunk_columns"] > config["block_n"]:

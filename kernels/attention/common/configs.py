@@ -7,6 +7,19 @@ from warptune.kernels.attention.problem import AttentionProblem
 ORDERS = ["paired", "longest_first"]
 BANDS = [1, 8, 32, 128]
 _MOST_DECODED_QUERIES = 16
+_OPTIONS = {
+    "page_size": "read a paged cache",
+    "fp8": "read an FP8 cache",
+    "packed": "take packed sequences",
+    "left_padding": "take left padding",
+    "softcap": "cap the scores",
+    "sinks": "take sinks",
+}
+
+
+def lacking(problem: AttentionProblem, *options: str) -> str | None:
+    """The reason to refuse a problem that has one of these options."""
+    return next((f"it does not {_OPTIONS[name]}" for name in options if getattr(problem, name)), None)
 
 
 def too_many_tiles(tiles: int) -> str | None:

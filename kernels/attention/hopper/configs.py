@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from warptune.kernels.attention.common.configs import BANDS, ORDERS, too_many_tiles, wastes_schedule
+from warptune.kernels.attention.common.configs import BANDS, ORDERS, lacking, too_many_tiles, wastes_schedule
 from warptune.kernels.attention.cost import keys_seen
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
@@ -65,8 +65,8 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any]) -> int:
 
 
 def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
-    if problem.page_size:
-        return "a paged cache is read by the portable implementation"
+    if reason := lacking(problem, "page_size", "fp8", "packed", "left_padding", "softcap", "sinks"):
+        return reason
     # The output, the scores, and the probabilities of the block before in 16 bits.
     held = next_power_of_two(problem.v_head_dim) // 2 + config["block_n"] * 3 // 4
     held += _depth(problem, config) // 4 if config["hold_q"] else 0

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from warptune.kernels.attention.common.configs import lacking
 from warptune.kernels.attention.cost import keys_seen
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.common.num_stages import stages_held
@@ -61,6 +62,8 @@ def space(device: Device) -> Choices:
 
 
 def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
+    if reason := lacking(problem, "fp8", "packed", "left_padding", "softcap", "sinks"):
+        return reason
     target = target_of(device)
     if max(problem.q_len * problem.group, tile_count(problem, config)) > LARGEST_SIZE:
         return "it counts a sequence's rows, and its programs, in 32 bits"
