@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
 from types import FunctionType
@@ -16,7 +16,8 @@ from warptune._version import VERSION
 from warptune.kernels.core.fingerprint import code_digest
 from warptune.kernels.lookup.query import OpaqueQuery
 from warptune.kernels.lookup.rank import best_of, precedence
-from warptune.records import Config, Device, Finalist, Problem, Provenance, Result, autotuned_source
+from warptune.records import Device, Finalist, Problem, Provenance, Result, autotuned_source
+from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.standalone import (
     Nameless,
@@ -46,14 +47,15 @@ def problem_of(call: KernelCall) -> Problem:
     return stored_problem(call.tuner.keys, call.arguments)
 
 
-def fingerprint_of(call: KernelCall, candidates: Sequence[Config]) -> str:
+def fingerprint_of(call: KernelCall, candidates: Candidates) -> str:
     """A winner stands for one kernel's code, one field of candidates and one way to check and time them."""
     tuner = call.tuner
-    hooks = [config.pre_hook for config in tuner.configs]
+    space = candidates.space
+    hooks = [*space.values.get("pre_hook", ())] if space else [config.pre_hook for config in tuner.configs]
     hooks += [tuner.user_defined_pre_hook and tuner.pre_hook, tuner.user_defined_post_hook and tuner.post_hook]
     code = code_digest(None, (tuner.fn, tuner.base_fn, *filter(None, hooks)))
     reference = call.reference and _described(call.reference)
-    field = sorted(json.dumps(candidate, sort_keys=True) for candidate in candidates)
+    field = candidates.description
     text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(tuner)])
     return f"{_FORMAT}:{source_digest(tuner.fn)}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
@@ -86,11 +88,10 @@ def _described(value: Any) -> object:
 class CacheEntry:
     """The stored winner for one kernel, key, device and set of configs."""
 
-    def __init__(self, call: KernelCall, configs: Sequence[Any], device: Device) -> None:
+    def __init__(self, call: KernelCall, candidates: Candidates, device: Device) -> None:
         self._call, self._device = call, device
         self._kernel, self._problem = kernel_name(call), problem_of(call)
-        self._candidates = [(record_of(config), config) for config in configs]
-        self._fingerprint = fingerprint_of(call, [record for record, _ in self._candidates])
+        self._candidates, self._fingerprint = candidates, fingerprint_of(call, candidates)
 
     def winner(self) -> Timed | None:
         """One of the call's own configs, with its stored time."""
@@ -98,10 +99,10 @@ class CacheEntry:
         answer = best_of(query, source().results(self._kernel, self._device.name, self._problem) or ())
         if answer.match != "exact" or answer.result is None:
             return None
-        configs = (config for record, config in self._candidates if record == answer.config)
-        return next((Timed(config, answer.result.time_us) for config in configs), None)
+        config = self._candidates.find(answer.result.config)
+        return Timed(config, answer.result.time_us) if config else None
 
-    def nearest(self) -> list[Any]:
+    def nearest(self) -> Iterator[Any]:
         """The call's configs that won for this source and a key like this one, the nearest key first."""
         fetched = vars(self._call.tuner).setdefault("warptune_winners", {})  # Once for all of a kernel's keys.
         if (device := self._device.name) not in fetched:
@@ -109,7 +110,7 @@ class CacheEntry:
             digest = source_digest(self._call.tuner.fn)
             ours = [result for result in stored if autotuned_source(result) == digest]
             fetched[device] = [Winner(each.provenance.triton, each.problem, each.config) for each in ours]
-        return nearest_first(fetched[device], self._problem, [config for _, config in self._candidates])
+        return nearest_first(fetched[device], self._problem, self._candidates.configs)
 
     def publish(self, outcome: Outcome) -> None:
         """The first result for an entry keeps it, so `winner` may then give another process's."""

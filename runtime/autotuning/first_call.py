@@ -15,6 +15,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.runtime.autotuning.cache import CacheEntry, kernel_name
+from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.compile import fits
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.standalone import Nameless, tensor_of
@@ -53,8 +54,9 @@ def _with_plain_tensors(hook: Callable[..., object], names: list[str], named: di
 
 
 def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
-    configs = list(dict.fromkeys(call.tuner.prune_configs(call.kwargs))) or call.tuner.configs[:1]
-    if conflicts := call.kwargs.keys() & {name for config in configs for name in config.kwargs}:
+    candidates = Candidates.of(call.tuner, call.kwargs)
+    configs = candidates.configs
+    if conflicts := call.kwargs.keys() & candidates.parameters:
         raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}. The configs set them already.")
     if call.kwargs.get("warmup") or any(t.untyped_storage().device.type == "meta" for t in call.tensors.values()):
         return configs[0]  # Nothing will run.
@@ -64,7 +66,7 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     if len(configs) == 1 and not call.reference:
         config = configs[0]
     else:
-        entry = _cache_entry(call, configs, on_gpu)
+        entry = _cache_entry(call, candidates, on_gpu)
         if (stored := _stored(call, entry)) is not None:
             config = stored.config
             _report(call, key, f"found {config}")
@@ -83,9 +85,9 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     return config
 
 
-def _cache_entry(call: KernelCall, configs: Sequence[Any], on_gpu: bool) -> CacheEntry | None:
+def _cache_entry(call: KernelCall, candidates: Candidates, on_gpu: bool) -> CacheEntry | None:
     try:
-        return CacheEntry(call, configs, gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE)
+        return CacheEntry(call, candidates, gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE)
     except Nameless as reason:
         _warn_once(f"{kernel_name(call)} is tuned in each process: {reason}")
         return None

@@ -5,16 +5,19 @@ warptune's own decorator names kernels, keys and configs with the same functions
 """
 
 import ast
+import copy
 import enum
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import numbers
+import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -28,6 +31,9 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 # As in Triton, these rule out one config, and any other error is the caller's to see.
 CONFIG_ERRORS = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+
+_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
+_SAMPLED_CONFIGS = 32
 
 # Triton's names that are not torch's. torch lacks fp8e4b15, which differs from fp8e4nv in its bias.
 _TORCH_NAMES = {
@@ -54,12 +60,87 @@ class Nameless(Exception):
     """A value that another process could not recognise."""
 
 
-def autotune(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-    """`triton.autotune`. For an unknown device or changed code, Triton times the configs as usual."""
+class ConfigSpace(Sequence[Any]):
+    """Every combination of the parameters' values, as `triton.Config`s that are made on demand."""
+
+    def __init__(self, values: Mapping[str, Any], trials: int | None = None, seconds: float | None = None) -> None:
+        self.values = {
+            name: [*each] if isinstance(each, list | tuple | range) else [each] for name, each in values.items()
+        }
+        self.trials, self.seconds = trials, seconds
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self.values.values()))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._config, itertools.product(*self.values.values()))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(place := range(len(self))[index], range):
+            return [self[each] for each in place]
+        chosen: list[Any] = []
+        for values in reversed(self.values.values()):
+            place, at = divmod(place, len(values))
+            chosen.insert(0, values[at])
+        return self._config(chosen)
+
+    def _config(self, chosen: Iterable[Any]) -> Any:
+        kwargs = dict(zip(self.values, chosen, strict=True))
+        return triton.Config(kwargs, **{name: kwargs.pop(name) for name in _LAUNCH_OPTIONS if name in kwargs})
+
+    def sample(self, configs: Sequence[Any]) -> list[Any]:
+        """The first and some others, always the same, for a tuner that can only time a list."""
+        count = min(max(2, self.trials or _SAMPLED_CONFIGS), len(configs))  # Triton does not prune a list of one.
+        return [configs[at] for at in [0, *sorted(random.Random(0).sample(range(1, len(configs)), count - 1))]]
+
+    @cached_property
+    def _stored(self) -> dict[str, dict[Any, Any]]:
+        """Each parameter's values by their stored form, with the launch options that Triton fills in."""
+        values = {name: [value] for name, value in triton.Config({}).all_kwargs().items()} | self.values
+        return {name: {_stored_form(name, value): value for value in each} for name, each in values.items()}
+
+    def parts(self) -> list[dict[str, list[Any]]]:
+        """The stored forms, as a union of products: a launch option that is None is left out of a stored config."""
+        parts: list[dict[str, list[Any]]] = [{}]
+        for name, values in self._stored.items():
+            given = [value for value in values if value is not None or name not in _LAUNCH_OPTIONS]
+            parts = [part | {name: given} for part in parts if given] + (parts if len(given) < len(values) else [])
+        return parts
+
+    def find(self, record: Mapping[str, Any]) -> Any:
+        with suppress(KeyError):
+            config = self._config(self._stored[name][record.get(name)] for name in self.values)
+            return config if record_of(config) == record else None
+        return None
+
+
+def pruned(tuner: Any, space: ConfigSpace, kwargs: dict[str, Any]) -> Sequence[Any]:
+    """Pruning functions take a list, so only they make a space be listed."""
+    if not (tuner.early_config_prune or tuner.perf_model):
+        return space
+    listing = copy.copy(tuner)
+    listing.configs = list(space)
+    return list(Autotuner.prune_configs(listing, kwargs))
+
+
+def find_config(configs: Sequence[Any], record: Mapping[str, Any]) -> Any:
+    """The one with this stored form, or None."""
+    if isinstance(configs, ConfigSpace):
+        return configs.find(record)
+    for name, value in record.items():  # far quicker than the stored form of each
+        configs = [each for each in configs if type(own := each.kwargs.get(name)) is not int or own == value]
+    return next((config for config in configs if record_of(config) == record), None)
+
+
+def autotune(
+    configs: Any = None, *args: Any, space: Any = None, trials: Any = None, seconds: Any = None, **kwargs: Any
+) -> Callable[[Any], Any]:
+    """`triton.autotune`. For an unknown device or changed code, Triton times the configs, or a sample of `space`."""
+    whole = None if space is None else ConfigSpace(space, trials, seconds)
 
     def decorate(function: Any) -> Any:
-        tuner = triton.autotune(*args, **kwargs)(function)
-        tuner.__class__ = _KnowingAutotuner
+        tuner = triton.autotune(whole.sample(whole) if whole else configs, *args, **kwargs)(function)
+        tuner.__class__, tuner.warptune_space = _KnowingAutotuner, whole
         return tuner
 
     return decorate
@@ -71,11 +152,12 @@ class _KnowingAutotuner(Autotuner):  # type: ignore[misc]
     _winner: Any = None
 
     def prune_configs(self, kwargs: dict[str, Any]) -> Any:
-        configs = super().prune_configs(kwargs)
+        space = self.warptune_space
+        configs = pruned(self, space, kwargs) if space else super().prune_configs(kwargs)
         # `Autotuner.warmup` builds every config, and gives no such option.
         self._winner = self._known(configs, kwargs) if "warmup" in kwargs else None
         if self._winner is None:
-            return configs
+            return space.sample(configs) if space else configs
         # Triton applies `reset_to_zero` after it has tuned, but since 3.8 not where only one config is left.
         self.pre_hook({**self.nargs, **kwargs, **self._winner.all_kwargs()}, reset_only=True)
         return [self._winner]
@@ -93,12 +175,12 @@ class _KnowingAutotuner(Autotuner):  # type: ignore[misc]
         arguments = self.nargs | {name: value for name, value in kwargs.items() if name in self.arg_names}
         try:
             ranked = nearest_first(winners, stored_problem(self.keys, arguments), configs)
+            return next((config for config in ranked if builds(build, config)), None)
         except Nameless:
             return None
-        return next((config for config in ranked if builds(build, config)), None)
 
 
-def nearest_first(winners: Iterable[Winner], problem: Mapping[str, Any], configs: Sequence[Any]) -> list[Any]:
+def nearest_first(winners: Iterable[Winner], problem: Mapping[str, Any], configs: Sequence[Any]) -> Iterator[Any]:
     """Those of `configs` that won for a key like this one, the nearest key first.
 
     Integers are compared in doublings, and all else must be equal. A tie goes to this Triton, then to the earlier.
@@ -114,9 +196,8 @@ def nearest_first(winners: Iterable[Winner], problem: Mapping[str, Any], configs
     ours, our_family = sizes(problem), family(problem)
     alike = [winner for winner in winners if family(winner.problem) == our_family]
     alike.sort(key=lambda winner: (math.dist(sizes(winner.problem), ours), winner.triton != triton.__version__))
-    offered = {json.dumps(record_of(config), sort_keys=True): config for config in reversed(configs)}
-    won = dict.fromkeys(json.dumps(winner.config, sort_keys=True) for winner in alike)
-    return [offered[record] for record in won if record in offered]
+    won = {json.dumps(winner.config, sort_keys=True): winner.config for winner in alike}
+    return filter(None, (find_config(configs, record) for record in won.values()))
 
 
 def builds(build: Callable[[Any], Any], config: Any) -> bool:
@@ -153,8 +234,12 @@ def stored_problem(keys: Iterable[str], arguments: dict[str, Any]) -> dict[str, 
 
 
 def record_of(config: Any) -> dict[str, Any]:
-    hook = {"pre_hook": getattr(config.pre_hook, "__name__", type(config.pre_hook).__name__)} if config.pre_hook else {}
-    return {name: scalar(name, value) for name, value in config.all_kwargs().items()} | hook
+    values = config.all_kwargs() | ({"pre_hook": config.pre_hook} if config.pre_hook else {})
+    return {name: value if type(value) is int else _stored_form(name, value) for name, value in values.items()}
+
+
+def _stored_form(name: str, value: Any) -> Any:
+    return getattr(value, "__name__", type(value).__name__) if name == "pre_hook" and value else scalar(name, value)
 
 
 def scalar(name: str, value: Any) -> bool | int | float | str | None:

@@ -11,25 +11,20 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, get_args
-
-from pydantic import BaseModel
+from typing import NamedTuple, get_args
 
 from warptune._text import read_text
 from warptune.errors import InvalidInput, unknown_name
-from warptune.kernels.core.kernel import Kernel
 from warptune.kernels.core.problems import distance
-from warptune.kernels.core.space import Part, Space, combinations, config_key
+from warptune.kernels.core.space import config_key
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
-from warptune.records import Config, Device, Sampler, Scalar, Status, Trial
-from warptune.tuner.search.encoding import ListedEncoding
+from warptune.records import Sampler, Scalar, Status, Trial
+from warptune.tuner.search.plain import PlainSpace, parts_of
 from warptune.tuner.search.stopping import unbudgeted_trials
-from warptune.tuner.search.study import Search
 from warptune.tuner.task import Observation, Precedent, Task
 
 _MEASUREMENTS = ("status", "compile_s", "time_us")
 _MOST_MIB = 64
-_SPARSE = 256  # combinations for each row, as in the export of a search
 
 
 @dataclass(frozen=True)
@@ -109,17 +104,15 @@ class SearchReplay:
     def __init__(self, recorded: RecordedSpace, history: Sequence[RecordedSpace] = ()) -> None:
         self._outcomes = {config_key(seen.config): seen for seen in recorded.observations}
         self._best_us = _least_time(list(self._outcomes.values()))
-        self._space = Space(_RecordedKernel(self._outcomes), _NoProblem(), INTERPRETER_DEVICE)
-        self._encoding = None
-        if sum(map(combinations, self._space.parts)) > _SPARSE * len(self._outcomes):
-            self._encoding = ListedEncoding(self._space.parts, (seen.config for seen in recorded.observations))
+        configs = [seen.config for seen in self._outcomes.values()]
+        self._space = PlainSpace(parts_of(configs), INTERPRETER_DEVICE, configs)
         nearest_first = sorted(history, key=lambda earlier: distance(recorded.sizes, earlier.sizes))
         self._history = [_precedent(earlier) for earlier in nearest_first]
 
     def run(self, trials: int | None, seed: int, sampler: Sampler = "auto") -> ReplayRun:
         """With no `trials`, the search stops as that of a job with no budget does."""
         task = Task(kernel="recorded", problem={}, trials=trials, seed=seed, sampler=sampler, history=self._history)
-        search, most = Search(self._space, task, self._encoding), trials or unbudgeted_trials(sampler)
+        search, most = self._space.search(task), trials or unbudgeted_trials(sampler)
         tried: list[Observation] = []
         while len(tried) < most and (config := search.ask()) is not None:
             tried.append(seen := self._outcomes[config_key(config)])
@@ -136,44 +129,3 @@ def _precedent(earlier: RecordedSpace) -> Precedent:
     return Precedent(
         problem=dict(earlier.sizes), device=INTERPRETER_DEVICE.name, observations=earlier.observations, winner=winner
     )
-
-
-class _NoProblem(BaseModel):
-    pass
-
-
-class _RecordedKernel(Kernel):
-    """Has a space and knows what is legal, and nothing of times."""
-
-    name = "recorded"
-    Problem = _NoProblem
-
-    def __init__(self, outcomes: dict[str, Observation]) -> None:
-        self._legal = set(outcomes)
-        self._configs = [seen.config for seen in outcomes.values()]
-
-    def space(self, problem: Any, device: Device) -> list[Part]:
-        """A part for each implementation. Values are sorted, so that the order of the rows tells nothing."""
-        parts: dict[str, dict[str, set[Any]]] = {}
-        for config in self._configs:
-            part = parts.setdefault(repr((config.get("implementation"), sorted(config))), {})
-            for name, value in config.items():
-                part.setdefault(name, set()).add(value)
-        return [{name: sorted(values, key=_order) for name, values in parts[key].items()} for key in sorted(parts)]
-
-    def default(self, problem: Any, device: Device) -> Config:
-        """The first row in the space's order."""
-        listed = ListedEncoding(self.space(problem, device), self._configs)
-        return listed.config(next(listed.every_point()))
-
-    def rejects(self, problem: Any, config: Config, device: Device) -> str | None:
-        return None if config_key(config) in self._legal else "it has no row"
-
-    def _cannot_run(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError("a recorded space has no code")
-
-    inputs = output = reference = launch = _cannot_run
-
-
-def _order(value: object) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (float("inf"), str(value))

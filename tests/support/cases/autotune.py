@@ -23,6 +23,7 @@ from warptune.kernels import Tolerance
 from warptune.runtime import autotune
 from warptune.runtime.autotuning import timing
 from warptune.runtime.autotuning.cache import fingerprint_of
+from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.trials import Trials
 from warptune.runtime.lookup.sources import source
@@ -219,7 +220,9 @@ def a_fingerprint_follows_a_partial_reference():
         return {"out": args["x"] + factor}
 
     references = [partial(times, factor=1), partial(times, factor=1), partial(times, factor=9), partial(plus, factor=1)]
-    first, *others = (fingerprint_of(KernelCall(tuned(), (), {}, reference), []) for reference in references)
+    first, *others = (
+        fingerprint_of(KernelCall(tuned(), (), {}, reference), Candidates([])) for reference in references
+    )
     assert [first == other for other in others] == [True, False, False]
 
 
@@ -332,7 +335,7 @@ def a_fingerprint_follows_code_and_not_comments():
             print(f"import triton\n@triton.jit\ndef inner(x):\n    {body}", file=file)
             print("@triton.jit\ndef outer(x):\n    inner(x)", file=file, flush=True)
             outer = runpy.run_path(file.name)["outer"]
-            return fingerprint_of(KernelCall(autotune([], key=[])(outer), (), {}), [])
+            return fingerprint_of(KernelCall(autotune([], key=[])(outer), (), {}), Candidates([]))
 
     assert fingerprint("return x") == fingerprint("# Why.\n    return x") != fingerprint("return -x")
 

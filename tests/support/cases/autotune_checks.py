@@ -16,6 +16,7 @@ from warptune import InvalidInput, WarptuneError
 from warptune.runtime import autotune
 from warptune.runtime.autotuning import sandbox
 from warptune.runtime.autotuning.cache import fingerprint_of
+from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.compare import Expected
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.lookup.sources import source
@@ -384,7 +385,7 @@ def a_fingerprint_follows_the_benchmark_the_hooks_and_the_scratch():
     calls = [KernelCall(tuned(do_bench=each), (), {}) for each in benchmarks]
     calls += [KernelCall(tuned(rep=rep), (), {}) for rep in (5, 6)] + [KernelCall(tuned(), (), {}, scratch=["x"])]
     calls += [KernelCall(tuned(blocks(64, pre_hook=lambda args: args["x"].zero_())), (), {})]
-    assert len({fingerprint_of(call, []) for call in calls}) == len(calls)
+    assert len({fingerprint_of(call, Candidates([])) for call in calls}) == len(calls)
 
 
 def the_listener_hears_of_first_calls_and_nargs_is_set_in_the_real_launch():
