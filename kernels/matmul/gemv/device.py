@@ -11,6 +11,7 @@ import triton.language as tl
 
 from warptune.kernels.common.addressing import Access, addressed
 from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.common.epilogue import EpiloguePlan, plain_axes, store_tile
 from warptune.kernels.common.tile_scheduler import Tiling
 
@@ -39,6 +40,8 @@ def _summed_runs(products):
 @triton.jit(do_not_specialize=["m", "n", "k"])
 def gemv_matmul(a, b, partner, out, epi_args, m, n, k, PLAN: tl.constexpr):
     TILING: tl.constexpr = PLAN.tiling
+    let_later_start()
+    wait_for_earlier()
     left = tl.program_id(0) * TILING.block_n
     rows = tl.arange(0, TILING.block_m)[:, None, None]
     columns = left + tl.arange(0, TILING.block_n)[None, :, None]
