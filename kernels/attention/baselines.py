@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warptune.kernels.attention.problem import AttentionProblem
-from warptune.kernels.attention.reference import attention, contiguous, visible
+from warptune.kernels.attention.reference import attention, keys_and_values, unpacked, visible
 from warptune.kernels.attention.tensors import Tensors
 from warptune.kernels.core.baselines import accepted, rivals
 
@@ -30,26 +30,34 @@ _LARGEST_MASK = 2**30
 
 
 def baselines(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
-    if problem.packed or problem.left_padding or problem.softcap or problem.sinks or problem.fp8:
-        return {}
-    return _sdpa(problem, tensors) | (flash_attention(problem, tensors) if tensors.q.is_cuda else {})
+    return _pytorch(problem, tensors) | (flash_attention(problem, tensors) if tensors.q.is_cuda else {})
 
 
 def flash_attention(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
     """Its call for a cache serves prefill too, chooses its own splits, and has our diagonal."""
 
     def prepare(library: Any) -> Callable[[], torch.Tensor]:
+        if problem.sinks or problem.fp8:
+            raise ValueError("it takes no sinks, and an FP8 cache only with FP8 queries")
+        if problem.packed and problem.page_size:
+            raise ValueError("it is given packed queries only with packed keys")
         if problem.lengths and problem.q_len > 1:
             raise ValueError("it takes queries of different lengths only packed end to end")
         # It reads whole tiles, so past a sequence's end it needs finite values and real pages, as an engine has there.
         q, k, v = (each.nan_to_num().transpose(1, 2) for each in (tensors.q, tensors.k, tensors.v))
-        options: dict[str, Any] = {
-            "softmax_scale": tensors.scale,
-            "causal": problem.causal,
-            "cache_seqlens": tensors.kv_lengths,
-        }
+        options: dict[str, Any] = {"softmax_scale": tensors.scale, "causal": problem.causal}
+        if problem.softcap:
+            options["softcap"] = problem.softcap
         if problem.window:
             options["window_size"] = problem.window - 1, 0 if problem.causal else problem.window - 1
+        if problem.packed:
+            packed = q[0], k[0], v[0], tensors.q_offsets, tensors.kv_offsets, problem.q_len, problem.kv_len
+            return lambda: library.flash_attn_varlen_func(*packed, **options).transpose(0, 1)[None]
+        options["cache_seqlens"] = tensors.kv_lengths
+        if problem.left_padding:
+            options["cache_leftpad"] = tensors.kv_starts
+        if problem.latent and (width := problem.v_head_dim) < problem.head_dim:  # it takes the queries in two parts
+            q, k, v, options["qv"] = q[..., width:], k[..., width:], k[..., :width], q[..., :width]
         if tensors.pages is not None:
             options["block_table" if library.__name__ == "flash_attn" else "page_table"] = tensors.pages.clamp(
                 0, len(k) - 1
@@ -59,25 +67,25 @@ def flash_attention(problem: AttentionProblem, tensors: Tensors) -> dict[str, Ca
         return lambda: library.flash_attn_with_kvcache(q, k, v, **options).transpose(1, 2)
 
     def expected() -> torch.Tensor:
-        out, _ = attention(problem, tensors)
-        return (
-            out
-            if tensors.q_lengths is None
-            else out.masked_fill_(tensors.q_lengths[:, None, None, None] == 0, math.nan)
-        )
+        out, lse = attention(problem, tensors)
+        return out.masked_fill_(lse[..., None] == -math.inf, math.nan) if problem.ragged else out
 
     return rivals(_FLASH, prepare, expected)
 
 
-def _sdpa(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
-    """SDPA knows no pages and no lengths, so it gets a contiguous copy of the cache and a mask, both untimed."""
-    k, v = (contiguous(problem, tensors, cache) for cache in (tensors.k, tensors.v))
-    q = tensors.q.nan_to_num() if problem.lengths else tensors.q
+def _pytorch(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
+    """SDPA knows no pages, offsets, lengths or FP8, so it gets a padded 16-bit copy and a mask, both untimed."""
+    if problem.softcap or problem.sinks:  # SDPA has neither
+        return {"unfused": lambda: attention(problem, tensors, tensors.q.dtype)[0]}
+    if problem.packed:
+        problem, tensors = unpacked(problem, tensors)
+    k, v = keys_and_values(problem, tensors, tensors.q.dtype)
+    q = tensors.q.nan_to_num() if problem.ragged else tensors.q
     options = {"scale": tensors.scale, "enable_gqa": problem.group > 1}
     if (masking := _masking(problem, tensors)) is None:
         return {}
     calls = {name: partial(_run, backend, q, k, v, **options, **masking) for name, backend in _FUSED.items()}
-    if "attn_mask" in masking and not (problem.lengths or problem.window) and problem.q_len < problem.kv_len:
+    if "attn_mask" in masking and not (problem.ragged or problem.window) and problem.q_len < problem.kv_len:
         from torch.nn.attention.bias import causal_lower_right  # it imports torch's compiler, which takes seconds
 
         for name in "sdpa flash", "sdpa efficient":  # these two have our diagonal built in
@@ -90,12 +98,12 @@ def _sdpa(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[],
 
 def _masking(problem: AttentionProblem, tensors: Tensors) -> dict[str, Any] | None:
     """SDPA's arguments, or None if the mask is too large. Its `is_causal` starts at the top left."""
-    if not (problem.lengths or problem.window):
+    if not (problem.ragged or problem.window):
         if not problem.causal or problem.q_len == 1:
             return {}
         if problem.q_len == problem.kv_len:
             return {"is_causal": True}
-    if (problem.batch if problem.lengths else 1) * problem.q_len * problem.kv_len > _LARGEST_MASK:
+    if (problem.batch if problem.ragged else 1) * problem.q_len * problem.kv_len > _LARGEST_MASK:
         return None
     # SDPA would turn a boolean mask into this at every call.
     seen = visible(problem, tensors)[:, None]

@@ -3,44 +3,24 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from warptune.kernels.attention.common.configs import lacking
-from warptune.kernels.attention.cost import keys_seen
+from warptune.kernels.attention.portable.tiling import (
+    accumulators,
+    block_count,
+    shared_bytes,
+    split_count,
+    tile_count,
+)
 from warptune.kernels.attention.problem import AttentionProblem
-from warptune.kernels.common.num_stages import stages_held
-from warptune.kernels.common.sizes import LARGEST_SIZE, SMALLEST_BLOCK, ceil_div, covering_block, next_power_of_two
+from warptune.kernels.common.sizes import LARGEST_SIZE, SMALLEST_BLOCK, ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import Target, target_of
 from warptune.records import Config, Device
 
-_FEWEST_BLOCKS = 2  # of a split
-
-
-def tile_count(problem: AttentionProblem, config: dict[str, Any]) -> int:
-    return problem.batch * problem.kv_heads * ceil_div(problem.q_len * problem.group, config["block_m"])
-
-
-def block_count(problem: AttentionProblem, config: dict[str, Any]) -> int:
-    return ceil_div(keys_seen(problem, problem.q_len, problem.kv_len), config["block_n"])
-
-
-def split_count(problem: AttentionProblem, config: dict[str, Any], device: Device) -> int:
-    """A config names programs for each SM and not splits, so that it also suits other batches and lengths."""
-    wanted: int = config["programs_per_sm"] * device.sm_count // tile_count(problem, config)
-    return max(1, min(wanted, block_count(problem, config) // _FEWEST_BLOCKS))
-
-
-def strips_of(dim: int, config: dict[str, Any]) -> tuple[int, int]:
-    """Their width and their number."""
-    width = min(config["block_d"], next_power_of_two(dim))
-    return width, ceil_div(dim, width)
-
-
 PROGRAMS_PER_SM = [0, 1, 2, 3, 4, 6, 8, 12, 16, 32]
 _MOST_ACCUMULATORS = 384  # for each thread; so many spill already
 _USEFUL_ACCUMULATORS = 200
-_MOST_STRIPS = 8
+_MOST_STRIPS = 9
 _MOST_LOADED = 256  # values of a block of keys for each thread; more take long to build
-_BARRIER_BYTES = 1024
 _MOST_INTERPRETED_STEPS = 256
 
 
@@ -62,55 +42,24 @@ def space(device: Device) -> Choices:
 
 
 def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
-    if reason := lacking(problem, "fp8", "packed", "left_padding", "softcap", "sinks"):
-        return reason
     target = target_of(device)
     if max(problem.q_len * problem.group, tile_count(problem, config)) > LARGEST_SIZE:
         return "it counts a sequence's rows, and its programs, in 32 bits"
-    if config["loads"] == "tma" and problem.page_size % config["block_n"]:
-        return f"TMA reads a block from one page, and block_n does not divide {problem.page_size}"
-    if _accumulators(problem, config, target) > _MOST_ACCUMULATORS:
+    if config["loads"] == "tma" and (reason := _against_tma(problem, config)):
+        return reason
+    if accumulators(problem, config, target) > _MOST_ACCUMULATORS:
         return f"the scores and the output do not fit in the registers of {config['num_warps']} warps"
     if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
         return f"it needs up to {needed:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
     return None
 
 
-def _accumulators(problem: AttentionProblem, config: dict[str, Any], target: Target) -> int:
-    width, count = strips_of(problem.v_head_dim, config)
-    return int(config["block_m"] * (config["block_n"] + width * count) // (config["num_warps"] * target.warp_size))
-
-
-def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Target) -> int:
-    """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
-    block_m, block_n, stages = config["block_m"], config["block_n"], _stages_in_shared(config, target)
-    (k_width, k_strips), (v_width, v_strips) = (
-        strips_of(dim, config) for dim in (problem.head_dim, problem.v_head_dim)
-    )
-    q, k, v = 2 * block_m * k_width, 2 * block_n * k_width, 2 * block_n * v_width
-    tall = block_m >= max(16 * config["num_warps"], block_n, v_width)
-    own_rows = tall and target.backend != "hip" and not config["swap"]
-    # Warps that share rows exchange the probabilities, and each row's largest score.
-    weights = 0 if own_rows else block_m * (2 * block_n + 4 * config["num_warps"])
-    if config["num_stages"] == 1 and target.backend == "hip":  # each strip passes through on its way to registers
-        loop = max(q + k, v + weights)
-    elif config["hold_q"]:
-        loop = k_strips * (q + stages * k) + stages * v_strips * v + weights
-    elif k_strips == 1:
-        loop = stages * (q + k + v) + weights
-    else:
-        loop = max(stages * (q + k), v_strips * v + weights)
-    epilogue = block_m * v_width * (4 if config["programs_per_sm"] else 2)
-    return int(max(loop, epilogue) + _BARRIER_BYTES)
-
-
-def _stages_in_shared(config: dict[str, Any], target: Target) -> float:
-    stages: int = config["num_stages"]
-    if target.backend == "hip":
-        return stages_held(target, stages)
-    # Matrix units that read shared memory themselves keep a stage busy. Otherwise that one is in registers.
-    reading = target.features & {"wgmma", "tcgen05"} and config["num_warps"] >= 4
-    return stages if reading and (config["swap"] or config["block_m"] >= 64) else max(1, stages - 1)
+def _against_tma(problem: AttentionProblem, config: dict[str, Any]) -> str | None:
+    if problem.page_size % config["block_n"]:
+        return f"TMA reads a block from one page, and block_n does not divide {problem.page_size}"
+    if problem.left_padding or (problem.packed and not problem.page_size):
+        return "TMA reads whole blocks, and what lies before a sequence's first key may be NaN"
+    return None
 
 
 def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
@@ -125,7 +74,7 @@ def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> 
         return tile_count(problem, config) * steps > _MOST_INTERPRETED_STEPS
     loaded = config["block_n"] * problem.head_dim // (config["num_warps"] * target.warp_size)
     return bool(
-        _accumulators(problem, config, target) > _USEFUL_ACCUMULATORS
+        accumulators(problem, config, target) > _USEFUL_ACCUMULATORS
         or loaded > _MOST_LOADED
         # Narrow strips pay only where they fit a head better, or fit into shared memory at all.
         or (target.backend == "cuda" and config["block_d"] < 64 and problem.head_dim % (2 * config["block_d"]) == 0)
@@ -212,7 +161,7 @@ def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
 def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[str, Any]:
     """To the problem's sizes, and to what the target has."""
     target, dim = target_of(device), problem.head_dim
-    widths = [width for width in (256, 128, 64, 32) if dim / 8 <= width <= covering_block(dim)]
+    widths = [width for width in (256, 128, 64, 32) if dim / _MOST_STRIPS <= width <= covering_block(dim)]
     least_padded = min(widths, key=lambda width: -dim % width)
     config: dict[str, Any] = {"implementation": "portable", "block_d": least_padded, **start._asdict()}
     config["block_m"] = min(config["block_m"], covering_block(problem.q_len * problem.group))
@@ -230,9 +179,10 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
     if target.backend == "hip":
         if dim > 128 or not config["hold_q"]:
             config |= {"hold_q": False, "block_d": min(config["block_d"], 128 if config["block_m"] == 16 else 64)}
-    elif ceil_div(dim, config["block_d"]) > 1:  # or only the loop over the strips would be pipelined
+    # Otherwise only the loop over the strips would be pipelined, or each step would narrow Q again.
+    elif ceil_div(dim, config["block_d"]) > 1 or problem.fp8:
         config["hold_q"] = True
-    if "tma" not in target.features or problem.page_size % config["block_n"]:
+    if "tma" not in target.features or _against_tma(problem, config):
         config["loads"] = "pointer"
     return config
 

@@ -1,185 +1,28 @@
-"""The portable attention. A program takes a tile of one unit's rows, and one split of their keys.
-
-A unit is one head of keys and values of one sequence. Its rows are its queries in order, each with the whole group of
-heads that share those keys.
-"""
+"""The portable attention. A program takes a tile of one sequence's rows in one unit, and one split of their keys."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from warptune.kernels.attention.common.sequences import clamped, packed_span, packed_tile
 from warptune.kernels.attention.common.softmax import LN_2, NO_MAX, probabilities, row_scales, true_max
 from warptune.kernels.attention.common.tile_scheduler import length_of
+from warptune.kernels.attention.portable.caches import Reading, Sequence, first_key, load_strip, pages_of
+from warptune.kernels.attention.portable.rows import (
+    Heads,
+    Merging,
+    Unit,
+    heads_of,
+    merge,
+    unit_pointers,
+    write_lse,
+    write_out,
+    write_split,
+)
 from warptune.kernels.common.constants import Constants
-
-
-@dataclass(frozen=True)
-class Reading(Constants):
-    block_n: int
-    dim: int
-    strip: int  # the columns of one load
-    strips: int
-    page_size: int
-    tma: bool
-    ragged: bool  # a sequence may end inside a block
-    upcast: bool  # the interpreter's bfloat16 dot is wrong
-
-
-class Sequence(NamedTuple):
-    """`table` points to its pages, if it has any."""
-
-    index: Any
-    head: Any
-    keys: Any
-    table: Any
-
-
-@triton.jit
-def first_key(sequence, start, READING: tl.constexpr):
-    """Of the block that is read for the keys from `start`.
-
-    TMA cannot clamp single rows, so the last block moves back to end with the sequence. It reads zeros before row 0.
-    """
-    return tl.minimum(start, sequence.keys - READING.block_n) if READING.tma and READING.ragged else start
-
-
-@triton.jit
-def pages_of(sequence, start, READING: tl.constexpr):
-    """The block's index on the cache's first axis: one for each key if it spans pages. `start` may be past the end."""
-    if READING.page_size == 0:
-        return sequence.index
-    else:
-        if READING.page_size % READING.block_n == 0:
-            return tl.load(sequence.table + start // READING.page_size, start < sequence.keys, 0)
-        else:
-            keys = tl.minimum(start + tl.arange(0, READING.block_n), sequence.keys - 1)
-            return tl.load(sequence.table + keys.to(tl.uint32) // READING.page_size, keys >= 0, 0)
-
-
-@triton.jit
-def load_strip(cache, sequence, pages, start, left, READING: tl.constexpr):
-    """[block_n, strip], with zeros past the last column."""
-    if READING.tma:
-        row = first_key(sequence, start, READING)
-        if READING.page_size > 0:
-            row -= start // READING.page_size * READING.page_size
-        strip = cache.load([pages, sequence.head, row, left]).reshape(READING.block_n, READING.strip)
-    else:
-        rows = start + tl.arange(0, READING.block_n)
-        if READING.ragged:
-            rows = tl.minimum(rows, sequence.keys - 1)
-        if READING.page_size > 0:
-            rows = rows.to(tl.uint32) % READING.page_size
-        columns = left + tl.arange(0, READING.strip)[None, :]
-        pointers = row_pointers(cache, pages, sequence.head, rows)[:, None] + columns
-        strip = tl.load(pointers, columns < READING.dim, 0.0) if READING.dim % READING.strip else tl.load(pointers)
-    return strip.to(tl.float32) if READING.upcast else strip
-
-
-@dataclass(frozen=True)
-class Heads(Constants):
-    kv_heads: int
-    group: int
-    v_dim: int
-
-
-@dataclass(frozen=True)
-class Merging(Constants):
-    """The block of partial results that is read at once."""
-
-    rows: int
-    splits: int
-    columns: int
-
-
-class Strided(NamedTuple):
-    """A tensor of [batch, heads, length, dim]. The strides count 16 bytes, so the compiler knows rows are aligned."""
-
-    base: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
-
-
-class Results(NamedTuple):
-    """With splits, `sums` is [units, rows, splits, v_dim], and `row_maxes` and `row_sums` lack the last axis."""
-
-    out: Strided
-    lse: Any
-    sums: Any
-    row_maxes: Any
-    row_sums: Any
-
-
-@triton.jit
-def row_pointers(tensor, batch, head, row):
-    offset = tl.cast(batch, tl.int64) * tensor.batch_stride + tl.cast(head, tl.int64) * tensor.head_stride
-    return tensor.base + 8 * (offset + tl.cast(row, tl.int64) * tensor.row_stride)
-
-
-@triton.jit
-def packed_pointers(tensor, unit, rows, HEADS: tl.constexpr):
-    head = unit % HEADS.kv_heads * HEADS.group + rows % HEADS.group
-    return row_pointers(tensor, unit // HEADS.kv_heads, head, rows // HEADS.group)
-
-
-@triton.jit
-def write_out(results, unit, rows, left, sums, row_sum, q_len, HEADS: tl.constexpr):
-    """`sums` is [rows, columns from `left`], and is yet to be divided by `row_sum`."""
-    columns = left + tl.arange(0, sums.shape[1])[None, :]
-    values = sums * (1.0 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
-    inside = (rows < q_len * HEADS.group)[:, None] & (columns < HEADS.v_dim)
-    tl.store(packed_pointers(results.out, unit, rows, HEADS)[:, None] + columns, values, inside)
-
-
-@triton.jit
-def write_lse(results, unit, rows, row_max, row_sum, q_len, HEADS: tl.constexpr):
-    if results.lse is not None:
-        lse = tl.where(row_sum == 0, float("-inf"), (row_max + tl.log2(tl.where(row_sum == 0, 1.0, row_sum))) * LN_2)
-        head = tl.cast(unit, tl.int64) * HEADS.group + rows % HEADS.group
-        tl.store(results.lse + head * q_len + rows // HEADS.group, lse, rows < q_len * HEADS.group)
-
-
-@triton.jit
-def first_slots(unit, rows, q_len, splits, HEADS: tl.constexpr):
-    """Where the partial results of these rows begin."""
-    return (tl.cast(unit, tl.int64) * (q_len * HEADS.group) + rows) * splits
-
-
-@triton.jit
-def merge(results, unit, top, q_len, splits, HEADS: tl.constexpr, MERGING: tl.constexpr):
-    """Sums the splits of the rows from `top` in a fixed order, so every run gives the same bits."""
-    rows, columns = top + tl.arange(0, MERGING.rows), tl.arange(0, MERGING.columns)[None, None, :]
-    row_max, row_sum = tl.full([MERGING.rows], NO_MAX, tl.float32), tl.zeros([MERGING.rows], tl.float32)
-    sums = tl.zeros([MERGING.rows, MERGING.columns], tl.float32)
-    for first in range(0, splits, MERGING.splits):
-        split = first + tl.arange(0, MERGING.splits)[None, :]
-        slots = first_slots(unit, rows, q_len, splits, HEADS)[:, None] + split
-        inside = (rows < q_len * HEADS.group)[:, None] & (split < splits)
-        # Past the L1 cache, which does not see other SMs' writes.
-        at = results.sums + slots[:, :, None] * HEADS.v_dim + columns
-        parts = tl.load(at, inside[:, :, None] & (columns < HEADS.v_dim), 0.0, cache_modifier=".cg")
-        row_maxes = tl.load(results.row_maxes + slots, inside, NO_MAX, cache_modifier=".cg")
-        row_sums = tl.load(results.row_sums + slots, inside, 0.0, cache_modifier=".cg")
-        higher = tl.maximum(row_max, tl.max(row_maxes, 1))
-        kept, probs = tl.exp2(row_max - higher), tl.exp2(row_maxes - higher[:, None])
-        sums = sums * kept[:, None] + tl.sum(parts * probs[:, :, None], 1)
-        row_max, row_sum = higher, row_sum * kept + tl.sum(row_sums * probs, 1)
-    write_out(results, unit, rows, 0, sums, row_sum, q_len, HEADS)
-    write_lse(results, unit, rows, row_max, row_sum, q_len, HEADS)
-
-
-@triton.jit(do_not_specialize=["q_len", "splits"])
-def merge_attention(results, q_len, splits, HEADS: tl.constexpr, MERGING: tl.constexpr, EARLY: tl.constexpr):
-    """With `EARLY` it is launched while the splits still run, which hides its start."""
-    tiles = tl.cdiv(q_len * HEADS.group, MERGING.rows)
-    unit, top = tl.program_id(0) // tiles, tl.program_id(0) % tiles * MERGING.rows
-    if EARLY:
-        gdc_wait()
-    merge(results, unit, top, q_len, splits, HEADS, MERGING)
+from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 
 
 @dataclass(frozen=True)
@@ -189,38 +32,82 @@ class Plan(Constants):
     heads: Heads
     k: Reading
     v: Reading
+    latent: bool  # the strips of V are those of K that were just read
     block_m: int
     key_axis: int  # of the scores: 0 where K is the first operand, and all tiles are transposed
     hold_q: bool
     causal: bool
     window: int
+    cuts_start: bool  # a block may hold keys before the first that a row sees
+    capped: bool
     merging: Merging | None  # by the last split to arrive
-    early_merge: bool  # by a kernel that is launched while this one runs
+
+
+class Tables(NamedTuple):
+    """Where the sequences lie. Each may be None."""
+
+    q_lengths: Any
+    kv_lengths: Any
+    kv_starts: Any
+    q_offsets: Any
+    kv_offsets: Any
+    pages: Any
+
+
+class Query(NamedTuple):
+    """A tile's rows of Q. The first `count` of the `indices` are real. `gain` multiplies a row before an FP8 cache."""
+
+    pointers: Any
+    indices: Any
+    count: Any
+    gain: Any
 
 
 @triton.jit
-def _visible(position, keys, PLAN: tl.constexpr):
+def _visible(position, sequence, PLAN: tl.constexpr):
     """The first key that a query sees, and the end of them. Written so that no sum passes 32 bits."""
-    first, end = position * 0, position * 0 + keys
+    first, end = position * 0 + sequence.first, position * 0 + sequence.keys
     if PLAN.window > 0:
-        first = tl.maximum(position, PLAN.window - 1) - (PLAN.window - 1)
-        end = tl.minimum(position, keys - PLAN.window) + PLAN.window
+        first = tl.maximum(first, tl.maximum(position, PLAN.window - 1) - (PLAN.window - 1))
+        end = tl.minimum(position, sequence.keys - PLAN.window) + PLAN.window
     if PLAN.causal:
-        end = tl.minimum(position, keys - 1) + 1
+        end = tl.minimum(position, sequence.keys - 1) + 1
     return first, end
 
 
 @triton.jit
-def _query_strip(query, left, PLAN: tl.constexpr):
-    pointers, indices, count = query
+def _load_queries(query, left, PLAN: tl.constexpr):
     columns = left + tl.arange(0, PLAN.k.strip)[None, :]
-    strip = tl.load(pointers[:, None] + columns, (indices < count)[:, None] & (columns < PLAN.k.dim), 0.0)
-    return strip.to(tl.float32) if PLAN.k.upcast else strip
+    inside = (query.indices < query.count)[:, None] & (columns < PLAN.k.dim)
+    return tl.load(query.pointers[:, None] + columns, inside, 0.0)
+
+
+@triton.jit
+def _query_strip(query, left, PLAN: tl.constexpr):
+    """In the planes of K's strip."""
+    strip = _load_queries(query, left, PLAN)
+    if PLAN.k.planes == 2:
+        narrow = (strip.to(tl.float32) * query.gain[:, None]).to(tl.float16)
+        return narrow.reshape(PLAN.block_m, PLAN.k.strip // 2, 2).split()
+    else:
+        return (strip.to(tl.float32) if PLAN.k.upcast else strip,)
+
+
+@triton.jit
+def _float16_gain(query, PLAN: tl.constexpr):
+    """For each row, the power of two that brings its largest element just under 2**15, so that float16 holds it."""
+    sizes = tl.zeros([PLAN.block_m, PLAN.k.strip], tl.float32)
+    for strip in tl.static_range(PLAN.k.strips):
+        sizes = tl.maximum(sizes, tl.abs(_load_queries(query, strip * PLAN.k.strip, PLAN).to(tl.float32)))
+    exponent = tl.maximum(tl.max(sizes, 1).to(tl.int32, bitcast=True) >> 23, 64)
+    return ((2 * 127 + 14 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _add_scores(scores, q, k, PLAN: tl.constexpr):
-    return tl.dot(q, k.T, scores) if PLAN.key_axis == 1 else tl.dot(k, q.T, scores)
+    for plane in tl.static_range(PLAN.k.planes):
+        scores = tl.dot(q[plane], k[plane].T, scores) if PLAN.key_axis == 1 else tl.dot(k[plane], q[plane].T, scores)
+    return scores
 
 
 @triton.jit
@@ -230,53 +117,76 @@ def _zeros(WIDTH: tl.constexpr, PLAN: tl.constexpr):
 
 @triton.jit
 def _scores(scores, query, held, k, sequence, pages, start, PLAN: tl.constexpr):
+    """With the strips of K, where they are all there at once."""
+    strips = ()
     if PLAN.hold_q:
         for strip in tl.static_range(PLAN.k.strips):
-            keys = load_strip(k, sequence, pages, start, strip * PLAN.k.strip, PLAN.k)
-            scores = _add_scores(scores, held[strip], keys, PLAN)
+            strips += (load_strip(k, sequence, pages, start, strip * PLAN.k.strip, PLAN.k),)
+            scores = _add_scores(scores, held[strip], strips[strip], PLAN)
     elif PLAN.k.strips == 1:
         # Q then travels with K, whose first loads need not wait for it. The condition keeps the load in the loop.
-        q = _query_strip((query[0], query[1], tl.where(start < sequence.keys, query[2], 0)), 0, PLAN)
-        scores = _add_scores(scores, q, load_strip(k, sequence, pages, start, 0, PLAN.k), PLAN)
+        count = tl.where(start < sequence.keys, query.count, 0)
+        q = _query_strip(Query(query.pointers, query.indices, count, query.gain), 0, PLAN)
+        strips += (load_strip(k, sequence, pages, start, 0, PLAN.k),)
+        scores = _add_scores(scores, q, strips[0], PLAN)
     else:  # a real loop, so that only its stages' strips take room
         for left in range(0, PLAN.k.dim, PLAN.k.strip):
             keys = load_strip(k, sequence, pages, start, left, PLAN.k)
             scores = _add_scores(scores, _query_strip(query, left, PLAN), keys, PLAN)
-    return scores
+    return scores, strips
 
 
 @triton.jit
 def _mask(positions, sequence, start, PLAN: tl.constexpr):
     keys = tl.expand_dims(first_key(sequence, start, PLAN.k) + tl.arange(0, PLAN.k.block_n), 1 - PLAN.key_axis)
-    first, end = _visible(tl.expand_dims(positions, PLAN.key_axis), sequence.keys, PLAN)
+    first, end = _visible(tl.expand_dims(positions, PLAN.key_axis), sequence, PLAN)
     seen = keys < end
-    if PLAN.window > 0 or (PLAN.k.tma and PLAN.k.ragged):
+    if PLAN.cuts_start:
         seen &= keys >= tl.maximum(first, start)
     return tl.where(seen, 0.0, float("-inf"))
 
 
 @triton.jit
-def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.constexpr):
+def _tanh(x):
+    """Near 0 by its series, since the difference there would lose the bits that a large cap needs."""
+    square = tl.minimum(x * x, 1.0)
+    far = 1.0 - 2.0 / (tl.exp2(tl.minimum(x * (2 / LN_2), 64.0)) + 1.0)
+    return tl.where(square < 1 / 64, x * (1.0 + square * (square * (2 / 15) - 1 / 3)), far)
+
+
+@triton.jit
+def _adjusted(scores, factors, PLAN: tl.constexpr):
+    """With an FP8 cache's scale and the cap. What is masked stays so."""
+    if PLAN.capped or PLAN.k.planes == 2:
+        hidden = scores == float("-inf")
+        scaled = tl.where(hidden, 0.0, scores) * tl.expand_dims(factors, PLAN.key_axis)
+        scores = tl.where(hidden, scores, _tanh(scaled) if PLAN.capped else scaled)
+    return scores
+
+
+@triton.jit
+def _attend(query, k, v, sequence, positions, span, whole, factors, scale, PLAN: tl.constexpr):
     """The online softmax over the keys of `span`. All rows see those of `whole`, which therefore need no mask."""
     AXIS: tl.constexpr = PLAN.key_axis
     BLOCK: tl.constexpr = PLAN.k.block_n
+    PLANES: tl.constexpr = PLAN.v.planes
     # With few rows, the warps share them. Summing the probabilities once, at the end, saves a barrier in each step.
     LATE_SUM: tl.constexpr = PLAN.block_m == 16
     pages, held, sums = pages_of(sequence, span[0], PLAN.k), (), ()
     for strip in tl.static_range(PLAN.k.strips if PLAN.hold_q else 0):
         held += (_query_strip(query, strip * PLAN.k.strip, PLAN),)
-    for _ in tl.static_range(PLAN.v.strips):
-        sums += (_zeros(PLAN.v.strip, PLAN),)
+    for _ in tl.static_range(PLAN.v.strips * PLANES):
+        sums += (_zeros(PLAN.v.strip // PLANES, PLAN),)
     row_max = tl.full([PLAN.block_m], NO_MAX, tl.float32)
     row_sum = _zeros(BLOCK, PLAN) if LATE_SUM else tl.zeros([PLAN.block_m], tl.float32)
     for start in range(span[0], span[1], BLOCK):
         # The scores start from the mask. A branch between the two products would hide from Triton that one feeds
         # the other, and the probabilities would pass through shared memory.
         mask = _zeros(BLOCK, PLAN)
-        if PLAN.causal or PLAN.window > 0 or PLAN.k.ragged:  # noqa: SIM102 (decided when it is built)
-            if (start < whole[0]) | (start + BLOCK > whole[1]):
-                mask = _mask(positions, sequence, start, PLAN)
-        scores = _scores(mask, query, held, k, sequence, pages, start, PLAN)
+        if (start < whole[0]) | (start + BLOCK > whole[1]):
+            mask = _mask(positions, sequence, start, PLAN)
+        scores, keys = _scores(mask, query, held, k, sequence, pages, start, PLAN)
+        scores = _adjusted(scores, factors, PLAN)
         highest = tl.max(scores, AXIS)
         scales = row_scales(highest, scale)
         higher = tl.maximum(row_max, highest * scales)
@@ -285,12 +195,26 @@ def _attend(query, k, v, sequence, positions, span, whole, scale, PLAN: tl.const
         row_sum = row_sum * tl.expand_dims(kept, AXIS) + probs if LATE_SUM else row_sum * kept + tl.sum(probs, AXIS)
         added = ()
         for strip in tl.static_range(PLAN.v.strips):
-            values = load_strip(v, sequence, pages, start, strip * PLAN.v.strip, PLAN.v)
-            before, rounded = sums[strip] * tl.expand_dims(kept, AXIS), probs.to(values.dtype)
-            added += (tl.dot(rounded, values, before) if AXIS == 1 else tl.dot(values.T, rounded, before),)
+            planes = keys[strip] if PLAN.latent else load_strip(v, sequence, pages, start, strip * PLAN.v.strip, PLAN.v)
+            for plane in tl.static_range(PLANES):
+                values = planes[plane]
+                before, rounded = sums[strip * PLANES + plane] * tl.expand_dims(kept, AXIS), probs.to(values.dtype)
+                added += (tl.dot(rounded, values, before) if AXIS == 1 else tl.dot(values.T, rounded, before),)
         # The pages are looked up a step ahead, or the pipeline would spend half of its stages on them.
         sums, row_max, pages = added, higher, pages_of(sequence, start + BLOCK, PLAN.k)
     return sums, true_max(row_max, scale), tl.sum(row_sum, AXIS) if LATE_SUM else row_sum
+
+
+@triton.jit
+def _upright_strips(sums, PLAN: tl.constexpr):
+    """Each is [rows, columns], with its planes joined again."""
+    planes, strips = [plane if PLAN.key_axis == 1 else plane.T for plane in sums], ()
+    for strip in tl.static_range(PLAN.v.strips):
+        if PLAN.v.planes == 2:
+            strips += (tl.join(planes[2 * strip], planes[2 * strip + 1]).reshape(PLAN.block_m, PLAN.v.strip),)
+        else:
+            strips += (planes[strip],)
+    return strips
 
 
 @triton.jit
@@ -303,58 +227,103 @@ def _share(first, end, split, splits, BLOCK: tl.constexpr):
     return start * BLOCK, (start + each + (split < spare).to(tl.int32)) * BLOCK
 
 
-@triton.jit(do_not_specialize=["table_stride", "q_len", "kv_len", "splits"])
-def portable_attention(
-    q, k, v, results, arrivals, q_lengths, kv_lengths, table, table_stride, q_len, kv_len, splits, scale,
-    PLAN: tl.constexpr,
-):  # fmt: skip
-    """`scale` includes log2(e)."""
+@triton.jit
+def _tile(tables, tile, share, batch, q_len, tiles, PLAN: tl.constexpr):
+    """Its sequence and unit, the unit's row at which the sequence begins, the tile's row in that, and the queries."""
     HEADS: tl.constexpr = PLAN.heads
-    if PLAN.early_merge:
-        gdc_launch_dependents()
+    tile = tiles - 1 - tile  # the longest causal rows go first
+    if tables.q_offsets is None:
+        index = share // HEADS.kv_heads
+        unit = Unit(share, q_len, q_len * HEADS.group)
+        return index, unit, 0, tile * PLAN.block_m, length_of(tables.q_lengths, index, q_len)
+    else:
+        found, tile = packed_tile(tables.q_offsets, tile, batch, q_len, HEADS.group, PLAN.block_m)
+        token, tokens = packed_span(tables.q_offsets, found, batch, q_len)
+        index, unit = tl.minimum(tl.maximum(found, 0), batch - 1), Unit(share, q_len, (token + tokens) * HEADS.group)
+        return index, unit, token * HEADS.group, tile * PLAN.block_m, tl.where(index == found, tokens, 0)
+
+
+@triton.jit
+def _sequence(tables, index, head, batch, kv_len, table_stride, last_page):
+    if tables.kv_offsets is None:
+        first = 0 if tables.kv_starts is None else clamped(tables.kv_starts, index, kv_len)
+        table = 0 if tables.pages is None else tables.pages + index.to(tl.int64) * table_stride
+        return Sequence(index, head, 0, first, length_of(tables.kv_lengths, index, kv_len), table, last_page)
+    else:
+        origin, keys = packed_span(tables.kv_offsets, index, batch, kv_len)
+        return Sequence(0, head, origin, 0, keys, 0, last_page)
+
+
+@triton.jit
+def _cache_scale(scale, index, head):
+    base, batch_stride, head_stride = scale
+    return tl.load(base + index.to(tl.int64) * (batch_stride >> 4) + head.to(tl.int64) * (head_stride >> 4))
+
+
+@triton.jit(do_not_specialize=["table_stride", "last_page", "batch", "q_len", "kv_len", "tiles", "splits"])
+def portable_attention(
+    q, k, v, results, arrivals, tables, sinks, k_scale, v_scale, table_stride, last_page, batch, q_len, kv_len, tiles,
+    splits, factor, scale, PLAN: tl.constexpr,
+):  # fmt: skip
+    """A score is multiplied by `factor` before its cap and by `scale`, which includes log2(e), after it.
+
+    `tiles` are those of a unit. Where sequences are packed, `q_len` and `kv_len` count all tokens.
+    """
+    HEADS: tl.constexpr = PLAN.heads
+    let_later_start()
+    wait_for_earlier()
     if results.sums is None:
         splits = 1
-    tiles = tl.cdiv(q_len * HEADS.group, PLAN.block_m)
     tile, share = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    unit, split = share // splits, share % splits
-    top, index = (tiles - 1 - tile) * PLAN.block_m, unit // HEADS.kv_heads  # the longest causal rows go first
-    queries, keys = length_of(q_lengths, index, q_len), length_of(kv_lengths, index, kv_len)
-    sequence = Sequence(
-        index, unit % HEADS.kv_heads, keys, 0 if table is None else table + index.to(tl.int64) * table_stride
-    )
+    split = share % splits
+    index, unit, origin, top, queries = _tile(tables, tile, share // splits, batch, q_len, tiles, PLAN)
+    if tables.q_offsets is not None:  # noqa: SIM102 (decided when it is built)
+        if top >= unit.end - origin:
+            return
+    sequence = _sequence(tables, index, unit.number % HEADS.kv_heads, batch, kv_len, table_stride, last_page)
 
-    rows = top + tl.arange(0, PLAN.block_m)
-    asked = rows // HEADS.group < queries
+    indices = (top + tl.arange(0, PLAN.block_m)) // HEADS.group
+    rows, asked, shift = origin + top + tl.arange(0, PLAN.block_m), indices < queries, sequence.keys - queries
     last = tl.minimum((top + PLAN.block_m - 1) // HEADS.group, queries - 1)
-    top_first, top_end = _visible(top // HEADS.group - queries + keys, keys, PLAN)
-    last_first, last_end = _visible(last - queries + keys, keys, PLAN)
+    top_first, top_end = _visible(top // HEADS.group + shift, sequence, PLAN)
+    last_first, last_end = _visible(last + shift, sequence, PLAN)
     span = _share(top_first, tl.where(top // HEADS.group < queries, last_end, 0), split, splits, PLAN.k.block_n)
 
-    query = packed_pointers(q, unit, rows, HEADS), rows // HEADS.group, queries
-    positions = rows // HEADS.group - queries + keys
-    sums, row_max, row_sum = _attend(query, k, v, sequence, positions, span, (last_first, top_end), scale, PLAN)
-    if q_lengths is not None:
-        row_sum = tl.where(asked, row_sum, 0.0)
+    query = Query(unit_pointers(q, unit, rows, HEADS), indices, queries, tl.full([PLAN.block_m], 1.0, tl.float32))
+    if k_scale is not None:
+        factor *= _cache_scale(k_scale, index, sequence.head)
+        if q.base.dtype.element_ty == tl.bfloat16:
+            query = Query(query.pointers, indices, queries, _float16_gain(query, PLAN))
+    whole = last_first, top_end
+    sums, row_max, row_sum = _attend(
+        query, k, v, sequence, indices + shift, span, whole, factor / query.gain, scale, PLAN
+    )
 
-    slots, inside = first_slots(unit, rows, q_len, splits, HEADS) + split, rows < q_len * HEADS.group
+    strips = _upright_strips(sums, PLAN)
+    if tables.q_lengths is not None or tables.q_offsets is not None:
+        strips, row_sum = [tl.where(asked[:, None], each, 0.0) for each in strips], tl.where(asked, row_sum, 0.0)
+    if v_scale is not None:
+        of_values = _cache_scale(v_scale, index, sequence.head)
+        strips = [each * of_values for each in strips]
+    if sinks is not None:
+        sink = tl.load(sinks + heads_of(unit, rows, HEADS), asked & (split == 0), float("-inf"))
+        sink = tl.minimum(sink, 2e38, tl.PropagateNan.ALL) * (1 / LN_2)
+        higher = tl.maximum(row_max, sink)
+        kept = tl.exp2(row_max - higher)
+        strips = [each * kept[:, None] for each in strips]
+        row_max, row_sum = higher, row_sum * kept + tl.exp2(sink - higher)
+
+    if results.sums is not None:  # noqa: SIM102 (decided when it is built)
+        if splits > 1:
+            write_split(results, unit, rows, split, splits, strips, row_max, row_sum, HEADS)
+            if arrivals is not None:
+                counter, end = arrivals + unit.number * tiles + tile, tl.minimum(origin + top + PLAN.block_m, unit.end)
+                tl.debug_barrier()  # one thread signals for all
+                if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
+                    for first in range(origin + top, end, PLAN.merging.rows):
+                        merge(results, unit, first, splits, HEADS, PLAN.merging)
+                    tl.store(counter, 0)
+            return
     for strip in tl.static_range(PLAN.v.strips):
-        upright = sums[strip] if PLAN.key_axis == 1 else sums[strip].T
-        if q_lengths is not None:
-            upright = tl.where(asked[:, None], upright, 0.0)
-        if results.sums is None:
-            write_out(results, unit, rows, strip * PLAN.v.strip, upright, row_sum, q_len, HEADS)
-        else:
-            columns = strip * PLAN.v.strip + tl.arange(0, PLAN.v.strip)[None, :]
-            at = results.sums + slots[:, None] * HEADS.v_dim + columns
-            tl.store(at, upright, inside[:, None] & (columns < HEADS.v_dim))
-    if results.sums is None:
-        write_lse(results, unit, rows, row_max, row_sum, q_len, HEADS)
-    else:
-        tl.store(results.row_maxes + slots, row_max, inside)
-        tl.store(results.row_sums + slots, row_sum, inside)
-    if arrivals is not None:
-        tl.debug_barrier()  # one thread signals for all
-        if tl.atomic_add(arrivals + unit * tiles + tile, 1, sem="acq_rel") == splits - 1:
-            for first in range(top, tl.minimum(top + PLAN.block_m, q_len * HEADS.group), PLAN.merging.rows):
-                merge(results, unit, first, q_len, splits, HEADS, PLAN.merging)
-            tl.store(arrivals + unit * tiles + tile, 0)
+        write_out(results, unit, rows, strip * PLAN.v.strip, strips[strip], row_sum, HEADS)
+    write_lse(results, unit, rows, row_max, row_sum, HEADS)

@@ -1,26 +1,27 @@
-"""The portable attention's launcher."""
+"""The portable attention's launcher. Which kernels it builds does not depend on the number of keys."""
 
+import math
 from typing import Any
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from warptune.kernels.attention.portable.configs import split_count, strips_of, tile_count
-from warptune.kernels.attention.portable.device import (
-    Heads,
-    Merging,
-    Plan,
-    Reading,
-    Results,
-    Strided,
-    merge_attention,
-    portable_attention,
+from warptune.kernels.attention.common.sequences import packed_slots
+from warptune.kernels.attention.portable.caches import Reading, e4m3_widening
+from warptune.kernels.attention.portable.device import Plan, Tables, portable_attention
+from warptune.kernels.attention.portable.rows import Heads, Merging, Results, Strided, merge_attention
+from warptune.kernels.attention.portable.tiling import (
+    most_splits,
+    reuses_keys,
+    split_count,
+    strips_of,
+    tile_count,
+    value_strips,
 )
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.tensors import Tensors, aligned_strides
-from warptune.kernels.common.addressing import VECTOR_BYTES
-from warptune.kernels.common.compat import FP_FUSION
-from warptune.kernels.common.sizes import ceil_div, next_power_of_two
+from warptune.kernels.common.dependent_launch import overlapping
+from warptune.kernels.common.sizes import LARGEST_SIZE, ceil_div, next_power_of_two
 from warptune.kernels.common.split_k import zeroed_counters
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.targets import Target, target_of
@@ -28,44 +29,65 @@ from warptune.kernels.core.targets import Target, target_of
 _COMPILER_OPTIONS = ("num_warps", "num_stages")
 _MERGED_BY_A_THREAD = 64  # partial sums that it has in flight
 _MERGING_WARPS = 8
+_FEW_SPLITS = 8
 
 
 def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) -> None:
-    device = device_of(tensors.q)
-    target, tiles, splits = target_of(device), tile_count(problem, config), split_count(problem, config, device)
-    by_last, by_kernel = (splits > 1 and config["merge"] == way for way in ("last", "kernel"))
+    device, (entries, _, q_len, _) = device_of(tensors.q), tensors.q.shape
+    target, units, rows = target_of(device), entries * problem.kv_heads, q_len * problem.group
+    tiles = ceil_div(rows, config["block_m"])
+    busy = units * tiles
+    if problem.packed:  # the problem's lengths are only a guess
+        tiles = packed_slots(problem.batch, rows, config["block_m"])
+        busy = min(max(busy, tile_count(problem, config)), units * tiles)
+        if max(rows, units * tiles, tensors.k.shape[2]) > LARGEST_SIZE:
+            raise ValueError("the packed tokens, with the heads of a group, are too many to count in 32 bits")
+    most, splits = most_splits(config, device, busy), split_count(problem, config, device, busy)
+    by_last, by_kernel = (most > 1 and config["merge"] == way for way in ("last", "kernel"))
     (k, k_reading), (v, v_reading) = _caches(problem, config, tensors, target)
-    heads, results = Heads(problem.kv_heads, problem.group, problem.v_head_dim), _results(tensors, splits)
-    early = by_kernel and target.backend == "cuda" and "tma" in target.features  # both came with sm_90
+    heads = Heads(problem.kv_heads, problem.group, problem.v_head_dim)
+    results = _results(tensors, splits) if most > 1 else Results(_strided(tensors.out), tensors.lse, None, None, None)
     plan = Plan(
         heads=heads,
         k=k_reading,
         v=v_reading,
+        latent=v is None,
         block_m=config["block_m"],
         key_axis=0 if config["swap"] else 1,
         hold_q=config["hold_q"],
-        causal=problem.causal and problem.q_len > 1,
+        causal=problem.causal and (problem.q_len > 1 or problem.packed),
         window=problem.window,
+        cuts_start=problem.window > 0 or problem.left_padding or not isinstance(k, Strided),
+        capped=problem.softcap > 0,
         merging=_merging_by_last(problem, config, target) if by_last else None,
-        early_merge=early,
     )
-    arrivals = zeroed_counters(tiles, tensors.q.device) if by_last else None
-    lengths = tensors.q_lengths, tensors.kv_lengths
-    pages = tensors.pages, 0 if tensors.pages is None else tensors.pages.stride(0)
-    sizes = problem.q_len, problem.kv_len, splits
-    options = {name: config[name] for name in _COMPILER_OPTIONS} | FP_FUSION
-    portable_attention[(tiles * splits,)](
-        _strided(tensors.q), k, v, results, arrivals, *lengths, *pages, *sizes, tensors.log2_scale, plan, **options
-    )
+    arrivals = zeroed_counters(units * tiles, tensors.q.device) if by_last else None
+    tables = Tables(*(getattr(tensors, name) for name in Tables._fields))
+    pages = (0, 0) if tensors.pages is None else (tensors.pages.stride(0), len(tensors.k) - 1)
+    sizes = problem.batch, q_len, problem.kv_len if problem.page_size else tensors.k.shape[2], tiles, splits
+    factors = 1.0, tensors.log2_scale
+    if problem.softcap:
+        factors = tensors.scale / problem.softcap, problem.softcap * math.log2(math.e)
+    options = {name: config[name] for name in _COMPILER_OPTIONS} | overlapping(device)
+    portable_attention[(units * tiles * splits,)](
+        _strided(tensors.q), k, v, results, arrivals, tables, tensors.sinks, _cache_scale(tensors.k_scale),
+        _cache_scale(tensors.v_scale), *pages, *sizes, *factors, plan, **options,
+    )  # fmt: skip
     if by_kernel:
-        rows, merging = _merging_by_kernel(problem, splits, target)
-        programs = problem.batch * problem.kv_heads * ceil_div(problem.q_len * problem.group, rows)
-        options = {"num_warps": _MERGING_WARPS} | ({"launch_pdl": True} if early else {})
-        merge_attention[(programs,)](results, problem.q_len, splits, heads, merging, early, **options, **FP_FUSION)
+        merged, merging = _merging_by_kernel(problem, most, target)
+        # With no programs it is still built, so a sequence that grows into splits never waits for that.
+        programs = units * ceil_div(rows, merged) if splits > 1 else 0
+        options = {"num_warps": _MERGING_WARPS} | overlapping(device)
+        merge_attention[(programs,)](results, q_len, splits, heads, merging, **options)
 
 
 def _strided(tensor: torch.Tensor) -> Strided:
-    return Strided(tensor, *(stride * tensor.element_size() // VECTOR_BYTES for stride in aligned_strides(tensor)))
+    return Strided(tensor, *(2 * stride for stride in aligned_strides(tensor)))
+
+
+def _cache_scale(scale: torch.Tensor | None) -> tuple[object, ...] | None:
+    """Its strides are multiplied by 16, so that Triton makes one build for any of them."""
+    return None if scale is None else (scale, 16 * scale.stride(0), 16 * scale.stride(1))
 
 
 def _described(tensor: torch.Tensor, rows: int, columns: int) -> object:
@@ -75,22 +97,31 @@ def _described(tensor: torch.Tensor, rows: int, columns: int) -> object:
 def _caches(
     problem: AttentionProblem, config: dict[str, Any], tensors: Tensors, target: Target
 ) -> list[tuple[object, Reading]]:
-    block_n, caches, found = config["block_n"], (tensors.k, tensors.v), []
+    """V is None where the kernel takes it from the strips of K."""
+    block_n, planes = config["block_n"], 2 if problem.fp8 else 1
+    caches = [cache.view(torch.int16) if problem.fp8 else cache for cache in (tensors.k, tensors.v)]
     tma = config["loads"] == "tma" and all(0 not in aligned_strides(cache) for cache in caches)  # it cannot broadcast
-    ragged = tensors.kv_lengths is not None or problem.kv_len % block_n != 0
-    for cache in caches:
-        dim = cache.shape[-1]
-        strip, strips = strips_of(dim, config)
-        argument = _described(cache, block_n, strip) if tma else _strided(cache)
-        reading = Reading(block_n, dim, strip, strips, problem.page_size, tma, ragged, target.backend == "cpu")
-        found.append((argument, reading))
-    return found
+    how = (
+        planes,
+        problem.kv_dtype == "float8_e4m3fn",
+        e4m3_widening(target),
+        problem.page_size,
+        tma,
+        target.backend == "cpu",
+    )
+
+    def read(cache: torch.Tensor, dim: int, strip: int, strips: int, unread: bool = False) -> tuple[object, Reading]:
+        argument = None if unread else _described(cache, block_n, strip // planes) if tma else _strided(cache)
+        return argument, Reading(block_n, dim, strip, strips, *how)
+
+    return [
+        read(caches[0], problem.head_dim, *strips_of(problem, problem.head_dim, config)),
+        read(caches[1], problem.v_head_dim, *value_strips(problem, config), reuses_keys(problem, config)),
+    ]
 
 
 def _results(tensors: Tensors, splits: int) -> Results:
     out = tensors.out
-    if splits == 1:
-        return Results(_strided(out), tensors.lse, None, None, None)
     slots = out.shape[:3].numel() * splits
     partial = (out.new_empty(size, dtype=torch.float32) for size in (slots * out.shape[3], slots, slots))
     return Results(_strided(out), tensors.lse, *partial)
@@ -99,8 +130,10 @@ def _results(tensors: Tensors, splits: int) -> Results:
 def _merging_by_last(problem: AttentionProblem, config: dict[str, Any], target: Target) -> Merging:
     """The same for any number of splits, so that those configs share one build."""
     columns = next_power_of_two(problem.v_head_dim)
-    room = _MERGED_BY_A_THREAD * config["num_warps"] * target.warp_size // columns
-    rows = min(config["block_m"], next_power_of_two(problem.q_len * problem.group), max(1, room // 4))
+    room = max(1, _MERGED_BY_A_THREAD * config["num_warps"] * target.warp_size // columns)
+    rows = min(config["block_m"], max(1, room // 4))
+    if problem.q_len == 1:
+        rows = min(rows, next_power_of_two(problem.group))
     return Merging(rows, room // rows, columns)
 
 
@@ -108,6 +141,6 @@ def _merging_by_kernel(problem: AttentionProblem, splits: int, target: Target) -
     """A program takes one row, or several that have few splits."""
     columns = next_power_of_two(problem.v_head_dim)
     room = _MERGED_BY_A_THREAD * _MERGING_WARPS * target.warp_size // columns
-    at_once = min(room, max(4, next_power_of_two(splits)))
+    at_once = _FEW_SPLITS if splits <= _FEW_SPLITS else min(room, 8 * _FEW_SPLITS)
     rows = max(1, room // (4 * at_once))
     return rows, Merging(rows, at_once, columns)

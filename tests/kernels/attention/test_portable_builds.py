@@ -5,8 +5,8 @@ import re
 import pytest
 from support.cases.attention import case
 
-from warptune.kernels.attention.portable import configs as portable_space
 from warptune.kernels.attention.portable import configs as portable_starts
+from warptune.kernels.attention.portable import tiling
 from warptune.kernels.core.targets import TARGETS, nominal_device
 from warptune.tuner.compile import assembly_of, dry_run, resources_of
 
@@ -55,7 +55,7 @@ def test_every_target_is_built():
 def test_it_uses_the_intended_instructions_within_its_memory(target, fields, changes, instructions):
     problem, config, binaries = built(target, fields, changes)
     assert [pattern for pattern in instructions if not re.search(pattern, assembly_of(binaries[0]))] == []
-    assert binaries[0].metadata.shared <= portable_space.shared_bytes(problem, config, TARGETS[target])
+    assert binaries[0].metadata.shared <= tiling.shared_bytes(problem, config, TARGETS[target])
     if problem.head_dim == 512:  # where registers are short. Elsewhere ptxas may trade a few bytes for occupancy
         assert resources_of(binaries).spills == 0
 

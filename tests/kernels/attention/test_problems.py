@@ -12,7 +12,7 @@ from warptune.kernels.attention.hopper import configs as hopper_space
 from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.attention.portable import configs as portable_space
 from warptune.kernels.attention.portable import configs as portable_starts
-from warptune.kernels.attention.portable.configs import split_count
+from warptune.kernels.attention.portable.tiling import split_count
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.targets import TARGETS, nominal_device
 from warptune.records import Device
@@ -54,9 +54,16 @@ def test_the_baselines_and_the_cost_agree_with_the_reference(kernel, each):
     baselines = kernel.baselines(problem, *tensors[2:])
     assert baselines
     for call in baselines.values():
-        torch.testing.assert_close(call().float(), expected, atol=2**-6, rtol=2**-7)
+        found = call().float()
+        if found.shape != expected.shape:
+            found = reference.repacked(found, tensors.q_offsets, tensors.q)
+        # A baseline that rounds its scores, or a cache that it has scaled, to 16 bits is coarser.
+        coarse = problem.fp8 or "unfused" in baselines
+        torch.testing.assert_close(found, expected, atol=2**-3 if coarse else 2**-6, rtol=2**-7)
+    if problem.packed:
+        problem, tensors = reference.unpacked(problem, tensors)
     pairs = problem.heads * int(reference.visible(problem, tensors).expand(problem.batch, -1, -1).sum())
-    assert kernel.cost(problem).flops == 2 * pairs * (problem.head_dim + problem.v_head_dim)
+    assert kernel.cost(made(each)[0]).flops == 2 * pairs * (problem.head_dim + problem.v_head_dim)
 
 
 def test_the_reference_is_the_same_in_pieces(monkeypatch):
@@ -113,10 +120,12 @@ def test_inputs_that_would_give_wrong_results_are_refused(kernel, change, messag
 
 @pytest.mark.parametrize("device", [*map(nominal_device, TARGETS), Device(name="old", target="sm_75", sm_count=40)])
 def test_every_head_dim_has_a_legal_default(kernel, device):
-    for head_dim in range(32, 513, 24):
+    latent, fp8 = {"head_dim": 576, "v_head_dim": 512, "latent": True, "heads": 128}, {"kv_dtype": "float8_e4m3fn"}
+    heads = [{"head_dim": dim} for dim in (*range(32, 577, 24), 576)] + [latent, latent | fp8, latent | {"heads": 16}]
+    for fields in heads + [{"head_dim": dim} | fp8 for dim in range(32, 577, 112)]:
         for q_len in 1, 4096:
-            space = decode(q_len=q_len, kv_len=4096, head_dim=head_dim, page_size=16).space(device)
-            assert space.rejects(kernel.default(space.problem, device)) is None, (head_dim, q_len)
+            space = decode(q_len=q_len, kv_len=4096, page_size=16, **fields).space(device)
+            assert space.rejects(kernel.default(space.problem, device)) is None, (fields, q_len)
 
 
 def test_decode_starts_with_many_candidates_that_occupy_the_sms(kernel):

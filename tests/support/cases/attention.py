@@ -56,6 +56,9 @@ def decode(portable=None, **fields):
 
 _TMA, _LAST, _SWAP = {"loads": "tma"}, {"merge": "last"}, {"swap": True}
 _RAGGED = {"batch": 4, "lengths": True, "lse": True}
+_PACKED = {"batch": 5, "packed": True, "lse": True}
+_LATENT = {"heads": 16, "head_dim": 576, "v_head_dim": 512, "latent": True}
+_E4M3 = {"kv_dtype": "float8_e4m3fn"}
 CASES = {
     "full, in whole blocks": case(q_len=32, kv_len=64, dtype="float16"),
     "causal, more keys than queries": case(_SWAP, causal=True, lse=True),
@@ -93,4 +96,30 @@ CASES = {
     "pages that straddle blocks": case(page_size=24, q_len=20, causal=True, heads=2),
     "pages of two blocks, by TMA": decode(_TMA, page_size=64, **_RAGGED),
     "pages of one block, in a window": decode({"block_n": 16}, page_size=16, window=40, lengths=True),
+    "left padding": case(batch=3, left_padding=True, causal=True, q_len=40, kv_len=40, lse=True),
+    "left padding, ragged, in a window": case(_SWAP, left_padding=True, q_len=20, window=30, **_RAGGED),
+    "left padding in pages": decode(_LAST, left_padding=True, page_size=16, **_RAGGED),
+    "left padding in pages of two blocks": decode(left_padding=True, page_size=64, **_RAGGED),
+    "packed": case(heads=3, kv_heads=1, q_len=24, kv_len=24, causal=True, **_PACKED),
+    "packed, with keys of their own": case(_SWAP, heads=2, q_len=20, kv_len=50, window=9, **_PACKED),
+    "packed and split": decode({"block_n": 16}, q_len=5, causal=True, sinks=True, **_PACKED),
+    "packed queries of a paged cache": decode(_LAST | _TMA, q_len=6, causal=True, page_size=32, **_RAGGED | _PACKED),
+    "packed, longer than the problem says": case(twist="with_longer_sequences", q_len=1, causal=True, **_PACKED),
+    "a soft cap": case(softcap=2.0, causal=True, q_len=20, kv_len=50, **_RAGGED),
+    "a wide soft cap": decode(softcap=1e6, lse=True),
+    "huge logits under a soft cap": case(twist="with_huge_logits", softcap=30.0, q_len=34, causal=True, lse=True),
+    "sinks": case(sinks=True, heads=2, q_len=20, kv_len=40, causal=True, **_RAGGED),
+    "sinks, split": decode(_LAST, sinks=True, softcap=5.0, **_RAGGED),
+    "sinks and huge logits": case(twist="with_huge_logits", sinks=True, q_len=34, lse=True),
+    "latent": decode({"block_d": 64}, kv_len=70, **_LATENT, **_RAGGED),
+    "latent in pages, by TMA": decode({"block_d": 128} | _TMA | _SWAP, page_size=64, q_len=2, causal=True, **_LATENT),
+    "latent, staged in strips": decode({"block_d": 128, "hold_q": False}, kv_len=40, **_LATENT),
+    "latent with a narrow value": case({"hold_q": False}, latent=True, v_head_dim=40, q_len=20),
+    "latent in FP8": decode({"block_d": 64}, kv_len=40, **_LATENT, **_E4M3),
+    "FP8": decode(heads=4, kv_heads=2, **_E4M3, **_RAGGED),
+    "FP8 in pages": decode(_LAST | _SWAP, page_size=16, head_dim=80, dtype="float16", **_E4M3, **_RAGGED),
+    "FP8 by TMA, capped": decode(_TMA | {"hold_q": False}, page_size=64, softcap=4.0, q_len=3, causal=True, **_E4M3),
+    "FP8 E5M2, packed": case({"block_d": 16, "hold_q": False}, q_len=9, kv_len=30, kv_dtype="float8_e5m2", **_PACKED),
+    "FP8 of every value": decode(twist="with_every_fp8_value", kv_len=8, **_E4M3),
+    "FP8 with queries past float16's range": decode(twist="with_far_queries", **_E4M3, **_RAGGED),
 }

@@ -10,6 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from warptune.kernels.attention import kernel as built_in
 from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.common.addressing import fill_normal
 
 
 def with_gaps(tensors):
@@ -61,6 +62,34 @@ def with_huge_logits(tensors):
     return tensors
 
 
+def with_longer_sequences(tensors):
+    """Whatever lengths the problem has, the tokens are cut into sequences of up to 40."""
+    q, k, v = (tensor.new_empty(1, 70, *tensor.shape[1::2]).transpose(1, 2) for tensor in tensors[2:5])
+    offsets = torch.tensor([0, 40, 40, 41, 63, 70], dtype=torch.int32, device=q.device)
+    q, k, v = map(fill_normal, (q, k, v))
+    return tensors._replace(q=q, k=k, v=v, q_offsets=offsets, kv_offsets=offsets.clone())
+
+
+def with_every_fp8_value(tensors):
+    """Each row has one key that counts, so the output is that key's values, large enough for the smallest to show."""
+    if not tensors.q.is_meta:
+        every = torch.arange(256, dtype=torch.uint8, device=tensors.q.device)
+        tensors.v.view(torch.uint8)[0, 0] = every.masked_fill(every & 127 == 127, 0).view(4, 64).repeat(2, 1)
+        tensors.k.view(torch.uint8)[0, 0] = 0x38 * torch.eye(8, 64, device=every.device)
+        tensors.q[0, :, 0] = 2**15 * torch.eye(4, 64, device=every.device)
+        tensors.v_scale.fill_(64)
+    return tensors
+
+
+def with_far_queries(tensors):
+    """The keys' scales make up for them. One is negative."""
+    if not tensors.q.is_meta:
+        sizes = torch.tensor([2.0**40, -(2.0**-40), 2.0**20, 1.0], device=tensors.q.device)[:, None]
+        tensors.q.mul_(sizes[..., None, None])
+        tensors.k_scale.div_(sizes)
+    return tensors
+
+
 def _fused_multiply_add(builder, x, y, z):
     return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
@@ -75,7 +104,8 @@ def _finite(tensor):
 TWISTS = {
     twist.__name__: twist
     for twist in (
-        with_gaps, with_one_cache_for_all, without_q_lengths, without_kv_lengths, with_large_logits, with_huge_logits
+        with_gaps, with_one_cache_for_all, without_q_lengths, without_kv_lengths, with_large_logits, with_huge_logits,
+        with_longer_sequences, with_every_fp8_value, with_far_queries,
     )
 }  # fmt: skip
 
@@ -88,3 +118,9 @@ class TwistedAttention(built_in.Attention):
 
     def inputs(self, problem, torch_device):
         return TWISTS[problem.twist](random_tensors(problem, torch.device(torch_device)))[2:]
+
+    def output(self, problem, torch_device):
+        if problem.twist != "with_longer_sequences":
+            return super().output(problem, torch_device)
+        out = torch.empty_like(self.inputs(problem, "meta")[0], device=torch_device)
+        return out, out.new_empty(out.shape[:3], dtype=torch.float32)
