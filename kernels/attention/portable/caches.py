@@ -84,10 +84,11 @@ def pages_of(sequence, start, READING: tl.constexpr):
     """The block's index on the cache's first axis: one for each key if it spans pages. `start` may be past the end."""
     if READING.page_size == 0:
         return sequence.index
-    if READING.page_size % READING.block_n == 0:
+    elif READING.page_size % READING.block_n == 0:
         return tl.load(sequence.table + start // READING.page_size, start < sequence.keys, 0)
-    keys = _own_keys(sequence, start, READING)
-    return tl.load(sequence.table + keys.to(tl.uint32) // READING.page_size, keys >= 0, 0)
+    else:
+        keys = _own_keys(sequence, start, READING)
+        return tl.load(sequence.table + keys.to(tl.uint32) // READING.page_size, keys >= 0, 0)
 
 
 @triton.jit
@@ -103,9 +104,10 @@ def _from_e4m3(high):
 def _planes(pairs, READING: tl.constexpr):
     if not READING.e4m3:  # E5M2 is the high byte of a float16
         return (pairs << 8).to(tl.float16, bitcast=True), (pairs >> 8 << 8).to(tl.float16, bitcast=True)
-    if READING.widening != "":
+    elif READING.widening != "":
         return tl.inline_asm_elementwise(READING.widening, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
-    return _from_e4m3(pairs << 8), _from_e4m3(pairs)
+    else:
+        return _from_e4m3(pairs << 8), _from_e4m3(pairs)
 
 
 @triton.jit
@@ -130,4 +132,5 @@ def load_strip(cache, sequence, pages, start, left, READING: tl.constexpr):
             strip = tl.load(pointers)
     if READING.planes == 2:
         return _planes(strip, READING)
-    return (strip.to(tl.float32) if READING.upcast else strip,)
+    else:
+        return (strip.to(tl.float32) if READING.upcast else strip,)

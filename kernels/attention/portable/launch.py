@@ -101,18 +101,13 @@ def _caches(
     block_n, planes = config["block_n"], 2 if problem.fp8 else 1
     caches = [cache.view(torch.int16) if problem.fp8 else cache for cache in (tensors.k, tensors.v)]
     tma = config["loads"] == "tma" and all(0 not in aligned_strides(cache) for cache in caches)  # it cannot broadcast
-    how = (
-        planes,
-        problem.kv_dtype == "float8_e4m3fn",
-        e4m3_widening(target),
-        problem.page_size,
-        tma,
-        target.backend == "cpu",
-    )
+    e4m3, upcast = problem.kv_dtype == "float8_e4m3fn", target.backend == "cpu"
 
     def read(cache: torch.Tensor, dim: int, strip: int, strips: int, unread: bool = False) -> tuple[object, Reading]:
         argument = None if unread else _described(cache, block_n, strip // planes) if tma else _strided(cache)
-        return argument, Reading(block_n, dim, strip, strips, *how)
+        return argument, Reading(
+            block_n, dim, strip, strips, planes, e4m3, e4m3_widening(target), problem.page_size, tma, upcast
+        )
 
     return [
         read(caches[0], problem.head_dim, *strips_of(problem, problem.head_dim, config)),
