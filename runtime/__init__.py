@@ -4,6 +4,8 @@ from warptune.runtime.autotuning.decorator import autotune
 from warptune.runtime.ops.attention import attention
 from warptune.runtime.ops.launch import launch
 from warptune.runtime.ops.matmul import matmul
+from warptune.runtime.ops.quantise import quantise
+from warptune.runtime.ops.rms_norm import rms_norm
 from warptune.runtime.ops.scaled import grouped_matmul, scaled_matmul
 from warptune.runtime.snapshots import load_snapshot, save_snapshot, warmup
 
@@ -14,6 +16,8 @@ __all__ = [
     "launch",
     "load_snapshot",
     "matmul",
+    "quantise",
+    "rms_norm",
     "save_snapshot",
     "scaled_matmul",
     "warmup",

@@ -26,10 +26,20 @@ from warptune.kernels.core.problems import is_scalar_field
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
 from warptune.kernels.engines.vllm.moe import FusedMoe
 from warptune.kernels.matmul import Matmul
+from warptune.kernels.rowwise.kernel import Quantise, RmsNorm
 from warptune.kernels.scaled.kernel import GroupedMatmul, ScaledMatmul
 
 ENTRY_POINT_GROUP = "warptune.kernels"
-_BUILT_IN: tuple[type[Kernel], ...] = (Matmul, ScaledMatmul, GroupedMatmul, Attention, FusedMoe, BlockFp8Matmul)
+_BUILT_IN: tuple[type[Kernel], ...] = (
+    Matmul,
+    ScaledMatmul,
+    GroupedMatmul,
+    Attention,
+    Quantise,
+    RmsNorm,
+    FusedMoe,
+    BlockFp8Matmul,
+)
 hold_texts("warptune.kernels")
 
 

@@ -35,15 +35,20 @@ def quantise(
 
     The activations of a grouped product need its `offsets`. No values are read on the host.
     """
+    return quantise_in_pytorch(values, format, weights=weights, offsets=offsets, swizzled=swizzled)
+
+
+def quantise_in_pytorch(
+    values: torch.Tensor,
+    format: str,
+    *,
+    weights: bool = False,
+    offsets: torch.Tensor | None = None,
+    swizzled: bool = True,
+) -> Quantised:
     pair = format_named(format)
-    if not isinstance(values, torch.Tensor):
-        raise InvalidInput(f"the values must be a tensor, not {type(values).__name__}", "values")
-    if not values.is_floating_point() or values.itemsize < 2:
-        raise InvalidInput(f"the values must be floats of 16 bits or more, not {values.dtype}", "values")
-    operand = _operand_format(pair, values, weights, offsets, swizzled, packed=False)
+    operand = format_of_values(pair, values, weights, offsets, swizzled)
     element = operand.element
-    if operand.k % element.packing:
-        raise InvalidInput(f"k must be even for {pair.name}, which packs two values along k into each byte", "values")
     rows, scale, tensor_scale = (values.mT if weights else values).detach(), None, None
     if operand.scale is None:
         data = element.encode(rows).contiguous()
@@ -60,6 +65,20 @@ def quantise(
         tensor_scale = torch.cat(tensor_scales) if operand.has_tensor_scale else None
     data = _refusing_gradient(data.mT if weights else data, values)
     return Quantised(data, scale, tensor_scale, pair.name, weights, offsets, swizzled)
+
+
+def format_of_values(
+    pair: Format, values: torch.Tensor, weights: bool, offsets: torch.Tensor | None, swizzled: bool
+) -> OperandFormat:
+    """Checks what is to be quantised."""
+    if not isinstance(values, torch.Tensor):
+        raise InvalidInput(f"the values must be a tensor, not {type(values).__name__}", "values")
+    if not values.is_floating_point() or values.itemsize < 2:
+        raise InvalidInput(f"the values must be floats of 16 bits or more, not {values.dtype}", "values")
+    operand = _operand_format(pair, values, weights, offsets, swizzled, packed=False)
+    if operand.k % operand.element.packing:
+        raise InvalidInput(f"k must be even for {pair.name}, which packs two values along k into each byte", "values")
+    return operand
 
 
 def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -126,7 +145,7 @@ def _operand_format(
         if offsets.device != matrix.device:
             raise InvalidInput(f"offsets are on {offsets.device}, and the values on {matrix.device}", "offsets")
     return pair.activations(
-        len(matrix), matrix.shape[1] * packing, False, 0 if offsets is None else len(offsets), swizzled
+        matrix.shape[0], matrix.shape[1] * packing, False, 0 if offsets is None else len(offsets), swizzled
     )
 
 

@@ -31,7 +31,8 @@ class Fp8Block1x128(OperandFormat):
 
     def empty_scales(self, device: torch.device) -> torch.Tensor:
         *stack, rows, columns = self.scale_shape
-        return torch.empty(*stack, columns, rows, dtype=torch.float32, device=device).mT
+        strides = *(rows * columns for _ in stack), 1, rows
+        return torch.empty_strided(self.scale_shape, strides, dtype=torch.float32, device=device)
 
 
 class Fp8Block128x128(Fp8Block1x128):

@@ -98,6 +98,8 @@ class Nvfp4(Microscaled):
     element, scale, block_k, has_tensor_scale = E2M1, E4M3, 16, True
 
     def encode_scales(self, exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        tensor_scale = (exact.max() / E4M3.largest).clamp(min=SMALLEST_SCALE).reshape(1)
+        """A block with NaN or an infinity gets the scale NaN, and is left out of the tensor's, which all rows share."""
+        is_finite = exact.isfinite()
+        tensor_scale = (exact.where(is_finite, 0).max() / E4M3.largest).clamp(min=SMALLEST_SCALE).reshape(1)
         # E4M3's smallest value, as zero could not divide.
-        return E4M3.encode((exact / tensor_scale).clamp(min=2**-9)), tensor_scale
+        return E4M3.encode((exact / tensor_scale).clamp(min=2**-9).where(is_finite, torch.nan)), tensor_scale

@@ -1,0 +1,78 @@
+"""Which configs exist, which are legal, which are worth a trial, and which come first."""
+
+from typing import Any
+
+from warptune.kernels.common.sizes import ceil_div, next_power_of_two
+from warptune.kernels.core.kernel import Choices
+from warptune.kernels.core.targets import target_of
+from warptune.kernels.rowwise.problem import RowProblem
+from warptune.records import Config, Device
+
+_MOST_THREADS = 1024
+_MOST_CHUNKS = 8
+_MOST_ROWS = 64
+_NARROWEST, _WIDEST = 128, 16384  # 128 is a block of fp8_block, and a tile of MX scales
+_MOST_VALUES = 128  # for each thread; more spill
+_SM_VALUES = 32768  # what fits in an SM's registers, with the weights and the temporaries
+_VECTOR = 8  # values in a thread's load
+
+
+def space(device: Device) -> Choices:
+    return {
+        "implementation": ["portable"],
+        "block_m": [1, 2, 4, 8, 16, 32, _MOST_ROWS],
+        "block_k": [_NARROWEST, 256, 512, 1024, 2048, 4096, 8192, _WIDEST],
+        "chunks": list(range(1, _MOST_CHUNKS + 1)),
+        "num_warps": [1, 2, 4, 8, 16, 32],
+    }
+
+
+def rejects(problem: RowProblem, config: dict[str, Any], device: Device) -> str | None:
+    threads = config["num_warps"] * target_of(device).warp_size
+    if threads > _MOST_THREADS:
+        return f"{threads} threads are more than a program can have"
+    if config["block_m"] * config["block_k"] * config["chunks"] > min(_SM_VALUES, _MOST_VALUES * threads):
+        return f"the span does not fit in the registers of {config['num_warps']} warps"
+    return None
+
+
+def skips(problem: RowProblem, config: dict[str, Any], device: Device) -> bool:
+    span, threads = config["chunks"] * config["block_k"], config["num_warps"] * target_of(device).warp_size
+    return (
+        config["block_m"] * config["block_k"] < _VECTOR // 2 * threads  # narrow loads
+        or config["block_m"] > next_power_of_two(problem.m)
+        or span - config["block_k"] >= problem.k  # a chunk lies past the row's end
+        or config["block_k"] > max(_NARROWEST, next_power_of_two(problem.k))
+        or (problem.needs_whole_rows and span < problem.k <= _SM_VALUES // 2)  # a second read that is needless
+        or (not problem.needs_whole_rows and config["chunks"] > 2)
+    )
+
+
+def starts(problem: RowProblem, device: Device) -> list[Config]:
+    """A few rows are spread over many threads, as their time is one program's. So a length has two defaults."""
+    is_small = problem.m * problem.k <= 8192 * device.sm_count
+    shares = (8, 16, 32) if is_small else (32, 16, 64)
+    shapes = [_shape(problem, device, share, warps) for warps in (4, 8, 2) for share in shares]
+    return [config for config in shapes if not rejects(problem, config, device)]
+
+
+def _shape(problem: RowProblem, device: Device, share: int, warps: int) -> Config:
+    """About `share` values for each thread, on `warps` warps unless a whole row needs more."""
+    warp_size = target_of(device).warp_size
+    length = max(_NARROWEST, next_power_of_two(problem.k))
+    if not problem.needs_whole_rows:
+        # The widest that wastes little of a row.
+        width = next(
+            each for each in (512, 256, _NARROWEST) if each == _NARROWEST or -problem.k % each * 16 <= problem.k
+        )
+        return _config(min(_MOST_ROWS, max(1, share * warps * warp_size // width)), width, 1, warps)
+    if length > _SM_VALUES:
+        return _config(1, 8192, 2, _MOST_THREADS // warp_size)
+    warps = min(max(warps, length // (share * warp_size)), _MOST_THREADS // warp_size)
+    rows = min(_MOST_ROWS, max(1, share * warps * warp_size // length))
+    width = min(length, max(_NARROWEST, length // _MOST_CHUNKS, _VECTOR * warps * warp_size // rows))
+    return _config(rows, width, ceil_div(problem.k, width), warps)
+
+
+def _config(block_m: int, block_k: int, chunks: int, warps: int) -> Config:
+    return {"implementation": "portable", "block_m": block_m, "block_k": block_k, "chunks": chunks, "num_warps": warps}
