@@ -31,6 +31,7 @@ from warptune.runtime.autotuning.standalone import (
 )
 from warptune.runtime.autotuning.timing import Timed, has_own_benchmark
 from warptune.runtime.autotuning.tune import Outcome
+from warptune.runtime.autotuning.zeros import Zeros, unproven_zeros
 from warptune.runtime.lookup.sources import source
 
 # The number is the version of all that this file writes. The database knows the decorator's results by the word.
@@ -47,7 +48,7 @@ def problem_of(call: KernelCall) -> Problem:
     return stored_problem(call.tuner.keys, call.arguments)
 
 
-def fingerprint_of(call: KernelCall, candidates: Candidates) -> str:
+def fingerprint_of(call: KernelCall, candidates: Candidates, zeros: Zeros = ()) -> str:
     """A winner stands for one kernel's code, one field of candidates and one way to check and time them."""
     tuner = call.tuner
     space = candidates.space
@@ -57,7 +58,16 @@ def fingerprint_of(call: KernelCall, candidates: Candidates) -> str:
     reference = call.reference and _described(call.reference)
     field = candidates.description
     text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(tuner)])
-    return f"{_FORMAT}:{source_digest(tuner.fn)}:{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return _only_for(zeros, f"{_FORMAT}:{source_digest(tuner.fn)}:{_digest(text)}")
+
+
+def _only_for(zeros: Zeros, fingerprint: str) -> str:
+    head, _, rest = fingerprint.rpartition(":")
+    return f"{head}:{_digest(json.dumps([rest, zeros]))}" if zeros else fingerprint
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _benchmark_of(tuner: Any) -> list[object]:
@@ -92,15 +102,18 @@ class CacheEntry:
         self._call, self._device = call, device
         self._kernel, self._problem = kernel_name(call), problem_of(call)
         self._candidates, self._fingerprint = candidates, fingerprint_of(call, candidates)
+        self.zeros = unproven_zeros(call)
 
-    def winner(self) -> Timed | None:
-        """One of the call's own configs, with its stored time."""
-        query = OpaqueQuery(self._kernel, self._problem, self._device, triton.__version__, [self._fingerprint])
-        answer = best_of(query, source().results(self._kernel, self._device.name, self._problem) or ())
-        if answer.match != "exact" or answer.result is None:
-            return None
-        config = self._candidates.find(answer.result.config)
-        return Timed(config, answer.result.time_us) if config else None
+    def winner(self) -> tuple[Timed, Zeros] | None:
+        """One of the call's own configs with its stored time, and the arguments that must be zero for it."""
+        stored = source().results(self._kernel, self._device.name, self._problem) or ()
+        for zeros in dict.fromkeys([(), self.zeros]):
+            fingerprints = [_only_for(zeros, self._fingerprint)]
+            query = OpaqueQuery(self._kernel, self._problem, self._device, triton.__version__, fingerprints)
+            answer = best_of(query, stored)
+            if answer.match == "exact" and answer.result and (config := self._candidates.find(answer.result.config)):
+                return Timed(config, answer.result.time_us), zeros
+        return None
 
     def nearest(self) -> Iterator[Any]:
         """The call's configs that won for this source and a key like this one, the nearest key first."""
@@ -121,7 +134,7 @@ class CacheEntry:
         origin = Provenance(
             device=self._device,
             triton=triton.__version__,
-            fingerprint=self._fingerprint,
+            fingerprint=_only_for(self.zeros, self._fingerprint),
             measured_at=datetime.now(UTC),
             torch=str(torch.__version__),
             warptune=VERSION,
@@ -134,6 +147,9 @@ class CacheEntry:
             if other.time_us < math.inf
         ]
         dropped = [*outcome.wrong.items(), *outcome.unfit.items()][:_MOST_NOTES]
+        notes = [f"{config} was dropped: {why[:500]}" for config, why in dropped]
+        if self.zeros:
+            notes.append(f"It answers only while these are zero, as they were in its checks: {', '.join(self.zeros)}")
         result = Result(
             kernel=self._kernel,
             problem=self._problem,
@@ -142,6 +158,6 @@ class CacheEntry:
             time_us=best.time_us,
             provenance=origin,
             runners_up=runners_up,
-            notes=[f"{config} was dropped: {why[:500]}" for config, why in dropped],
+            notes=notes,
         )
         source().publish(result)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,8 +117,8 @@ class Judge:
 class _SameAs(Judge):
     """Expects the outputs of one trial."""
 
-    def __init__(self, trials: Trials, anchor: Outputs, slack: Mapping[Buffer, torch.Tensor]) -> None:
-        self._trials, self._anchor, self._slack = trials, anchor, slack
+    def __init__(self, trials: Trials, config: Any, anchor: Outputs, slack: Mapping[Buffer, torch.Tensor]) -> None:
+        self._trials, self._config, self._anchor, self._slack = trials, config, anchor, slack
         self._made: dict[Buffer, Expected] = {}
 
     def mismatches(self, outputs: Outputs, but: Collection[Buffer] = ()) -> Iterator[tuple[Buffer, str]]:
@@ -128,20 +129,25 @@ class _SameAs(Judge):
             if buffer not in self._made:
                 unwritten = None if ours is buffer.saved else ours == buffer.saved
                 tolerance, slack = tolerance_for(self._trials.call, buffer.dtype), self._slack.get(buffer)
-                self._made[buffer] = Expected(buffer.label, ours.view(buffer.dtype), tolerance, unwritten, slack)
+                again = None if self._trials.has_pointers else partial(_on_jittered, self._trials, self._config, buffer)
+                self._made[buffer] = Expected(buffer.label, ours.view(buffer.dtype), tolerance, unwritten, slack, again)
             if found := self._made[buffer].mismatch(theirs.view(buffer.dtype)):
                 yield buffer, found
+
+
+def _on_jittered(trials: Trials, config: Any, buffer: Buffer, seed: int) -> torch.Tensor:
+    with trials.holding(jittered(trials.sandbox.buffers, seed)):
+        return trials.outputs(config).bits(buffer).view(buffer.dtype)
 
 
 class ReferenceCheck(Check):
     def __init__(self, trials: Trials, any_config: Any) -> None:
         super().__init__(trials)
-        call = trials.call
-        trials.restore()
-        with trials.sandbox.redirected():
-            call.tuner.pre_hook(call.for_hooks(any_config), reset_only=True)  # as before the real launch
-            outputs = call.reference and call.reference(trials.sandbox.translate(call.arguments))
-        self._expected = dict(self._expectations(outputs))
+        self._any_config = any_config
+        self._expected = {
+            buffer: Expected(name, values, tolerance_for(trials.call, buffer.dtype), again=partial(self._again, buffer))
+            for buffer, name, values in self._references()
+        }
         self._reference = Judge(self._expected)
 
     def expects_the_same_as(self, other: "ReferenceCheck") -> bool:
@@ -160,8 +166,16 @@ class ReferenceCheck(Check):
     def _judge(self, config: Any) -> Judge:
         return self._reference
 
-    def _expectations(self, outputs: object) -> Iterator[tuple[Buffer, Expected]]:
-        call = self._trials.call
+    def _again(self, buffer: Buffer, seed: int) -> torch.Tensor:
+        with self._trials.holding(jittered(self._trials.sandbox.buffers, seed)):
+            return next(values for each, _, values in self._references() if each is buffer)
+
+    def _references(self) -> Iterator[tuple[Buffer, str, torch.Tensor]]:
+        call, sandbox = self._trials.call, self._trials.sandbox
+        self._trials.restore()
+        with sandbox.redirected():
+            call.tuner.pre_hook(call.for_hooks(self._any_config), reset_only=True)  # as before the real launch
+            outputs: object = call.reference and call.reference(sandbox.translate(call.arguments))
         if not isinstance(outputs, Mapping) or not outputs:
             found = "an empty one" if isinstance(outputs, Mapping) else f"a {type(outputs).__name__}"
             raise InvalidInput(f"reference must return a dict of tensors by argument name, not {found}", "reference")
@@ -181,7 +195,7 @@ class ReferenceCheck(Check):
             elif values.dtype == getattr(getattr(dict(call.leaves())[name], "base", None), "dtype", None):
                 values = values.view(tensor.dtype)  # the bits of a reinterpreted tensor
             values = values[tuple(map(slice, buffer.live.shape))]  # An expanded axis is held once.
-            yield buffer, Expected(name, values, tolerance_for(call, buffer.dtype))
+            yield buffer, name, values
 
 
 class ConsensusCheck(Check):
@@ -229,7 +243,7 @@ class ConsensusCheck(Check):
         return groups
 
     def _judge(self, config: Any) -> Judge:
-        return _SameAs(self._trials, self._trials.outputs(config), self._slack)
+        return _SameAs(self._trials, config, self._trials.outputs(config), self._slack)
 
     def _may_be_spill(self, buffer: Buffer, configs: Sequence[Any]) -> bool:
         tuner = self._trials.call.tuner
@@ -242,7 +256,7 @@ class ConsensusCheck(Check):
         groups: list[Group] = []
         self._disputed = set()
         while first := next(each := self._each_output(configs), None):
-            anchor, judge = first[0], _SameAs(self._trials, first[1], self._slack)
+            anchor, judge = first[0], _SameAs(self._trials, *first, self._slack)
             groups.append(group := Group([anchor], first[1].is_silent))
             for config, outputs in each:
                 found = list(judge.mismatches(outputs, but={*self._totals, *self._spills}))
@@ -264,7 +278,6 @@ class ConsensusCheck(Check):
         """
         trials = self._trials
         floats = [buffer for buffer in self._disputed if buffer.dtype.is_floating_point]
-        inputs = [buffer for buffer in trials.sandbox.buffers if buffer.is_private and not buffer.is_margin]
 
         def values() -> dict[Buffer, torch.Tensor]:
             outputs = trials.outputs(config)
@@ -273,7 +286,7 @@ class ConsensusCheck(Check):
         usual = values()
         spread = {buffer: torch.zeros_like(each) for buffer, each in usual.items()}
         for seed in range(_JITTERED_LAUNCHES if floats else 0):
-            with trials.sandbox.holding(jittered(inputs, seed)):
+            with trials.holding(jittered(trials.sandbox.buffers, seed)):
                 for buffer, each in values().items():
                     spread[buffer] = spread[buffer].maximum((each - usual[buffer]).abs_().nan_to_num_(posinf=0.0))
         return spread

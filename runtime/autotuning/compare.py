@@ -6,6 +6,7 @@ import torch
 
 from warptune.kernels.core.kernel import Tolerance
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.tuner.measure.magnitude import Again
 from warptune.tuner.measure.verify import Expectation
 
 # `tl.dot` rounds float32 to tf32, and not for every tile size.
@@ -45,7 +46,7 @@ class Expected:
     """What one tensor should hold. NaN agrees with NaN alone: it may have been in the caller's data.
 
     `unwritten` marks elements that may be uninitialised, and must not set the scale for others. `slack` is an error
-    that each element is allowed whatever the tolerance.
+    that each element is allowed whatever the tolerance. `again` is as for `local_rms`.
     """
 
     def __init__(
@@ -55,9 +56,10 @@ class Expected:
         tolerance: Tolerance | float | None,
         unwritten: torch.Tensor | None = None,
         slack: torch.Tensor | None = None,
+        again: Again | None = None,
     ) -> None:
         self._name, self.values, self._tolerance = name, values, tolerance
-        self._unwritten, self._slack = unwritten, slack
+        self._unwritten, self._slack, self._again = unwritten, slack, again
         self._whole: Expectation | None = None
 
     def mismatch(self, out: torch.Tensor) -> str | None:
@@ -86,7 +88,8 @@ class Expected:
                 return None
             expected = expected.masked_fill(blank, 0)
             out = torch.where(settled, expected, out)
-        expectation = self._whole or Expectation(name, out, expected, self._tolerance)
+        again = (lambda seed: whole(seed)[slab]) if (whole := self._again) else None
+        expectation = self._whole or Expectation(name, out, expected, self._tolerance, again)
         self._whole = None if slab else expectation
         return found.message if (found := expectation.mismatch(out)) else None
 

@@ -13,6 +13,7 @@ from warptune.kernels.core.kernel import Tolerance
 from warptune.runtime.autotuning.cache import kernel_name
 from warptune.runtime.autotuning.first_call import choose
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.zeros import recall
 from warptune.runtime.lookup.sources import log
 from warptune.tuner.measure.verify import tolerance_fault
 
@@ -106,7 +107,7 @@ def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         named = positional | {name: value for name, value in kwargs.items() if name in tuner.arg_names}
         dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
         key = (*[named[name] for name in tuner.keys if name in named], *dtypes)
-        config = tuner.cache.get(key)
+        config = recall(tuner, key, named)
         if config is None:
             config = choose(_call_of(tuner, args, kwargs), key)
     else:

@@ -21,6 +21,7 @@ from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.standalone import Nameless, tensor_of
 from warptune.runtime.autotuning.timing import Timed
 from warptune.runtime.autotuning.tune import Outcome, tune
+from warptune.runtime.autotuning.zeros import Zeros, recall, remember, unproven_zeros
 from warptune.runtime.lookup.sources import log
 
 # Threads that tuned together would spoil each other's times, and share `tuner.nargs`.
@@ -30,8 +31,8 @@ _one_at_a_time = threading.RLock()
 def choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     tuner = call.tuner
     with _one_at_a_time:
-        if key in tuner.cache:
-            return tuner.cache[key]
+        if (config := recall(tuner, key, call.arguments)) is not None:
+            return config
         _allow_none_in_hooks(tuner)
         tuner.nargs = call.positional
         try:
@@ -63,22 +64,24 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     on_gpu = not knobs.runtime.interpret
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
     is_final = True
+    zeros: Zeros = ()
     if len(configs) == 1 and not call.reference:
         config = configs[0]
     else:
         entry = _cache_entry(call, candidates, on_gpu)
         if (stored := _stored(call, entry)) is not None:
-            config = stored.config
+            (config, _), zeros = stored
             _report(call, key, f"found {config}")
-            _tell_listener(call, key, config, _as_timings([stored]), None)
+            _tell_listener(call, key, config, _as_timings(stored[:1]), None)
         elif _never_tunes():
             config = _without_timing(call, key, configs, entry)
         elif capturing:
             return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
         else:
             config, is_final = _tune(call, key, configs, entry, on_gpu)
+            zeros = unproven_zeros(call)
     if is_final:
-        call.tuner.cache[key] = config
+        remember(call.tuner, key, config, zeros)
     # Triton does this after tuning. A first call must do the same whoever tuned, but a graph must not replay it.
     if not capturing:
         call.tuner.pre_hook(call.for_hooks(config), reset_only=True)
@@ -93,10 +96,10 @@ def _cache_entry(call: KernelCall, candidates: Candidates, on_gpu: bool) -> Cach
         return None
 
 
-def _stored(call: KernelCall, entry: CacheEntry | None) -> Timed | None:
+def _stored(call: KernelCall, entry: CacheEntry | None) -> tuple[Timed, Zeros] | None:
     winner = entry.winner() if entry else None
     # Arguments outside the key can change what a config needs.
-    return winner if winner and fits(call, winner.config) else None
+    return winner if winner and fits(call, winner[0].config) else None
 
 
 def _never_tunes() -> bool:
@@ -141,8 +144,8 @@ def _tune(
         log.warning("%s: %s. The fastest is used, and not stored", name, outcome.doubt)
     elif entry:
         entry.publish(outcome)
-        if (shared := entry.winner()) is not None and shared.config in outcome.passed:
-            config = shared.config
+        if (shared := entry.winner()) is not None and shared[0].config in outcome.passed:
+            config = shared[0].config
     call.tuner.bench_time = seconds = time.monotonic() - started
     call.tuner.configs_timings = _as_timings(outcome.ranked)
     _report(call, key, f"timed {len(outcome.passed)} of {len(configs)} configs in {seconds:.2f} s, and chose {config}")

@@ -1,14 +1,15 @@
 """One call of an autotuned kernel: its arguments, and the tensors among them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from warptune.kernels.core.kernel import Tolerance
+from warptune.runtime.autotuning.dataflow import Uses, uses_of
 from warptune.runtime.autotuning.standalone import flattened, tensor_of, tensors_of
 
 
@@ -34,6 +35,28 @@ class KernelCall:
     def tensors(self) -> dict[str, torch.Tensor]:
         """Each in the type that the kernel takes it for."""
         return tensors_of(self.arguments)
+
+    @cached_property
+    def uses(self) -> Uses:
+        known: dict[frozenset[str], Uses] = vars(self.tuner).setdefault("warptune_uses", {})
+        if (tensors := frozenset(name.partition("[")[0] for name in self.tensors)) not in known:
+            known[tensors] = uses_of(self.tuner.fn, tensors)
+        return known[tensors]
+
+    @cached_property
+    def free_scalars(self) -> dict[str, int | float]:
+        """Those that a later call may change without a new key or a new binary, and that a trial may make up."""
+        annotations = self.tuner.base_fn.__annotations__
+        return {
+            name: value
+            for name, value in self.arguments.items()
+            if isinstance(value, int | float) and not isinstance(value, bool) and name not in self.tuner.keys
+            if "constexpr" not in str(annotations.get(name)) and self.uses.is_only_computed_with(name)
+        }
+
+    def with_scalars(self, scalars: Mapping[str, object]) -> "KernelCall":
+        args = tuple(scalars.get(name, value) for name, value in self.positional.items())
+        return replace(self, args=args, kwargs={name: scalars.get(name, each) for name, each in self.kwargs.items()})
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
         return flattened(self.arguments.items())

@@ -33,6 +33,11 @@ class Buffer:
     is_margin: bool = False
 
     @property
+    def arguments(self) -> set[str]:
+        """Its names, without their places in tuples."""
+        return {name.partition("[")[0] for name in self.names}
+
+    @property
     def label(self) -> str:
         return f"the memory beside {self.names[0]}" if self.is_margin else self.names[0]
 

@@ -305,7 +305,7 @@ def source_digest(kernel: Any) -> str:
                 return
             if function not in reached:
                 reached.append(function)
-                parts.append(_syntax(node := _definition(jitted)))
+                parts.append(_syntax(node := definition_of(jitted)))
                 for each in _values_named(function, node):
                     visit(each)
             parts.append(reached.index(function))
@@ -314,7 +314,7 @@ def source_digest(kernel: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def _definition(jitted: Any) -> ast.FunctionDef:
+def definition_of(jitted: Any) -> ast.FunctionDef:
     try:
         source = getattr(jitted, "src", None) or inspect.getsource(jitted.fn)
     except OSError:  # Only the interpreter runs a function that has no source.

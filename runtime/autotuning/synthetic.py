@@ -5,19 +5,18 @@ from collections.abc import Iterable
 import torch
 
 from warptune.runtime.autotuning.compare import widened
+from warptune.runtime.autotuning.dataflow import Uses
 from warptune.runtime.autotuning.sandbox import Buffer
+from warptune.tuner.measure.jitter import jitter, uniform_like
 
 _SAMPLES = 4096
 _DEGENERATE_SHARE = 1 / 4
-_JITTERED_SHARE = 1 / 8
 
 
 def repeated_value(buffer: Buffer) -> torch.Tensor | None:
     """The bits of a value that fills so much of a buffer that errors could hide in it, as in zeros or padding."""
-    bits = buffer.saved.reshape(-1)
-    if len(bits) > _SAMPLES:
-        bits = bits[torch.randint(len(bits), (_SAMPLES,), device=bits.device, generator=_generator(bits.device, 0))]
-    values, counts = bits.cpu().unique(return_counts=True)  # type: ignore[no-untyped-call]
+    bits = _sample(buffer)
+    values, counts = bits.unique(return_counts=True)  # type: ignore[no-untyped-call]
     value, count = values[counts.argmax()], int(counts.max())
     if not buffer.dtype.is_floating_point:  # Indices and flags repeat by nature.
         return value if count == len(bits) and (count > 1 or value == 0) else None
@@ -25,15 +24,34 @@ def repeated_value(buffer: Buffer) -> torch.Tensor | None:
     return value if count >= _DEGENERATE_SHARE * len(bits) and (count > 1 or is_blank) else None
 
 
-def can_replace(buffer: Buffer) -> bool:
+def typical_size(buffer: Buffer) -> float | None:
+    """The median magnitude of a float buffer's finite values other than zero."""
+    if not buffer.dtype.is_floating_point:
+        return None
+    sizes = _sample(buffer).view(buffer.dtype).double().abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    return float(sizes.median()) if len(sizes) else None
+
+
+def _sample(buffer: Buffer) -> torch.Tensor:
+    if len(bits := buffer.saved.reshape(-1)) > _SAMPLES:
+        places = torch.randint(len(bits), (_SAMPLES,), device="cpu", generator=torch.Generator().manual_seed(0))
+        bits = bits[places.to(bits.device)]
+    return bits.cpu()
+
+
+def can_replace(buffer: Buffer, uses: Uses) -> bool:
     """Other integers may be indices, lengths or locks, and made-up ones could crash the process."""
-    return buffer.dtype.is_floating_point or buffer.dtype == torch.int8
+    if buffer.dtype.is_floating_point:
+        return True
+    is_data = buffer.dtype == torch.int8 or not buffer.arguments.isdisjoint(uses.values)
+    return is_data and not any(map(uses.steers, buffer.arguments))
 
 
 def noise(buffers: Iterable[Buffer], signed: bool) -> dict[Buffer, torch.Tensor]:
     """Uniform values up to 1, for the floating-point buffers."""
     floats = [buffer for buffer in buffers if buffer.dtype.is_floating_point]
-    uniform = ((buffer, _uniform(buffer.saved, seed)) for seed, buffer in enumerate(floats))
+    uniform = ((buffer, uniform_like(buffer.saved, seed)) for seed, buffer in enumerate(floats))
     return {buffer: (2 * values - 1 if signed else values).to(buffer.dtype) for buffer, values in uniform}
 
 
@@ -42,9 +60,9 @@ def with_variety(buffers: Iterable[Buffer]) -> dict[Buffer, torch.Tensor]:
     data = {}
     for seed, buffer in enumerate(buffers):
         values, repeated = widened(buffer.saved.view(buffer.dtype)), repeated_value(buffer)
-        uniform = _uniform(values, seed)
+        uniform = uniform_like(values, seed)
         if not values.is_floating_point():
-            data[buffer] = values if repeated is None else values ^ (uniform < 0.5).to(values.dtype)
+            data[buffer] = buffer.saved if repeated is None else nudged(buffer, seed)
             continue
         replaced = torch.ones_like(values, dtype=torch.bool) if repeated is None else buffer.saved == int(repeated)
         others = values.flatten()[(~replaced & values.isfinite() & (values != 0)).flatten()]
@@ -57,23 +75,16 @@ def with_variety(buffers: Iterable[Buffer]) -> dict[Buffer, torch.Tensor]:
     return data
 
 
+def nudged(buffer: Buffer, seed: int = 0) -> torch.Tensor:
+    """Floats shrink by up to a half, and half of the integers have their last bit flipped."""
+    uniform = uniform_like(buffer.saved, seed)
+    if not buffer.dtype.is_floating_point:
+        return buffer.saved ^ (uniform < 0.5).to(buffer.saved.dtype)
+    return (widened(buffer.saved.view(buffer.dtype)) * (1 - uniform / 2)).to(buffer.dtype)
+
+
 def jittered(buffers: Iterable[Buffer], seed: int) -> dict[Buffer, torch.Tensor]:
-    """The saved values, with some moved by about as much as a kernel's own rounding."""
-    data = {}
-    for place, buffer in enumerate(buffers):
-        if buffer.dtype.is_floating_point and buffer.dtype.itemsize > 1:
-            values = widened(buffer.saved.view(buffer.dtype))
-            uniform = _uniform(values, seed << 16 | place)
-            step = torch.finfo(buffer.dtype).eps * (1 if buffer.dtype.itemsize == 2 else 128)
-            signs = (uniform < _JITTERED_SHARE / 2).to(values.dtype) - (uniform > 1 - _JITTERED_SHARE / 2).float()
-            data[buffer] = (values * (1 + step * signs)).to(buffer.dtype)
-    return data
-
-
-def _uniform(like: torch.Tensor, seed: int) -> torch.Tensor:
-    return torch.rand(like.shape, dtype=torch.float32, device=like.device, generator=_generator(like.device, seed))
-
-
-def _generator(device: torch.device, seed: int) -> torch.Generator:
-    """The program's own random numbers must not depend on whether it tuned."""
-    return torch.Generator(device).manual_seed(0x5EED0000 + seed)
+    """The saved values of the private arguments, with some moved by about as much as a kernel's own rounding."""
+    inputs = [buffer for buffer in buffers if buffer.is_private and not buffer.is_margin]
+    moved = ((each, jitter(each.saved.view(each.dtype), seed << 16 | place)) for place, each in enumerate(inputs))
+    return {buffer: values for buffer, values in moved if values is not None}

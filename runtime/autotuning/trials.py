@@ -2,7 +2,8 @@
 
 import copy
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.sandbox import Buffer, Sandbox
 
 _ADDRESSES = (1 << 40, 1 << 57)
+
+# Made-up values for buffers, and for scalars by name.
+Data = Mapping[Any, Any]
 
 
 class Outputs(NamedTuple):
@@ -30,11 +34,7 @@ class Trials:
     def __init__(self, call: KernelCall) -> None:
         self.call = call
         self.sandbox = Sandbox([*call.tensors.items(), *call.described().items()])
-        self.compared = [
-            buffer
-            for buffer in self.sandbox.buffers
-            if not any(name.partition("[")[0] in call.scratch for name in buffer.names)
-        ]
+        self.compared = [buffer for buffer in self.sandbox.buffers if buffer.arguments.isdisjoint(call.scratch)]
         self._descriptors = [(each, _fields(vars(each))) for each in call.descriptors().values()]
 
     def buffer_of(self, name: str) -> Buffer | None:
@@ -48,6 +48,17 @@ class Trials:
         wide = [each for each in self.sandbox.buffers if each.dtype in (torch.int64, torch.uint64)]
         tables = (((each.saved >= low) & (each.saved < high)).any() for each in wide if not each.is_margin)
         return any(tables) or any(isinstance(value, int) and low <= value < high for _, value in self.call.leaves())
+
+    @contextmanager
+    def holding(self, data: Data) -> Iterator[None]:
+        """For a while, trials start from these values."""
+        call, scalars = self.call, {name: value for name, value in data.items() if isinstance(name, str)}
+        self.call = call.with_scalars(scalars) if scalars else call
+        try:
+            with self.sandbox.holding({each: value for each, value in data.items() if each not in scalars}):
+                yield
+        finally:
+            self.call = call
 
     def restore(self) -> None:
         """Undoes what trials and hooks did, to tensors and to descriptors."""

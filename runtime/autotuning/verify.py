@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
-
-import torch
 
 from warptune.errors import WarptuneError
 from warptune.kernels.core.faults import summary
 from warptune.runtime.autotuning.checks import Check, ConsensusCheck, Group, ReferenceCheck
+from warptune.runtime.autotuning.influence import revealing_data
 from warptune.runtime.autotuning.sandbox import Buffer
 from warptune.runtime.autotuning.synthetic import can_replace, noise, repeated_value, with_variety
-from warptune.runtime.autotuning.trials import Trials
+from warptune.runtime.autotuning.trials import Data, Trials
 
 
 class Verification:
@@ -19,7 +19,7 @@ class Verification:
 
     def __init__(self, trials: Trials, configs: Sequence[Any]) -> None:
         self._trials, self._name = trials, trials.call.tuner.base_fn.__name__
-        self._data: dict[Buffer, torch.Tensor] = {}
+        self._data: Data = {}
         self._check: Check
         own = self._own = self._check = (
             ReferenceCheck(trials, configs[0]) if trials.call.reference else ConsensusCheck(trials)
@@ -45,7 +45,7 @@ class Verification:
             self._vote(groups, own)
 
     def intermittent_fault(self, config: Any) -> str | None:
-        with self._trials.sandbox.holding(self._data):
+        with self._trials.holding(self._data):
             return self._check.intermittent_fault(config)
 
     def remedies(self, buffer: Buffer | None = None) -> str:
@@ -60,19 +60,21 @@ class Verification:
         arguments = [buffer for buffer in trials.sandbox.buffers if not buffer.is_margin]
         degenerate = [buffer for buffer in arguments if buffer not in own.varied and repeated_value(buffer) is not None]
         # The caller's own memory is never given made-up values, unless trials write there anyway.
-        usable = [each for each in arguments if can_replace(each) and (each.is_private or each in own.written)]
-        usable = [] if trials.has_pointers else usable
+        usable = [each for each in arguments if each.is_private or each in own.written]
+        usable = [] if trials.has_pointers else [each for each in usable if can_replace(each, trials.call.uses)]
         nearest = usable if own.silent else [buffer for buffer in usable if buffer in degenerate]
         # The less is changed, the likelier it is that the kernel accepts it. A logarithm needs positive data.
         attempts = [partial(with_variety, nearest)] if nearest else []
         attempts += [partial(noise, usable, signed) for signed in (True, False) if usable]
         for attempt in attempts if nearest or not own.varied else ():
             self._data = attempt()
-            with trials.sandbox.holding(self._data):
-                self._check, groups = self._sort_again()
+            with trials.holding(self._data):
+                self._check, groups = self._sort_again(self._reference_for({}))
                 if self._check.varied or len(groups) > 1 or self._check.wrong or attempt is attempts[-1]:
                     self._judge_synthetic(groups, must_agree)
                     break
+        if not self.doubt and not trials.has_pointers:
+            self._try_muted_inputs(usable, must_agree)
         if self.doubt:
             return
         if self._check.silent.issuperset(self.passed):
@@ -82,17 +84,37 @@ class Verification:
             names = ", ".join(sorted(buffer.label for buffer in blank))
             self.doubt, self.is_final = f"its data cannot tell configs apart, with one value throughout {names}", False
 
-    def _sort_again(self) -> tuple[Check, list[Group]]:
-        if isinstance(own := self._own, ReferenceCheck):
-            try:
-                reference = ReferenceCheck(self._trials, self.passed[0])
-            except Exception as error:
-                self._defer(f"its reference raises {summary(error)}")
-            else:
-                if not reference.expects_the_same_as(own):  # Otherwise it ignores its arguments, and cannot judge.
-                    return reference, reference.sort(self.passed)
-        consensus = ConsensusCheck(self._trials)
-        return consensus, consensus.sort(self.passed)
+    def _try_muted_inputs(self, usable: list[Buffer], must_agree: bool) -> None:
+        trials = self._trials
+        with trials.holding(self._data):
+            # A wrong config may leave out the very term that is muted, so two are asked.
+            asked = dict.fromkeys([self.passed[0], self.passed[-1]])
+            if changes := next(filter(None, (revealing_data(trials, config, usable) for config in asked)), None):
+                self._data, reference = {**self._data, **changes}, self._reference_for(changes)
+                with trials.holding(changes):
+                    self._check, groups = self._sort_again(reference)
+                    self._judge_synthetic(groups, must_agree)
+
+    def _reference_for(self, changes: Data) -> ReferenceCheck | None:
+        """On the data now held, with these changes. None if it ignores any, as it would with a constant of its own."""
+
+        def made(data: Data) -> ReferenceCheck:
+            with self._trials.holding(data):
+                return ReferenceCheck(self._trials, self.passed[0])
+
+        if not isinstance(own := self._own, ReferenceCheck):
+            return None
+        try:
+            reference = made(changes)
+            fewer = (made({name: changes[name] for name in changes if name != left_out}) for left_out in changes)
+            return None if any(map(reference.expects_the_same_as, chain([own], fewer))) else reference
+        except Exception as error:
+            self._defer(f"its reference raises {summary(error)}")
+            return None
+
+    def _sort_again(self, reference: ReferenceCheck | None) -> tuple[Check, list[Group]]:
+        check = reference or ConsensusCheck(self._trials)
+        return check, check.sort(self.passed)
 
     def _judge_synthetic(self, groups: list[Group], must_agree: bool) -> None:
         """Made-up data may break what the kernel assumes, so a tie on it alone is no error."""

@@ -7,6 +7,7 @@ an RMS that leaves out zeros, mask values and outliers.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -17,11 +18,21 @@ _BATCH = 1 << 22  # elements sorted at once. Long lines are sampled down to abou
 _FEWEST_SAMPLES, _WHOLE_SAMPLES = 64, 1 << 14
 # The smallest lines are raised to this quantile. A whole row may cancel, as the first of causal attention's dQ does.
 _FLOOR_QUANTILE = 1 / 8
+# Lines this far below all others are of a size of their own. Chance puts n lines a gap below with odds of gap ** -n.
+_LEAST_GAP, _ODDS = 8, 1 << 13
+_JITTERED_DRAWS = 4
 _ALIKE = 1.02  # a mask is often added to the data, not put in its place
 
+# From a seed, the same tensor as computed from inputs that are rounded another way.
+Again = Callable[[int], torch.Tensor]
 
-def local_rms(magnitudes: torch.Tensor) -> torch.Tensor:
-    """`magnitudes` are finite and not negative. The result has their shape."""
+
+def local_rms(magnitudes: torch.Tensor, again: Again | None = None) -> torch.Tensor:
+    """`magnitudes` are finite and not negative. The result has their shape.
+
+    A few lines far below the rest are either small or cancelled, which no look at the values can tell. So they get a
+    scale of their own only if they come out the same `again`, as rounding error does not.
+    """
     values = magnitudes.squeeze()
     sample = _sampled(values.reshape(-1), 0, _WHOLE_SAMPLES)
     if int(sample.count_nonzero()) < _FEWEST_SAMPLES:
@@ -32,21 +43,65 @@ def local_rms(magnitudes: torch.Tensor) -> torch.Tensor:
     for mask in _repeated(sample[sample > 16 * overall]):
         values = values.masked_fill(_is_near(values, mask), 0)
 
+    scale, has_small_lines = _polished(values, overall, keeps_small_lines=False)
+    scale = scale.view(magnitudes.shape)
+    if again is None or not has_small_lines:
+        return scale
+    strict = _polished(values, overall, keeps_small_lines=True)[0].view(magnitudes.shape)
+    small = (4 * strict < scale) & (magnitudes > 0)
+    for seed in range(_JITTERED_DRAWS):
+        moves = (again(seed).to(magnitudes)[small].abs() - magnitudes[small]).abs_()
+        if not 8 * int((moves <= strict[small] / 8).sum()) > 7 * len(moves):
+            return scale
+    return torch.where(4 * strict < scale, strict, scale)
+
+
+def _polished(values: torch.Tensor, overall: float, keeps_small_lines: bool) -> tuple[torch.Tensor, bool]:
+    """The scale, and whether some lines stand apart below the others."""
+    has_small_lines = False
+
+    def fit(values: torch.Tensor, scale: torch.Tensor, axis: int) -> float:
+        """Multiplies each line of `scale` by what it lacks to be that line's RMS. Returns the factors' spread."""
+        nonlocal has_small_lines
+        own = _line_factors(values, scale, axis)
+        floor = _sampled(own.flatten(), 0, _BATCH).nanquantile(_FLOOR_QUANTILE, interpolation="lower").nan_to_num(1.0)
+        factors = torch.fmax(own, floor)
+        if (largest_small := _below_a_gap(own, floor)) is not None:
+            # Not those whose lowest cluster is merely a tail, as a GELU's is.
+            outliers = (values > 16 * scale * own.unsqueeze(axis)).count_nonzero(axis)
+            is_small = (own <= largest_small) & (16 * outliers <= values.count_nonzero(axis))
+            has_small_lines |= bool(is_small.any())
+            factors = torch.where(is_small, own, factors) if keeps_small_lines else factors
+        factors.masked_fill_((factors > 0.5) & (factors < 1), 1.0)  # sampling noise must not tighten anything
+        scale.mul_(factors.unsqueeze(axis))
+        return float(factors.max() / factors.min())
+
     scale = torch.full_like(values, overall, memory_format=torch.contiguous_format)
     if values.dim() > 1 and values.numel() > (width := values.shape[-1]) * max(width, _SHORTEST_LINE):
-        _fit(values.reshape(-1, width), scale.view(-1, width), 0)  # whole columns first, as the longer lines are surer
+        fit(values.reshape(-1, width), scale.view(-1, width), 0)  # whole columns first, as the longer lines are surer
     axes = [axis for axis in reversed(range(values.dim())) if values.shape[axis] >= _SHORTEST_LINE]
     # A fit is rough while a later axis still has sizes far apart, so it is then done again.
     for _ in range(_SWEEPS if values.dim() > 1 else 0):
-        spreads = [_fit(values, scale, axis) for axis in axes]
+        spreads = [fit(values, scale, axis) for axis in axes]
         if max(spreads[1:], default=1) < 4:
             break
     if (values.dim() < 2 or values.shape[-1] < _SHORTEST_LINE) and values.numel() >= _RUN:
         flat, whole = scale.view(-1), values.numel() // _RUN * _RUN
         last = flat[whole - 1].clone()
-        _fit(values.reshape(-1)[:whole].view(-1, _RUN), flat[:whole].view(-1, _RUN), 1)
+        fit(values.reshape(-1)[:whole].view(-1, _RUN), flat[:whole].view(-1, _RUN), 1)
         flat[whole:] *= flat[whole - 1] / last
-    return scale.view(magnitudes.shape)
+    return scale, has_small_lines
+
+
+def _below_a_gap(factors: torch.Tensor, floor: torch.Tensor) -> float | None:
+    """The largest of the factors that a wide gap parts from the bulk. A long tail, as of a softmax, has no bulk."""
+    if not bool((factors * _LEAST_GAP <= floor).any()):
+        return None
+    ordered = torch.cat((factors[factors < floor].sort().values, floor[None])).double()
+    gaps = ordered[1:] / ordered[:-1]
+    is_unlikely = gaps ** torch.arange(1, len(ordered), device=gaps.device) >= _ODDS
+    below = ordered[:-1][(gaps >= _LEAST_GAP) & is_unlikely & (16 * ordered[1:] >= floor)]
+    return float(below[-1]) if len(below) else None
 
 
 def _overall(sample: torch.Tensor) -> float:
@@ -76,20 +131,13 @@ def _repeated(sample: torch.Tensor) -> list[float]:
     return found
 
 
-def _fit(values: torch.Tensor, scale: torch.Tensor, axis: int) -> float:
-    """Multiplies each line of `scale` along the axis by what it lacks to be that line's RMS.
-
-    Returns the largest factor over the smallest.
-    """
+def _line_factors(values: torch.Tensor, scale: torch.Tensor, axis: int) -> torch.Tensor:
+    """The RMS of each line along the axis, in units of `scale`."""
     count = max(_FEWEST_SAMPLES, min(_WHOLE_SAMPLES, _BATCH * values.shape[axis] // values.numel()))
     ratios = (_sampled(values, axis, count) / _sampled(scale, axis, count)).nan_to_num_(nan=0.0).movedim(axis, -1)
     lines = ratios.reshape(-1, ratios.shape[-1])
     factors = torch.cat([_trimmed_rms(batch) for batch in torch.split(lines, _BATCH // lines.shape[1])])
-    floor = _sampled(factors, 0, _BATCH).nanquantile(_FLOOR_QUANTILE, interpolation="lower").nan_to_num(nan=1.0)
-    factors = torch.fmax(factors, floor)
-    factors.masked_fill_((factors > 0.5) & (factors < 1), 1.0)  # sampling noise must not tighten anything
-    scale.mul_(factors.view(ratios.shape[:-1]).unsqueeze(axis))
-    return float(factors.max() / factors.min())
+    return factors.view(ratios.shape[:-1])
 
 
 def _sampled(values: torch.Tensor, axis: int, count: int) -> torch.Tensor:

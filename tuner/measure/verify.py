@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ from warptune.kernels.core.faults import kernel_code
 from warptune.kernels.core.kernel import Kernel, Tolerance
 from warptune.kernels.core.tensors import as_tuple, tensors_in
 from warptune.records import Config, Device
-from warptune.tuner.measure.magnitude import local_rms
+from warptune.tuner.measure.jitter import jitter
+from warptune.tuner.measure.magnitude import Again, local_rms
 from warptune.tuner.measure.repeat import intermittent_fault
 from warptune.tuner.process.child import Failure
 from warptune.tuner.task import TaskFailed
@@ -91,7 +93,14 @@ class Mismatch(NamedTuple):
 class Expectation:
     """The range that each element of an output must lie in."""
 
-    def __init__(self, name: str, out: torch.Tensor, reference: object, tolerance: Tolerance | float | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        out: torch.Tensor,
+        reference: object,
+        tolerance: Tolerance | float | None,
+        again: Again | None = None,
+    ) -> None:
         if not isinstance(reference, torch.Tensor) or reference.shape != out.shape:
             found = tuple(reference.shape) if isinstance(reference, torch.Tensor) else type(reference).__name__
             raise TaskFailed(f"the reference for {name} is {found}, but the output's shape is {tuple(out.shape)}")
@@ -110,7 +119,7 @@ class Expectation:
         error = expected.nan_to_num(posinf=0.0, neginf=0.0).abs_()
         floor: torch.Tensor | float = allowed.absolute
         if allowed.of_rms:
-            floor = local_rms(error).mul_(allowed.of_rms).add_(allowed.absolute + _underflow(out.dtype))
+            floor = local_rms(error, again).mul_(allowed.of_rms).add_(allowed.absolute + _underflow(out.dtype))
         error.mul_(allowed.relative).add_(floor)
         self._low, self._high = expected - error, error.add_(expected)
 
@@ -318,9 +327,19 @@ class Verifier:
         guarded = []
         for place, out in enumerate(outputs):
             name, guard = f"output {place}" if count > 1 else "the output", GuardedStorage(out, OUTPUT_FILL)
-            expectation = Expectation(name, out, references[place], tolerances[place])
+            expectation = Expectation(name, out, references[place], tolerances[place], partial(self._again, place))
             guarded.append(_Output(name, guard.view_like(out), guard, expectation, initials[place]))
         return guarded
+
+    def _again(self, place: int, seed: int) -> torch.Tensor:
+        """The reference for one output, on inputs that are rounded another way."""
+        inputs = list(self.inputs)
+        for at, value in enumerate(inputs):
+            if isinstance(value, torch.Tensor) and (moved := jitter(value, seed << 16 | at)) is not None:
+                inputs[at] = moved
+        with kernel_code(self._kernel, "reference"), torch.no_grad():
+            reference: torch.Tensor = as_tuple(self._kernel.reference(self._problem, *inputs))[place]
+        return reference
 
     def _one_each(self, method: str, values: tuple[Any, ...], count: int) -> tuple[Any, ...]:
         if len(values) != count:

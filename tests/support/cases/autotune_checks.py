@@ -18,7 +18,9 @@ from warptune.runtime.autotuning import sandbox
 from warptune.runtime.autotuning.cache import fingerprint_of
 from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.compare import Expected
+from warptune.runtime.autotuning.dataflow import uses_of
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.zeros import unproven_zeros
 from warptune.runtime.lookup.sources import source
 
 torch.manual_seed(0)
@@ -58,13 +60,113 @@ def data_that_hides_errors_is_replaced_for_the_check():
                 assert tried(row_sum, configs("B", 32, 128, 256), (2,), x, out, 100, **options) == ([128, 256], True)
                 assert x.allclose(before, 0, 0, equal_nan=True)
     assert torch.get_rng_state().equal(state)
+    zeros = torch.zeros(2, 100, dtype=torch.int32)
+    assert tried(row_sum, configs("B", 32, 128, 256), (2,), zeros, torch.ones(2).int(), 100) == ([128, 256], True)
 
 
 def what_made_up_data_cannot_settle_is_not_stored():
     zeros, reference = torch.zeros(2, 100), lambda args: {"out": args["x"].relu().sum(1)}
     assert tried(row_sum, configs("B", 32, 128), (2,), zeros, torch.zeros(2), 100) == ([32, 128], False)
     assert not tried(row_sum, configs("B", 32, 64), (2,), zeros, torch.zeros(2), 100, reference=reference)[1]
-    assert not tried(row_sum, configs("B", 32, 128, 256), (2,), zeros.int(), torch.ones(2).int(), 100)[1]
+
+
+@triton.jit
+def biased_sum(x, factors, bias, out, alpha, beta, case, B: tl.constexpr):
+    """Right only where B >= 100. At 512 it leaves the sum out."""
+    row, at = tl.program_id(0), tl.arange(0, B)
+    terms = tl.load(x + row * 100 + at, at < 100, 0) * tl.load(factors + at, at < 100, 0)
+    tl.store(out + row, alpha * (1 - beta) * tl.sum(terms) * (B != 512) + tl.load(bias + row))
+
+
+def biased_reference(args):
+    return {"out": args["alpha"] * (1 - args["beta"]) * (args["x"] * args["factors"]).sum(1) + args["bias"]}
+
+
+def a_term_that_the_data_mutes_is_checked_all_the_same():
+    usual = {"x": torch.rand(2, 100), "factors": torch.rand(100), "bias": 1 + torch.rand(2), "out": torch.zeros(2)}
+    usual |= {"alpha": 0.5, "beta": 0.5}
+    for muting in [
+        {"alpha": 0.0},
+        {"alpha": 0},
+        {"alpha": 1e-12},
+        {"beta": 1.0},
+        {"factors": torch.zeros(100, dtype=torch.int32)},
+        {"factors": torch.zeros(100, dtype=torch.bool)},
+        {"x": torch.randint(2, (2, 100)), "bias": 1e9 * usual["bias"]},
+        {"x": 1e-15 * usual["x"], "factors": 1e-15 * usual["factors"]},
+        {"x": torch.zeros(2, 100), "alpha": 0.0},
+    ]:
+        for options, wrong in ({}, 512), ({"reference": biased_reference}, 32):
+            args = (usual | muting).values()
+            found = tried(biased_sum, configs("B", wrong, 128, 256), (2,), *args, **options)
+            assert found == ([128, 256], True), muting
+            assert usual["out"].allclose(biased_reference(usual | muting)["out"])
+
+
+def a_reference_may_have_a_negligible_scalar_as_a_constant():
+    args = 1e3 * torch.rand(2, 100), torch.rand(100), 1 + torch.rand(2), torch.zeros(2), 1e-12, 0.5
+    options = {"reference": lambda args: biased_reference(args | {"alpha": 1e-12})}
+    assert tried(biased_sum, configs("B", 32, 128, 256), (2,), *args, **options) == ([128, 256], True)
+
+
+@triton.jit
+def row_of(table, index, at):
+    return tl.load(table + index * 64 + at)
+
+
+@triton.jit
+def gather(table, indices, out, offset, case, B: tl.constexpr):
+    """Takes row 0 for any other if B is 16."""
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    tl.store(out + at, row_of(table, (tl.load(indices + at) + offset) * (B != 16), at))
+
+
+def a_winner_that_met_only_zero_indices_answers_only_for_those():
+    table, zeros, out = torch.randn(2, 64), torch.zeros(64, dtype=torch.int32), torch.zeros(64)
+    for case, indices, offset in (120, zeros + 1, 0), (121, zeros, 1):
+        for is_first in True, False:  # as two processes
+            kernel = autotune(configs("B", 16, 32, 64), key=["case"])(gather)
+            asked, call = favouring(kernel, B=16), kernel[lambda meta: (64 // meta["B"],)]
+            for _ in range(2):
+                call(table, zeros, out, 0, case)
+                assert out.equal(table[0])
+                call(table, indices, out, offset, case)
+                assert out.equal(table[1])
+            assert len(asked) == (5 if is_first else 0)
+
+
+@triton.jit
+def steered(x, index, lock, counts, work, out, n, flag, alpha, seed, relayed, unused):
+    at = tl.arange(0, 64)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    tl.store(work, relayed)
+    total, place = tl.load(counts + at).to(x.dtype.element_ty), out + tl.load(work)
+    if flag:
+        total += row_of(x, index=tl.load(index), at=at) * alpha
+    tl.store(place + at, tl.where(tl.rand(seed, at) > 0.5, total, 0), mask=at < n)
+
+
+def only_what_reaches_no_address_mask_or_branch_is_made_up():
+    uses = uses_of(steered, steered.arg_names[:6])
+    assert [*filter(uses.is_only_computed_with, steered.arg_names)] == ["x", "counts", "alpha", "seed"]
+    assert uses.written == {"lock", "work", "out"}
+    call = KernelCall(autotune([], key=["n"])(steered), (*torch.zeros(6, 64, dtype=torch.int32), *[0] * 6), {})
+    assert unproven_zeros(call) == ("flag", "index", "relayed")
+
+
+@triton.jit
+def scale_rows(x, out, case, SLIP: tl.constexpr):
+    """Wrong in the first row if SLIP is 1."""
+    at = tl.arange(0, 32)[:, None] * 64 + tl.arange(0, 64)
+    tl.store(out + at, tl.load(x + at) * tl.where(at < 64, 2 + (SLIP == 1), 2))
+
+
+def an_error_shows_in_one_small_row_among_huge_ones():
+    x = torch.randn(32, 64)
+    x[1:] *= 1e6
+    for options in {}, {"reference": lambda args: {"out": 2 * args["x"]}}:
+        assert tried(scale_rows, configs("SLIP", 0, 1, 2), (1,), x, torch.zeros(32, 64), **options) == ([0, 2], True)
 
 
 def a_reference_that_ignores_its_arguments_still_serves():

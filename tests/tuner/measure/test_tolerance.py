@@ -6,14 +6,15 @@ import pytest
 import torch
 from torch.nn import functional
 
+from warptune.tuner.measure.jitter import jitter
 from warptune.tuner.measure.verify import Expectation
 
 DTYPES = [torch.bfloat16, torch.float32]
 SHAPES = [(4000,), (96, 200), (3, 700), (500, 4), (2, 3, 40, 32)]
 
 
-def mismatch(out, expected):
-    return Expectation("out", out, expected, None).mismatch(out)
+def mismatch(out, expected, again=None):
+    return Expectation("out", out, expected, None, again or (lambda seed: expected)).mismatch(out)
 
 
 def some(shape, share, large):
@@ -85,6 +86,20 @@ def test_rounding_passes_and_a_planted_error_is_caught_whatever_else_the_output_
         assert mismatch((out + error).to(dtype), expected).wrong_elements == int(planted.sum())
 
 
+@pytest.mark.parametrize("shape", [(96, 200), (600, 32), (2, 3, 40, 32), (64, 64)], ids=str)
+@pytest.mark.parametrize(("count", "ratio"), [(1, 1e5), (2, 1e9), (3, 1e3), (6, 40)])
+def test_an_error_is_caught_in_a_few_small_rows_or_columns_among_huge_ones(shape, count, ratio):
+    for seed, dtype in enumerate(DTYPES):
+        torch.manual_seed(seed)
+        for lines in [rows(shape), shape[-1:]]:
+            is_small = (torch.randperm(math.prod(lines)) < count).view(lines).expand(shape)
+            terms = torch.randn(*shape, 32) * torch.where(is_small, 1, ratio)[..., None] / math.sqrt(32)
+            expected, out = terms.double().sum(-1), terms.cumsum(-1)[..., -1].to(dtype)
+            assert mismatch(out, expected) is None
+            error = (0.5 if dtype == torch.bfloat16 else 0.003) * is_small
+            assert mismatch((out + error).to(dtype), expected).wrong_elements == int(is_small.sum())
+
+
 def attention(q, k, v, rounded):
     scores = (q @ k.mT / 8).masked_fill(torch.ones(128, 128).triu(1).bool(), -math.inf)
     return rounded(scores.softmax(-1)) @ v
@@ -128,7 +143,12 @@ def test_right_kernels_pass(name, dtype):
     torch.manual_seed(0)
     inputs = torch.randn(3, 4, 128, 64).to(dtype)
     out = RIGHT[name](*inputs.float(), lambda x: x.to(dtype).float()).to(dtype)
-    assert mismatch(out, RIGHT[name](*inputs.double(), lambda x: x)) is None
+    for precision in torch.float64, torch.float32:
+
+        def reference(seed, precision=precision):
+            return RIGHT[name](*(inputs if seed is None else jitter(inputs, seed)).to(precision), lambda x: x)
+
+        assert mismatch(out, reference(None), reference) is None
 
 
 @pytest.mark.parametrize(
