@@ -7,6 +7,7 @@ from warptune.runtime.ops.matmul import matmul
 from warptune.runtime.ops.quantise import quantise
 from warptune.runtime.ops.rms_norm import rms_norm
 from warptune.runtime.ops.scaled import grouped_matmul, scaled_matmul
+from warptune.runtime.routing.route import wait_for_builds
 from warptune.runtime.snapshots import load_snapshot, save_snapshot, warmup
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "rms_norm",
     "save_snapshot",
     "scaled_matmul",
+    "wait_for_builds",
     "warmup",
 ]

@@ -17,8 +17,8 @@ from warptune.kernels.core.problems import parse_problem
 from warptune.records import Answer, Device, Scalar, device_key
 from warptune.runtime.lookup.resolver import Configs, configs, registry, use
 from warptune.runtime.lookup.snapshot_file import Snapshot, read_snapshot, write_snapshot
-from warptune.runtime.ops.launch_recorder import diverted_launches
-from warptune.runtime.ops.op import forget_signatures
+from warptune.runtime.ops.launch_recorder import diverted_launches, load_only
+from warptune.runtime.routing.route import forget_choices
 
 Problems = Mapping[str, Iterable[Mapping[str, Scalar | range]]]
 _MOST_PROBLEMS = 2**18
@@ -26,13 +26,13 @@ _MOST_PROBLEMS = 2**18
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:
     """Writes the config of every problem that this process has run, warmed up or pinned."""
-    write_snapshot(Path(path), Snapshot(configs().answers(), configs().wrong_configs()))
+    write_snapshot(Path(path), Snapshot(configs().answers(), configs().wrong_configs(), configs().choices()))
 
 
 def load_snapshot(path: str | os.PathLike[str]) -> None:
     """From now on the ops take their configs from this file alone. `WARPTUNE_SNAPSHOT` does the same at the start."""
     use(Configs(read_snapshot(Path(path))))
-    forget_signatures()
+    forget_choices()
 
 
 def warmup(problems: Problems | None = None) -> list[Answer]:
@@ -43,7 +43,7 @@ def warmup(problems: Problems | None = None) -> list[Answer]:
     from warptune.runtime.precompile import launch_without_data, precompile  # It imports every kernel.
 
     def load(answer: Answer) -> None:
-        with diverted_launches(_build):
+        with diverted_launches(load_only):
             launch_without_data(answer, device)
 
     device = device_of(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu"))
@@ -85,9 +85,3 @@ def _listed(problems: Problems) -> list[tuple[str, Any]]:
         if all(isinstance(fields, Mapping) for _, fields in pairs):
             return pairs
     raise InvalidInput('problems must have a list for each kernel, as in {"matmul": [{"m": 1, …}]}', "problems")
-
-
-def _build(run: Any, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    compiled = run(function, *arguments, **options | {"warmup": True})
-    compiled._init_handles()  # This builds the host's launcher too.
-    return compiled

@@ -17,7 +17,7 @@ from warptune.kernels.lookup.store import MemoryStore
 from warptune.records import Answer, Device, WrongConfig, device_key
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.lookup import misses
-from warptune.runtime.lookup.snapshot_file import Snapshot, read_snapshot
+from warptune.runtime.lookup.snapshot_file import Choice, Setting, Snapshot, read_snapshot
 from warptune.runtime.lookup.sources import log, stores_for
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ class Configs:
     def __init__(self, snapshot: Snapshot | None = None) -> None:
         self.snapshot = snapshot.answers if snapshot else None
         self._pinned_wrong = snapshot.wrong_configs if snapshot else []
+        self.pinned_choices = {_choice_key(each): each for each in (snapshot.choices if snapshot else ())}
+        self._choices: BoundedCache[tuple[str, ...], tuple[Choice, Device]] = BoundedCache(_MOST_ANSWERS)
         self._pinned: dict[_Key, Answer] = {}
         self._given: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
         self._stores: dict[tuple[str, str], list[MemoryStore]] = {}
@@ -70,6 +72,20 @@ class Configs:
         look_up(like)  # What a first lookup caches is then worked out once, and not by each child.
         return look_up
 
+    def pinned_choice(self, answer: Answer, setting: Setting) -> Choice | None:
+        return self.pinned_choices.get((answer.kernel, device_key(answer.device), config_key(answer.problem), setting))
+
+    def note(self, choice: Choice, answer: Answer, device: Device) -> None:
+        """For the next snapshot. The lookup may have been another process's."""
+        with self._lock:
+            self._choices.put(_choice_key(choice), (choice, device))
+            if choice.ours and (key := (answer.kernel, device.name, config_key(answer.problem))) not in self._given:
+                self._given.put(key, answer)
+
+    def choices(self) -> list[Choice]:
+        with self._lock:
+            return list(({key: choice for key, (choice, _) in self._choices.items()} | self.pinned_choices).values())
+
     def answers(self) -> list[Answer]:
         """Those of the snapshot, and those given since."""
         with self._lock:
@@ -79,6 +95,10 @@ class Configs:
     def wrong_configs(self) -> list[WrongConfig]:
         """Those of the snapshot, or else of the kernels and devices that have been asked about."""
         with self._lock:
+            for choice, device in self._choices.values():
+                if (choice.kernel, device.name) not in self._stores:
+                    kernel = registry().get(choice.kernel)
+                    self._stores_for(Query(kernel, parse_problem(kernel, choice.problem), device))
             stores = [store for listed in self._stores.values() for store in listed]
             return self._pinned_wrong or [found for store in stores for found in store.all_wrong_configs]
 
@@ -112,6 +132,10 @@ class Configs:
 
 def _key(query: Query) -> _Key:
     return query.kernel_name, query.device.name, config_key(query.fields)
+
+
+def _choice_key(choice: Choice) -> tuple[str, ...]:
+    return choice.kernel, device_key(choice.device), config_key(choice.problem), choice.setting
 
 
 def _query_of(pinned: Answer, kernel: Kernel, device: Device) -> Query:

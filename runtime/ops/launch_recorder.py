@@ -21,6 +21,7 @@ from warptune.runtime.ops import launch_replay
 from warptune.runtime.ops.launch_replay import Binder, Launch, LaunchReplay
 
 Tensors = Sequence[torch.Tensor | None]
+Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _EMPTY = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
 _divert_lock = threading.RLock()
@@ -48,21 +49,31 @@ def record(
 
 
 @contextmanager
-def diverted_launches(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]) -> Iterator[None]:
-    """This thread's Triton launches go to `handle(run, function, arguments, options)`."""
+def diverted(owner: object, name: str, handle: Handler) -> Iterator[None]:
+    """This thread's calls of a function go to `handle(function, first_argument, other_arguments, options)`."""
     with _divert_lock:
-        run, thread = JITFunction.run, threading.get_ident()
+        usual, thread = getattr(owner, name), threading.get_ident()
 
-        def diverted(function: Any, /, *arguments: Any, **options: Any) -> Any:
+        def patched(first: Any, /, *arguments: Any, **options: Any) -> Any:
             if threading.get_ident() != thread:
-                return run(function, *arguments, **options)
-            return handle(run, function, arguments, options)
+                return usual(first, *arguments, **options)
+            return handle(usual, first, arguments, options)
 
-        JITFunction.run = diverted
+        setattr(owner, name, patched)
         try:
             yield
         finally:
-            JITFunction.run = run
+            setattr(owner, name, usual)
+
+
+diverted_launches = partial(diverted, JITFunction, "run")
+
+
+def load_only(run: Any, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """For `diverted_launches`: builds and loads a kernel, and does not start it."""
+    compiled = run(function, *arguments, **options | {"warmup": True})
+    compiled._init_handles()  # This builds the host's launcher too.
+    return compiled
 
 
 def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The op `matmul`, and its gradient."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -57,11 +58,15 @@ def _outputs(tensors: Sequence[Any], epilogue: str, out_dtype: torch.dtype | Non
 
 def _placeholder_problem(epilogue: str) -> MatmulProblem:
     """A problem that stands for this epilogue, where the sizes are symbolic or zero."""
-    kernel = registry().get("matmul")
-    problem: Any = parse_problem(kernel, {"m": 1, "n": 2, "k": 1, "epilogue": epilogue})
+    problem: Any = _parsed(epilogue)
     if problem.stores_itself or (problem.fused and type(problem.fused).inputs is not Epilogue.inputs):
         raise InvalidInput(f"{epilogue} has tensors of its own, which the op cannot pass to it", "epilogue")
     return problem  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=256)
+def _parsed(epilogue: str) -> object:
+    return parse_problem(registry().get("matmul"), {"m": 1, "n": 2, "k": 1, "epilogue": epilogue})
 
 
 def _sized(epilogue: str, a: torch.Tensor, b: torch.Tensor) -> MatmulProblem:

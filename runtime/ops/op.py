@@ -1,5 +1,6 @@
 """What all tuned ops share: `torch.library` registration, config lookup, and dispatch to a launcher or a replay."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,17 +34,26 @@ class LaunchArguments(NamedTuple):
     inputs: Sequence[Any]
 
 
-class _SignatureState:
-    """What is known of a signature. Its first call chooses the config, and its second is recorded."""
+class SignatureState:
+    """What is known of a signature. A call that finds its plan made is recorded."""
 
     def __init__(self) -> None:
         self.plan: tuple[Any, Config] | None = None
         self.is_recorded = False
         self.replay: LaunchReplay | None = None
+        self.notes: Any = None  # A `Planner`'s own.
 
 
-_signatures: BoundedCache[tuple[object, ...], _SignatureState] = BoundedCache(_MOST_SIGNATURES)
+class Planner(ABC):
+    """Given to an op as its `config`, it takes over the call. See `warptune.runtime.routing`."""
+
+    @abstractmethod
+    def __call__(self, op: "Op", tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]: ...
+
+
+_signatures: BoundedCache[tuple[object, ...], SignatureState] = BoundedCache(_MOST_SIGNATURES)
 forget_signatures = _signatures.clear
+OPS: dict[str, "Op"] = {}
 
 
 class Op:
@@ -62,7 +72,8 @@ class Op:
         arrange: Callable[..., LaunchArguments | None],
         aliases: tuple[int, int] | None = None,
     ) -> None:
-        self._name, self._outputs, self._arrange, self._aliases = name, outputs, arrange, aliases
+        self.name, self.outputs, self.arrange, self._aliases = name, outputs, arrange, aliases
+        OPS[name] = self
         self._tensors = [each.split() for each in parameters.split(",") if "Tensor" in each]
         self.full_name, count = f"warptune::{name}", len(self._tensors)
         schema = f"({parameters}, str? config) -> Tensor[]"
@@ -74,7 +85,7 @@ class Op:
     def refuse_gradient(self) -> None:
         def backward(context: Any, gradients: Any) -> None:
             raise NotImplementedError(
-                f"warptune's {self._name} has no gradient. Call it under torch.no_grad(), or detach its inputs."
+                f"warptune's {self.name} has no gradient. Call it under torch.no_grad(), or detach its inputs."
             )
 
         torch.library.register_autograd(self.full_name, backward)
@@ -82,10 +93,12 @@ class Op:
     def __call__(
         self, tensors: Tensors, options: tuple[object, ...], config: Mapping[str, Scalar] | None
     ) -> list[torch.Tensor]:
+        if isinstance(config, Planner):
+            return config(self, tensors, options)
         options = (*options, None if config is None else _as_text(config))
         if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):  # PyTorch would take it for zero.
-            raise NotImplementedError(f"warptune's {self._name} has no forward-mode gradient")
-        if torch.compiler.is_compiling() or _needs_dispatcher(tensors):
+            raise NotImplementedError(f"warptune's {self.name} has no forward-mode gradient")
+        if torch.compiler.is_compiling() or needs_dispatcher(tensors):
             self.check_types(tensors)
             outputs: list[torch.Tensor] = self._registered(*tensors, *options)
             return outputs
@@ -97,6 +110,13 @@ class Op:
                 raise InvalidInput(f"{name} must be a tensor, not {type(given).__name__}", name)
 
     def _run(self, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+        known, addresses = self.state_of(tensors, options)
+        if known.replay and (outputs := known.replay(addresses)):
+            return outputs
+        return self.run_launcher(known, tensors, options)
+
+    def state_of(self, tensors: Tensors, options: tuple[Any, ...]) -> tuple[SignatureState, list[int]]:
+        """Of the call's signature, with the tensors' addresses."""
         parts: list[object] = [self, options]
         addresses = []
         for tensor in tensors:
@@ -110,12 +130,10 @@ class Op:
         if self._aliases:
             parts.append(addresses[self._aliases[0]] == addresses[self._aliases[1]])
         if (known := _signatures.get(signature := tuple(parts))) is None:
-            _signatures.put(signature, known := _SignatureState())
-        elif known.replay and (outputs := known.replay(addresses)):
-            return outputs
-        return self._run_launcher(known, tensors, options)
+            _signatures.put(signature, known := SignatureState())
+        return known, addresses
 
-    def _run_launcher(self, known: _SignatureState, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+    def run_launcher(self, known: SignatureState, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
         self.check_types(tensors)
         device = common_device([tensor for tensor in tensors if tensor is not None])
         launch = partial(self._launch, known, options)
@@ -130,10 +148,10 @@ class Op:
                 counters_of(device, driver.active.get_current_stream(device.index))
             return launch(tensors)
 
-    def _launch(self, known: _SignatureState, options: tuple[Any, ...], tensors: Tensors) -> list[torch.Tensor]:
-        outputs = self._outputs(tensors, *options[:-1])
-        if call := self._arrange(outputs, tensors, *options[:-1]):
-            kernel = registry().get(self._name)
+    def _launch(self, known: SignatureState, options: tuple[Any, ...], tensors: Tensors) -> list[torch.Tensor]:
+        outputs = self.outputs(tensors, *options[:-1])
+        if call := self.arrange(outputs, tensors, *options[:-1]):
+            kernel = registry().get(self.name)
             known.plan = problem, config = known.plan or self._plan(call.fields, device_of(outputs[0]), options[-1])
             kernel.launch(problem, config, call.out, *kernel.prepare(problem, config, *call.inputs))
         return outputs
@@ -141,9 +159,9 @@ class Op:
     def _plan(self, fields: dict[str, Scalar], device: Device, given: str | None) -> tuple[Any, Config]:
         if device.name == INTERPRETER and not knobs.runtime.interpret:
             raise WarptuneError(
-                f"{self._name} needs tensors on a GPU. For CPU tensors, set TRITON_INTERPRET=1 before Python starts."
+                f"{self.name} needs tensors on a GPU. For CPU tensors, set TRITON_INTERPRET=1 before Python starts."
             )
-        kernel = registry().get(self._name)
+        kernel = registry().get(self.name)
         if given is None:
             query, answer = configs().answer(kernel, fields, device)
             return query.problem, answer.config
@@ -151,7 +169,7 @@ class Op:
         return problem, Space(kernel, problem, device).complete(_from_text(given))
 
 
-def _needs_dispatcher(tensors: Tensors) -> bool:
+def needs_dispatcher(tensors: Tensors) -> bool:
     wants_gradient = torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (

@@ -1,0 +1,118 @@
+"""The process that looks up and builds for a program, so that neither holds the program's GIL. It sees no GPU.
+
+It applies the rule itself, and forks a child for each distinct build. The binaries reach the program through Triton's
+cache.
+"""
+
+import os
+import sys
+from collections import deque
+from multiprocessing.connection import Connection
+from typing import Any
+
+import joblib
+import torch
+from triton.runtime import driver
+
+from warptune.kernels.core.faults import summary
+from warptune.kernels.core.targets import target_of
+from warptune.records import Config
+from warptune.runtime.lookup.resolver import Configs, use
+from warptune.runtime.routing.background import Reply, Request
+from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
+from warptune.runtime.routing.rule import choose
+from warptune.tuner.compile import StandInDriver, build_host_stub
+from warptune.tuner.process.child import Cancelled, Child, Failure, first_ready, parent_only
+
+_MOST_CHILDREN = 8
+_ALLOWED_S = 300.0
+_IDLE_S = 30.0
+
+
+class _Compiler:
+    def build(self, call: Call, config: Config) -> None:
+        torch.backends.cuda.matmul.fp32_precision = call.fp32_precision
+        driver.set_active(StandInDriver(target_of(call.device)))
+        call.dry_run(config, _compile)
+
+
+def _compile(run: Any, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    build_host_stub(run(function, *arguments, **options | {"warmup": True}))
+
+
+class _Builder:
+    def __init__(self, program: "Connection[Any, Any]") -> None:
+        self._program = program
+        self._children = [
+            Child(_Compiler, "building") for _ in range(min(_MOST_CHILDREN, joblib.cpu_count() // 2 or 1))
+        ]
+        # For each build that is queued or running, the calls that need it.
+        self._waiting: dict[str, list[tuple[Call, Config, Reply]]] = {}
+        self._queue: deque[str] = deque()
+        self._running: dict[Child, str] = {}
+
+    def serve(self) -> None:
+        while True:
+            for child in self._children:
+                if self._queue and child not in self._running:
+                    self._running[child] = build = self._queue.popleft()
+                    child.send(_ALLOWED_S, "build", *self._waiting[build][0][:2])
+            if not self._running and not self._program.poll(_IDLE_S):
+                for child in self._children:
+                    child.kill()
+                self._program.poll(None)
+            try:
+                if ready := self._running and first_ready(self._running, self._program):
+                    self._collect(ready)
+                    continue
+            except Cancelled:
+                pass
+            self._take(self._program.recv())
+
+    def _take(self, request: Request) -> None:
+        reply, config = Reply(request.number), request.config
+        if config is None:
+            try:
+                choice, answer = choose(request.call.op, request.fields, request.call.device, request.setting)
+            except Exception as error:
+                return self._program.send(reply._replace(fault=summary(error)))
+            reply, config = reply._replace(choice=choice, answer=answer), answer.config
+            if not choice.ours:
+                return self._program.send(reply)
+        return self._advance(request.call, config, reply)
+
+    def _advance(self, call: Call, config: Config, reply: Reply) -> None:
+        """Replies once the cache has all that the call launches."""
+        try:
+            with never_compiling():
+                _Compiler().build(call, config)
+        except NotBuilt as missing:
+            if (build := str(missing)) not in self._waiting:
+                self._queue.append(build)
+            self._waiting.setdefault(build, []).append((call, config, reply))
+            return
+        except Exception as error:
+            reply = reply._replace(fault=summary(error))
+        self._program.send(reply)
+
+    def _collect(self, child: Child) -> None:
+        (_, _, reply), *others = self._waiting.pop(self._running.pop(child))
+        try:
+            child.receive()
+        except Exception as error:
+            detail = error.detail if isinstance(error, Failure) else summary(error)
+            reply = reply._replace(fault=detail.splitlines()[-1])
+        self._program.send(reply)
+        for each in others:
+            self._advance(*each)
+
+
+def main() -> None:
+    os.nice(10)
+    program: Connection[Any, Any] = Connection(int(sys.argv[1]))
+    parent_only.add(program.fileno())
+    try:
+        use(Configs(program.recv()))
+        _Builder(program).serve()
+    except (EOFError, ConnectionError):  # The program has ended.
+        pass

@@ -1,0 +1,267 @@
+"""Routed calls: `matmul(a, b, config=Route("eager"))` runs our kernel or raises `Declined`, and never compiles.
+
+Token counts are rounded up into buckets, each with one choice and one config. So a new count needs no lookup, and its
+first call is already the recorded one.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from triton import knobs
+
+from warptune.errors import InvalidInput
+from warptune.kernels.core.launching import device_of
+from warptune.kernels.core.problems import parse_problem, problem_fields
+from warptune.records import INTERPRETER, Config, Device, Problem
+from warptune.runtime.bounded_cache import BoundedCache
+from warptune.runtime.lookup.resolver import configs, registry
+from warptune.runtime.lookup.snapshot_file import Setting, Snapshot
+from warptune.runtime.lookup.sources import log
+from warptune.runtime.ops.launch_recorder import Tensors, load_only
+from warptune.runtime.ops.op import Op, Planner, SignatureState, forget_signatures, needs_dispatcher
+from warptune.runtime.routing.background import Background, Reply, Request
+from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
+from warptune.runtime.routing.rule import choose, mode
+
+_MOST_BUCKETS = 16_384
+# The matmuls fit their tiles to the rows, so their buckets are at most 1/16 wide. Others' end at powers of two.
+_FITTED, _FITTED_BITS = ("matmul", "grouped_matmul"), 5
+
+
+class Declined(Exception):
+    """PyTorch's op is to run. It is final if the same call would be declined again."""
+
+    def __init__(self, reason: str, is_final: bool = True) -> None:
+        self.reason, self.is_final = reason, is_final
+
+
+@dataclass
+class _Bucket:
+    """It has a config if ours is to run, and a refusal if not. With neither, the builder process has yet to reply."""
+
+    fields: Problem
+    config: Config | None = None
+    refusal: str | None = None
+    is_building: bool = False
+    waits: bool = False
+
+
+@dataclass
+class _Notes:
+    """Of one signature."""
+
+    bucket: _Bucket
+    fields: Problem
+    was_built: bool = False
+    refusal: str | None = None
+
+
+_buckets: BoundedCache[tuple[object, ...], _Bucket] = BoundedCache(_MOST_BUCKETS)
+# For callers: final refusals by keys of their own, which are cheaper than a signature, and other things they learnt.
+remembered: BoundedCache[tuple[object, ...], Any] = BoundedCache(_MOST_BUCKETS)
+listeners: list[Callable[[str, Problem], None]] = []
+_running: list[Background] = []
+_starting = threading.Lock()
+os.register_at_fork(after_in_child=_running.clear)
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Planner):
+    """For calls that need no gradient. `counts` names the fields that change from call to call.
+
+    With `waits` it looks up and builds in this thread, and so declines a problem always or never.
+    """
+
+    setting: Setting
+    counts: tuple[str, ...] = ("m", "q_len", "kv_len")
+    waits: bool = False
+
+    def __call__(self, op: Op, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+        if needs_dispatcher(tensors) or forward_ad._current_level >= 0:
+            if not _only_sets_the_device():
+                raise Declined("it is traced, has a tensor subclass, or runs under a mode", is_final=False)
+            with torch._C.DisableTorchFunction():
+                return self(op, tensors, options)
+        known, addresses = op.state_of(tensors, (*options, self))
+        if known.replay and (outputs := known.replay(addresses)):
+            return outputs
+        if known.is_recorded:
+            if not known.replay and self.setting != "compiled":
+                raise Declined("it has to copy an operand, which takes the host longer than PyTorch's op")
+            return op.run_launcher(known, tensors, (*options, None))
+        launch = partial(op.run_launcher, known, tensors, (*options, None))
+        return self._when_built(op, known, tensors, options, device_of(tensors[0]), launch)  # type: ignore[arg-type]
+
+    def probing(self, like: torch.Tensor) -> "Probe":
+        return Probe(self, device_of(like))
+
+    def _when_built(
+        self,
+        op: Op,
+        known: SignatureState,
+        tensors: Tensors,
+        options: tuple[Any, ...],
+        device: Device,
+        launch: Callable[[], list[torch.Tensor]],
+    ) -> list[torch.Tensor]:
+        if known.notes is None:
+            known.notes = self._notes(op, tensors, options, device)
+        notes, bucket = known.notes, known.notes.bucket
+        if refusal := notes.refusal or bucket.refusal:
+            raise Declined(refusal)
+        if bucket.config is None or (bucket.is_building and not self.waits):
+            raise Declined("it is being built", is_final=False)
+        if known.plan is None:
+            kernel = registry().get(op.name)
+            if reason := kernel.rejects(problem := parse_problem(kernel, notes.fields), bucket.config, device):
+                notes.refusal = f"the config of its bucket does not fit it: {reason}"
+                raise Declined(notes.refusal)
+            known.plan = problem, bucket.config
+        guard: AbstractContextManager[None] = nullcontext() if self.waits or bucket.waits else never_compiling()
+        try:
+            with guard:
+                return launch()
+        except NotBuilt:
+            if notes.was_built:
+                notes.refusal = "Triton's cache does not give back what was built"
+                raise Declined(notes.refusal) from None
+            notes.was_built = True
+            self._ask(bucket, Call.of(op, tensors, options, device))
+            raise Declined("it is being built", is_final=False) from None
+
+    def _notes(self, op: Op, tensors: Tensors, options: tuple[Any, ...], device: Device) -> _Notes:
+        try:
+            op.check_types(tensors)
+            if len({tensor.device for tensor in tensors if tensor is not None}) > 1:
+                raise InvalidInput("its tensors are on several devices")
+            if (call := op.arrange(op.outputs(tensors, *options), tensors, *options)) is None:
+                raise InvalidInput("it is empty")
+            if listeners:
+                problem = problem_fields(parse_problem(registry().get(op.name), call.fields))
+                for listener in listeners:
+                    listener(op.name, problem)
+                raise Declined("its problem is being listed", is_final=False)
+            fields = call.fields | {n: _rounded(op.name, call.fields[n]) for n in self.counts if n in call.fields}
+            if (bucket := _buckets.get(key := (op, device.name, self.setting, *fields.items()))) is None:
+                parse_problem(registry().get(op.name), fields)
+        except InvalidInput as error:
+            return _Notes(_Bucket({}, refusal=str(error)), {})
+        if bucket is None or (self.waits and not (bucket.config or bucket.refusal)):
+            _buckets.put(key, bucket := self._opened(_Bucket(fields), Call.of(op, tensors, options, device)))
+        return _Notes(bucket, call.fields)
+
+    def _opened(self, bucket: _Bucket, call: Call) -> _Bucket:
+        name, device, asked = call.op, call.device, mode()
+        if asked == "never":
+            bucket.refusal = "WARPTUNE_ROUTING is never"
+        elif device.name == INTERPRETER and not knobs.runtime.interpret:
+            bucket.refusal = "its tensors are not on a GPU"
+        elif self.waits or knobs.runtime.interpret or self._is_pinned(name, bucket.fields, device):
+            choice, answer = choose(name, bucket.fields, device, self.setting)
+            bucket.config, bucket.refusal = (answer.config, None) if choice.ours else (None, choice.reason)
+            # All processes that have a snapshot must run the same kernels, from their first call on.
+            bucket.waits = not self.waits
+        else:
+            self._ask(bucket, call)
+        return bucket
+
+    def _is_pinned(self, name: str, fields: Problem, device: Device) -> bool:
+        if not configs().pinned_choices:
+            return False
+        answer = configs().answer(registry().get(name), fields, device)[1]
+        return configs().pinned_choice(answer, self.setting) is not None
+
+    def _ask(self, bucket: _Bucket, call: Call) -> None:
+        known = configs()
+
+        def done(reply: Reply) -> None:
+            if reply.fault:
+                if remembered.get(key := ("fault", reply.fault)) is None:
+                    remembered.put(key, True)
+                    log.warning("PyTorch's op runs in place of %s %s: %s", call.op, bucket.fields, reply.fault)
+                bucket.refusal = f"its build failed: {reply.fault}"
+            elif reply.choice and reply.answer:
+                known.note(reply.choice, reply.answer, call.device)
+                bucket.config = reply.answer.config if reply.choice.ours else None
+                bucket.refusal = None if reply.choice.ours else reply.choice.reason
+            bucket.is_building = False
+
+        bucket.is_building = True
+        background().ask(Request(call, bucket.fields, self.setting, bucket.config), done)
+
+
+@dataclass(frozen=True)
+class Probe(Planner):
+    """Takes `meta` tensors. It is declined where its route would be, and else loads the kernels and starts none."""
+
+    route: Route
+    device: Device
+
+    def __call__(self, op: Op, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
+        known, _ = op.state_of(tensors, (*options, self.route, self.device.name))
+
+        def load() -> list[torch.Tensor]:
+            if known.plan and not knobs.runtime.interpret:
+                Call.of(op, tensors, options, self.device).dry_run(known.plan[1], load_only)
+            return op.outputs(tensors, *options)
+
+        return self.route._when_built(op, known, tensors, options, self.device, load)
+
+
+def _rounded(kernel: str, count: Any) -> int:
+    spare = (count - 1).bit_length() - (_FITTED_BITS if kernel in _FITTED else 0)
+    step = 1 << max(spare, 3 if count > 8 else 0)
+    return int(-(-count // step) * step)
+
+
+def _only_sets_the_device() -> bool:
+    modes = _get_current_function_mode_stack() if torch._C._is_torch_function_mode_enabled() else []  # type: ignore[no-untyped-call]
+    return bool(modes) and all(isinstance(each, DeviceContext) for each in modes)
+
+
+def background() -> Background:
+    """The builder process, which starts at the first call."""
+    with _starting:
+        if not _running:
+            known = configs()
+            pinned = None if known.snapshot is None else Snapshot(known.snapshot, known.wrong_configs())
+            _running.append(Background(pinned))
+        return _running[0]
+
+
+def wait_for_builds(timeout: float | None = None) -> bool:
+    """Waits for the choices and builds that calls so far have asked for. False if `timeout` seconds pass first."""
+    return all(each.wait(timeout) for each in _running)
+
+
+def forget_choices() -> None:
+    with _starting:
+        while _running:
+            _running.pop().close()
+    _buckets.clear()
+    remembered.clear()
+    forget_signatures()
+
+
+@contextmanager
+def listing(listener: Callable[[str, Problem], None]) -> Iterator[None]:
+    """Every routed call, of any thread, gives its kernel's name and problem to `listener`, and PyTorch's op runs.
+
+    It needs no GPU.
+    """
+    listeners.append(listener)
+    remembered.clear()
+    forget_signatures()
+    try:
+        yield
+    finally:
+        listeners.remove(listener)

@@ -1,0 +1,128 @@
+"""Routed calls, with the real builder process. A stand-in takes the launches, so nothing runs."""
+
+from collections import Counter
+
+import pytest
+import torch
+import triton
+from hypothesis import given
+from hypothesis import strategies as st
+from support.emulator.driver import recording_driver
+from triton.runtime import driver
+
+from warptune.kernels.core.launching import standing_in_for
+from warptune.kernels.core.targets import target_of
+from warptune.records import Device
+from warptune.runtime import attention, load_snapshot, matmul, save_snapshot
+from warptune.runtime.lookup import resolver
+from warptune.runtime.ops.op import OPS
+from warptune.runtime.routing import route
+from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
+from warptune.runtime.routing.route import Declined, Route, listing, wait_for_builds
+from warptune.tuner.compile import StandInDriver
+
+pytestmark = pytest.mark.compiles
+H200 = Device(name="NVIDIA H200", target="sm_90", sm_count=132)
+FUSED = Route("fused")
+
+
+@pytest.fixture(autouse=True)
+def process():
+    resolver._in_use.clear()
+    yield
+    route.forget_choices()
+    resolver._in_use.clear()
+
+
+@pytest.fixture
+def gpu():
+    with recording_driver() as recorder, standing_in_for(H200):
+        yield recorder
+
+
+def new(*shape):
+    return torch.empty(*shape, dtype=torch.bfloat16)
+
+
+def outcome(gpu, function, *operands, config=FUSED, **options):
+    """The kernels that it started, or why it was declined."""
+    try:
+        return gpu.watch(lambda: function(*operands, config=config, **options))[1]
+    except Declined as declined:
+        return declined.reason
+
+
+def test_another_process_chooses_and_builds_while_calls_are_declined(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    a, b, wide = new(1, 512), new(256, 512).T, torch.empty(512, 512)
+    call = Call.of(OPS["matmul"], (a, b, None, None, None), ("none", None), H200)
+    config = resolver.Configs().answer(resolver.registry().get("matmul"), {"m": 1, "n": 256, "k": 512}, H200)[1].config
+
+    def load():
+        monkeypatch.setattr(driver, "_active", stand_in := StandInDriver(target_of(H200)))
+        stand_in.get_current_device = lambda: str(tmp_path)  # For which this process has no binaries yet.
+        with never_compiling():
+            call.dry_run(config, lambda run, kernel, given, options: run(kernel, *given, **options | {"warmup": True}))
+
+    with pytest.raises(NotBuilt):
+        load()
+    with recording_driver() as gpu, standing_in_for(H200):
+        assert outcome(gpu, matmul, a, b) == outcome(gpu, matmul, wide, wide) == "it is being built"
+        assert not gpu.built
+        assert wait_for_builds(200)
+        assert [started.by_launcher for _ in range(2) for started in outcome(gpu, matmul, a, b)] == [True, False]
+        assert "not known to be faster" in outcome(gpu, matmul, wide, wide)
+        assert sorted(choice.ours for choice in resolver.configs().choices()) == [False, True]
+        assert [answer.config for answer in resolver.configs().answers()] == [config]
+    load()
+
+
+def test_when_the_builder_process_dies_pytorch_runs(gpu, caplog):
+    assert outcome(gpu, matmul, new(1, 512), new(256, 512).T) == "it is being built"
+    route.background()._process.kill()
+    assert wait_for_builds(60)
+    for n in (256, 128):
+        assert "ended with status -9" in outcome(gpu, matmul, new(1, 512), new(n, 512).T)
+    assert len(caplog.records) == 1
+
+
+def test_a_pinned_choice_runs_from_the_first_call_with_no_other_process(gpu, tmp_path):
+    a, b = new(40, 512), new(256, 512).T
+    assert outcome(gpu, matmul, a, b, config=Route("fused", waits=True))
+    save_snapshot(tmp_path / "pins.json")
+    load_snapshot(tmp_path / "pins.json")
+    assert len(outcome(gpu, matmul, a[:37], b)) == 1
+    assert not route._running
+
+
+def test_growing_lengths_take_few_lookups_and_one_pass_through_the_launcher_each(gpu):
+    q, waiting = new(1, 8, 1, 128), Route("eager", waits=True)
+    for length in range(500, 530):
+        k = new(1, 2, length, 128)
+        first, second = (outcome(gpu, attention, q, k, k.clone(), config=waiting) for _ in range(2))
+        assert (first[0].by_launcher, second[0].by_launcher) == (True, False)
+    assert sorted(answer.problem["kv_len"] for answer in resolver.configs().answers()) == [512, 1024]
+
+
+def test_what_no_kernel_can_express_is_declined(gpu):
+    narrow = new(1, 2, 16, 8)
+    assert "head_dim" in outcome(gpu, attention, narrow, narrow, narrow)
+    assert "bfloat16, float16 or float32" in outcome(gpu, matmul, *[torch.empty(4, 4, dtype=torch.float64)] * 2)
+    assert not route._running
+
+
+def test_problems_are_listed_at_their_own_sizes_with_no_gpu():
+    seen = Counter()
+    with listing(lambda kernel, problem: seen.update([(kernel, problem["m"], problem["n"])])), torch.device("cpu"):
+        for m in (777, 777, 3):
+            with pytest.raises(Declined):
+                matmul(new(m, 64), new(576, 64).T, config=FUSED)
+    assert seen == {("matmul", 777, 576): 2, ("matmul", 3, 576): 1}
+
+
+@given(st.integers(1, 2**24))
+def test_a_bucket_ends_at_or_just_above_its_counts(count):
+    fitted, other = route._rounded("matmul", count), route._rounded("attention", count)
+    assert count <= fitted < count + max(8, count / 16)
+    assert route._rounded("matmul", fitted) == fitted
+    assert other == triton.next_power_of_2(count)
