@@ -8,7 +8,7 @@ import torch
 from warptune.kernels.attention import baselines, blackwell, hopper, portable, reference
 from warptune.kernels.attention.cost import cost_of
 from warptune.kernels.attention.inputs import empty_outputs, random_tensors
-from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.attention.problem import AttentionProblem, rounded_length
 from warptune.kernels.attention.suites import SUITES
 from warptune.kernels.attention.tensors import Tensors
 from warptune.kernels.core.implementations import Implementation, ImplementedKernel
@@ -51,6 +51,10 @@ class Attention(ImplementedKernel):
         unit = torch.finfo(getattr(torch, problem.dtype)).eps
         of_out = Tolerance(relative=unit, absolute=1.5 * unit)
         return (of_out, _LSE_TOLERANCE) if problem.lse else of_out
+
+    def rounded(self, problem: AttentionProblem) -> AttentionProblem:
+        lengths = {name: rounded_length(name, getattr(problem, name)) for name in ("q_len", "kv_len")}
+        return problem.model_copy(update=lengths)
 
     def launch(self, problem: AttentionProblem, config: Config, out: Any, *inputs: Any) -> None:
         out, lse = out if problem.lse else (out, None)

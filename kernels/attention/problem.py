@@ -15,6 +15,12 @@ FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 _MOST_PACKED = 2**20  # sequences
 
 
+def rounded_length(field: str, length: int) -> int:
+    """`q_len` or `kv_len`, up by less than a sixteenth or to 64 keys. Those that round alike get the same splits."""
+    step = 1 << max(6 if field == "kv_len" else 0, (length - 1).bit_length() - 5)
+    return min(-(-length // step) * step, LARGEST_SIZE)
+
+
 class AttentionProblem(BaseModel, frozen=True, extra="forbid", title="attention"):
     """out = softmax(scale * q @ k.T) @ v. A sequence's last query lines up with its last key.
 

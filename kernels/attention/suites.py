@@ -9,6 +9,7 @@ def _sized(batch: int, heads: int, kv_heads: int, q_len: int, kv_len: int, head_
 
 
 _DECODE = [_sized(batch, 32, 8, 1, keys, 128) for batch, keys in [(1, 32768), (8, 8192), (32, 4096), (128, 1024)]]
+_LARGE = [(64, 8192), (128, 4096), (256, 2048)]
 
 # In `selftest` the edges are ragged. Its first problem is the smallest, as every value of every parameter runs on it.
 SUITES: dict[str, list[Problem]] = {
@@ -19,10 +20,22 @@ SUITES: dict[str, list[Problem]] = {
     ],
     "decode": _DECODE,
     "paged": [problem | {"page_size": size} for size in (16, 64) for problem in _DECODE],
+    "fp8": [
+        _sized(batch, 32, 8, 1, keys, 128, kv_dtype="float8_e4m3fn", page_size=size)
+        for batch, keys in _LARGE
+        for size in (0, 16)
+    ],
+    "latent": [
+        _sized(batch, 16, 1, 1, keys, 576, v_head_dim=512, latent=True, page_size=size)
+        for batch, keys in _LARGE
+        for size in (0, 64)
+    ],
     "selftest": [
         _sized(1, 1, 1, 13, 200, 64, causal=True),
         _sized(1, 2, 1, 136, 200, 128, causal=True, window=72, layout="bshd", lse=True),
         _sized(4, 1, 1, 40, 72, 192, v_head_dim=128, lengths=True, dtype="float16"),
         _sized(2, 4, 1, 1, 136, 80, lengths=True, page_size=16),
+        _sized(4, 2, 1, 24, 24, 64, causal=True, packed=True, softcap=5.0, sinks=True),
+        _sized(2, 4, 1, 1, 72, 96, v_head_dim=64, latent=True, left_padding=True, kv_dtype="float8_e4m3fn"),
     ],
 }

@@ -25,7 +25,8 @@ class Tensors(NamedTuple):
     before the first offset or from the last see no key, and may be NaN. A paged cache has no `kv_offsets`.
 
     `sinks` is dense float32 [heads]. A sink is neither scaled nor capped, and counts in `lse` for each real query.
-    An FP8 cache stands for `k * k_scale` and `v * v_scale`. Both are float32 [batch, kv_heads], with any strides.
+    An FP8 cache stands for `k * k_scale` and `v * v_scale`. Each is float32 [batch, kv_heads], with any strides,
+    or None for 1.
     """
 
     out: torch.Tensor

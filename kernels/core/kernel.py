@@ -92,6 +92,13 @@ class Kernel(ABC):
         """A cost model: a legal config's time in seconds, or named parts that add up to it. None for no estimate."""
         return None
 
+    def rounded(self, problem: Any) -> Any:
+        """The problem whose config a program takes for this one, unless this one has a stored result.
+
+        It spares a lookup for each size, where sizes change from call to call.
+        """
+        return problem
+
     def initial(self, problem: Any, *inputs: Any, **_: Any) -> Any:
         """The outputs' starting values, restored before each run. None for an output that is only written."""
         return None

@@ -11,7 +11,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.core.problems import family_key, parse_problem, sizes
 from warptune.kernels.lookup.index import FamilyIndex, Winner
 from warptune.kernels.lookup.query import AnyQuery, OpaqueQuery, Query
-from warptune.records import Result, WrongConfig, device_key
+from warptune.records import Problem, Result, WrongConfig, device_key
 
 
 class Store(Protocol):
@@ -61,6 +61,10 @@ class MemoryStore:
 
     def wrong_configs(self, query: Query, sizes: Mapping[str, int]) -> list[WrongConfig]:
         return self._wrong_by_sizes.get(tuple(sizes.items()), [])
+
+    def problems(self) -> list[Problem]:
+        """Of all its results and wrong configs."""
+        return [each.problem for each in self._results] + [each.problem for each in self.all_wrong_configs]
 
     @cached_property
     def all_wrong_configs(self) -> list[WrongConfig]:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,8 @@ class Configs:
         self._pinned: dict[_Key, Answer] = {}
         self._given: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
         self._stores: dict[tuple[str, str], list[MemoryStore]] = {}
+        self._of_rounded: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
+        self._stored_sizes: dict[tuple[str, str], set[tuple[object, ...]]] = {}
         self._kernels: dict[str, type[Kernel]] = {}
         self._lock = threading.Lock()
 
@@ -55,6 +58,19 @@ class Configs:
                 self._given.put(key, answer)
                 log.info("%s %s: %s, %s", kernel.name, answer.problem, answer.match, answer.config)
             return query, answer
+
+    def is_stored(self, kernel: Kernel, sizes: Mapping[str, int], device: Device) -> bool:
+        """Whether some result, wrong config or pinned answer has these sizes, which are in the fields' order.
+
+        None has before the kernel's first lookup on this device, which is what reads the sources.
+        """
+        if (key := (kernel.name, device.name)) not in self._stores:
+            return False
+        if key not in self._stored_sizes:
+            pinned = [answer.problem for own, answer in self._pinned.items() if own[:2] == key]
+            problems = chain(pinned, *(store.problems() for store in self._stores[key]))
+            self._stored_sizes[key] = {tuple(map(problem.get, sizes)) for problem in problems}
+        return tuple(sizes.values()) in self._stored_sizes[key]
 
     def preview(
         self, kernel: Kernel, like: Mapping[str, object], device: Device
@@ -106,12 +122,23 @@ class Configs:
         """Its space and its code may have changed."""
         self._kernels[redefined.name] = type(redefined)
         self._stores = {key: stores for key, stores in self._stores.items() if key[0] != redefined.name}
+        self._of_rounded.clear()
+        self._stored_sizes.clear()
         for key in [key for key in self._given if key[0] == redefined.name]:
             del self._given[key]
 
     def _resolved(self, query: Query, stores: list[MemoryStore]) -> Answer:
-        pinned = self._pinned.get(_key(query))
-        return _checked(pinned, query) if pinned else best(query, stores)
+        if pinned := self._pinned.get(_key(query)):
+            return _checked(pinned, query)
+        kernel, device = query.kernel, query.device
+        if (rounded := kernel.rounded(query.problem)) == query.problem or self.is_stored(kernel, query.sizes, device):
+            return best(query, stores)
+        if (answer := self._of_rounded.get(key := _key(like := Query(kernel, rounded, device)))) is None:
+            self._of_rounded.put(key, answer := best(like, stores))
+        if kernel.rejects(query.problem, answer.config, device):
+            return best(query, stores)
+        match = "nearest" if answer.match == "exact" else answer.match
+        return answer.model_copy(update={"problem": query.fields, "match": match})
 
     def _stores_for(self, query: Query) -> list[MemoryStore]:
         if (key := (query.kernel_name, query.device.name)) not in self._stores:

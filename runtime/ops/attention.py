@@ -9,7 +9,8 @@ import torch
 from warptune.errors import InvalidInput
 from warptune.kernels.attention.tensors import aligned_strides
 from warptune.records import Scalar
-from warptune.runtime.ops.op import LaunchArguments, Op
+from warptune.runtime.ops.growing_cache import GrowingCacheOp
+from warptune.runtime.ops.op import LaunchArguments
 from warptune.runtime.ops.operands import autocast, check, copied, dense, dtype_name, has_rows
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -83,17 +84,17 @@ def attention(  # type: ignore[misc]
         q, k, v = autocast(q), autocast(k), autocast(v)
     if isinstance(sinks, torch.Tensor) and sinks.is_floating_point():
         sinks = sinks.float()
-    if k_scale is not None or v_scale is not None or getattr(k, "dtype", None) in _FP8:
+    if k_scale is not None or v_scale is not None:
         k_scale, v_scale = _as_scale(k_scale, q), _as_scale(v_scale, q)
     tensors: Any = q, k, v, q_lengths, kv_lengths, pages, kv_starts, q_offsets, kv_offsets, sinks, k_scale, v_scale
     outputs = _OP(tensors, (causal, window, scale, lse, softcap or 0.0, max_length), config)
     return (outputs[0], outputs[1]) if lse else outputs[0]
 
 
-def _as_scale(scale: torch.Tensor | float | None, q: torch.Tensor) -> torch.Tensor | None:
-    if isinstance(scale, int | float | None) and isinstance(q, torch.Tensor):
-        return q.new_full((), 1.0 if scale is None else scale, dtype=torch.float32)
-    return scale  # type: ignore[return-value]
+def _as_scale(scale: Any, q: object) -> Any:
+    if isinstance(scale, int | float) and isinstance(q, torch.Tensor):
+        return q.new_full((), scale, dtype=torch.float32)
+    return scale
 
 
 def as_batch(tensor: torch.Tensor) -> torch.Tensor:
@@ -123,6 +124,8 @@ def _check_packing(given: Operands, options: Options) -> None:
     for name in "q_lengths", "kv_starts", *(["kv_lengths"] if given.pages is None else []):
         if getattr(given, name) is not None:
             raise InvalidInput(f"{name} cannot go with offsets, which say where each sequence lies", name)
+    if isinstance(options.max_length, torch.Tensor):
+        raise InvalidInput("max_length must be an integer on the host, not a tensor", "max_length")
     if options.max_length is not None and options.max_length < 0:
         raise InvalidInput(f"max_length must not be negative, as {options.max_length} is", "max_length")
 
@@ -130,9 +133,9 @@ def _check_packing(given: Operands, options: Options) -> None:
 def _check_scales(given: Operands) -> None:
     wanted = _batch(given), given.k.shape[1]
     for name, scale in ("k_scale", given.k_scale), ("v_scale", given.v_scale):
-        if (scale is None) == (given.k.dtype in _FP8):
-            raise InvalidInput(f"k_scale and v_scale go with an FP8 cache, and k is {given.k.dtype}", name)
         if scale is not None:
+            if given.k.dtype not in _FP8:
+                raise InvalidInput(f"k_scale and v_scale go with an FP8 cache, and k is {given.k.dtype}", name)
             check(name, scale, scale.shape, torch.float32)
             pairs = zip(reversed(scale.shape), reversed(wanted), strict=False)
             if scale.dim() > 2 or any(size != 1 and size != full for size, full in pairs):
@@ -160,6 +163,7 @@ def _outputs(tensors: Sequence[Any], *rest: Any) -> list[torch.Tensor]:
     check("sinks", given.sinks, (heads,), torch.float32)
     _check_scales(given)
     shape = *q.shape[:-1], width
+    rows: tuple[int, ...]
     if given.q_offsets is not None:
         out, rows = q.new_empty(shape), (heads, q.shape[0])
     else:  # As in PyTorch, the output has q's layout, so joining its heads is a view.
@@ -242,13 +246,13 @@ def _loadable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if has_rows(tensor) else copied(tensor)
 
 
-_OP = Op(
+_OP = GrowingCacheOp(
     "attention",
     "Tensor q, Tensor k, Tensor v, Tensor? q_lengths, Tensor? kv_lengths, Tensor? pages, Tensor? kv_starts, "
     "Tensor? q_offsets, Tensor? kv_offsets, Tensor? sinks, Tensor? k_scale, Tensor? v_scale, "
     "bool causal, int window, float? scale, bool lse, float softcap, SymInt? max_length",
     _outputs,
     _arrange,
-    aliases=(1, 2),
+    is_contiguous=lambda tensors: (given := Operands(*tensors)).pages is None and given.q_offsets is None,
 )
 _OP.refuse_gradient()

@@ -1,7 +1,7 @@
 """The ops' fast path: repeats a recorded call's allocations, and starts its compiled kernels on the new addresses."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -59,6 +59,19 @@ class LaunchReplay:
                 arguments[place] = bind(addresses)
             run(*grid, stream, *handles, *arguments)
         return [allocations[place] for place in self._outputs]
+
+    def with_arguments(self, changes: Mapping[int, object]) -> "LaunchReplay":
+        """A copy whose first launch has other values or binders at these places."""
+        (run, grid, handles, arguments, binders), *later = self._launches
+        arguments, binders = arguments.copy(), [each for each in binders if each[0] not in changes]
+        for place, change in changes.items():
+            if callable(change):
+                binders.append((place, change))
+            else:
+                arguments[place] = change
+        changed = object.__new__(LaunchReplay)
+        changed.__dict__ = vars(self) | {"_launches": [(run, grid, handles, arguments, binders), *later]}
+        return changed
 
 
 def has_launch_hooks() -> bool:

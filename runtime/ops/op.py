@@ -130,7 +130,7 @@ class Op:
         if self._aliases:
             parts.append(addresses[self._aliases[0]] == addresses[self._aliases[1]])
         if (known := _signatures.get(signature := tuple(parts))) is None:
-            _signatures.put(signature, known := SignatureState())
+            _signatures.put(signature, known := self._first_state(tensors, options))
         return known, addresses
 
     def run_launcher(self, known: SignatureState, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
@@ -147,6 +147,9 @@ class Op:
             if device.type == "cuda":  # Before the launcher makes them in this thread.
                 counters_of(device, driver.active.get_current_stream(device.index))
             return launch(tensors)
+
+    def _first_state(self, tensors: Tensors, options: tuple[Any, ...]) -> SignatureState:
+        return SignatureState()
 
     def _launch(self, known: SignatureState, options: tuple[Any, ...], tensors: Tensors) -> list[torch.Tensor]:
         outputs = self.outputs(tensors, *options[:-1])

@@ -13,7 +13,8 @@ _DESCRIPTIONS = ATTENTION | {
     "hold_q": "Q is loaded once. Otherwise it is staged with each strip of K, so that a head of 512 fits in 64 KiB of "
     "LDS",
     "swap": "K is the first operand, and all tiles are transposed. The keys then fill the matrix unit's long side",
-    "loads": "How K and V are read. With pages, `tma` needs a `block_n` that divides `page_size`",
+    "loads": "How K and V are read. `tma` takes no left padding or packed keys, and with pages needs a `block_n` "
+    "that divides `page_size`",
     "programs_per_sm": "The keys are split until there are about so many programs for each SM. 0 never splits",
     "merge": "Who sums the splits: a second `kernel`, or the `last` split to arrive",
 }

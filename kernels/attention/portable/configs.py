@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from warptune.kernels.attention.portable.tiling import (
     accumulators,
     block_count,
+    most_splits,
     shared_bytes,
     split_count,
     tile_count,
@@ -64,7 +65,7 @@ def _against_tma(problem: AttentionProblem, config: dict[str, Any]) -> str | Non
 
 def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
     target, splits = target_of(device), split_count(problem, config, device)
-    blocks_and_sizes = ("block_m", problem.q_len * problem.group), ("block_n", problem.kv_len)
+    blocks_and_sizes = ("block_m", problem.q_len * problem.group), ("block_n", max(problem.kv_len, 128))
     if any(config[name] > covering_block(size) for name, size in (*blocks_and_sizes, ("block_d", problem.head_dim))):
         return True
     if _repeats_another(problem, config, device, splits) or problem.head_dim > _MOST_STRIPS * config["block_d"]:
@@ -159,13 +160,12 @@ def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
 
 
 def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[str, Any]:
-    """To the problem's sizes, and to what the target has."""
+    """To the problem's sizes, and to what the target has. Not to `kv_len`, so that a growing cache keeps its build."""
     target, dim = target_of(device), problem.head_dim
     widths = [width for width in (256, 128, 64, 32) if dim / _MOST_STRIPS <= width <= covering_block(dim)]
     least_padded = min(widths, key=lambda width: -dim % width)
     config: dict[str, Any] = {"implementation": "portable", "block_d": least_padded, **start._asdict()}
     config["block_m"] = min(config["block_m"], covering_block(problem.q_len * problem.group))
-    config["block_n"] = min(config["block_n"], covering_block(problem.kv_len))
     rows_of_wide = 16 if "mfma" in target.features else 32
     outputs_of_a_thread = 64 if target.backend == "hip" else 128  # more spill
     if problem.v_head_dim > 256:  # too wide for a warp's own rows, so the warps share a few
@@ -196,8 +196,8 @@ def _ever_smaller(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _plainest(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, Any]:
-    """The first config of the space that splits the keys in the same way."""
-    splits = split_count(problem, config, device)
+    """The first config of the space that splits long keys in the same way."""
+    splits = most_splits(config, device, tiles := tile_count(problem, config))
     alike = (config | {"programs_per_sm": count} for count in PROGRAMS_PER_SM)
-    first = next(other for other in alike if split_count(problem, other, device) == splits)
+    first = next(other for other in alike if most_splits(other, device, tiles) == splits)
     return first if splits > 1 else first | {"merge": "kernel"}

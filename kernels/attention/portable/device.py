@@ -127,8 +127,9 @@ def _scores(scores, query, held, k, sequence, pages, start, PLAN: tl.constexpr):
         # Q then travels with K, whose first loads need not wait for it. The condition keeps the load in the loop.
         count = tl.where(start < sequence.keys, query.count, 0)
         q = _query_strip(Query(query.pointers, query.indices, count, query.gain), 0, PLAN)
-        strips += (load_strip(k, sequence, pages, start, 0, PLAN.k),)
-        scores = _add_scores(scores, q, strips[0], PLAN)
+        keys = load_strip(k, sequence, pages, start, 0, PLAN.k)
+        strips += (keys,)
+        scores = _add_scores(scores, q, keys, PLAN)
     else:  # a real loop, so that only its stages' strips take room
         for left in range(0, PLAN.k.dim, PLAN.k.strip):
             keys = load_strip(k, sequence, pages, start, left, PLAN.k)
@@ -292,8 +293,8 @@ def portable_attention(
     query = Query(unit_pointers(q, unit, rows, HEADS), indices, queries, tl.full([PLAN.block_m], 1.0, tl.float32))
     if k_scale is not None:
         factor *= _cache_scale(k_scale, index, sequence.head)
-        if q.base.dtype.element_ty == tl.bfloat16:
-            query = Query(query.pointers, indices, queries, _float16_gain(query, PLAN))
+    if PLAN.k.planes == 2 and q.base.dtype.element_ty == tl.bfloat16:
+        query = Query(query.pointers, indices, queries, _float16_gain(query, PLAN))
     whole = last_first, top_end
     sums, row_max, row_sum = _attend(
         query, k, v, sequence, indices + shift, span, whole, factor / query.gain, scale, PLAN

@@ -44,7 +44,8 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
             raise ValueError("the packed tokens, with the heads of a group, are too many to count in 32 bits")
     most, splits = most_splits(config, device, busy), split_count(problem, config, device, busy)
     by_last, by_kernel = (most > 1 and config["merge"] == way for way in ("last", "kernel"))
-    (k, k_reading), (v, v_reading) = _caches(problem, config, tensors, target)
+    k, v = cache_arguments(problem, config, tensors.k, tensors.v)
+    k_reading, v_reading = _readings(problem, config, target, tma := not isinstance(k, Strided))
     heads = Heads(problem.kv_heads, problem.group, problem.v_head_dim)
     results = _results(tensors, splits) if most > 1 else Results(_strided(tensors.out), tensors.lse, None, None, None)
     plan = Plan(
@@ -57,7 +58,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         hold_q=config["hold_q"],
         causal=problem.causal and (problem.q_len > 1 or problem.packed),
         window=problem.window,
-        cuts_start=problem.window > 0 or problem.left_padding or not isinstance(k, Strided),
+        cuts_start=problem.window > 0 or problem.left_padding or tma,
         capped=problem.softcap > 0,
         merging=_merging_by_last(problem, config, target) if by_last else None,
     )
@@ -90,29 +91,42 @@ def _cache_scale(scale: torch.Tensor | None) -> tuple[object, ...] | None:
     return None if scale is None else (scale, 16 * scale.stride(0), 16 * scale.stride(1))
 
 
-def _described(tensor: torch.Tensor, rows: int, columns: int) -> object:
-    return TensorDescriptor(tensor, list(tensor.shape), [*aligned_strides(tensor), 1], [1, 1, rows, columns])
+def cache_arguments(
+    problem: AttentionProblem, config: dict[str, Any], k: torch.Tensor, v: torch.Tensor
+) -> tuple[object, object]:
+    """The kernel's `k` and `v`. The latter is None where the kernel takes it from the strips of K.
+
+    With `kv_len` they are all that differs between contiguous caches whose lengths round alike.
+    """
+    caches = [k] if reuses_keys(problem, config) else [k, v]
+    if problem.fp8:
+        caches = [cache.view(torch.int16) for cache in caches]
+    strides = [aligned_strides(cache) for cache in caches]
+    found: list[object]
+    if config["loads"] == "tma" and 0 not in strides[0] + strides[-1]:  # it cannot broadcast
+        widths = strips_of(problem, problem.head_dim, config)[0], value_strips(problem, config)[0]
+        found = [
+            TensorDescriptor(
+                cache, list(cache.shape), [*steps, 1], [1, 1, config["block_n"], width // _planes(problem)]
+            )
+            for cache, steps, width in zip(caches, strides, widths, strict=False)
+        ]
+    else:
+        found = [_strided(cache) for cache in caches]
+    return found[0], found[1] if len(found) > 1 else None
 
 
-def _caches(
-    problem: AttentionProblem, config: dict[str, Any], tensors: Tensors, target: Target
-) -> list[tuple[object, Reading]]:
-    """V is None where the kernel takes it from the strips of K."""
-    block_n, planes = config["block_n"], 2 if problem.fp8 else 1
-    caches = [cache.view(torch.int16) if problem.fp8 else cache for cache in (tensors.k, tensors.v)]
-    tma = config["loads"] == "tma" and all(0 not in aligned_strides(cache) for cache in caches)  # it cannot broadcast
-    e4m3, upcast = problem.kv_dtype == "float8_e4m3fn", target.backend == "cpu"
+def _planes(problem: AttentionProblem) -> int:
+    return 2 if problem.fp8 else 1
 
-    def read(cache: torch.Tensor, dim: int, strip: int, strips: int, unread: bool = False) -> tuple[object, Reading]:
-        argument = None if unread else _described(cache, block_n, strip // planes) if tma else _strided(cache)
-        return argument, Reading(
-            block_n, dim, strip, strips, planes, e4m3, e4m3_widening(target), problem.page_size, tma, upcast
-        )
 
-    return [
-        read(caches[0], problem.head_dim, *strips_of(problem, problem.head_dim, config)),
-        read(caches[1], problem.v_head_dim, *value_strips(problem, config), reuses_keys(problem, config)),
-    ]
+def _readings(problem: AttentionProblem, config: dict[str, Any], target: Target, tma: bool) -> list[Reading]:
+    """Of K and V."""
+    encoding = _planes(problem), problem.kv_dtype == "float8_e4m3fn", e4m3_widening(target)
+    k = problem.head_dim, *strips_of(problem, problem.head_dim, config)
+    v = problem.v_head_dim, *value_strips(problem, config)
+    upcast = target.backend == "cpu"
+    return [Reading(config["block_n"], *cut, *encoding, problem.page_size, tma, upcast) for cut in (k, v)]
 
 
 def _results(tensors: Tensors, splits: int) -> Results:

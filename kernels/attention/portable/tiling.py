@@ -3,7 +3,7 @@
 from typing import Any
 
 from warptune.kernels.attention.cost import keys_seen
-from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.attention.problem import AttentionProblem, rounded_length
 from warptune.kernels.common.num_stages import stages_held
 from warptune.kernels.common.sizes import SMALLEST_BLOCK, ceil_div, next_power_of_two
 from warptune.kernels.core.targets import Target
@@ -18,7 +18,8 @@ def tile_count(problem: AttentionProblem, config: dict[str, Any]) -> int:
 
 
 def block_count(problem: AttentionProblem, config: dict[str, Any]) -> int:
-    return ceil_div(keys_seen(problem, problem.q_len, problem.kv_len), config["block_n"])
+    keys = keys_seen(problem, problem.q_len, rounded_length("kv_len", problem.kv_len))
+    return ceil_div(keys, config["block_n"])
 
 
 def most_splits(config: dict[str, Any], device: Device, tiles: int) -> int:

@@ -1,7 +1,7 @@
 """The tuned ops on a GPU, where warm calls are replayed."""
 
 import pytest
-from support.cases import ops, ops_gpu
+from support.cases import attention_op, ops, ops_gpu
 from support.services.child import child_python
 
 pytestmark = pytest.mark.gpu
@@ -13,6 +13,6 @@ def on_gpu():
         yield run
 
 
-@pytest.mark.parametrize("case", ops_gpu.CASES + ops.CASES)
+@pytest.mark.parametrize("case", ops_gpu.CASES + ops.CASES + attention_op.CASES)
 def test_on_the_gpu(on_gpu, case):
     on_gpu(case, "cuda")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support.cases import ops
+from support.cases import attention_op, ops
 from support.services.child import child_python
 
 from warptune.kernels.core.problems import parse_problem, problem_key
@@ -19,7 +19,7 @@ def interpreter():
         yield run
 
 
-@pytest.mark.parametrize("case", ops.CASES)
+@pytest.mark.parametrize("case", ops.CASES + attention_op.CASES)
 def test_in_the_interpreter(interpreter, case):
     interpreter(case, "cpu")
 

@@ -10,10 +10,16 @@ import triton
 from support.emulator.driver import recording_driver
 from torch.utils._pytree import tree_leaves
 
+from warptune import InvalidInput
 from warptune.kernels import quantise
 from warptune.kernels.common.tma import Shifted
+from warptune.kernels.core.targets import nominal_device
+from warptune.kernels.lookup.rank import best
 from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul, warmup
 from warptune.runtime.bounded_cache import BoundedCache
+from warptune.runtime.lookup import resolver
+from warptune.runtime.lookup.resolver import Configs, configs, registry, use
+from warptune.runtime.lookup.snapshot_file import Snapshot
 from warptune.runtime.ops.op import _signatures, forget_signatures
 
 pytestmark = pytest.mark.compiles
@@ -231,6 +237,85 @@ def test_warmup_builds_what_the_first_call_runs(gpu, monkeypatch):
     fused(*fused_operands())
     attention(*heads())
     assert [each.binary for each in gpu.started] == built
+
+
+def concatenated(length, dim=64, **options):
+    return new(2, 8, 1, dim), new(2, 2, length, dim, **options), new(2, 2, length, dim, **options)
+
+
+def sliced(length):
+    return new(1, 8, 1, 128), *(new(1, 1200, 2, 128).transpose(1, 2)[:, :, :length] for _ in "kv")
+
+
+def latent(length):
+    return new(1, 16, 1, 576), (k := new(1, 1, length, 576)), k[..., :512]
+
+
+POINTERS = {"implementation": "portable", "loads": "pointer"}
+GROWING = {
+    "concatenated": (attention, concatenated),
+    "sliced": (attention, sliced),
+    "by pointers": (partial(attention, config=POINTERS), concatenated),
+    "latent": (attention, latent),
+    "FP8": (
+        lambda *given: attention(*given[:3], k_scale=given[3], v_scale=given[3]),
+        lambda length: (*concatenated(length, dtype=torch.float8_e4m3fn), new(2, dtype=torch.float32)),
+    ),
+}
+
+
+@pytest.mark.parametrize(("function", "operands"), GROWING.values(), ids=GROWING)
+def test_a_growing_cache_is_replayed_with_the_launchers_arguments(gpu, function, operands):
+    for length in 1030, 1031:
+        function(*operands(length))
+    check_replay(gpu, function, operands(1035))
+
+
+def test_a_growing_cache_builds_once_and_seldom_reaches_the_launcher(gpu):
+    use(Configs(Snapshot([], [])))  # so that no stored result comes near
+    q, k, v = concatenated(4096)
+    attention(q, k[:, :, :2], v[:, :, :2])
+    built, lengths = len(gpu.built), range(3, 1200)
+    slow = [n for n in lengths if uses_the_launcher(gpu, lambda n=n: attention(q, k[:, :, :n], v[:, :, :n]))]
+    for length in 1, 63, 64, 65, 4095:
+        attention(*concatenated(length))
+    assert len(gpu.built) == built
+    assert slow == [3] + [n for n in lengths if n > 64 and n % 64 in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda q, k, v: (q, k, k[..., :32]),
+        lambda q, k, v: (q, k[:1].expand_as(k), v[..., :32]),
+        lambda q, k, v: (q, k.as_strided(k.shape, (4100, 68, 64, 1)), v[..., :32]),
+    ],
+    ids=["latent", "broadcast", "unaligned"],
+)
+def test_a_cache_of_another_kind_does_not_get_a_neighbours_replay(gpu, changed):
+    q, k, v = concatenated(1030)
+    warm(attention, (q, k, v[..., :32]))
+    assert uses_the_launcher(gpu, lambda: attention(*changed(*concatenated(1031))))
+    with pytest.raises(InvalidInput, match="v must have the shape"):
+        attention(q, k, v[:, :, :1029, :32])
+
+
+def test_a_length_with_a_config_of_its_own_keeps_it_among_its_neighbours(gpu):
+    fields = {"batch": 2, "heads": 8, "kv_heads": 2, "q_len": 1, "kv_len": 1033, "head_dim": 64}
+    _, usual = Configs(Snapshot([], [])).answer(registry().get("attention"), fields, nominal_device("sm_90"))
+    use(Configs(Snapshot([usual.model_copy(update={"config": usual.config | {"block_n": 16}})], [])))
+    binaries = [gpu.watch(partial(attention, *concatenated(n)))[1][0].binary for n in range(1030, 1037)]
+    assert [binary is binaries[0] for binary in binaries] == [n != 1033 for n in range(1030, 1037)]
+
+
+def test_new_token_counts_share_their_lookups(gpu, monkeypatch):
+    use(Configs(Snapshot([], [])))
+    asked = []
+    monkeypatch.setattr(resolver, "best", lambda query, stores: asked.append(query.sizes) or best(query, stores))
+    for tokens in range(1025, 1088, 7):
+        attention(*(new(1, heads, tokens, 64) for heads in (4, 2, 2)), causal=True)
+    assert asked == [{"batch": 1, "q_len": 1088, "kv_len": 1088}]
+    assert [each.problem["q_len"] for each in configs().answers()] == list(range(1025, 1088, 7))
 
 
 def test_a_full_cache_drops_its_oldest_entry():

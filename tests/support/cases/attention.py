@@ -58,6 +58,7 @@ _TMA, _LAST, _SWAP = {"loads": "tma"}, {"merge": "last"}, {"swap": True}
 _RAGGED = {"batch": 4, "lengths": True, "lse": True}
 _PACKED = {"batch": 5, "packed": True, "lse": True}
 _LATENT = {"heads": 16, "head_dim": 576, "v_head_dim": 512, "latent": True}
+_WILD = {"twist": "with_tables_out_of_range"}
 _E4M3 = {"kv_dtype": "float8_e4m3fn"}
 CASES = {
     "full, in whole blocks": case(q_len=32, kv_len=64, dtype="float16"),
@@ -105,6 +106,9 @@ CASES = {
     "packed and split": decode({"block_n": 16}, q_len=5, causal=True, sinks=True, **_PACKED),
     "packed queries of a paged cache": decode(_LAST | _TMA, q_len=6, causal=True, page_size=32, **_RAGGED | _PACKED),
     "packed, longer than the problem says": case(twist="with_longer_sequences", q_len=1, causal=True, **_PACKED),
+    "offsets out of range": case(q_len=20, kv_len=24, causal=True, **_WILD, **_PACKED),
+    "starts and lengths out of range": case(q_len=20, kv_len=40, left_padding=True, **_WILD, **_RAGGED),
+    "pages out of range": decode(kv_len=70, page_size=16, left_padding=True, **_WILD, **_RAGGED),
     "a soft cap": case(softcap=2.0, causal=True, q_len=20, kv_len=50, **_RAGGED),
     "a wide soft cap": decode(softcap=1e6, lse=True),
     "huge logits under a soft cap": case(twist="with_huge_logits", softcap=30.0, q_len=34, causal=True, lse=True),

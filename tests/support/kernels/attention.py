@@ -90,6 +90,25 @@ def with_far_queries(tensors):
     return tensors
 
 
+def with_tables_out_of_range(tensors):
+    """The kernel must clamp them as the reference does."""
+    if tensors.q.is_meta:
+        return tensors
+    far = 2**31 - 1
+    for each in tensors.q, tensors.k, tensors.v:
+        each.nan_to_num_(1.0)
+    for offsets in tensors.q_offsets, tensors.kv_offsets:
+        if offsets is not None:
+            offsets[0], offsets[-2:] = -far, far
+    if tensors.kv_starts is not None:
+        tensors.kv_starts[1], tensors.kv_starts[2] = -far, far
+        tensors.kv_lengths[1] = tensors.q_lengths[1] = far
+        tensors.kv_lengths[2] = tensors.q_lengths[3] = -far
+    if tensors.pages is not None:
+        tensors.pages[1, 0], tensors.pages[1, 1] = -far, far
+    return tensors
+
+
 def _fused_multiply_add(builder, x, y, z):
     return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
@@ -105,7 +124,7 @@ TWISTS = {
     twist.__name__: twist
     for twist in (
         with_gaps, with_one_cache_for_all, without_q_lengths, without_kv_lengths, with_large_logits, with_huge_logits,
-        with_longer_sequences, with_every_fp8_value, with_far_queries,
+        with_longer_sequences, with_every_fp8_value, with_far_queries, with_tables_out_of_range,
     )
 }  # fmt: skip
 
