@@ -1,10 +1,11 @@
-"""Races the public matmul ops against their fastest baseline, on problems drawn from a seed or on a named suite.
+"""Races the public ops against their fastest baseline, on problems drawn from a seed or on a named suite.
 
 python benchmarks/drawn.py matmul --seed 7                      untuned, with the shipped results
 python benchmarks/drawn.py matmul --seed 7 --no-shipped         by the cost model alone
 python benchmarks/drawn.py matmul --seed 7 --write drawn.json   for `warptune tune matmul --problems drawn.json`
 python benchmarks/drawn.py matmul --seed 7 --db sqlite:///tuned.db
 python benchmarks/drawn.py matmul --suite llm
+python benchmarks/drawn.py attention --seed 7
 python benchmarks/drawn.py matmul --builds llama-3-8b           `warmup` of every m, from an empty compile cache
 
 With TRITON_INTERPRET=1 and `--suite selftest` the race needs no GPU. With none, `--builds` compiles for sm_90.
@@ -28,6 +29,7 @@ import torch
 import triton
 
 from warptune import runtime
+from warptune.kernels.attention import suites as attention_suites
 from warptune.kernels.core.problems import parse_problem, suite
 from warptune.kernels.core.targets import nominal_device
 from warptune.kernels.models.public import EXPERTS, PROJECTIONS, drawn
@@ -45,6 +47,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def public_call(name: str, problem: Any, inputs: Any) -> Callable[[], torch.Tensor]:
+    if name == "attention":
+        if problem.ragged or problem.page_size or problem.fp8 or problem.sinks:
+            sys.exit("of attention's problems, only those with whole, contiguous 16-bit sequences are raced here")
+        mask = {"causal": problem.causal, "window": problem.window}
+        return partial(runtime.attention, *inputs[:3], **mask, softcap=problem.softcap or None)
     dtype = problem.output_dtype
     if name == "matmul":
         a, b, scale, bias, residual = inputs
@@ -133,7 +140,7 @@ def count_builds(name: str, shapes: list[Problem], most_m: int, cache: Path) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kernel", choices=MODELS)
+    parser.add_argument("kernel", choices=[*MODELS, "attention"])
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--seed", type=int, default=0, help="0 gives the suite `drawn`")
     which.add_argument("--suite")
@@ -145,11 +152,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--write", type=Path, metavar="FILE", help="writes the problems, and races nothing")
     options = parser.parse_args()
-    name, models = options.kernel, MODELS[options.kernel]
+    name, models = options.kernel, MODELS.get(options.kernel, {})
     if options.builds and options.builds not in models:
-        parser.error(f"the models of {name} are {', '.join(models)}")
+        parser.error(f"the models of {name} are {', '.join(models)}" if models else "--builds is for the matmuls")
 
-    problems = suite(registry().get(name), options.suite) if options.suite else drawn(models, options.seed)
+    draw = partial(drawn, models) if models else attention_suites.drawn
+    problems = suite(registry().get(name), options.suite) if options.suite else draw(options.seed)
     if options.write:
         options.write.write_text(json.dumps(problems))
         return

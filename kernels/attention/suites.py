@@ -1,11 +1,50 @@
 """Named lists of attention problems."""
 
+import random
+
 from warptune.records import Problem, Scalar
+
+DRAWN_PROBLEMS = 24
+_LONGEST = 2**14
+# The query heads, the key and value heads, and a head's width. Seven, so that each meets every kind of problem.
+_MODELS = {
+    "llama-3-8b": (32, 8, 128),
+    "llama-3.2-1b": (32, 8, 64),
+    "gemma-2-9b": (16, 8, 256),
+    "qwen2.5-7b": (28, 4, 128),
+    "phi-3-mini": (32, 32, 96),
+    "qwen3-32b": (64, 8, 128),
+    "gemma-3-4b": (8, 4, 256),
+}
 
 
 def _sized(batch: int, heads: int, kv_heads: int, q_len: int, kv_len: int, head_dim: int, **more: Scalar) -> Problem:
     sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "q_len": q_len, "kv_len": kv_len}
     return {**sizes, "head_dim": head_dim, **more}
+
+
+def drawn(seed: int = 0) -> list[Problem]:
+    """Causal prefill, chunked prefill and decode in turn, as do the models. Sizes are uniform in their logarithms."""
+    chance, models, problems = random.Random(seed), list(_MODELS.values()), list[Problem]()
+
+    def between(least: int, most: int) -> int:
+        # Only `random` itself is promised to give the same in every Python.
+        return round(float(least * (most / least) ** chance.random()))
+
+    for turn in range(DRAWN_PROBLEMS):
+        heads, kv_heads, head_dim = models[turn % len(models)]
+        if turn % 3 == 0:
+            queries = keys = between(64, _LONGEST)
+            batch = between(1, min(32, _LONGEST // keys))
+        elif turn % 3 == 1:
+            keys = between(512, _LONGEST)
+            queries, batch = between(16, min(2048, keys // 2)), between(1, 8)
+        else:
+            queries, keys = 1, between(128, _LONGEST)
+            batch = between(1, min(128, 8 * _LONGEST // keys))
+        layout = "bshd" if chance.random() < 0.5 else "bhsd"
+        problems.append(_sized(batch, heads, kv_heads, queries, keys, head_dim, causal=queries > 1, layout=layout))
+    return problems
 
 
 _DECODE = [_sized(batch, 32, 8, 1, keys, 128) for batch, keys in [(1, 32768), (8, 8192), (32, 4096), (128, 1024)]]
@@ -18,6 +57,7 @@ SUITES: dict[str, list[Problem]] = {
         _sized(4, 16, 16, 4096, 4096, 128),
         _sized(4, 32, 32, 4096, 4096, 64),
     ],
+    "drawn": drawn(),
     "decode": _DECODE,
     "paged": [problem | {"page_size": size} for size in (16, 64) for problem in _DECODE],
     "fp8": [
