@@ -31,6 +31,7 @@ ProblemFile = Annotated[
     Path | None,
     Option("--problems", metavar="FILE", help="CSV, JSON, JSON Lines or a TunableOp file; - is standard input."),
 ]
+Recording = Annotated[Path | None, Option("--recording", metavar="FOLDER", help="One that `warptune record` wrote.")]
 Devices = Annotated[
     list[str] | None, Option("--device", metavar="NAME", help="Repeat it for one job on each of several devices.")
 ]

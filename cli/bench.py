@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, cast
 
-from typer import Option
+from typer import Argument, Option
 
 from warptune._arguments import parse_config
 from warptune._format import count, format_fields
@@ -21,10 +21,13 @@ from warptune.records import Config, Job
 
 
 def bench(
-    kernel: options.KernelName,
+    kernel: Annotated[
+        str | None, Argument(metavar="[KERNEL]", help="One of `warptune kernels`. With --recording: only it.")
+    ] = None,
     fields: options.SweptFields = None,
     suite: options.Suite = None,
     problems: options.ProblemFile = None,
+    recording: options.Recording = None,
     devices: options.Devices = None,
     configs: Annotated[
         list[str] | None, Option("--config", metavar="JSON", help="Time this in the winner's place. May be repeated.")
@@ -35,9 +38,7 @@ def bench(
     ] = None,
     against: Annotated[
         Path | None,
-        Option(
-            metavar="PATH", help="Race this older version of the --kernels file here. Exit with 1 if slower than it."
-        ),
+        Option(metavar="PATH", help="Race this older --kernels file or --recording here. Exit with 1 if slower."),
     ] = None,
     seed: options.Seed = 0,
     trial_timeout: options.TrialTimeout = None,
@@ -54,17 +55,31 @@ def bench(
         if detach:
             raise InvalidInput("--fail-below needs the results, so it cannot go with --detach", "fail-below")
     out, sweep, given = Output(as_json), read_sweep(fields), [parse_config(config) for config in configs or ()]
+    if against is not None and (devices or detach or fail_below is not None):
+        raise InvalidInput("--against races on this machine: leave out --device, --detach and --fail-below")
+    if recording is not None:
+        from warptune.cli._jobs.against import Setup, race_recordings, report
+
+        if against is None:
+            raise InvalidInput("a recording has no baseline, so --recording needs --against FOLDER", "recording")
+        if fields or suite or problems or configs or kernels:
+            raise InvalidInput(
+                "a recording has its own calls: give no fields, --suite, --problems, --config or --kernels"
+            )
+        setup = Setup(seed, trial_timeout, _winners_at(server, db))
+        report(out, kernel, *race_recordings(setup, recording, against, kernel))
+        return
+    if kernel is None:
+        raise InvalidInput("say what to race: a KERNEL of `warptune kernels`, or --recording", "kernel")
     if against is not None:
         from warptune.cli._jobs.against import Setup, race, report, started
 
         if not kernels:
-            raise InvalidInput("--against is another version of a file, so it needs --kernels FILE", "against")
-        if devices or detach or fail_below is not None:
-            raise InvalidInput("--against races on this machine: leave out --device, --detach and --fail-below")
-        with started(Setup(kernel, seed, trial_timeout, _winners_at(server, db)), kernels, against) as versions:
+            raise InvalidInput("--against is another version, so it needs --kernels FILE or --recording", "against")
+        with started(Setup(seed, trial_timeout, _winners_at(server, db)), kernels, against) as versions:
             chosen = select_problems(cast(Backend, versions.new), kernel, sweep, suite, problems)[0][kernel]
             wanted: list[Config | None] = [*given] or [None]
-            races = [race(versions, problem, config, seed) for problem in chosen.problems for config in wanted]
+            races = [race(versions, kernel, problem, config, seed) for problem in chosen.problems for config in wanted]
         report(out, kernel, versions.device, races)
         return
     with connect(server, db, kernels, workers=True) as backend:

@@ -21,6 +21,7 @@ from warptune.cli.jobs import jobs
 from warptune.cli.kernels import kernels
 from warptune.cli.launch import launch
 from warptune.cli.prune import prune
+from warptune.cli.record import record
 from warptune.cli.replay import replay
 from warptune.cli.run import run
 from warptune.cli.selftest import selftest
@@ -42,7 +43,8 @@ app.command()(compare)
 app.command()(doctor)
 app.command("import")(import_results)
 app.command("compile")(compile_kernel)
-app.command(context_settings={"allow_interspersed_args": False})(run)
+for wrapper in (run, record):
+    app.command(context_settings={"allow_interspersed_args": False})(wrapper)
 
 
 def _print_version(wanted: bool) -> None:

@@ -13,18 +13,32 @@ from warptune.client import Client
 from warptune.errors import InvalidInput
 
 _STARTUP = str(Path(__file__).with_name("_startup"))
+Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="The program and its arguments.")]
+Scratch = Annotated[
+    list[str] | None,
+    Option(metavar="KERNEL:ARGUMENT", help="A tensor whose contents may depend on the config. May be repeated."),
+]
 
 
-def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
-    server: options.Server = None,
-    db: options.Database = None,
-    scratch: Annotated[
-        list[str] | None,
-        Option(metavar="KERNEL:ARGUMENT", help="A tensor whose contents may depend on the config. May be repeated."),
-    ] = None,
-) -> None:
+def run(command: Command, server: options.Server = None, db: options.Database = None, scratch: Scratch = None) -> None:
     """Run a program with warptune's autotune in place of Triton's, in it and in its child processes."""
+    env = program_environment(server, db, scratch)
+    # Python ignores these, and the program would inherit that.
+    for name in ("SIGPIPE", "SIGXFSZ"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        # The program becomes this process, so its signals, terminal and exit status need no passing on.
+        os.execvpe(command[0], command, env)
+    except (OSError, ValueError) as error:
+        raise cannot_run(command, error) from None
+
+
+def cannot_run(command: list[str], error: Exception) -> InvalidInput:
+    return InvalidInput(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}")
+
+
+def program_environment(server: str | None, db: str | None, scratch: list[str] | None) -> dict[str, str]:
     if server and db:
         raise InvalidInput("give --server or --db, not both")
     env = dict(os.environ)
@@ -44,12 +58,4 @@ def run(
         Client(server).close()  # A bad URL is better refused now than at the first kernel.
         env["WARPTUNE_SERVER"] = server
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, env.get("PYTHONPATH")]))
-    # Python ignores these, and the program would inherit that.
-    for name in ("SIGPIPE", "SIGXFSZ"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_DFL)
-    try:
-        # The program becomes this process, so its signals, terminal and exit status need no passing on.
-        os.execvpe(command[0], command, env)
-    except (OSError, ValueError) as error:
-        raise InvalidInput(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}") from None
+    return env

@@ -20,6 +20,9 @@ def serve(
     reload: Annotated[
         bool, Option("--reload", help="Take up edits to the files of --kernels, with no restart.")
     ] = False,
+    accept_code: Annotated[
+        bool, Option("--accept-code", help="Run the code of recordings from those who have WARPTUNE_CODE_TOKEN.")
+    ] = False,
 ) -> None:
     """Start the service and its dashboard."""
     from warptune.tuner.process.platform import require_triton
@@ -28,4 +31,5 @@ def serve(
     from warptune.service import server
     from warptune.service.scheduler.modes import serving
 
-    server.serve(host, port, serving(db, kernels or [], workers=not no_workers, ray=ray, reload=reload))
+    service = serving(db, kernels or [], workers=not no_workers, ray=ray, reload=reload, accept_code=accept_code)
+    server.serve(host, port, service, accept_code)

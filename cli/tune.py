@@ -12,6 +12,7 @@ from warptune._format import format_fields
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
 from warptune.cli._engines import ENGINES
+from warptune.cli._jobs.recording import open_recording, problems_of, show_recording, show_skipped, submits_of
 from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
 from warptune.cli._problems.model import ENGINE_SECONDS, plan_model
@@ -23,11 +24,13 @@ from warptune.records import Job
 
 def tune(
     kernel: Annotated[
-        str | None, Argument(metavar="[KERNEL]", help="One of `warptune kernels`. With --model: only its layers.")
+        str | None,
+        Argument(metavar="[KERNEL]", help="One of `warptune kernels`. With --model or --recording: only it."),
     ] = None,
     fields: options.SweptFields = None,
     suite: options.Suite = None,
     problems: options.ProblemFile = None,
+    recording: options.Recording = None,
     model: Annotated[
         Path | None, Option(metavar="CONFIG", help="A Hugging Face config.json, or its folder: tune its layers.")
     ] = None,
@@ -66,7 +69,7 @@ def tune(
     kernels: options.KernelSources = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Find and store the fastest correct configs, for a kernel's problems or for a whole model."""
+    """Find and store the fastest correct configs, for a kernel's problems, a recorded program or a whole model."""
     if kernel and "=" in kernel:
         raise InvalidInput(f"name the kernel before its fields, as in `warptune tune matmul {kernel}`", "kernel")
     out, sweep, restriction = Output(as_json), read_sweep(fields), parse_assignments(only)
@@ -78,8 +81,27 @@ def tune(
     if engine:
         _refuse("cannot go with --engine", context=context)
         seconds = seconds or (None if trials else ENGINE_SECONDS)
+    if recording is not None:
+        given_too = {"model": model, "suite": suite, "problems": problems, "only": only, "config": configs}
+        _refuse("cannot go with --recording", **given_too)
+        if fields:
+            raise InvalidInput("fields cannot go with --recording, whose problems are the program's", "recording")
+        manifest = open_recording(recording, kernel)
+        recorded = {"problems": problems_of(manifest), "skipped": manifest.skipped}
+        if dry_run:
+            out.document({**recorded, "jobs": []})
+            show_recording(out, manifest)
+            return
+        show_skipped(manifest)
+        budget = {"trials": trials, "seconds": seconds, "trial_timeout_s": trial_timeout}
+        with connect(server, db, kernels, workers=True) as backend:
+            submits = [*submits_of(backend, recording, manifest, seed=seed, sampler=sampler, **budget)]
+            run_jobs(out, backend, submits, devices, detach, beside=recorded)
+        return
     if kernel is None and model is None and (problems is None or suite is not None):
-        raise InvalidInput("say what to tune: a KERNEL of `warptune kernels`, or --model config.json", "kernel")
+        raise InvalidInput(
+            "say what to tune: a KERNEL of `warptune kernels`, --recording or --model config.json", "kernel"
+        )
 
     def submit(backend: Backend, name: str, chosen: Selection) -> Callable[..., Job]:
         search = partial(

@@ -14,6 +14,7 @@ from warptune._job_methods import JobMethods, all_pages
 from warptune._retry import Sender
 from warptune.errors import InvalidInput, NotFound, QueueFull, Unauthorized, Unavailable, WarptuneError
 from warptune.records import (
+    CODE_TOKEN_HEADER,
     Answer,
     Comparison,
     Device,
@@ -22,6 +23,8 @@ from warptune.records import (
     KernelInfo,
     Page,
     Published,
+    RecordedCall,
+    RecordedJobRequest,
     Refused,
     Result,
     Scalar,
@@ -130,6 +133,16 @@ class Client(JobMethods):
         query, body = {"imported": imported or None}, {"results": [each.model_dump(mode="json") for each in results]}
         return self._call(Page[Published | Refused], "POST", "/v1/results/batch", query=query, body=body).items
 
+    def store_call(self, archive: bytes) -> RecordedCall:
+        """Sends one file of a recording's `calls` folder. It holds code, so this needs `WARPTUNE_CODE_TOKEN`."""
+        headers = {"Content-Type": "application/octet-stream", **_code_token()}
+        return self._call(RecordedCall, "POST", "/v1/recordings/calls", body=archive, headers=headers)
+
+    def tune_calls(self, request: RecordedJobRequest) -> Job:
+        """Queues a job for calls that `store_call` has sent. It needs `WARPTUNE_CODE_TOKEN` too."""
+        headers = {"Idempotency-Key": str(uuid.uuid4()), **_code_token()}
+        return self._call(Job, "POST", "/v1/recordings/jobs", body=request.model_dump(), headers=headers)
+
     def devices(self) -> list[DeviceInfo]:
         return list(self._items(Page[DeviceInfo], "/v1/devices", {}))
 
@@ -175,7 +188,7 @@ class Client(JobMethods):
         body: object = None,
         headers: Mapping[str, str] | None = None,
     ) -> _Record:
-        content = None if body is None else _json(body)
+        content = body if isinstance(body, bytes | None) else _json(body)
         if content:
             headers = {"Content-Type": "application/json", **(headers or {})}
         try:
@@ -194,6 +207,13 @@ class Client(JobMethods):
             return reply_type.model_validate_json(response.content)
         except ValidationError:
             raise Unavailable(f"{self.url}{path} did not answer as a warptune service does") from None
+
+
+def _code_token() -> dict[str, str]:
+    token = os.environ.get("WARPTUNE_CODE_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidInput("WARPTUNE_CODE_TOKEN must be printable ASCII", "WARPTUNE_CODE_TOKEN")
+    return {CODE_TOKEN_HEADER: token} if token else {}
 
 
 def _segment(value: object) -> str:

@@ -21,8 +21,10 @@ Source = Literal["tuned", "bench", "published", "imported", "shipped"]
 # In the order of a comparison's list. `bare` has no baseline in common, and `same` is one result on both sides.
 Verdict = Literal["slower", "level", "faster", "bare", "only_a", "only_b", "same"]
 Microseconds = Annotated[float, Field(gt=0)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 INTERPRETER = "cpu-interpreter"
+CODE_TOKEN_HEADER = "Warptune-Code-Token"
 MOST_PARTS = 48
 Item = TypeVar("Item")
 
@@ -247,6 +249,28 @@ class JobRequest(Record):
     code: dict[str, str] = Field(
         default={}, max_length=1_000, description="Digests of the sender's source. With other source, the job fails"
     )
+
+
+class RecordedCall(Record):
+    """An autotuned call that a service has stored."""
+
+    digest: Digest = Field(description="The SHA-256 of its file")
+    kernel: str
+    problem: Problem
+
+
+class RecordedJobRequest(Record):
+    """Which stored calls to tune. They are of one kernel. The budget is for each call that has a space to search."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    calls: list[Digest] = Field(min_length=1, max_length=10_000)
+    device: str | None = Field(default=None, max_length=200)
+    trials: int | None = Field(default=None, gt=0, le=100_000, strict=True)
+    seconds: float | None = Field(default=None, gt=0, le=7 * 86_400, strict=True)
+    trial_timeout_s: float | None = Field(default=None, gt=0, le=3_600, strict=True)
+    seed: int = Field(default=0, ge=0, lt=2**31, strict=True)
+    sampler: Sampler = "auto"
 
 
 class Progress(Record):

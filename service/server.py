@@ -29,9 +29,9 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _log = logging.getLogger(__name__)
 
 
-def serve(host: str, port: int, service: AbstractContextManager[Operations]) -> None:
+def serve(host: str, port: int, service: AbstractContextManager[Operations], accept_code: bool = False) -> None:
     """Returns after SIGINT or SIGTERM. Unfinished jobs go on at the next start."""
-    settings = load_settings()
+    settings = load_settings(accept_code)
     grace_s = min(_GRACE_S, math.ceil(settings.request_timeout))
     with (
         logging_as_set(settings),

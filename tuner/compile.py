@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -83,15 +83,23 @@ class Build:
 
 def dry_run(kernel: Kernel, problem: BaseModel, config: Config, device: Device) -> list[Any]:
     """The compiled kernels of one launch. They are also left in Triton's cache, where the GPU's process finds them."""
+
+    def launch() -> None:
+        inputs, output = without_data(kernel, problem)
+        kernel.launch(problem, dict(config), output, *as_tuple(kernel.prepare(problem, dict(config), *inputs)))
+
+    return compiled_by(launch, kernel.name, device)
+
+
+def compiled_by(launch: Callable[[], object], name: str, device: Device) -> list[Any]:
     target = target_of(device)
     with _compiling_for(target) as compiled, standing_in_for(device):
         try:
-            inputs, output = without_data(kernel, problem)
-            kernel.launch(problem, dict(config), output, *as_tuple(kernel.prepare(problem, dict(config), *inputs)))
+            launch()
         except Failure:
             raise
         except Exception as error:
-            raise NoDryRun(f"{kernel.name} cannot be built without a GPU: {summary(error)}") from error
+            raise NoDryRun(f"{name} cannot be built without a GPU: {summary(error)}") from error
     for binary in compiled:
         check_limits(binary, target)
     return compiled
@@ -102,19 +110,28 @@ class Builder:
 
     def __init__(self, registry: Registry, device: Device) -> None:
         self._registry, self._device = registry, device
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
-        os.nice(5)  # the process that times comes first
+        become_builder()
 
     def build(self, kernel_name: str, fields: Problem, config: Config) -> Build | None:
-        """None if the GPU's process has to build it."""
-        kernel, started = self._registry.get(kernel_name), time.monotonic()
-        try:
-            compiled = dry_run(kernel, parse_problem(kernel, fields), config, self._device)
-        except NoDryRun:
-            return None
-        for binary in compiled:
-            build_host_stub(binary)
-        return Build(time.monotonic() - started, resources_of(compiled))
+        kernel = self._registry.get(kernel_name)
+        return timed_build(lambda: dry_run(kernel, parse_problem(kernel, fields), config, self._device))
+
+
+def become_builder() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
+    os.nice(5)  # the process that times comes first
+
+
+def timed_build(compile_all: Callable[[], list[Any]]) -> Build | None:
+    """None if the GPU's process has to build it."""
+    started = time.monotonic()
+    try:
+        compiled = compile_all()
+    except NoDryRun:
+        return None
+    for binary in compiled:
+        build_host_stub(binary)
+    return Build(time.monotonic() - started, resources_of(compiled))
 
 
 def build_host_stub(binary: Any) -> None:

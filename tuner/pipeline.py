@@ -3,20 +3,19 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from warptune.kernels.core.fingerprint import fingerprint
-from warptune.kernels.core.space import Space
 from warptune.records import Config, Trial
 from warptune.tuner.compile import Build
-from warptune.tuner.measure.diagnosis import failed_trial
 from warptune.tuner.process.child import Child, Failure
 from warptune.tuner.process.pool import ProcessPool
 from warptune.tuner.task import Task
 
 # A time budget waits for one good trial, so that even a short one gives a result, but only through this many failures.
 PATIENCE = 64
+# Makes a config's trial, from its time or its failure.
+TrialMaker = Callable[[Config, float | Failure], Trial]
 
 
 class Proposer(Protocol):
@@ -41,8 +40,8 @@ class Deadlines:
 
 
 class Pipeline:
-    def __init__(self, pool: ProcessPool, task: Task, space: Space, proposer: Proposer) -> None:
-        self._pool, self._task, self._space, self._proposer = pool, task, space, proposer
+    def __init__(self, pool: ProcessPool, task: Task, proposer: Proposer, make_trial: TrialMaker) -> None:
+        self._pool, self._task, self._proposer, self._make_trial = pool, task, proposer, make_trial
         self._deadlines = Deadlines(task, pool)
         self._started = time.monotonic() - max((trial.elapsed_s for trial in task.resumed), default=0.0)
         self._in_child: dict[Child, tuple[Config, Build | None]] = {}
@@ -109,12 +108,11 @@ class Pipeline:
                 return None
             time_us = child.receive()
         except Failure as failure:
-            outcome = failed_trial(self._pool.registry, self._space, config, failure, self._task.seed)
+            outcome = self._make_trial(config, failure)
         else:
-            outcome = Trial(problem=self._task.problem, config=config, status="ok", time_us=time_us)
+            outcome = self._make_trial(config, time_us)
             self._best_us = min(time_us, self._best_us or time_us)
         if build:
             outcome.compile_s, outcome.resources = build.compile_s, build.resources
         outcome.elapsed_s = time.monotonic() - self._started
-        outcome.fingerprint = fingerprint(self._space.kernel, self._space.problem, config)
         return outcome

@@ -1,6 +1,6 @@
 """What a worker is asked to do, and what it says about itself."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from warptune.errors import WarptuneError
 from warptune.records import Config, Device, Match, Mode, Problem, Sampler, Scalar, Status, Trial
@@ -49,6 +49,8 @@ class Task(BaseModel):
     weights: dict[str, float] = {}
     # If not, the task ends with its trials, and has no result.
     has_final_round: bool = True
+    # The archive, for a job of a recording. It takes the place of a loaded kernel.
+    recorded_call: bytes | None = Field(default=None, repr=False)
 
 
 class WorkerInfo(BaseModel):

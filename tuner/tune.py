@@ -2,17 +2,18 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.admission import admit
+from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import parse_problem, problem_fields
 from warptune.kernels.core.space import Space, config_key
 from warptune.kernels.lookup.calibration import summarise
 from warptune.records import Config, Result, Trial
 from warptune.tuner.measure.diagnosis import failed_trial
 from warptune.tuner.measure.final_round import decide
-from warptune.tuner.pipeline import Pipeline
+from warptune.tuner.pipeline import Pipeline, Proposer, TrialMaker
 from warptune.tuner.process.child import Failure
 from warptune.tuner.process.pool import ProcessPool
 from warptune.tuner.search.stopping import unbudgeted_trials
@@ -55,7 +56,7 @@ def tune(task: Task, pool: ProcessPool) -> Iterator[Trial | Result]:
 def _final_round(task: Task, pool: ProcessPool, space: Space, trials: list[Trial]) -> Generator[Trial, None, Result]:
     """A finalist that turns out wrong is reported as a trial, so that lookups come to withhold it."""
     if not any(trial.status == "ok" for trial in trials):
-        raise TaskFailed(_why_none_passed(trials))
+        raise TaskFailed(why_none_passed(trials))
     if task.mode == "tune":
         trials = [trial for trial in trials if trial.config not in task.withheld]
         if not any(trial.status == "ok" for trial in trials):
@@ -75,16 +76,34 @@ def _final_round(task: Task, pool: ProcessPool, space: Space, trials: list[Trial
 
 
 def _trials(task: Task, pool: ProcessPool, space: Space) -> Iterator[Trial]:
-    width = len(pool.builders) + 2 if pool.builders else 1
+    def make_trial(config: Config, outcome: float | Failure) -> Trial:
+        if isinstance(outcome, Failure):
+            return failed_trial(pool.registry, space, config, outcome, task.seed)
+        digest = fingerprint(space.kernel, space.problem, config)
+        return Trial(problem=task.problem, config=config, status="ok", time_us=outcome, fingerprint=digest)
+
     if task.mode == "bench":
-        listed = _Listed(task.configs or [task.incumbent or space.default()], task.resumed)
-        return Pipeline(pool, task, space, listed).trials(math.inf, width)
+        return listed_trials(task, pool, task.configs or [task.incumbent or space.default()], make_trial)
+    # However slow the default is to build, a short search must not end with something worse.
+    return searched_trials(task, pool, Search(space, task), make_trial, [space.default()])
+
+
+def listed_trials(task: Task, pool: ProcessPool, configs: list[Config], make_trial: TrialMaker) -> Iterator[Trial]:
+    return Pipeline(pool, task, _Listed(configs, task.resumed), make_trial).trials(math.inf, _width(pool))
+
+
+def searched_trials(
+    task: Task, pool: ProcessPool, search: Proposer, make_trial: TrialMaker, awaited: Sequence[Config] = ()
+) -> Iterator[Trial]:
     unbudgeted = DEFAULT_INTERPRETER_TRIALS if pool.gpu is None else unbudgeted_trials(task.sampler)
     budget = task.trials or (math.inf if task.seconds else max(unbudgeted, len(task.configs)))
     # A search learns nothing from the trials that are still under way, so a small budget is not spent all at once.
-    width = int(min(width, max(2, budget / 3)))
-    # However slow the default is to build, a short search must not end with something worse.
-    return Pipeline(pool, task, space, Search(space, task)).trials(budget - len(task.resumed), width, [space.default()])
+    width = int(min(_width(pool), max(2, budget / 3)))
+    return Pipeline(pool, task, search, make_trial).trials(budget - len(task.resumed), width, awaited)
+
+
+def _width(pool: ProcessPool) -> int:
+    return len(pool.builders) + 2 if pool.builders else 1
 
 
 class _Listed:
@@ -103,7 +122,7 @@ class _Listed:
         return None
 
 
-def _why_none_passed(trials: list[Trial]) -> str:
+def why_none_passed(trials: list[Trial]) -> str:
     if not trials:
         return "no config is legal"
     counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in trials).most_common())

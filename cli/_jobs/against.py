@@ -1,4 +1,4 @@
-"""`bench --against`: races two versions of a kernel on this machine.
+"""`bench --against`: races two versions of a kernel, or of a recording's calls, on this machine.
 
 Their modules may have the same names, so each version has a child process of its own. The two take turns on the GPU.
 """
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from warptune._format import count, format_fields, format_ratio, format_time
+from warptune._recordings import ListedCall, header_of, read_call, read_manifest
+from warptune.cli._jobs.recording import open_recording
 from warptune.cli._jobs.report import problem_labeller
 from warptune.cli._output import Cell, Output, device_label, tell, verdict_text
 from warptune.errors import InvalidInput, WarptuneError
@@ -36,6 +38,7 @@ class Entry(BaseModel):
 
 
 class Race(BaseModel):
+    kernel: str
     problem: Problem
     verdict: Verdict
     speedup: float  # The old time over the new.
@@ -47,7 +50,6 @@ class Race(BaseModel):
 class Setup(NamedTuple):
     """What both versions share. `environment` says where the winners are."""
 
-    kernel: str
     seed: int
     timeout_s: float | None
     environment: dict[str, str]
@@ -55,6 +57,8 @@ class Setup(NamedTuple):
 
 class _Host:
     """In a version's child. Triton is imported only once it is known whether it has to interpret."""
+
+    _runner: Any
 
     def __init__(self, setup: Setup, sources: Sequence[str]) -> None:
         self._setup, self._sources = setup, sources
@@ -72,31 +76,38 @@ class _Host:
         import torch
 
         from warptune.kernels.core.launching import device_of
+
+        self._device = device_of(torch.empty(0, device="cuda" if on_gpu else "cpu"))
+        self._gpu = 0 if on_gpu else None
+        return self._device.name
+
+
+class _KernelsHost(_Host):
+    def start(self) -> str:
+        device = super().start()
         from warptune.kernels.core.registry import Registry, file_of
         from warptune.tuner.measure.runner import Runner
 
         # As for a script. Otherwise the other version's neighbours, in the current folder, would hide this one's.
         if file := file_of(self._sources[0]):
             sys.path.insert(0, str(file.parent))
-        registry = Registry(self._sources)
-        self._kernel = registry.get(self._setup.kernel)
-        self._device = device_of(torch.empty(0, device="cuda" if on_gpu else "cpu"))
-        self._runner = Runner(registry, self._device, 0 if on_gpu else None)
-        return self._device.name
+        self._registry = Registry(self._sources)
+        self._runner = Runner(self._registry, self._device, self._gpu)
+        return device
 
-    def describe(self) -> KernelInfo:
+    def describe(self, name: str) -> KernelInfo:
         from warptune.kernels.core.describe import describe
 
-        return describe(self._kernel)
+        return describe(self._registry.get(name))
 
-    def enter(self, fields: Problem, given: Config | None) -> Entry:
+    def enter(self, name: str, fields: Problem, given: Config | None) -> Entry:
         from warptune.kernels.core.admission import admit
         from warptune.kernels.core.fingerprint import fingerprint
         from warptune.kernels.core.problems import parse_problem
         from warptune.kernels.core.space import Space
         from warptune.runtime.lookup.resolver import configs
 
-        kernel, device = self._kernel, self._device
+        kernel, device = self._registry.get(name), self._device
         admit(kernel, problem := parse_problem(kernel, fields), device)
         if given is None:
             answer = configs().answer(kernel, fields, device)[1]
@@ -107,15 +118,35 @@ class _Host:
         return Entry(config=config, match=match, fingerprint=fingerprint(kernel, problem, config))
 
 
+class _RecordingHost(_Host):
+    def enter(self, name: str, fields: Problem, given: None) -> Entry:
+        """An edited kernel has no winner yet, so it takes that of its earlier version."""
+        from warptune.kernels.core.registry import Registry
+        from warptune.kernels.lookup.rank import precedence
+        from warptune.runtime.lookup.sources import source
+        from warptune.runtime.recording.children import RecordedRunner
+
+        folder = Path(self._sources[0])
+        listed = next(call for call in read_manifest(folder).calls if (call.kernel, call.problem) == (name, fields))
+        fingerprint = header_of(archive := read_call(folder, listed)).fingerprint
+        self._runner = RecordedRunner(archive, Registry(()), self._device, self._gpu, lambda place: None)
+        self._runner.load(name, fields, self._setup.seed)
+        winners = sorted(source().results(name, self._device.name, fields) or (), key=precedence, reverse=True)
+        own = [each.config for each in winners if each.provenance.fingerprint == fingerprint]
+        config = self._runner.first_that_fits(preferred := own + [each.config for each in winners])
+        match = "exact" if config in own else "stale" if config in preferred else "default"
+        return Entry(config=config, match=match, fingerprint=fingerprint)
+
+
 class Version:
     """A version's child, as the race sees it. Its errors say which version is at fault."""
 
-    def __init__(self, age: str, setup: Setup, sources: Sequence[str]) -> None:
+    def __init__(self, age: str, host: type[_Host], setup: Setup, sources: Sequence[str]) -> None:
         self._title, self.run_s = f"the {age} version, {sources[0]}", setup.timeout_s or _RUN_S
-        self.child = Child(lambda: _Host(setup, sources), "running")
+        self.child = Child(lambda: host(setup, sources), "running")
 
     def kernel(self, name: str) -> KernelInfo:
-        described: KernelInfo = self.call(_LOAD_S, "describe")
+        described: KernelInfo = self.call(_LOAD_S, "describe", name)
         return described
 
     def call(self, allowed_s: float, method: str, *arguments: object) -> Any:
@@ -141,13 +172,18 @@ class Versions(NamedTuple):
 
 
 @contextmanager
-def started(setup: Setup, sources: Sequence[str], against: Path) -> Iterator[Versions]:
+def started(
+    setup: Setup, sources: Sequence[str], against: Path, host: type[_Host] = _KernelsHost
+) -> Iterator[Versions]:
     """`against` takes the place of the first of `sources`."""
     platform.require_triton()
     os.environ.update(platform.SINGLE_THREADED)
     import torch  # noqa: F401 (once for both children)
 
-    old, new = Version("old", setup, [str(against.absolute()), *sources[1:]]), Version("new", setup, sources)
+    old, new = (
+        Version("old", host, setup, [str(against.absolute()), *sources[1:]]),
+        Version("new", host, setup, sources),
+    )
     with ExitStack() as stack:
         for version in (old, new):
             stack.callback(version.child.kill)
@@ -156,13 +192,29 @@ def started(setup: Setup, sources: Sequence[str], against: Path) -> Iterator[Ver
         yield Versions(old, new, new.reply())
 
 
-def race(versions: Versions, problem: Problem, config: Config | None, seed: int) -> Race:
+def race_recordings(setup: Setup, new: Path, old: Path, kernel: str | None) -> tuple[str, list[Race]]:
+    """The device, and a race for each kernel and key that both have."""
+
+    def keys_of(folder: Path) -> dict[object, ListedCall]:
+        return {(call.kernel, frozenset(call.problem.items())): call for call in open_recording(folder, kernel).calls}
+
+    ours, theirs = keys_of(new), keys_of(old)
+    for folder, own, other in ((new, ours, theirs), (old, theirs, ours)):
+        for call in (call for key, call in own.items() if key not in other):
+            tell(f"Only {folder} has {call.kernel} {format_fields(call.problem)}")
+    if not (shared := [call for key, call in ours.items() if key in theirs]):
+        raise InvalidInput(f"{new} and {old} have no autotuned call in common", "against")
+    with started(setup, [str(new)], old, _RecordingHost) as versions:
+        return versions.device, [race(versions, call.kernel, call.problem, None, setup.seed) for call in shared]
+
+
+def race(versions: Versions, kernel: str, problem: Problem, config: Config | None, seed: int) -> Race:
     """Each version runs its own best config, and is verified against its own reference before and after."""
     from warptune.db.reports.compare import LEAST_NOISE
     from warptune.tuner.measure.timer import Timing, time_in_rounds
 
     entries: dict[Version, Entry] = {
-        version: version.call(_LOAD_S, "enter", problem, config) for version in (versions.old, versions.new)
+        version: version.call(_LOAD_S, "enter", kernel, problem, config) for version in (versions.old, versions.new)
     }
 
     def run(version: Version, method: str, *arguments: object) -> Any:
@@ -181,24 +233,35 @@ def race(versions: Versions, problem: Problem, config: Config | None, seed: int)
     old, new = entries.values()
     speedup, noise = old.time_us / new.time_us, max(old.spread + new.spread, LEAST_NOISE)
     verdict: Verdict = "faster" if speedup > 1 + noise else "slower" if 1 / speedup > 1 + noise else "level"
-    return Race(problem=problem, verdict=verdict, speedup=speedup, noise=noise, old=old, new=new)
+    return Race(kernel=kernel, problem=problem, verdict=verdict, speedup=speedup, noise=noise, old=old, new=new)
 
 
-def report(out: Output, kernel: str, device: str, races: list[Race]) -> None:
+def report(out: Output, kernel: str | None, device: str, races: list[Race]) -> None:
     """Raises if the new version is slower anywhere."""
     out.document({"kernel": kernel, "device": device, "items": races})
+    for place, name in enumerate(dict.fromkeys(each.kernel for each in races)):
+        if place:
+            out.line()
+        _show(out, name, device, [each for each in races if each.kernel == name])
+    if all(each.old.fingerprint == each.new.fingerprint for each in races):
+        tell("Both versions have the same fingerprint, so only their configs can differ.")
+    if slower := [each for each in races if each.verdict == "slower"]:
+        lines = [
+            f"  {'' if kernel else f'{each.kernel} '}{format_fields(each.problem)}: "
+            f"takes {format_ratio(1 / each.speedup)} as long"
+            for each in slower
+        ]
+        heading = f"the new version is slower in {len(slower):,} of {count(len(races), 'race')}:"
+        raise WarptuneError("\n".join([heading, *lines]))
+
+
+def _show(out: Output, kernel: str, device: str, races: list[Race]) -> None:
     shared, label = problem_labeller([each.problem for each in races])
     out.line(f"{kernel} {shared}".strip(), f" on {device_label(device)}")
     out.line()
     headings = ["problem", ">old", ">new", ">ratio", ">noise", "verdict", "config"]
     first = 0 if any(label(each.problem) for each in races) else 1
     out.table(headings[first:], [[label(each.problem), *_cells(each)][first:] for each in races])
-    if all(each.old.fingerprint == each.new.fingerprint for each in races):
-        tell("Both versions have the same fingerprint, so only their configs can differ.")
-    if slower := [each for each in races if each.verdict == "slower"]:
-        lines = [f"  {format_fields(each.problem)}: takes {format_ratio(1 / each.speedup)} as long" for each in slower]
-        heading = f"the new version is slower in {len(slower):,} of {count(len(races), 'race')}:"
-        raise WarptuneError("\n".join([heading, *lines]))
 
 
 def _cells(each: Race) -> list[Cell]:

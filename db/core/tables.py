@@ -13,6 +13,7 @@ from sqlalchemy import (
     ForeignKeyConstraint,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     UniqueConstraint,
@@ -220,6 +221,16 @@ wrong_configs = Table(
     UniqueConstraint("problem_id", "digest", name="wrong_configs_once"),
     Index("wrong_configs_by_sizes", "kernel", "sizes"),
     sqlite_autoincrement=True,
+)
+
+recorded_calls = Table(
+    "recorded_calls",
+    metadata,
+    Column("digest", SafeText, primary_key=True),
+    Column("problem_id", Id, ForeignKey("problems.id"), nullable=False),
+    Column("stored_at", Moment, nullable=False),
+    # Last, as SQLite reads through a row to reach a column.
+    Column("archive", LargeBinary, nullable=False),
 )
 
 # One narrow row for each result, for the dashboard. A speed is null where it is unknown, and in the interpreter.

@@ -39,7 +39,7 @@ def record_trials(database: Database, given: Sequence[tuple[Claim, Trial]]) -> s
         if added := _unstored(connection, rows):
             connection.execute(trials.insert(), added)
             _count_trials(connection, added, held)
-        overturned = [row for row in rows if row["status"] == "wrong" and _overturn(connection, row)]
+        overturned = [row for row in rows if row["status"] != "ok" and _overturn(connection, row)]
         if verdicts := Counter(row["status"] for row in (*added, *overturned)):
             add_to_tallies(connection, "trials", verdicts)
         return set(held)
@@ -52,7 +52,7 @@ def _overturn(connection: Connection, row: dict[str, Any]) -> bool:
     if (earlier := connection.scalar(select(trials.c.record).where(same))) is None:
         return False
     record = row["record"] | {name: earlier.get(name) for name in ("compile_s", "elapsed_s", "resources")}
-    connection.execute(update(trials).where(same).values(status="wrong", time_us=None, record=record))
+    connection.execute(update(trials).where(same).values(status=row["status"], time_us=None, record=record))
     best = select(func.min(trials.c.time_us)).where(passed).scalar_subquery()
     progress = {"failed_trials": tasks.c.failed_trials + 1, "best_time_us": best}
     connection.execute(update(tasks).where(tasks.c.id == row["task_id"]).values(progress))

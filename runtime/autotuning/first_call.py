@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from warptune.runtime.autotuning.timing import Timed
 from warptune.runtime.autotuning.tune import Outcome, tune
 from warptune.runtime.autotuning.zeros import Zeros, recall, remember, unproven_zeros
 from warptune.runtime.lookup.sources import log
+from warptune.runtime.recording.capture import record
 
 # Threads that tuned together would spoil each other's times, and share `tuner.nargs`.
 _one_at_a_time = threading.RLock()
@@ -33,7 +35,7 @@ def choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     with _one_at_a_time:
         if (config := recall(tuner, key, call.arguments)) is not None:
             return config
-        _allow_none_in_hooks(tuner)
+        allow_none_in_hooks(tuner)
         tuner.nargs = call.positional
         try:
             return _choose(call, key)
@@ -41,7 +43,7 @@ def choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
             tuner.nargs = None
 
 
-def _allow_none_in_hooks(tuner: Any) -> None:
+def allow_none_in_hooks(tuner: Any) -> None:
     """The hooks that Triton makes of `reset_to_zero` and `restore_value` take plain tensors only."""
     if names := [*tuner.reset_to_zero, *tuner.restore_value]:
         for attribute in ("pre_hook", "post_hook"):
@@ -63,7 +65,8 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
         return configs[0]  # Nothing will run.
     on_gpu = not knobs.runtime.interpret
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
-    is_final = True
+    folder = os.environ.get("WARPTUNE_RECORD")
+    is_final = record(Path(folder), call, candidates, capturing) if folder else True
     zeros: Zeros = ()
     if len(configs) == 1 and not call.reference:
         config = configs[0]
@@ -80,8 +83,8 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
         else:
             config, is_final = _tune(call, key, configs, entry, on_gpu)
             zeros = unproven_zeros(call)
-    if is_final:
-        remember(call.tuner, key, config, zeros)
+    if is_final:  # A recording also wants a later call in which those are no longer zero.
+        remember(call.tuner, key, config, unproven_zeros(call) if folder else zeros)
     # Triton does this after tuning. A first call must do the same whoever tuned, but a graph must not replay it.
     if not capturing:
         call.tuner.pre_hook(call.for_hooks(config), reset_only=True)
@@ -110,6 +113,8 @@ def _never_tunes() -> bool:
 
 def _without_timing(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None) -> Any:
     config = next((config for config in (entry.nearest() if entry else ()) if fits(call, config)), None)
+    if config is None and os.environ.get("WARPTUNE_RECORD"):
+        return _first_that_fits(call, configs)
     if config is None:
         return _untuned(call, configs, "WARPTUNE_AUTOTUNE is never, and no winner is stored for a key like this one")
     _report(call, key, f"took the nearest key's {config}")

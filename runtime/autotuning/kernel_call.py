@@ -21,6 +21,7 @@ class KernelCall:
     reference: Callable[[dict[str, Any]], Any] | None = None
     tolerance: Tolerance | float | None = None
     scratch: Sequence[str] = ()
+    on_launch: Callable[[Any], None] = lambda config: None  # before each trial
 
     @cached_property
     def positional(self) -> dict[str, Any]:

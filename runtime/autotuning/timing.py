@@ -57,6 +57,7 @@ def _by_own_benchmark(trials: Trials, ranked: list[Timed]) -> list[Timed]:
         if agrees and len(timed) == _FINALISTS:
             break
         trials.restore()
+        call.on_launch(ours.config)
         with trials.sandbox.redirected():  # Triton's launcher asks each tensor for its `data_ptr`, and gets the copy's.
             reply = call.tuner._bench(*call.args, config=ours.config, **call.kwargs)
         time_us = 1e3 * float(reply[0] if isinstance(reply, Sequence) else reply)

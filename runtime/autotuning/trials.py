@@ -85,6 +85,7 @@ class Trials:
     def launch(self, config: Any, around: Callable[[Callable[..., object]], object] = lambda run: run()) -> None:
         """One trial between its hooks. `around` is given the bare launch to call."""
         call, sandbox, named = self.call, self.sandbox, self.call.for_hooks(config)
+        call.on_launch(config)
 
         def run(**options: Any) -> None:
             kwargs = sandbox.translate(call.kwargs) | options

@@ -7,9 +7,12 @@ from fastapi import Request, Response
 from starlette.requests import cookie_parser
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from warptune.records import CODE_TOKEN_HEADER
+from warptune.service.api.body import RECORDINGS_PATH
 from warptune.service.api.credentials import COOKIE, Access, Credentials
 from warptune.service.api.errors import Refusal, error_response, wants_page
 from warptune.service.api.login import CHALLENGE, LOGIN_PATHS, ask_to_sign_in
+from warptune.service.operations.recordings import ACCEPTS_NO_CODE
 
 HEALTH_PATH = "/healthz"
 # The login page needs its styles. They are the package's own files.
@@ -77,6 +80,16 @@ class AccessControl:
             raise Refusal(401, f"{cause}. {remedy}.", "Authorization")
         elif writes and access == "read":
             raise Refusal(403, "this token may only read. Use the service's WARPTUNE_TOKEN.", "Authorization")
+        if path.startswith(RECORDINGS_PATH):
+            self._admit_code(headers.get(CODE_TOKEN_HEADER.lower().encode(), b"").strip())
+
+    def _admit_code(self, token: bytes) -> None:
+        if not self._credentials.accepts_code:
+            raise Refusal(403, f"{ACCEPTS_NO_CODE}.", CODE_TOKEN_HEADER)
+        if not self._credentials.is_code_token(token):
+            cause = "the code token is not this service's" if token else "a recording holds code, which needs a token"
+            remedy = f"Set WARPTUNE_CODE_TOKEN to the service's, or send it as `{CODE_TOKEN_HEADER}`"
+            raise Refusal(403, f"{cause}. {remedy}.", CODE_TOKEN_HEADER)
 
 
 def _is_from_another_origin(headers: _Headers) -> bool:

@@ -5,7 +5,7 @@ import threading
 from fastapi import FastAPI
 
 from warptune import __version__
-from warptune.service.api import catalog, jobs, login, monitoring, results
+from warptune.service.api import catalog, jobs, login, monitoring, recordings, results
 from warptune.service.api.access import AccessControl
 from warptune.service.api.body import BodyLimit
 from warptune.service.api.credentials import Credentials
@@ -36,7 +36,7 @@ def create_app(operations: Operations, settings: Settings, host: str, stopping: 
     app.state.stopping = stopping
     app.state.credentials = Credentials(settings)
     app.state.metrics = monitoring.metrics_registry()
-    for routes in (results, jobs, catalog, monitoring, login):
+    for routes in (results, jobs, recordings, catalog, monitoring, login):
         app.include_router(routes.router)
     add_pages(app, operations)
     handle_errors(app)

@@ -11,11 +11,14 @@ from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warptune._recordings import LARGEST_CALL_BYTES
 from warptune.errors import InvalidInput, unknown_name
 from warptune.service.api.errors import Refusal, error_response
 from warptune.service.operations.validation import field_path
 
 _Steps = tuple[str | int, ...]
+RECORDINGS_PATH = "/v1/recordings"
+CALLS_PATH = f"{RECORDINGS_PATH}/calls"
 MAX_BODY_BYTES = 4 * 2**20
 # A form needs no more. Python splits one slowly, and anyone may post the login's.
 MAX_FORM_BYTES = 2**18
@@ -109,6 +112,8 @@ class BodyLimit:
         is_json = scope["path"].startswith("/v1/")
         limit, shown = (MAX_BODY_BYTES, "4 MiB") if is_json else (MAX_FORM_BYTES, "256 KiB")
         too_large = f"body: the limit is {shown}. Split the request."
+        if scope["path"] == CALLS_PATH:
+            limit, too_large = LARGEST_CALL_BYTES, f"body: the limit is {LARGEST_CALL_BYTES >> 20} MiB for a call."
         if int(Headers(scope=scope).get("content-length", 0)) > limit:
             return await error_response(Request(scope), 413, too_large, "body")(scope, receive, send)
         received = 0

@@ -19,6 +19,8 @@ class Credentials:
 
     def __init__(self, settings: Settings) -> None:
         self.wanted = settings.wants_token
+        self._code_token = settings.code_token
+        self.accepts_code = settings.code_token is not None
         self._tokens: dict[Access, bytes] = {}
         if settings.read_token:
             self._tokens["read"] = settings.read_token.get_secret_value().encode()
@@ -30,6 +32,9 @@ class Credentials:
             if hmac.compare_digest(given, token):
                 return access
         return None
+
+    def is_code_token(self, given: bytes) -> bool:
+        return self._code_token is not None and hmac.compare_digest(given, self._code_token.get_secret_value().encode())
 
     def access_of_cookie(self, cookie: str) -> Access | None:
         expiry = cookie.partition(".")[0][:20]

@@ -4,7 +4,9 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from warptune.records import CODE_TOKEN_HEADER
 from warptune.service.api.access import HEALTH_PATH
+from warptune.service.api.body import RECORDINGS_PATH
 from warptune.service.api.errors import MEDIA_TYPE, ProblemDetails
 from warptune.service.api.events import EVENT_SCHEMA, EventStream
 from warptune.service.api.strict import PROBLEM_PREFIX
@@ -19,7 +21,10 @@ def complete_openapi(app: FastAPI, wants_token: bool) -> None:
     for unused in ("HTTPValidationError", "ValidationError"):
         schemas.pop(unused, None)
     schemas["ProblemDetails"] = ProblemDetails.model_json_schema()
-    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    document["components"]["securitySchemes"] = {
+        "token": {"type": "http", "scheme": "bearer"},
+        "code_token": {"type": "apiKey", "in": "header", "name": CODE_TOKEN_HEADER},
+    }
     for path, operations in document["paths"].items():
         for operation in operations.values():
             responses = operation["responses"]
@@ -30,6 +35,8 @@ def complete_openapi(app: FastAPI, wants_token: bool) -> None:
                 stream["schema"] = EVENT_SCHEMA
             if wants_token and path != HEALTH_PATH:
                 operation["security"] = [{"token": []}]
+            if path.startswith(RECORDINGS_PATH):
+                operation.setdefault("security", [{}])[0]["code_token"] = []
             if PROBLEM_PREFIX in operation:
                 operation["parameters"].append(_problem_parameter(operation.pop(PROBLEM_PREFIX)))
 

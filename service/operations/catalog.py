@@ -27,6 +27,7 @@ class Catalog:
         self._sources = tuple(sources)
         self.indexes = IndexCache()
         self.generation = 0  # How often the kernels were loaded again.
+        self.accepts_code = False  # Whether it takes recordings, and gives them to its workers.
         self._loading = threading.Lock()
         self._registry: Registry | None = None
         self._descriptions: dict[tuple[Kernel, bool], KernelInfo] = {}

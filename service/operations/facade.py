@@ -26,6 +26,8 @@ from warptune.records import (
     KernelInfo,
     Page,
     Published,
+    RecordedCall,
+    RecordedJobRequest,
     Refused,
     Result,
     ResultStatus,
@@ -41,6 +43,7 @@ from warptune.service.operations.devices import correct_device, device_for_looku
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
 from warptune.service.operations.publish import add_wrong_configs, publish, publish_all
+from warptune.service.operations.recordings import store_call, submit_recorded
 from warptune.service.operations.status import as_winners, statuses
 from warptune.service.operations.submit import submit
 from warptune.service.operations.validation import validating
@@ -71,7 +74,15 @@ class Operations(JobMethods):
         """Checks and queues a job. A repeated `idempotency_key` gives the job that it first made."""
         if self.pins_code:
             request = request.model_copy(update={"code": self.catalog.load().code_of(request.kernel, request.problems)})
-        job_id = submit(self.database, self.catalog, self.scheduler, request, idempotency_key)
+        return self._queued(submit(self.database, self.catalog, self.scheduler, request, idempotency_key))
+
+    def store_call(self, archive: bytes) -> RecordedCall:
+        return store_call(self.database, self.catalog, archive)
+
+    def tune_calls(self, request: RecordedJobRequest, *, idempotency_key: str | None = None) -> Job:
+        return self._queued(submit_recorded(self.database, self.catalog, self.scheduler, request, idempotency_key))
+
+    def _queued(self, job_id: int) -> Job:
         if self.scheduler:
             self.scheduler.adopt(job_id)
         return self.job(job_id)

@@ -43,10 +43,7 @@ def submit(
 ) -> int:
     for part in ("problems", "only", "configs", "code"):
         check_storable(getattr(request, part), part, _LARGEST_PART_BYTES)
-    retry = None
-    if idempotency_key is not None:
-        check_name(idempotency_key, "Idempotency-Key", 255)
-        retry = Retry(idempotency_key, digest(request.model_dump(exclude_defaults=True)))
+    retry = retry_of(request, idempotency_key)
     if (job_id := earlier_job_or_room(database, retry, len(request.problems))) is not None:
         return job_id
     if request.mode == "bench" and request.only:
@@ -64,6 +61,13 @@ def submit(
     about = {"kernel": kernel.name, "mode": request.mode, "device": device.name, "problems": len(parsed)}
     _log.info("job queued", extra={"job": job_id, **about})
     return job_id
+
+
+def retry_of(request: BaseModel, idempotency_key: str | None) -> Retry | None:
+    if idempotency_key is None:
+        return None
+    check_name(idempotency_key, "Idempotency-Key", 255)
+    return Retry(idempotency_key, digest(request.model_dump(exclude_defaults=True)))
 
 
 def _distinct_problems(kernel: "Kernel", request: JobRequest) -> list[_Parsed]:

@@ -22,6 +22,7 @@ def serving(
     workers: bool = True,
     ray: str | None = None,
     reload: bool = False,
+    accept_code: bool = False,
 ) -> Iterator[Operations]:
     """For `warptune serve`: runs every job of the database, as soon as this process gets the scheduler's lock.
 
@@ -33,6 +34,7 @@ def serving(
     if reload and not kernels:
         raise InvalidInput("--reload follows the files that --kernels names, so give at least one", "reload")
     catalog = ReloadingCatalog(kernels) if reload else Catalog(kernels)
+    catalog.accepts_code = accept_code
     with ExitStack() as stack:
         pool: PoolFactory = partial(LocalPool, kernels, generation=lambda: catalog.generation)
         if ray is not None:
@@ -53,7 +55,9 @@ def standalone(db: str | None = None, kernels: Sequence[str] = ()) -> AbstractCo
     While another process holds the lock they are left to it; if it goes away, this one takes over. A job
     fails there unless that process has the same code for its kernel.
     """
-    return scheduling(db, kernels, partial(LocalPool, kernels), own_jobs_only=True)
+    catalog = Catalog(kernels)
+    catalog.accepts_code = True  # The only jobs that it runs are its user's own.
+    return scheduling(db, catalog, partial(LocalPool, kernels), own_jobs_only=True)
 
 
 @contextmanager

@@ -7,12 +7,13 @@ from itertools import islice
 from warptune.db.core.database import Database
 from warptune.db.devices import read_inventory
 from warptune.db.problems import KeyedProblem
+from warptune.db.recorded_calls import read_call
 from warptune.db.scheduling.history import Relative, TaskState, latest_trials, read_pasts, relatives
 from warptune.db.scheduling.queue import Claim
 from warptune.db.trials import trials_of_task
 from warptune.errors import NotFound
 from warptune.records import INTERPRETER, Device, device_key
-from warptune.service.operations.catalog import Catalog, keyed
+from warptune.service.operations.catalog import Catalog, keyed, keyed_opaque
 from warptune.service.operations.lookup import DatabaseStore, best_stored
 from warptune.tuner.task import Observation, Precedent, Task, TaskFailed
 
@@ -21,6 +22,8 @@ _MOST_CANDIDATES = 4 * MOST_PRECEDENTS
 
 
 def build_task(database: Database, claim: Claim, catalog: Catalog, device: Device) -> Task:
+    if "calls" in claim.options:
+        return _recorded_task(database, claim, catalog, device)
     try:
         kernel = catalog.get(claim.kernel)
     except NotFound as error:
@@ -54,6 +57,22 @@ def build_task(database: Database, claim: Claim, catalog: Catalog, device: Devic
         weights=dict(weights),
         resumed=trials_of_task(database, claim.task_id),
         history=_history(database, claim, keys, device) if claim.options["mode"] == "tune" else [],
+    )
+
+
+def _recorded_task(database: Database, claim: Claim, catalog: Catalog, device: Device) -> Task:
+    if not catalog.accepts_code:  # Another replica took the job, or this one was restarted since.
+        raise TaskFailed("a recording holds code, and the process that schedules this database has no --accept-code")
+    if (archive := read_call(database, claim.options["calls"], claim.problem_id)) is None:
+        raise TaskFailed("its recorded call is no longer in the database. Send the recording again")
+    catalog.load()
+    return Task(
+        kernel=claim.kernel,
+        problem=claim.problem,
+        **claim.options,
+        recorded_call=archive,
+        resumed=trials_of_task(database, claim.task_id),
+        history=_history(database, claim, keyed_opaque(claim.kernel, claim.problem), device),
     )
 
 

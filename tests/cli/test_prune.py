@@ -10,7 +10,7 @@ def test_it_counts_and_then_deletes(tmp_path):
     database = Database(url)
     held = run_job(database, 1, 40)
     prune = Command(tmp_path, f"--db={url}")
-    assert prune.json("prune", "--older-than=1") == {"deleted": 0, "kept": 0, "dry_run": False}
+    assert prune.json("prune", "--older-than=1") == {"deleted": 0, "kept": 0, "recorded_calls": 0, "dry_run": False}
     assert "Would delete 39 of the old jobs' 40" in prune("prune", "--older-than=0", "--keep=0", "--dry-run").stdout
     assert "Deleted 7 of" in prune("prune", "--older-than=0").stdout
     assert len(trials_of_task(database, held.task_id)) == 33

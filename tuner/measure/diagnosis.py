@@ -19,7 +19,7 @@ from warptune.kernels.core.space import Space
 from warptune.records import Config, Trial
 from warptune.tuner.process.child import Failure
 
-_LONGEST_DETAIL = 4000
+LONGEST_DETAIL = 4000
 
 
 def failure_of(error: Exception) -> Failure:
@@ -60,7 +60,7 @@ def failed_trial(registry: Registry, space: Space, config: Config, failure: Fail
         problem=problem_fields(space.problem),
         config=config,
         status=failure.status,
-        detail=failure.detail[:_LONGEST_DETAIL],
+        detail=failure.detail[:LONGEST_DETAIL],
         command=shlex.join(command),
         fingerprint=fingerprint(space.kernel, space.problem, config),
         triton=triton.__version__,

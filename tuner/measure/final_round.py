@@ -135,7 +135,7 @@ def decide(
         time_us=winner.time_us,
         spread=winner.spread,
         baselines={timing.subject: timing.time_us for timing in timings if isinstance(timing.subject, str)},
-        provenance=_provenance(pool, fingerprint(space.kernel, space.problem, config), disturbances, ceilings),
+        provenance=provenance(pool, fingerprint(space.kernel, space.problem, config), disturbances, ceilings),
         source="tuned" if task.mode == "tune" else "bench",
         eligible=task.mode == "tune" and (winner is of_incumbent or not incumbent_stays),
         match=task.incumbent_match if task.mode == "bench" and not task.configs else None,
@@ -172,7 +172,7 @@ def _time_finalists(
     raise TaskFailed(f"every config that passed its trial failed when run again: {final.notes[-1]}")
 
 
-def _provenance(pool: ProcessPool, digest: str, disturbances: list[str], ceilings: Ceilings | None) -> Provenance:
+def provenance(pool: ProcessPool, digest: str, disturbances: list[str], ceilings: Ceilings | None) -> Provenance:
     return Provenance(
         device=pool.device,
         triton=triton.__version__,

@@ -81,12 +81,9 @@ class Runner:
                 return self._verified_sample(verifier, candidate, implementation_of(config))
             verifier.verify(candidate)
             verifier.poison()  # or a config that does its work only once would pass, and be the fastest
-            times = self._timer.samples(candidate.launch, verifier.restore, 1)
-            if best_us is None or times[0] < _SINGLE_SAMPLE_ABOVE * best_us:
-                more = max(2, min(8, int(_SAMPLING_US / times[0])))
-                times += self._timer.samples(candidate.launch, verifier.restore, more)
+            time_us = self._time(candidate.launch, verifier.restore, best_us)
             verifier.check_outputs(candidate)
-            return statistics.median(times)
+            return time_us
 
     def baseline_names(self) -> list[str]:
         return list(self._baseline_calls())
@@ -121,6 +118,12 @@ class Runner:
         if self._torch_device.type == "cpu" or torch.version.hip:
             return []
         return disturbances(str(torch.cuda.get_device_properties(self._torch_device).uuid), seconds)
+
+    def _time(self, launch: Callable[[], object], restore: Callable[[], object], best_us: float | None) -> float:
+        times = self._timer.samples(launch, restore, 1)
+        if best_us is None or times[0] < _SINGLE_SAMPLE_ABOVE * best_us:
+            times += self._timer.samples(launch, restore, max(2, min(8, int(_SAMPLING_US / times[0]))))
+        return statistics.median(times)
 
     def _verified_sample(self, verifier: Verifier, candidate: Candidate, implementation: str) -> float:
         """An interpreted run is slow and its time means little, so one run serves for both."""

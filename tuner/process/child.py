@@ -4,9 +4,11 @@ The worker has imported torch and Triton but has no threads and no GPU context, 
 """
 
 import contextlib
+import io
 import math
 import multiprocessing.connection as connections
 import os
+import pickle
 import re
 import resource
 import select
@@ -15,7 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 from warptune.errors import WarptuneError
@@ -43,11 +45,29 @@ class Cancelled(Exception):
     """The worker was told to stop its task."""
 
 
-class Child:
-    """Calls methods of an object that lives in a child process. The process starts at the first call."""
+class _Reply(pickle.Unpickler):
+    """Makes plain values and the given classes only, so that reading a reply cannot run the child's code."""
 
-    def __init__(self, make_server: Callable[[], object], activity: str) -> None:
-        self._make_server, self._activity = make_server, activity
+    def __init__(self, message: bytes, classes: Collection[type]) -> None:
+        super().__init__(io.BytesIO(message))
+        self._classes = {(each.__module__, each.__name__): each for each in (*classes, Failure, TaskFailed)}
+
+    def find_class(self, module: str, name: str) -> type:
+        if (module, name) not in self._classes:
+            raise TaskFailed(f"a child process replied with a {module[:80]}.{name[:80]}, which is not plain data")
+        return self._classes[module, name]
+
+
+class Child:
+    """Calls methods of an object that lives in a child process. The process starts at the first call.
+
+    `replies` is for a child that runs others' code: the only classes that it may send.
+    """
+
+    def __init__(
+        self, make_server: Callable[[], object], activity: str, replies: Collection[type] | None = None
+    ) -> None:
+        self._make_server, self._activity, self._replies = make_server, activity, replies
         self._pid: int | None = None
         self._allowed_s = 0.0
         self.deadline: float | None = None
@@ -84,10 +104,11 @@ class Child:
             self.kill()
             raise Failure("timeout", f"no end after {self._allowed_s:g} s while {self._activity}")
         try:
-            reply = self.connection.recv()
+            message = self.connection.recv_bytes()
         except (EOFError, OSError):
             output = self._printed()
             raise Failure("crashed", f"the process {self.kill()} while {self._activity}\n{output}".strip()) from None
+        reply = pickle.loads(message) if self._replies is None else _Reply(message, self._replies).load()
         if isinstance(reply, Failure):
             if reply.status == "compile_error":  # MLIR prints its diagnostics and raises a bare error
                 reply.detail = f"{reply.detail}\n{self._printed()}".strip()

@@ -2,13 +2,14 @@
 
 import math
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from warptune.kernels.core.registry import Registry
-from warptune.records import Device
-from warptune.tuner.compile import Builder
+from warptune.records import Device, Resources
+from warptune.tuner.compile import Build, Builder
 from warptune.tuner.measure.runner import Runner
 from warptune.tuner.process.child import Cancelled, Child, Failure, first_ready
 from warptune.tuner.task import Task, TaskFailed
@@ -38,6 +39,15 @@ class ProcessPool:
         self._loaded: Task | None = None
         self._housekeeping: str | None = None
         self._unwanted: set[Child] = set()
+
+    @contextmanager
+    def apart(self, make_builder: Callable[[], object], make_runner: Callable[[], object]) -> Iterator["ProcessPool"]:
+        """A pool with the same cores and GPU for others' code. No process that ran it serves another task."""
+        self.close()
+        with closing(ProcessPool(self.registry, self.device, self.gpu, 0, self._interrupt)) as pool:
+            pool.builders = [Child(make_builder, "building", (Build, Resources)) for _ in self.builders]
+            pool.runner = Child(make_runner, "running", ())
+            yield pool
 
     def warm_up(self) -> None:
         self._start_housekeeping("warm_up")
@@ -120,6 +130,8 @@ class ProcessPool:
     def close(self) -> None:
         for child in (self.runner, *self.builders):
             child.kill()
+        self._housekeeping = None
+        self._unwanted.clear()
 
     def _start_housekeeping(self, method: str, *arguments: object) -> None:
         self._housekeeping = method

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -16,6 +17,22 @@ from warptune.tuner.task import Task, TaskFailed, WorkerInfo, WorkerLost
 
 CANCEL, DONE = "cancel", "done"
 _MAIN_MODULE = "warptune.tuner.process.worker_process"
+# The service reads its settings in any letter case, libpq has variables of its own, and Ray's lead to the cluster.
+_SECRET_NAME = re.compile(r"(?i)WARPTUNE_(\w*TOKEN|DB|SERVER)|PG[A-Z]+|(POSTGRES|POSTGRESQL|RAY)_\w+")
+_DATABASE_URL = re.compile(r"(?i)(postgres|postgresql|sqlite)(\+\w+)?://")
+_SHORTEST_SECRET = 8
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a worker, whose children run recordings' code. A fork could read all that its parent was started with."""
+    tokens = [value.strip() for name, value in environment.items() if re.fullmatch(r"(?i)WARPTUNE_\w*TOKEN", name)]
+    # Under another name too. A very short one would match what is no copy of it.
+    tokens = [token for token in tokens if len(token) >= _SHORTEST_SECRET]
+    return {
+        name: value
+        for name, value in environment.items()
+        if not (_SECRET_NAME.fullmatch(name) or _DATABASE_URL.search(value) or any(each in value for each in tokens))
+    }
 
 
 class Worker:
@@ -33,7 +50,7 @@ class Worker:
             stdout=2,  # what a kernel prints must not end up in a command's JSON
             pass_fds=passed,
             start_new_session=True,
-            env=os.environ | SINGLE_THREADED,
+            env=without_secrets(os.environ) | SINGLE_THREADED,
         )
         theirs.close()
         os.close(their_lifeline)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from warptune.tuner.process.pool import ProcessPool
 
 _PROBE_S = 120.0
+# By name, as it builds on the `autotune` decorator, which in turn builds on the tuner.
+_TUNE_RECORDED = "warptune.runtime.recording.job:tune"
 
 
 def main(connection: "Connection[Any, Any]", gpu: int, sources: Sequence[str]) -> None:
@@ -41,7 +44,8 @@ def _run(task: Task, pool: "ProcessPool", connection: "Connection[Any, Any]") ->
     from warptune.tuner.tune import tune
 
     try:
-        for event in tune(task, pool):
+        run = tune if task.recorded_call is None else pkgutil.resolve_name(_TUNE_RECORDED)
+        for event in run(task, pool):
             connection.send(event)
     except child.Cancelled:
         pass

@@ -1,4 +1,4 @@
-"""The configs that were found wrong, and each winner's calibration of its kernel's cost model."""
+"""The configs that were found wrong, each winner's calibration of its kernel's cost model, and recorded calls."""
 
 import json
 
@@ -22,6 +22,15 @@ AND status = 'ok' AND trials.id > :id"""
 def upgrade() -> None:
     _add_wrong_configs()
     op.add_column("winners", sa.Column("calibration", sa.Text()))
+    op.create_table(
+        "recorded_calls",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("problem_id", ID, nullable=False),
+        sa.Column("stored_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("archive", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("recorded_calls_problem_id_fk")),
+        sa.PrimaryKeyConstraint("digest", name=op.f("recorded_calls_pk")),
+    )
 
 
 def _add_wrong_configs() -> None:

@@ -211,6 +211,14 @@ CREATE TABLE winners (
 );
 INSERT INTO "winners" VALUES(2,'cpu-interpreter','3.6.0','c8a815fbf865c1bb','ab5d3b110573a97de13dad133f9904ab',1,'{"m":16,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true}','{"implementation":"portable","block_m":16,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1}','tuned','2026-12-29 15:43:14.035651',1,NULL);
 INSERT INTO "winners" VALUES(1,'cpu-interpreter','3.6.0','c8a815fbf865c1bb','ab5d3b110573a97de13dad133f9904ab',2,'{"m":32,"n":32,"k":32,"dtype":"float16","layout":"nt","epilogue":"none","bias":false,"scale":false,"residual":false,"out_dtype":null,"aligned":true}','{"implementation":"portable","block_m":32,"block_n":32,"block_k":32,"num_warps":4,"num_stages":5,"group_m":1,"persistent":false,"loads":"pointer","split_k":1,"store_chunks":1}','tuned','2026-12-29 15:43:16.860022',1,NULL);
+CREATE TABLE recorded_calls (
+	digest TEXT NOT NULL, 
+	problem_id INTEGER NOT NULL, 
+	stored_at DATETIME NOT NULL, 
+	archive BLOB NOT NULL, 
+	CONSTRAINT recorded_calls_pk PRIMARY KEY (digest), 
+	CONSTRAINT recorded_calls_problem_id_fk FOREIGN KEY(problem_id) REFERENCES problems (id)
+);
 CREATE TABLE wrong_configs (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	problem_id INTEGER NOT NULL, 

@@ -11,7 +11,7 @@ def operations_of(guarded):
     paths = guarded.http.get("/openapi.json", headers=bearer(READ)).json()["paths"]
     for path in paths.keys() - {"/healthz"}:
         for method, operation in paths[path].items():
-            assert operation["security"] == [{"token": []}]
+            assert operation["security"] == [{"token": []} | ({"code_token": []} if "/recordings/" in path else {})]
             yield method, path.format(id=1, name="matmul", kernel="matmul")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from support.cases.finished_jobs import run_job
 from support.services.scripted_pool import TINY
 from support.services.server import SUPPORT, Server
+from support.services.team import CODE
 
 from warptune.db.core.database import Database
 
@@ -26,9 +27,10 @@ def test_no_request_gets_a_server_error_or_a_reply_outside_the_schema(postgres, 
     database = Database(url := postgres.new_database())
     run_job(database, 8, 10)
     database.close()
-    with Server(tmp_path, db=url, kernels=TINY, workers=False) as server:
+    with Server(tmp_path, db=url, kernels=TINY, workers=False, code_token=CODE) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         options = [f"--checks={','.join(CHECKS)}", "--suppress-health-check=all", "--request-timeout=120"]
+        options += [f"--header=Warptune-Code-Token: {CODE}"]
         effort = [f"--seed={os.environ.get('FUZZ_SEED', 1)}", f"--max-examples={os.environ.get('FUZZ_EXAMPLES', 10)}"]
         hooks = {"SCHEMATHESIS_HOOKS": "support.services.schemathesis_hooks", "PYTHONPATH": str(SUPPORT.parent)}
         ended = subprocess.run(

@@ -1,13 +1,17 @@
 """What the scheduler may expect of any pool. Both are real, and their workers run kernels in the interpreter."""
 
+import json
 import math
+import os
 import threading
 from contextlib import closing, contextmanager
 from functools import partial
+from unittest import mock
 
 import joblib
 import psutil
 import pytest
+from support.cases.recordings import sample_call, task_of, with_grid
 from support.services.ray_cluster import Cluster, is_worker
 from support.services.server import SUPPORT, still_alive, wait_until
 
@@ -18,12 +22,21 @@ from warptune.tuner.task import Task, TaskFailed, WorkerLost
 PACED = [str(SUPPORT / "kernels/paced.py")]
 QUICK = Task(kernel="paced", problem={"n": 64}, trials=3)
 SLOW = Task(kernel="paced", problem={"n": 64, "pause_ms": 500}, trials=40)
+SECRETS = {
+    "WARPTUNE_TOKEN": "write-hush",
+    "warptune_read_token": "read-hush",
+    "WARPTUNE_CODE_TOKEN": "code-hush",
+    "WARPTUNE_DB": "hush.db",
+    "PGPASSWORD": "hush",
+    "DATABASE_URL": "postgresql://me:hush@127.0.0.1/tuning",
+    "COPY_OF_A_TOKEN": "Bearer write-hush",
+}
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster() as running, running.joined():
-        running.add_node("one")
+        running.add_node("one", env=SECRETS)
         yield running
 
 
@@ -82,7 +95,7 @@ class TestARunningPool:
     @pytest.fixture(scope="class")
     @staticmethod
     def subject(factory_for):
-        with watched(factory_for(PACED)) as subject:
+        with mock.patch.dict(os.environ, SECRETS), watched(factory_for(PACED)) as subject:
             assert subject.pool.status().starting
             yield subject
 
@@ -100,6 +113,21 @@ class TestARunningPool:
         *earlier, _ = runner.run(QUICK)
         new, _ = runner.run(QUICK.model_copy(update={"trials": 4, "resumed": earlier}))
         assert new.config not in [trial.config for trial in earlier]
+
+    def test_recorded_code_runs_in_children_that_get_no_secrets_and_end_with_the_task(self, subject, tmp_path):
+        seen = "[os.getpid(), os.getppid(), [*os.environ], *(open(f'/proc/self/{f}').read() for f in FILES)]"
+        report = f"print(json.dumps({seen}), file=open({str(tmp_path / 'seen')!r}, 'a'), flush=True)"
+        archive = with_grid(sample_call(), f"import json, os; FILES = 'environ', 'cmdline'; {report}")
+        *trials, result = subject.slot().runner.run(task_of(archive))
+        assert [trial.status for trial in trials] == ["ok", "ok", "ok", "crashed", "wrong"]
+        assert result.config["FAULT"] == ""
+        text = (tmp_path / "seen").read_text()
+        [worker] = subject.processes()
+        assert {(psutil.pid_exists(pid), parent) for pid, parent, *_ in map(json.loads, text.splitlines())} == {
+            (False, worker.pid)
+        }
+        assert "OMP_NUM_THREADS=1" in text
+        assert [word for word in ("hush", "RAY_", *SECRETS) if word in text] == []
 
     def test_a_failed_task_spares_the_worker(self, subject):
         slot = subject.slot()

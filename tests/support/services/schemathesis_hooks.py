@@ -1,7 +1,10 @@
 """Random names are all unknown, and would end each request at its first check. So every other one gets real names."""
 
+import hashlib
+
 import httpx
 import schemathesis
+from support.cases.recordings import sample_call
 from support.cases.stored import CARD
 
 PROBLEM = {"m": 16, "n": 4096, "k": 4096}
@@ -26,6 +29,10 @@ def before_call(context, case, kwargs):
         case.body |= {"kernel": "matmul", "device": CARD.name, **({"problems": [PROBLEM]} if turn % 8 else {})}
         if turn % 4:
             case.body |= {"only": {}, "configs": []}
+    elif label == "POST /v1/recordings/calls":
+        case.body = sample_call()
+    elif label == "POST /v1/recordings/jobs" and isinstance(case.body, dict):
+        case.body |= {"calls": [hashlib.sha256(sample_call()).hexdigest()], "device": CARD.name}
     elif label == "POST /v1/results" and isinstance(case.body, dict):
         case.body |= {"kernel": "triton:model.scale", "device": CARD.name}
         if isinstance(case.body.get("provenance"), dict):
@@ -36,4 +43,6 @@ def before_call(context, case, kwargs):
 def after_call(context, case, response):
     """The events of a job that stays queued would never end."""
     if response.status_code == 202:
-        httpx.post(f"{response.request.url.partition('?')[0]}/{response.json()['id']}/cancel").raise_for_status()
+        httpx.post(
+            f"{response.request.url.partition('/v1/')[0]}/v1/jobs/{response.json()['id']}/cancel"
+        ).raise_for_status()

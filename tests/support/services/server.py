@@ -42,18 +42,30 @@ class Server:
     """A context manager. `.url`, `.db`, `.client` (a `Client`) and `.http` (an `httpx.Client`) are ready inside it."""
 
     def __init__(
-        self, folder, *, db=None, kernels=TEST_KERNELS, workers=True, env=None, port=0, ray=None, reload=False
+        self,
+        folder,
+        *,
+        db=None,
+        kernels=TEST_KERNELS,
+        workers=True,
+        env=None,
+        port=0,
+        ray=None,
+        reload=False,
+        code_token=None,
     ):
         self.db = db or f"sqlite:///{folder}/warptune.db"
         self._log = Path(folder) / f"serve-{time.monotonic_ns()}.log"
         options = [f"--port={port}", f"--db={self.db}", *(f"--kernels={source}" for source in kernels)]
         options += [f"--ray={ray}"] if ray else []
         options += ["--reload"] if reload else []
+        options += ["--accept-code"] if code_token else []
+        env = (env or {}) | ({"WARPTUNE_CODE_TOKEN": code_token} if code_token else {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*SERVE, *options, *([] if workers else ["--no-workers"])],
                 cwd=folder,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,

@@ -3,7 +3,7 @@
 from support.cases.stored import CARD
 from support.services.server import SUPPORT, Server
 
-WRITE, READ = "write-secret", "read-secret"
+WRITE, READ, CODE = "write-secret", "read-secret", "code-secret"
 JOB = {"kernel": "tiny", "problems": [{"n": 64}], "device": CARD.name}
 # A token read from a file often ends in a newline.
 _SETTINGS = {"WARPTUNE_TOKEN": WRITE + "\n", "WARPTUNE_READ_TOKEN": READ, "WARPTUNE_LOG_FORMAT": "json"}

@@ -1,0 +1,160 @@
+"""Rebuilds a recorded call, and builds or runs its configs. The recording's code runs here, and only in a child."""
+
+import json
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import torch
+import triton
+from triton.runtime.autotuner import Autotuner
+
+from warptune._recordings import header_of, members_of
+from warptune.errors import WarptuneError
+from warptune.kernels.core.faults import summary
+from warptune.kernels.core.registry import Registry
+from warptune.records import Config, Device, Problem
+from warptune.runtime.autotuning.candidates import Candidates
+from warptune.runtime.autotuning.compile import fits
+from warptune.runtime.autotuning.first_call import allow_none_in_hooks
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.standalone import ConfigSpace, record_of
+from warptune.runtime.autotuning.trials import Trials
+from warptune.runtime.autotuning.tune import tune
+from warptune.runtime.autotuning.verify import Verification
+from warptune.runtime.recording.objects import OBJECTS, Decoder
+from warptune.tuner.compile import Build, become_builder, compiled_by, timed_build
+from warptune.tuner.measure.diagnosis import failure_of
+from warptune.tuner.measure.runner import Runner
+from warptune.tuner.process.child import Failure
+from warptune.tuner.task import TaskFailed
+
+
+def rebuilt(archive: bytes, device: torch.device, seed: int) -> tuple[KernelCall, Candidates]:
+    """A space comes whole: the header says which of its configs pruning left."""
+    try:
+        members = members_of(archive)
+        saved = json.loads(members[OBJECTS])
+        named = Decoder(saved["nodes"], members, device, seed).named
+        options = named(saved["autotuner"])
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            tuner = Autotuner(arg_names=options["fn"].arg_names, **options)
+        call = KernelCall(tuner, (*named(saved["args"]).values(),), named(saved["kwargs"]), **named(saved["checks"]))
+        space = ConfigSpace(named(saved["space"])) if saved["space"] else None
+    except torch.OutOfMemoryError as error:
+        raise TaskFailed(f"the call's tensors do not fit in the GPU's free memory: {error}") from None
+    except Exception as error:
+        raise TaskFailed(f"the recorded call is damaged, or needs what is not here: {summary(error)}") from None
+    allow_none_in_hooks(tuner)
+    tuner.nargs = call.positional
+    return call, Candidates(space or tuner.configs, space)
+
+
+class RecordedBuilder:
+    def __init__(self, archive: bytes, device: Device) -> None:
+        self._archive, self._device = archive, device
+        become_builder()
+
+    def build(self, kernel: str, problem: Problem, record: Config) -> Build | None:
+        call, candidates = self._without_data
+        config = _found(candidates, record)
+
+        def launch() -> None:
+            if config.pre_hook:  # It may set a descriptor's block shape.
+                config.pre_hook(call.for_hooks(config))
+            call.build(config)
+
+        return timed_build(partial(compiled_by, launch, kernel, self._device))
+
+    @cached_property
+    def _without_data(self) -> tuple[KernelCall, Candidates]:
+        return rebuilt(self._archive, torch.device("meta"), 0)
+
+
+class RecordedRunner(Runner):
+    """`on_launch` is told, in the final round, the place of each config that is about to be launched."""
+
+    def __init__(
+        self, archive: bytes, registry: Registry, device: Device, gpu: int | None, on_launch: Callable[[int], None]
+    ) -> None:
+        super().__init__(registry, device, gpu)
+        self._archive, self._on_launch = archive, on_launch
+        # For kernels that make descriptors. The program must have had one too.
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=self._torch_device))
+        torch.set_grad_enabled(False)
+
+    def load(self, kernel_name: str, fields: Problem, seed: int, for_result: bool = False) -> None:
+        self._seed = seed
+        call, self._offered = rebuilt(self._archive, self._torch_device, seed)
+        with _diagnosing():
+            self._trials = Trials(call)
+
+    def trial(self, config: Config, best_us: float | None) -> float:
+        """Runs and times it. Its outputs are checked in the final round, against those of all the others."""
+        trials = self._trials
+        launch = partial(trials.launch, _found(self._offered, config))
+        with _diagnosing():
+            if self._torch_device.type == "cpu":
+                return self._timer.samples(launch, trials.restore, 1)[0]
+            launch()
+            trials.restore()
+            return self._time(launch, trials.rewind, best_us)
+
+    def first_that_fits(self, preferred: Sequence[Config]) -> Config:
+        """Of these, or else of all that pruning left."""
+        call, offered, left = self._trials.call, self._offered, header_of(self._archive).configs
+        records = chain((each for each in preferred if left is None or each in left), left or ())
+        configs = chain(filter(None, map(offered.find, records)), () if left else offered.configs)
+        with _diagnosing():
+            return record_of(next((config for config in configs if fits(call, config)), offered.configs[0]))
+
+    def verify(self, entrant: Any) -> None:
+        """One config alone can only be held against the call's reference, and against its own other launches."""
+        config = _found(self._offered, entrant)
+        with _diagnosing():
+            if fault := Verification(self._trials, [config]).intermittent_fault(config):
+                raise Failure("wrong", fault)
+
+    def samples(self, entrant: Any, count: int) -> list[float]:
+        launch = partial(self._trials.launch, _found(self._offered, entrant))
+        with _diagnosing():
+            return self._timer.samples(launch, self._trials.rewind, count)
+
+    def final_round(self, records: list[Config]) -> dict[str, Any] | None:
+        """The decorator's own tuning, on new tensors. It gives a `Verdict`'s fields, or None for an empty batch."""
+        started = time.monotonic()
+        del self._trials, self._offered
+        call, offered = rebuilt(self._archive, self._torch_device, self._seed)
+        configs = [_found(offered, record) for record in records]
+        places = {id(config): place for place, config in enumerate(configs)}
+        call.on_launch = lambda config: self._on_launch(places[id(config)])
+        with _diagnosing():
+            outcome = tune(call, configs, self._torch_device.type == "cuda")
+        return outcome and {
+            "ranked": [(places[id(timed.config)], timed.time_us) for timed in outcome.ranked],
+            "wrong": {places[id(config)]: why for config, why in outcome.wrong.items()},
+            "unfit": {places[id(config)]: why for config, why in outcome.unfit.items()},
+            "doubt": outcome.doubt,
+            "method": outcome.method,
+            "disturbances": self.disturbances(time.monotonic() - started),
+        }
+
+
+def _found(candidates: Candidates, record: Config) -> Any:
+    if (config := candidates.find(record)) is None:
+        raise TaskFailed(f"the recorded call is damaged: it lists {record}, and holds no such config")
+    return config
+
+
+@contextmanager
+def _diagnosing() -> Iterator[None]:
+    try:
+        yield
+    except WarptuneError:
+        raise
+    except Exception as error:
+        raise failure_of(error) from error

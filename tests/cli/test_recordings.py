@@ -1,0 +1,67 @@
+"""Reading a recording, which needs no torch."""
+
+import json
+import shutil
+import sys
+import zipfile
+
+import pytest
+from support.cases.recordings import SAMPLE, sample_call
+from support.services.command import Command
+
+from warptune import InvalidInput
+from warptune._recordings import LARGEST_CALL_BYTES, header_of
+from warptune.cli._jobs.recording import open_recording
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "recording")
+
+
+def test_a_dry_run_lists_the_problems_and_contacts_nothing(remote):
+    header = header_of(sample_call())
+    listed = {"problems": {header.kernel: [header.problem]}, "skipped": [], "jobs": []}
+    assert remote.json("tune", f"--recording={SAMPLE}", "--dry-run") == listed
+
+
+def test_problems_alone_need_no_leave_to_run_code(remote, folder):
+    assert "serve --accept-code" in remote("tune", f"--recording={folder}", status=1).stderr
+    problems = {"paced": [{"problem": {"n": 64}, "count": 7}]}
+    (folder / "recording.json").write_text(json.dumps({"warptune_recording": 1, "problems": problems}))
+    [job] = remote.json("tune", f"--recording={folder}", "--trials=1")["jobs"]
+    assert (job["kernel"], job["state"]) == ("paced", "succeeded")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "change", "message"),
+    [
+        ("*.json", None, "is no recording"),
+        ("*.json", lambda content: content[:40], r"recording\.json is damaged \(Invalid JSON"),
+        ("*.json", lambda content: content.replace(b'recording": 1', b'recording": 2'), "has format 2.*Upgrade"),
+        ("*.json", lambda content: content.replace(b'"digest": "', b'"digest": "../'), r"damaged \(calls\.0\.digest"),
+        ("calls/*", None, r"\.zip is damaged \(No such file"),
+        ("calls/*", lambda content: content[:-1], r"\.zip is damaged \(its SHA-256"),
+    ],
+)
+def test_damage_is_named(folder, pattern, change, message):
+    [file] = folder.glob(pattern)
+    file.write_bytes(change(file.read_bytes())) if change else file.unlink()
+    with pytest.raises(InvalidInput, match=message):
+        open_recording(folder, None)
+
+
+def test_a_call_that_would_unpack_past_the_limit_is_refused(folder):
+    [file] = folder.glob("calls/*")
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("data/zeros", bytes(LARGEST_CALL_BYTES))
+    with pytest.raises(InvalidInput, match="the limit is 128 MiB"):
+        header_of(file.read_bytes())
+
+
+def test_record_keeps_what_is_in_the_folder_and_passes_on_the_programs_status(folder, tmp_path):
+    warptune = Command(tmp_path, env={"TRITON_INTERPRET": "1"})
+    assert "is not empty" in warptune("record", f"--out={folder}", "--", "true", status=2).stderr
+    assert open_recording(folder, None).calls
+    warptune("record", "--out=new", "--", sys.executable, "-c", "exit(7)", status=7)
+    assert "nothing was recorded" in warptune("record", "--out=new", "--", "true", status=1).stderr
