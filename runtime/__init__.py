@@ -1,6 +1,7 @@
 """What runs inside a program: tuned ops, and a drop-in `autotune`."""
 
 from warptune.runtime.autotuning.decorator import autotune
+from warptune.runtime.ops import attention_backward  # noqa: F401 (it registers the gradient)
 from warptune.runtime.ops.attention import attention
 from warptune.runtime.ops.launch import launch
 from warptune.runtime.ops.matmul import matmul

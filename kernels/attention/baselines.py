@@ -30,7 +30,7 @@ _LARGEST_MASK = 2**30
 
 
 def baselines(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
-    return _pytorch(problem, tensors) | (flash_attention(problem, tensors) if tensors.q.is_cuda else {})
+    return pytorch(problem, tensors) | (flash_attention(problem, tensors) if tensors.q.is_cuda else {})
 
 
 def flash_attention(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
@@ -73,7 +73,7 @@ def flash_attention(problem: AttentionProblem, tensors: Tensors) -> dict[str, Ca
     return rivals(_FLASH, prepare, expected)
 
 
-def _pytorch(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
+def pytorch(problem: AttentionProblem, tensors: Tensors) -> dict[str, Callable[[], Any]]:
     """SDPA knows no pages, offsets, lengths or FP8, so it gets a padded 16-bit copy and a mask, both untimed."""
     if problem.softcap or problem.sinks:  # SDPA has neither
         return {"unfused": lambda: attention(problem, tensors, tensors.q.dtype)[0]}

@@ -21,9 +21,9 @@ def attention(
     out, lse = q.new_empty((*q.shape[:-1], problem.v_head_dim), dtype=dtype), q.new_empty(q.shape[:-1], dtype=dtype)
     of_row = problem.heads * max(problem.kv_len, problem.head_dim)
     of_sequence = max(of_row * problem.q_len, problem.kv_heads * problem.kv_len * problem.head_dim)
-    for sequences in _pieces(problem.batch, of_sequence):
+    for sequences in pieces(problem.batch, of_sequence):
         k, v = keys_and_values(problem, tensors, dtype, sequences)
-        for rows in _pieces(problem.q_len, of_row):
+        for rows in pieces(problem.q_len, of_row):
             own = q[sequences, :, :, rows].to(dtype)
             scores = torch.unflatten(own.flatten(2, 3) @ k.mT, 2, own.shape[2:4]).mul_(tensors.scale)
             if problem.softcap:
@@ -136,6 +136,6 @@ def repacked(tensor: torch.Tensor, offsets: torch.Tensor, like: torch.Tensor, ou
     return found.masked_fill(spare.view(-1, *[1] * (found.dim() - 1)), outside).transpose(0, 1)[None]
 
 
-def _pieces(count: int, elements_of_each: int) -> list[slice]:
+def pieces(count: int, elements_of_each: int) -> list[slice]:
     step = max(1, _ELEMENTS_AT_ONCE // elements_of_each)
     return [slice(start, start + step) for start in range(0, count, step)]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import triton
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
@@ -15,6 +16,16 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+@gl._core.builtin
+def _tma_add(target: Any, corner: Any, buffer: Any, _semantic: Any = None) -> None:
+    """3.6 has the instruction, and no name for it in Gluon."""
+    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, target.handle, corner, buffer.handle)
+
+
+tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
 # Every launch of ours passes these options, as from 3.10 Triton forms fused multiply-adds only on request.
 FP_FUSION = {"enable_fp_fusion": True}

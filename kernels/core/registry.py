@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from warptune.errors import InvalidInput, NotFound, WarptuneError, unknown_name
 from warptune.kernels.attention.kernel import Attention
+from warptune.kernels.attention_backward.kernel import AttentionBackward
 from warptune.kernels.common.activations import BUILT_IN as BUILT_IN_EPILOGUES
 from warptune.kernels.core.epilogue import REGISTERED, Epilogue, forget_unloaded
 from warptune.kernels.core.faults import summary
@@ -35,6 +36,7 @@ _BUILT_IN: tuple[type[Kernel], ...] = (
     ScaledMatmul,
     GroupedMatmul,
     Attention,
+    AttentionBackward,
     Quantise,
     RmsNorm,
     FusedMoe,

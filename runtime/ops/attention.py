@@ -87,7 +87,9 @@ def attention(  # type: ignore[misc]
     if k_scale is not None or v_scale is not None:
         k_scale, v_scale = _as_scale(k_scale, q), _as_scale(v_scale, q)
     tensors: Any = q, k, v, q_lengths, kv_lengths, pages, kv_starts, q_offsets, kv_offsets, sinks, k_scale, v_scale
-    outputs = _OP(tensors, (causal, window, scale, lse, softcap or 0.0, max_length), config)
+    # The gradient, which attention_backward.py registers, needs the log-sum-exp.
+    trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (q, k, v, sinks))
+    outputs = ATTENTION(tensors, (causal, window, scale, lse or trains, softcap or 0.0, max_length), config)
     return (outputs[0], outputs[1]) if lse else outputs[0]
 
 
@@ -206,7 +208,7 @@ def _fill_with_sinks(lse: torch.Tensor, given: Operands) -> None:
 
 def kernel_inputs(given: Operands, options: Options) -> tuple[dict[str, Scalar], tuple[Any, ...]]:
     """The problem's fields, and the kernel's inputs in the order of its `Tensors`."""
-    q, k, v = (_loadable(as_batch(tensor)) for tensor in given[:3])
+    q, k, v = (loadable(as_batch(tensor)) for tensor in given[:3])
     batch, (_, heads, q_len, head_dim), kv_len = _batch(given), q.shape, k.shape[2]
     if options.max_length:
         q_len, kv_len = min(q_len, options.max_length), min(kv_len, options.max_length)
@@ -238,7 +240,7 @@ def _steps(cache: torch.Tensor) -> list[int]:
     return [stride for size, stride in zip(cache.shape[:3], cache.stride(), strict=False) if size > 1]
 
 
-def _loadable(tensor: torch.Tensor) -> torch.Tensor:
+def loadable(tensor: torch.Tensor) -> torch.Tensor:
     try:
         aligned_strides(tensor)
     except ValueError:
@@ -246,13 +248,15 @@ def _loadable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if has_rows(tensor) else copied(tensor)
 
 
-_OP = GrowingCacheOp(
-    "attention",
+PARAMETERS = (
     "Tensor q, Tensor k, Tensor v, Tensor? q_lengths, Tensor? kv_lengths, Tensor? pages, Tensor? kv_starts, "
     "Tensor? q_offsets, Tensor? kv_offsets, Tensor? sinks, Tensor? k_scale, Tensor? v_scale, "
-    "bool causal, int window, float? scale, bool lse, float softcap, SymInt? max_length",
+    "bool causal, int window, float? scale, bool lse, float softcap, SymInt? max_length"
+)
+ATTENTION = GrowingCacheOp(
+    "attention",
+    PARAMETERS,
     _outputs,
     _arrange,
     is_contiguous=lambda tensors: (given := Operands(*tensors)).pages is None and given.q_offsets is None,
 )
-_OP.refuse_gradient()

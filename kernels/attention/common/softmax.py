@@ -46,3 +46,11 @@ def true_max(row_max, scale):
 def probabilities(scores, scales, row_max):
     """Triton's `-x` is a subtraction from 0, which takes an instruction. A product with -1 takes none."""
     return tl.exp2(tl.fma(scores, scales, row_max * -1.0))
+
+
+@triton.jit
+def tanh(x):
+    """Near 0 by its series, since the difference there would lose the bits that a large cap needs."""
+    square = tl.minimum(x * x, 1.0)
+    far = 1.0 - 2.0 / (tl.exp2(tl.minimum(x * (2 / LN_2), 64.0)) + 1.0)
+    return tl.where(square < 1 / 64, x * (1.0 + square * (square * (2 / 15) - 1 / 3)), far)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from warptune.kernels.attention.portable.rows import row_pointers
+from warptune.kernels.attention.common.strided import row_pointers
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.core.targets import Target
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.attention.common.sequences import clamped, packed_span, packed_tile
-from warptune.kernels.attention.common.softmax import LN_2, NO_MAX, probabilities, row_scales, true_max
+from warptune.kernels.attention.common.softmax import LN_2, NO_MAX, probabilities, row_scales, tanh, true_max
 from warptune.kernels.attention.common.tile_scheduler import length_of
 from warptune.kernels.attention.portable.caches import Reading, Sequence, first_key, load_strip, pages_of
 from warptune.kernels.attention.portable.rows import (
@@ -148,20 +148,12 @@ def _mask(positions, sequence, start, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _tanh(x):
-    """Near 0 by its series, since the difference there would lose the bits that a large cap needs."""
-    square = tl.minimum(x * x, 1.0)
-    far = 1.0 - 2.0 / (tl.exp2(tl.minimum(x * (2 / LN_2), 64.0)) + 1.0)
-    return tl.where(square < 1 / 64, x * (1.0 + square * (square * (2 / 15) - 1 / 3)), far)
-
-
-@triton.jit
 def _adjusted(scores, factors, PLAN: tl.constexpr):
     """With an FP8 cache's scale and the cap. What is masked stays so."""
     if PLAN.capped or PLAN.k.planes == 2:
         hidden = scores == float("-inf")
         scaled = tl.where(hidden, 0.0, scores) * tl.expand_dims(factors, PLAN.key_axis)
-        scores = tl.where(hidden, scores, _tanh(scaled) if PLAN.capped else scaled)
+        scores = tl.where(hidden, scores, tanh(scaled) if PLAN.capped else scaled)
     return scores
 
 

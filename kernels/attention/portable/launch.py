@@ -7,9 +7,10 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warptune.kernels.attention.common.sequences import packed_slots
+from warptune.kernels.attention.common.strided import Strided, strided
 from warptune.kernels.attention.portable.caches import Reading, e4m3_widening
 from warptune.kernels.attention.portable.device import Plan, Tables, portable_attention
-from warptune.kernels.attention.portable.rows import Heads, Merging, Results, Strided, merge_attention
+from warptune.kernels.attention.portable.rows import Heads, Merging, Results, merge_attention
 from warptune.kernels.attention.portable.tiling import (
     most_splits,
     reuses_keys,
@@ -47,7 +48,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
     k, v = cache_arguments(problem, config, tensors.k, tensors.v)
     k_reading, v_reading = _readings(problem, config, target, tma := not isinstance(k, Strided))
     heads = Heads(problem.kv_heads, problem.group, problem.v_head_dim)
-    results = _results(tensors, splits) if most > 1 else Results(_strided(tensors.out), tensors.lse, None, None, None)
+    results = _results(tensors, splits) if most > 1 else Results(strided(tensors.out), tensors.lse, None, None, None)
     plan = Plan(
         heads=heads,
         k=k_reading,
@@ -71,7 +72,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         factors = tensors.scale / problem.softcap, problem.softcap * math.log2(math.e)
     options = {name: config[name] for name in _COMPILER_OPTIONS} | overlapping(device)
     portable_attention[(units * tiles * splits,)](
-        _strided(tensors.q), k, v, results, arrivals, tables, tensors.sinks, _cache_scale(tensors.k_scale),
+        strided(tensors.q), k, v, results, arrivals, tables, tensors.sinks, _cache_scale(tensors.k_scale),
         _cache_scale(tensors.v_scale), *pages, *sizes, *factors, plan, **options,
     )  # fmt: skip
     if by_kernel:
@@ -80,10 +81,6 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         programs = units * ceil_div(rows, merged) if splits > 1 else 0
         options = {"num_warps": _MERGING_WARPS} | overlapping(device)
         merge_attention[(programs,)](results, q_len, splits, heads, merging, **options)
-
-
-def _strided(tensor: torch.Tensor) -> Strided:
-    return Strided(tensor, *(2 * stride for stride in aligned_strides(tensor)))
 
 
 def _cache_scale(scale: torch.Tensor | None) -> tuple[object, ...] | None:
@@ -112,7 +109,7 @@ def cache_arguments(
             for cache, steps, width in zip(caches, strides, widths, strict=False)
         ]
     else:
-        found = [_strided(cache) for cache in caches]
+        found = [strided(cache) for cache in caches]
     return found[0], found[1] if len(found) > 1 else None
 
 
@@ -133,7 +130,7 @@ def _results(tensors: Tensors, splits: int) -> Results:
     out = tensors.out
     slots = out.shape[:3].numel() * splits
     partial = (out.new_empty(size, dtype=torch.float32) for size in (slots * out.shape[3], slots, slots))
-    return Results(_strided(out), tensors.lse, *partial)
+    return Results(strided(out), tensors.lse, *partial)
 
 
 def _merging_by_last(problem: AttentionProblem, config: dict[str, Any], target: Target) -> Merging:

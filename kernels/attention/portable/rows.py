@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.attention.common.softmax import LN_2, NO_MAX
+from warptune.kernels.attention.common.strided import Strided, row_pointers
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 
@@ -31,18 +32,6 @@ class Merging(Constants):
     columns: int
 
 
-class Strided(NamedTuple):
-    """A 16-bit tensor of [batch, heads, length, dim].
-
-    The strides count bytes. So all are multiples of 16, and Triton makes one build for any of them.
-    """
-
-    base: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
-
-
 class Results(NamedTuple):
     """With splits, `sums` is [units, rows, splits, v_dim], and `row_maxes` and `row_sums` lack the last axis."""
 
@@ -59,12 +48,6 @@ class Unit(NamedTuple):
     number: Any
     q_len: Any
     end: Any
-
-
-@triton.jit
-def row_pointers(tensor, batch, head, row):
-    offset = tl.cast(batch, tl.int64) * (tensor.batch_stride >> 4) + tl.cast(head, tl.int64) * (tensor.head_stride >> 4)
-    return tensor.base + 8 * (offset + tl.cast(row, tl.int64) * (tensor.row_stride >> 4))
 
 
 @triton.jit

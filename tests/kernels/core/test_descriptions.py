@@ -12,7 +12,9 @@ from warptune.kernels.core.describe import describe
 from warptune.kernels.core.registry import Registry
 
 
-@pytest.mark.parametrize("name", ["matmul", "scaled_matmul", "grouped_matmul", "attention", "quantise", "rms_norm"])
+@pytest.mark.parametrize(
+    "name", ["matmul", "scaled_matmul", "grouped_matmul", "attention", "attention_backward", "quantise", "rms_norm"]
+)
 def test_every_field_and_parameter_is_described(name):
     info = describe(Registry(()).get(name), detail=True)
     assert [field.name for field in problem_fields(info.problem_schema) if not field.description] == []

@@ -169,7 +169,6 @@ def the_other_ops_refuse_a_gradient(device):
     a, b = quantise(x.detach(), "fp8_row"), quantise(x.detach().T, "fp8_row", weights=True)
     routed = quantise(x.detach(), "fp8_row", offsets=offsets)
     outputs = [
-        ("attention", attention(*[x[None, None]] * 3)),
         ("grouped_matmul", grouped_matmul(x, x.T[None], offsets)),
         ("scaled_matmul", scaled_matmul(a, b, bias=x[0, :16], out_dtype=HALF)),
         ("scaled_matmul", scaled_matmul(quantise(x, "fp8_row"), b)),

@@ -28,6 +28,8 @@ class Value(torch.Tensor):
         return torch.fmod(self, other)
 
     def to(self, *arguments, bitcast=False, **options):
+        if arguments == (torch.uint32,):  # which torch cannot compare
+            return self.long() & 0xFFFFFFFF
         return self.view(*arguments) if bitcast else super().to(*arguments, **options)
 
     def split(self):
@@ -214,6 +216,7 @@ _LAYOUTS = "SliceLayout", "BlockedLayout", "NVMMADistributedLayout", "DotOperand
 OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "float32": torch.float32,
     "int32": torch.int32,
+    "uint32": torch.uint32,
     "int64": torch.int64,
     "constexpr": None,
     "static_range": range,

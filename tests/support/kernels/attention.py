@@ -10,6 +10,9 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from warptune.kernels.attention import kernel as built_in
 from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.attention.problem import AttentionProblem
+from warptune.kernels.attention_backward import kernel as backward
+from warptune.kernels.attention_backward.inputs import inputs_after
+from warptune.kernels.attention_backward.problem import BackwardProblem
 from warptune.kernels.common.addressing import fill_normal
 
 
@@ -143,3 +146,22 @@ class TwistedAttention(built_in.Attention):
             return super().output(problem, torch_device)
         out = torch.empty_like(self.inputs(problem, "meta")[0], device=torch_device)
         return out, out.new_empty(out.shape[:3], dtype=torch.float32)
+
+
+def with_negative_logits(tensors):
+    """A key of zeros, as padding is read, would then have a weight past what float32 holds."""
+    if not tensors.q.is_meta:
+        tensors.q[..., 0], tensors.k[..., 0] = 16 / tensors.scale, -8
+    return tensors
+
+
+class TwistedBackward(backward.AttentionBackward):
+    name = "twisted_attention_backward"
+
+    class Problem(BackwardProblem, frozen=True):
+        twist: Literal["with_gaps", "with_negative_logits"] = "with_gaps"
+
+    def inputs(self, problem, torch_device):
+        twisted = globals()[problem.twist](random_tensors(problem, torch.device(torch_device)))
+        d_out, d_lse, forward = inputs_after(problem, twisted)
+        return d_out, d_lse, *forward

@@ -1,0 +1,1 @@
+"""`attention_backward`: the gradients of `attention`."""

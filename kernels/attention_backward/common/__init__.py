@@ -1,0 +1,1 @@
+"""What the backward pass's implementations share."""
