@@ -12,8 +12,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from warptune import Job
+from warptune.db.finished_jobs import RecordedJob, RecordedTask
 from warptune.db.pruning import sample
-from warptune.db.shipped import RecordedJob, RecordedTask, write_job
+from warptune.db.shipped import write_job
 from warptune.records import JobRequest
 from warptune.service.operations import Operations
 from warptune.service.operations.catalog import keyed

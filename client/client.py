@@ -29,6 +29,7 @@ from warptune.records import (
     Result,
     Scalar,
     Trial,
+    Tuning,
     WrongConfig,
 )
 
@@ -127,6 +128,10 @@ class Client(JobMethods):
         """Stores a result that was measured elsewhere. It never displaces one that this service measured."""
         query = {"imported": imported or None}
         return self._call(Published, "POST", "/v1/results", query=query, body=result.model_dump(mode="json"))
+
+    def publish_tuning(self, tuning: Tuning) -> Job:
+        """Stores a winner of `autotune` with its trials, as a finished job."""
+        return self._call(Job, "POST", "/v1/tunings", body=tuning.model_dump(mode="json"))
 
     def publish_all(self, results: Iterable[Result], *, imported: bool = False) -> list[Published | Refused]:
         """What became of each of up to 1,000 results. It is much quicker than `publish` for each."""

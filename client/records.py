@@ -26,6 +26,7 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 INTERPRETER = "cpu-interpreter"
 CODE_TOKEN_HEADER = "Warptune-Code-Token"
 MOST_PARTS = 48
+MOST_PUBLISHED_TRIALS = 2_000
 Item = TypeVar("Item")
 
 
@@ -351,6 +352,16 @@ class Refused(Record):
 
 class ResultBatch(Record):
     results: list[Result] = Field(max_length=1_000)
+
+
+class Tuning(Record):
+    """A winner that `autotune` found in a program, with the trials behind it."""
+
+    result: Result
+    trials: list[Trial] = Field(min_length=1, max_length=MOST_PUBLISHED_TRIALS)
+    elapsed_s: float = Field(ge=0, le=30 * 86_400)
+    most_trials: int | None = Field(default=None, gt=0, le=100_000, description="The search's budget")
+    most_seconds: float | None = Field(default=None, gt=0, le=7 * 86_400)
 
 
 class WrongConfigBatch(Record):

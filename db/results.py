@@ -126,7 +126,7 @@ def add_results(connection: Connection, batch: Sequence[NewResult], precedence: 
     for arrival, row, result_id in zip(batch, rows, result_ids, strict=True):
         result, key = arrival.result, arrival.winner_key
         # A problem's tasks run one after another, so the last is the newest, whatever its worker's clock says.
-        is_just_tuned = arrival.task_id is not None and result.source != "shipped"
+        is_just_tuned = arrival.task_id is not None and result.source not in ("shipped", "published")
         own = standing(arrival.problem_id, result)
         displaces = key in incumbents and not yields_to_holder(result) and own > incumbents[key]
         if result.eligible and (is_just_tuned or key not in incumbents or displaces):

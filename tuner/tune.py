@@ -16,11 +16,9 @@ from warptune.tuner.measure.final_round import decide
 from warptune.tuner.pipeline import Pipeline, Proposer, TrialMaker
 from warptune.tuner.process.child import Failure
 from warptune.tuner.process.pool import ProcessPool
-from warptune.tuner.search.stopping import unbudgeted_trials
+from warptune.tuner.search.stopping import DEFAULT_INTERPRETER_TRIALS, unbudgeted_trials
 from warptune.tuner.search.study import Search
 from warptune.tuner.task import Task, TaskFailed
-
-DEFAULT_INTERPRETER_TRIALS = 8
 
 
 def tune(task: Task, pool: ProcessPool) -> Iterator[Trial | Result]:

@@ -16,7 +16,17 @@ from warptune._version import VERSION
 from warptune.kernels.core.fingerprint import code_digest
 from warptune.kernels.lookup.query import OpaqueQuery
 from warptune.kernels.lookup.rank import best_of, precedence
-from warptune.records import Device, Finalist, Problem, Provenance, Result, autotuned_source
+from warptune.records import (
+    MOST_PUBLISHED_TRIALS,
+    Device,
+    Finalist,
+    Problem,
+    Provenance,
+    Result,
+    Trial,
+    Tuning,
+    autotuned_source,
+)
 from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.standalone import (
@@ -125,7 +135,7 @@ class CacheEntry:
             fetched[device] = [Winner(each.provenance.triton, each.problem, each.config) for each in ours]
         return nearest_first(fetched[device], self._problem, self._candidates.configs)
 
-    def publish(self, outcome: Outcome) -> None:
+    def publish(self, outcome: Outcome, elapsed_s: float) -> None:
         """The first result for an entry keeps it, so `winner` may then give another process's."""
         # The caller's do_bench may give any figure, and a record holds only a time.
         best, *others = outcome.ranked
@@ -160,4 +170,17 @@ class CacheEntry:
             runners_up=runners_up,
             notes=notes,
         )
-        source().publish(result)
+        space = self._candidates.space
+        budget = {"most_trials": space.trials, "most_seconds": space.seconds} if space else {}
+        source().publish(Tuning(result=result, trials=self._trials(outcome), elapsed_s=elapsed_s, **budget))
+
+    def _trials(self, outcome: Outcome) -> list[Trial]:
+        """The fastest, if they are more than a service takes."""
+        tried, winner = outcome.tried, outcome.ranked[0].config
+        fastest = sorted(tried, key=lambda config: (config != winner, tried[config].time_us or math.inf))
+        kept = set(fastest[:MOST_PUBLISHED_TRIALS])
+        return [
+            trial.model_copy(update={"config": record_of(config), "detail": trial.detail and trial.detail[:500]})
+            for config, trial in tried.items()
+            if config in kept
+        ]

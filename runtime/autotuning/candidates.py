@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from warptune.errors import InvalidInput
 from warptune.records import Config, Scalar
-from warptune.runtime.autotuning.standalone import ConfigSpace, find_config, pruned, record_of
+from warptune.runtime.autotuning.standalone import ConfigSpace, Nameless, pruned, record_of
+
+_MOST_PRUNED = 1_000_000
 
 
 class Candidates:
@@ -20,6 +23,13 @@ class Candidates:
         """`tuner.nargs` must be set, as the pruning functions read it."""
         if (space := getattr(tuner, "warptune_space", None)) is None:
             return cls(list(dict.fromkeys(tuner.prune_configs(kwargs))) or tuner.configs[:1])
+        if (tuner.early_config_prune or tuner.perf_model) and len(space) > _MOST_PRUNED:
+            limit = f"a space with prune_configs_by is listed, so it may have {_MOST_PRUNED:,} configs"
+            raise InvalidInput(f"{limit}, and that of {tuner.base_fn.__name__} has {len(space):,}", "space")
+        try:
+            space.parts()
+        except Nameless as reason:
+            raise InvalidInput(f"space: {reason}", "space") from None
         return cls(pruned(tuner, space, kwargs) or space[:1], space)
 
     @property
@@ -41,7 +51,11 @@ class Candidates:
 
     def find(self, record: Config) -> Any:
         """The config with this stored form, or None."""
-        return find_config(self.configs, record)
+        return self.space.find(record) if self.space and self.records is None else self._listed.get(_key(record))
+
+    @cached_property
+    def _listed(self) -> dict[frozenset[object], Any]:
+        return dict(zip(map(_key, reversed(self.records or ())), reversed(self.configs), strict=True))
 
     @cached_property
     def description(self) -> list[object]:
@@ -50,3 +64,7 @@ class Candidates:
         if self.space is None:
             return [*listed]
         return [listed or self.space.parts(), self.space.trials, self.space.seconds]
+
+
+def _key(record: Config) -> frozenset[object]:
+    return frozenset(record.items())

@@ -1,10 +1,13 @@
 """`autotune`, and the `run` that takes the place of Triton's."""
 
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from triton.runtime.autotuner import Autotuner
 
@@ -13,16 +16,21 @@ from warptune.kernels.core.kernel import Tolerance
 from warptune.runtime.autotuning.cache import kernel_name
 from warptune.runtime.autotuning.first_call import choose
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.standalone import LAUNCH_OPTIONS, ConfigSpace
 from warptune.runtime.autotuning.zeros import recall
 from warptune.runtime.lookup.sources import log
 from warptune.tuner.measure.verify import tolerance_fault
 
 Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]
 
+_MOST_VALUES = 1_000
+# A back end's own options go among a config's values.
+_OPTIONS = {*LAUNCH_OPTIONS, "enable_fp_fusion", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint"}
+
 
 def autotune(
-    configs: Sequence[Any],
-    key: Sequence[str],
+    configs: Sequence[Any] | None = None,
+    key: Sequence[str] | None = None,
     prune_configs_by: Mapping[str, Any] | None = None,
     reset_to_zero: Sequence[str] | None = None,
     restore_value: Sequence[str] | None = None,
@@ -34,17 +42,26 @@ def autotune(
     do_bench: Callable[..., Any] | None = None,
     cache_results: bool = False,
     *,
+    space: Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
     reference: Reference | None = None,
     tolerance: Tolerance | float | None = None,
     scratch: Sequence[str] = (),
 ) -> Callable[[Any], Any]:
     """`triton.autotune`, with its winners kept by the service or the local database.
 
+    `space` takes the place of `configs`, with the values of each parameter and launch option. Each key's search gets
+    `trials` or `seconds`, or else stops by itself.
+
     `reference` takes the kernel's arguments as a dict, and returns what its outputs should hold, by argument name.
     Without one, the candidates are checked against each other. `tolerance` is the error allowed in either check.
     `scratch` names the arguments whose contents may depend on the config.
     """
     _check_configs(configs)
+    if key is None:
+        raise InvalidInput("key must list the arguments whose values are tuned for, such as ['n']", "key")
+    whole = _checked_space(configs, space, trials, seconds)
     if isinstance(scratch, str):
         raise InvalidInput(f"scratch must be a list of argument names, such as [{scratch!r}]", "scratch")
     if reference is not None and not callable(reference):
@@ -65,12 +82,16 @@ def autotune(
         }.items():
             if unknown := [name for name in given or () if name not in names]:
                 raise InvalidInput(f"{option}: {unknown_name('argument', unknown[0], names)}", option)
+        if unknown := [name for name in space or () if name not in {*names, *_OPTIONS}]:
+            raise InvalidInput(f"space: {unknown_name('parameter', unknown[0], [*names, *LAUNCH_OPTIONS])}", "space")
         hooks = {"pre_hook": pre_hook, "post_hook": post_hook, "prune_configs_by": prune_configs_by}
         timing = {"warmup": warmup, "rep": rep, "use_cuda_graph": use_cuda_graph, "do_bench": do_bench}
+        listed = whole.sample(whole) if whole else configs  # for `torch.compile` and others that read `configs`
         tuner = SharingAutotuner(
-            function, names, configs, key, reset_to_zero, restore_value, cache_results=cache_results, **hooks, **timing
+            function, names, listed, key, reset_to_zero, restore_value, cache_results=cache_results, **hooks, **timing
         )
         tuner.warptune_checks = {"reference": reference, "tolerance": tolerance, "scratch": tuple(scratch or ())}
+        tuner.warptune_space = whole
         return tuner
 
     return decorate
@@ -79,7 +100,35 @@ def autotune(
 def _check_configs(configs: Any) -> None:
     if isinstance(configs, Mapping) or any(isinstance(config, Mapping) for config in configs or ()):
         example = "[triton.Config({'BLOCK': 64}), triton.Config({'BLOCK': 128})]"
-        raise InvalidInput(f"configs must be a list of triton.Config, such as {example}. A dict was given", "configs")
+        raise InvalidInput(
+            f"configs must be a list of triton.Config, such as {example}. A dict goes in space=", "configs"
+        )
+
+
+def _checked_space(configs: Any, space: Any, trials: Any, seconds: Any) -> ConfigSpace | None:
+    if space is None:
+        if trials is not None or seconds is not None:
+            raise InvalidInput("trials and seconds are for a space. Every config of a list is tried", "space")
+        if configs is None:
+            raise InvalidInput("autotune needs configs or a space", "configs")
+        return None
+    if configs is not None:
+        raise InvalidInput("give configs or a space, not both", "space")
+    if not isinstance(space, Mapping) or not space:
+        raise InvalidInput("space must be a dict of each parameter's values, such as {'BLOCK': [64, 128]}", "space")
+    if trials is not None and not (type(trials) is int and 0 < trials <= 100_000):
+        raise InvalidInput(f"trials must be a whole number from 1 to 100,000, not {trials!r}", "trials")
+    if seconds is not None and not (type(seconds) in (int, float) and 0 < seconds <= 7 * 86_400):
+        raise InvalidInput(f"seconds must be a positive number, up to a week's, not {seconds!r}", "seconds")
+    for name, values in space.items():
+        if isinstance(values, list | tuple | range) and not 0 < len(values) <= _MOST_VALUES:
+            raise InvalidInput(f"space: {name} must have 1 to {_MOST_VALUES:,} values, not {len(values):,}", "space")
+        if isinstance(values, Iterable) and not isinstance(values, list | tuple | range | str | tl.constexpr):
+            raise InvalidInput(f"space: the values of {name} must be a list, not a {type(values).__name__}", "space")
+    whole = ConfigSpace(space, trials, seconds)
+    if math.prod(map(len, whole.values.values())) > sys.maxsize:
+        raise InvalidInput(f"space may have at most {sys.maxsize:.0e} configs", "space")
+    return whole
 
 
 def _call_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:

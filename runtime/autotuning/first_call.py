@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ import torch
 from triton import knobs
 from triton.runtime.autotuner import Autotuner
 
-from warptune.errors import InvalidInput
+from warptune.errors import InvalidInput, WarptuneError
 from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
-from warptune.runtime.autotuning.cache import CacheEntry, kernel_name
+from warptune.records import Device, Problem
+from warptune.runtime.autotuning.cache import CacheEntry, kernel_name, problem_of
 from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.compile import fits
 from warptune.runtime.autotuning.kernel_call import KernelCall
@@ -81,7 +83,7 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
         elif capturing:
             return _untuned(call, configs, "nothing can be timed while a CUDA graph is captured. Call it once before")
         else:
-            config, is_final = _tune(call, key, configs, entry, on_gpu)
+            config, is_final = _tune(call, key, candidates, entry, on_gpu)
             zeros = unproven_zeros(call)
     if is_final:  # A recording also wants a later call in which those are no longer zero.
         remember(call.tuner, key, config, unproven_zeros(call) if folder else zeros)
@@ -91,9 +93,13 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     return config
 
 
+def _device(on_gpu: bool) -> Device:
+    return gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE
+
+
 def _cache_entry(call: KernelCall, candidates: Candidates, on_gpu: bool) -> CacheEntry | None:
     try:
-        return CacheEntry(call, candidates, gpu_device(torch.cuda.current_device()) if on_gpu else INTERPRETER_DEVICE)
+        return CacheEntry(call, candidates, _device(on_gpu))
     except Nameless as reason:
         _warn_once(f"{kernel_name(call)} is tuned in each process: {reason}")
         return None
@@ -121,14 +127,37 @@ def _without_timing(call: KernelCall, key: tuple[Any, ...], configs: Sequence[An
     return config
 
 
+def _search(call: KernelCall, candidates: Candidates, on_gpu: bool, earlier: Outcome | None) -> Outcome | None:
+    # These load most of the tuner, which a list does not need.
+    from warptune.runtime.autotuning.history import add_to_history, history_for
+    from warptune.runtime.autotuning.search import SpaceSearch
+
+    if earlier:  # No new search until the data can tell its configs apart.
+        with suppress(WarptuneError):
+            if (outcome := tune(call, earlier.passed, on_gpu, earlier)) is None or not outcome.is_final:
+                return outcome
+    problem: Problem = {}
+    with suppress(Nameless):
+        problem = problem_of(call)
+    device = _device(on_gpu)
+    history = history_for(call.tuner, kernel_name(call), problem, device)
+    outcome = tune(call, (), on_gpu, search=partial(SpaceSearch, candidates=candidates, device=device, history=history))
+    if outcome and not outcome.doubt:
+        add_to_history(call.tuner, problem, device, outcome.tried.values())
+    return outcome
+
+
 def _tune(
-    call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None, on_gpu: bool
+    call: KernelCall, key: tuple[Any, ...], candidates: Candidates, entry: CacheEntry | None, on_gpu: bool
 ) -> tuple[Any, bool]:
     """The config for this call, and whether it is the one for later calls too."""
-    started, name = time.monotonic(), kernel_name(call)
+    started, name, configs = time.monotonic(), kernel_name(call), candidates.configs
     in_doubt: dict[tuple[Any, ...], Outcome] = vars(call.tuner).setdefault("warptune_in_doubt", {})
     try:
-        outcome = tune(call, configs, on_gpu, in_doubt.get(key))
+        earlier = in_doubt.get(key)
+        outcome = (
+            _search(call, candidates, on_gpu, earlier) if candidates.space else tune(call, configs, on_gpu, earlier)
+        )
     except torch.OutOfMemoryError:
         if call.reference:
             raise
@@ -141,15 +170,18 @@ def _tune(
     in_doubt.pop(key, None)
     if outcome.wrong:
         message = "%s: dropped %d of %d configs for their outputs. With %s: %s"
-        log.warning(message, name, len(outcome.wrong), len(configs), *next(iter(outcome.wrong.items())))
+        log.warning(message, name, len(outcome.wrong), len(outcome.tried), *next(iter(outcome.wrong.items())))
     if not outcome.is_final:
         in_doubt[key] = outcome
         log.warning("%s: %s. Nothing is stored, and each call is checked until one can tell", name, outcome.doubt)
     elif outcome.doubt:
         log.warning("%s: %s. The fastest is used, and not stored", name, outcome.doubt)
     elif entry:
-        entry.publish(outcome)
-        if (shared := entry.winner()) is not None and shared[0].config in outcome.passed:
+        entry.publish(outcome, time.monotonic() - started)
+        # Another process's search may have won with a config that this one never tried.
+        if (shared := _stored(call, entry)) and (
+            shared[0].config in outcome.passed or shared[0].config not in outcome.tried
+        ):
             config = shared[0].config
     call.tuner.bench_time = seconds = time.monotonic() - started
     call.tuner.configs_timings = _as_timings(outcome.ranked)

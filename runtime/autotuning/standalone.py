@@ -32,7 +32,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 # As in Triton, these rule out one config, and any other error is the caller's to see.
 CONFIG_ERRORS = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
-_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
 _SAMPLED_CONFIGS = 32
 
 # Triton's names that are not torch's. torch lacks fp8e4b15, which differs from fp8e4nv in its bias.
@@ -86,7 +86,7 @@ class ConfigSpace(Sequence[Any]):
 
     def _config(self, chosen: Iterable[Any]) -> Any:
         kwargs = dict(zip(self.values, chosen, strict=True))
-        return triton.Config(kwargs, **{name: kwargs.pop(name) for name in _LAUNCH_OPTIONS if name in kwargs})
+        return triton.Config(kwargs, **{name: kwargs.pop(name) for name in LAUNCH_OPTIONS if name in kwargs})
 
     def sample(self, configs: Sequence[Any]) -> list[Any]:
         """The first and some others, always the same, for a tuner that can only time a list."""
@@ -97,13 +97,17 @@ class ConfigSpace(Sequence[Any]):
     def _stored(self) -> dict[str, dict[Any, Any]]:
         """Each parameter's values by their stored form, with the launch options that Triton fills in."""
         values = {name: [value] for name, value in triton.Config({}).all_kwargs().items()} | self.values
-        return {name: {_stored_form(name, value): value for value in each} for name, each in values.items()}
+        stored = {name: {_stored_form(name, value): value for value in each} for name, each in values.items()}
+        for name, each in values.items():
+            if any(stored[name][_stored_form(name, value)] != value for value in each):
+                raise Nameless(f"two values of {name} have the same stored form")
+        return stored
 
     def parts(self) -> list[dict[str, list[Any]]]:
         """The stored forms, as a union of products: a launch option that is None is left out of a stored config."""
         parts: list[dict[str, list[Any]]] = [{}]
         for name, values in self._stored.items():
-            given = [value for value in values if value is not None or name not in _LAUNCH_OPTIONS]
+            given = [value for value in values if value is not None or name not in LAUNCH_OPTIONS]
             parts = [part | {name: given} for part in parts if given] + (parts if len(given) < len(values) else [])
         return parts
 
@@ -190,14 +194,15 @@ def nearest_first(winners: Iterable[Winner], problem: Mapping[str, Any], configs
         whole = [value for _, value in sorted(key.items()) if type(value) is int]
         return [math.log2(size) if size > 0 else -1 - math.log2(1 - size) for size in whole]
 
-    def family(key: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: int if type(value) is int else value for name, value in key.items()}
-
-    ours, our_family = sizes(problem), family(problem)
-    alike = [winner for winner in winners if family(winner.problem) == our_family]
+    ours, our_family = sizes(problem), family_of(problem)
+    alike = [winner for winner in winners if family_of(winner.problem) == our_family]
     alike.sort(key=lambda winner: (math.dist(sizes(winner.problem), ours), winner.triton != triton.__version__))
     won = {json.dumps(winner.config, sort_keys=True): winner.config for winner in alike}
     return filter(None, (find_config(configs, record) for record in won.values()))
+
+
+def family_of(key: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: int if type(value) is int else value for name, value in key.items()}
 
 
 def builds(build: Callable[[Any], Any], config: Any) -> bool:

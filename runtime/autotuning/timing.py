@@ -14,6 +14,7 @@ from warptune.tuner.measure.timer import GpuTimer, InterpreterTimer, Timing, tim
 _GPU_STAGES = ((2.0, 2), (1.25, 4), (1.08, 12))
 _ENOUGH_US = 50_000
 _FINALISTS = 3
+OWN_METHOD = "the caller's do_bench"
 # How far the caller's benchmark may be from our timer and still be taken to measure the same thing.
 _SAME_RATIO, _SAME_SLACK_US = 2.0, 50.0
 
@@ -23,8 +24,10 @@ class Timed(NamedTuple):
     time_us: float
 
 
-def rank(trials: Trials, configs: Sequence[Any], on_gpu: bool) -> tuple[list[Timed], str]:
-    """The winner first, and the method."""
+def rank(
+    trials: Trials, configs: Sequence[Any], on_gpu: bool, times: dict[Any, float] | None = None
+) -> tuple[list[Timed], str]:
+    """The winner first, and the method. `times` gets the timer's, also where the caller's benchmark decides."""
     timer = GpuTimer() if on_gpu else InterpreterTimer()
 
     def sample(timing: Timing[Any]) -> list[float]:
@@ -39,8 +42,10 @@ def rank(trials: Trials, configs: Sequence[Any], on_gpu: bool) -> tuple[list[Tim
         left = [timing for timing in left if min(timing.samples) <= margin * best]
         time_in_rounds(left, rounds, sample)
     ranked = sorted((Timed(timing.subject, timing.time_us) for timing in timings), key=attrgetter("time_us"))
+    if times is not None:
+        times.update(ranked)
     if has_own_benchmark(trials.call.tuner):
-        return _by_own_benchmark(trials, ranked), "the caller's do_bench"
+        return _ranked_by_own_benchmark(trials, ranked), OWN_METHOD
     return ranked, timer.method
 
 
@@ -49,18 +54,23 @@ def has_own_benchmark(tuner: Any) -> bool:
     return overridden or tuner._do_bench is not None or "do_bench" in vars(tuner)
 
 
-def _by_own_benchmark(trials: Trials, ranked: list[Timed]) -> list[Timed]:
+def by_own_benchmark(trials: Trials, config: Any) -> float:
+    call = trials.call
+    trials.restore()
+    call.on_launch(config)
+    with trials.sandbox.redirected():  # Triton's launcher asks each tensor for its `data_ptr`, and gets the copy's.
+        reply = call.tuner._bench(*call.args, config=config, **call.kwargs)
+    return 1e3 * float(reply[0] if isinstance(reply, Sequence) else reply)
+
+
+def _ranked_by_own_benchmark(trials: Trials, ranked: list[Timed]) -> list[Timed]:
     """It decides. It is slow as a rule, so it is spared the rest if it agrees with the timer on the best few."""
     timed: list[Timed] = []
-    agrees, call = True, trials.call
+    agrees = True
     for ours in ranked:
         if agrees and len(timed) == _FINALISTS:
             break
-        trials.restore()
-        call.on_launch(ours.config)
-        with trials.sandbox.redirected():  # Triton's launcher asks each tensor for its `data_ptr`, and gets the copy's.
-            reply = call.tuner._bench(*call.args, config=ours.config, **call.kwargs)
-        time_us = 1e3 * float(reply[0] if isinstance(reply, Sequence) else reply)
+        time_us = by_own_benchmark(trials, ours.config)
         low, high = sorted((time_us, ours.time_us))
         agrees = agrees and low > 0 and high <= _SAME_RATIO * low + _SAME_SLACK_US
         timed.append(Timed(ours.config, time_us))

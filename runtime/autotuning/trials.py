@@ -77,10 +77,13 @@ class Trials:
 
     def build(self, config: Any) -> Any:
         """The config's hook runs first, as it may set a descriptor's block shape."""
+        self.run_hook(config)
+        return self.call.build(config)
+
+    def run_hook(self, config: Any) -> None:
         if config.pre_hook:
             with self.sandbox.redirected():
                 config.pre_hook(self.call.for_hooks(config))
-        return self.call.build(config)
 
     def launch(self, config: Any, around: Callable[[Callable[..., object]], object] = lambda run: run()) -> None:
         """One trial between its hooks. `around` is given the bare launch to call."""

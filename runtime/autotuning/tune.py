@@ -1,19 +1,30 @@
 """Builds, checks and times a call's candidates, and leaves its tensors as they were."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from warptune.errors import WarptuneError
+from warptune.records import Status, Trial
 from warptune.runtime.autotuning.compile import build_all
 from warptune.runtime.autotuning.kernel_call import KernelCall
-from warptune.runtime.autotuning.timing import Timed, rank
+from warptune.runtime.autotuning.timing import OWN_METHOD, Timed, has_own_benchmark, rank
 from warptune.runtime.autotuning.trials import Trials
 from warptune.runtime.autotuning.verify import Verification
 
+if TYPE_CHECKING:
+    from warptune.runtime.autotuning.search import SpaceSearch
+
+_RACED = 12  # of a search's configs
+_STATUSES: dict[str, Status] = {
+    "OutOfResources": "out_of_resources",
+    "CompileTimeAssertionFailure": "compile_error",
+    "PTXASError": "compile_error",
+}
 _CUDA_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
 
 
@@ -25,31 +36,61 @@ class Outcome(NamedTuple):
     unfit: dict[Any, str]
     doubt: str | None  # why the winner cannot be called verified
     is_final: bool  # If not, the next call's data may settle the doubt.
+    tried: dict[Any, Trial]  # without their problem and config, as those may have no stored form
 
 
-def tune(call: KernelCall, configs: Sequence[Any], on_gpu: bool, earlier: Outcome | None = None) -> Outcome | None:
-    """None for an empty batch, which tells nothing. While a doubt lasts, the `earlier` times are used again."""
+def tune(
+    call: KernelCall,
+    configs: Sequence[Any],
+    on_gpu: bool,
+    earlier: Outcome | None = None,
+    search: "Callable[[Trials], SpaceSearch] | None" = None,
+) -> Outcome | None:
+    """Tries all `configs`, or those that `search` picks. None for an empty batch, which tells nothing.
+
+    While a doubt lasts, the `earlier` times are used again.
+    """
+    started = time.monotonic()
     with torch.no_grad(), _stack_given_back() if on_gpu and not torch.version.hip else nullcontext():
         if on_gpu:
             torch.cuda.synchronize()  # Work on other streams would spoil the times.
         trials = Trials(call)
         try:
-            build_all(trials.build, configs)
-            checked = Verification(trials, configs)
+            if search:
+                checked, tried = (searched := search(trials)).run(), searched.tried
+                finalists = sorted(checked.passed, key=lambda config: tried[config].time_us or 0)[:_RACED]
+            else:
+                build_all(trials.build, configs)
+                checked = Verification(trials, configs)
+                finalists, tried = checked.passed, {each: Trial(problem={}, config={}, status="ok") for each in configs}
             if not checked.wrote and any(tensor.numel() == 0 for tensor in call.tensors.values()) and checked.doubt:
                 return None
             ranked = [timed for timed in earlier.ranked if timed.config in checked.passed] if earlier else []
+            times: dict[Any, float] = {}
             if earlier and ranked and not checked.is_final:
                 method = earlier.method
+            elif search and has_own_benchmark(call.tuner):  # It timed every trial.
+                ranked, method = [Timed(config, tried[config].time_us or 0) for config in finalists], OWN_METHOD
             else:
-                ranked, method = rank(trials, checked.passed, on_gpu)
+                ranked, method = rank(trials, finalists, on_gpu, times)
             if not checked.doubt:
                 ranked = _from_first_reliable(ranked, trials, checked, on_gpu)
-            return Outcome(
-                ranked, method, checked.passed, checked.wrong, checked.unfit, checked.doubt, checked.is_final
-            )
+            tried = {
+                config: _concluded(trial, config, checked, times, time.monotonic() - started)
+                for config, trial in tried.items()
+            }
+            wrong = {config: each.detail or "" for config, each in tried.items() if each.status == "wrong"}
+            wrong = wrong if search else checked.wrong
+            return Outcome(ranked, method, checked.passed, wrong, checked.unfit, checked.doubt, checked.is_final, tried)
         finally:
             trials.restore()
+
+
+def _concluded(trial: Trial, config: Any, checked: Verification, times: dict[Any, float], elapsed_s: float) -> Trial:
+    changes: dict[str, Any] = {"time_us": times.get(config, trial.time_us), "elapsed_s": trial.elapsed_s or elapsed_s}
+    if why := checked.wrong.get(config) or checked.unfit.get(config):
+        changes |= {"status": _STATUSES.get(why.partition(":")[0], "wrong"), "time_us": None, "detail": why}
+    return trial.model_copy(update=changes)
 
 
 def _from_first_reliable(ranked: list[Timed], trials: Trials, checked: Verification, on_gpu: bool) -> list[Timed]:

@@ -1,5 +1,6 @@
 """Decides which configs are right: on the call's own data, and on synthetic data where that proves too little."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -13,11 +14,18 @@ from warptune.runtime.autotuning.sandbox import Buffer
 from warptune.runtime.autotuning.synthetic import can_replace, noise, repeated_value, with_variety
 from warptune.runtime.autotuning.trials import Data, Trials
 
+_STANDARD_ERRORS = 2.5
+
 
 class Verification:
-    """Raises if no config is right, or if nothing tells which is."""
+    """Raises if no config is right, or if nothing tells which is.
 
-    def __init__(self, trials: Trials, configs: Sequence[Any]) -> None:
+    With a `sample` of a space, only its configs vote, and a lead must be more than chance would give.
+    """
+
+    def __init__(self, trials: Trials, configs: Sequence[Any], sample: Sequence[Any] | None = None) -> None:
+        self._sample = None if sample is None else set(sample)
+        self.is_disputed = False
         self._trials, self._name = trials, trials.call.tuner.base_fn.__name__
         self._data: Data = {}
         self._check: Check
@@ -134,17 +142,23 @@ class Verification:
         self.doubt, self.is_final = f"its own data cannot tell configs apart. On random data, {why}", False
 
     def _vote(self, groups: list[Group], check: Check) -> None:
-        """Keeps the group with the most votes. Configs that differ only in launch options have one between them."""
+        """Keeps the group with the most votes."""
 
         def votes(group: Group) -> int:
-            return len({repr(sorted(config.kwargs.items())) for config in group.configs if config in self.passed})
+            voters = set(self.passed) if self._sample is None else self._sample.intersection(self.passed)
+            return len({vote_of(config) for config in group.configs if config in voters})
 
         def leaders() -> list[Group]:
-            most = max(map(votes, groups))
-            return [group for group in groups if votes(group) == most]
+            counted = sorted(((votes(group), group) for group in still_standing()), key=lambda each: -each[0])
+            most, errors = counted[0][0], 0 if self._sample is None else _STANDARD_ERRORS
+            return [group for count, group in counted if most - count <= errors * math.sqrt(most + count)]
 
-        if len(standing := [group for group in groups if votes(group)]) < 2:
+        def still_standing() -> list[Group]:
+            return [group for group in groups if not set(self.passed).isdisjoint(group.configs)]
+
+        if len(standing := still_standing()) < 2:
             return
+        self.is_disputed = True
         if len(tied := leaders()) == 2:  # A race may have split them.
             for config in (group.configs[0] for group in tied):
                 if fault := check.intermittent_fault(config):
@@ -167,6 +181,11 @@ class Verification:
     def drop(self, config: Any, why: str) -> None:
         self.wrong.setdefault(config, why)
         self.passed = [other for other in self.passed if other != config]
+
+
+def vote_of(config: Any) -> str:
+    """Configs that differ only in launch options have one vote between them."""
+    return repr(sorted(config.kwargs.items()))
 
 
 def _difference(one: Group, other: Group) -> tuple[Buffer, str]:

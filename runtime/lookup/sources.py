@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache, cached_property, lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -27,13 +28,14 @@ from warptune.errors import InvalidInput, NotFound, Unavailable, WarptuneError
 from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import precedence
 from warptune.kernels.lookup.store import MemoryStore
-from warptune.records import Problem, Result, WrongConfig, device_key
+from warptune.records import Job, Problem, Result, Trial, Tuning, WrongConfig, device_key
 
 if TYPE_CHECKING:
     from warptune.db.core.database import Database
 
 _Reply = TypeVar("_Reply")
 _USUAL_TIMEOUT_S = 2.0
+_MOST_JOBS, _MOST_TRIALS = 100, 1_000
 _WRONG_CONFIGS = TypeAdapter(list[WrongConfig])
 
 log = logging.getLogger("warptune.runtime")
@@ -57,16 +59,24 @@ class Source(ABC):
         found = self._attempt(lambda: self._results(kernel, device, problem or {}, winners))
         return found and [result for result in found if problem in (None, result.problem)]
 
-    def publish(self, result: Result) -> bool:
+    def jobs(self, kernel: str) -> list[Job]:
+        """The latest that succeeded."""
+        return self._attempt(lambda: self._jobs(kernel)) or []
+
+    def trials(self, job_id: int) -> list[Trial]:
+        """The job's first ones."""
+        return self._attempt(lambda: self._trials(job_id)) or []
+
+    def publish(self, tuning: Tuning) -> bool:
         """Whether it is stored. Its problem is an opaque one. A refusal, such as of a read-only token, is logged."""
 
         def stored() -> bool:
             try:
-                self._publish(result)
+                self._publish(tuning)
             except Unavailable:
                 raise
             except WarptuneError as refusal:
-                log.warning("%s did not store the result for %s: %s", self.name, result.kernel, refusal)
+                log.warning("%s did not store the result for %s: %s", self.name, tuning.result.kernel, refusal)
                 return False
             return True
 
@@ -89,7 +99,13 @@ class Source(ABC):
     def _results(self, kernel: str, device: str, problem: Problem, winners: bool) -> list[Result]: ...
 
     @abstractmethod
-    def _publish(self, result: Result) -> None: ...
+    def _jobs(self, kernel: str) -> list[Job]: ...
+
+    @abstractmethod
+    def _trials(self, job_id: int) -> list[Trial]: ...
+
+    @abstractmethod
+    def _publish(self, tuning: Tuning) -> None: ...
 
 
 class Service(Source):
@@ -122,8 +138,20 @@ class Service(Source):
         except NotFound:  # It has never heard of the device or the kernel.
             return []
 
-    def _publish(self, result: Result) -> None:
-        self.client.publish(result)
+    def _jobs(self, kernel: str) -> list[Job]:
+        try:
+            return list(islice(self.client.jobs(state="succeeded", kernel=kernel), _MOST_JOBS))
+        except NotFound:  # It has never heard of the kernel.
+            return []
+
+    def _trials(self, job_id: int) -> list[Trial]:
+        return list(islice(self.client.trials(job_id), _MOST_TRIALS))
+
+    def _publish(self, tuning: Tuning) -> None:
+        try:
+            self.client.publish_tuning(tuning)
+        except NotFound:  # It is of release 0.1.0.
+            self.client.publish(tuning.result)
 
 
 class LocalDatabase(Source):
@@ -170,13 +198,28 @@ class LocalDatabase(Source):
 
         return self._attempt(read) or []
 
-    def _publish(self, result: Result) -> None:
-        from warptune.db.problems import KeyedProblem
-        from warptune.db.results import publish_results
+    def _jobs(self, kernel: str) -> list[Job]:
+        if self._file and not self._file.exists():
+            return []
+        from warptune.db.core.paging import Window
+        from warptune.db.jobs import list_jobs
 
+        return list_jobs(self._database, "succeeded", kernel, Window(_MOST_JOBS)).items
+
+    def _trials(self, job_id: int) -> list[Trial]:
+        from warptune.db.core.paging import Window
+        from warptune.db.trials import list_trials
+
+        return [trial for _, trial in list_trials(self._database, job_id, None, Window(_MOST_TRIALS))]
+
+    def _publish(self, tuning: Tuning) -> None:
+        from warptune.db.finished_jobs import add_tuning
+        from warptune.db.problems import KeyedProblem
+
+        result = tuning.result
         key = json.dumps(result.problem, sort_keys=True, separators=(",", ":"))
         problem = KeyedProblem(result.kernel, result.problem, key, key, {})
-        publish_results(self._database, [(problem, result)], precedence)
+        add_tuning(self._database, problem, tuning, precedence)
 
 
 def source() -> Source:

@@ -8,11 +8,13 @@ from fastapi import APIRouter, Query, Request, Response
 from warptune.records import (
     Answer,
     Comparison,
+    Job,
     Page,
     Published,
     Refused,
     Result,
     ResultBatch,
+    Tuning,
     WrongConfig,
     WrongConfigBatch,
 )
@@ -102,6 +104,12 @@ def publish_result(
     published = service.publish(result, imported=imported)
     response.status_code = 201 if published.stored else 200
     return published
+
+
+@router.post("/tunings", status_code=201)
+def publish_tuning(service: Service, tuning: Tuning) -> Job:
+    """Stores a winner of `autotune` with its trials, as a finished job. The first winner of a key keeps its place."""
+    return service.publish_tuning(tuning)
 
 
 @router.post("/results/batch")

@@ -34,6 +34,7 @@ from warptune.records import (
     Scalar,
     State,
     Trial,
+    Tuning,
     WrongConfig,
 )
 from warptune.service.operations.autotuned import autotuned_kernel, autotuned_kernels
@@ -42,7 +43,7 @@ from warptune.service.operations.comparison import comparison
 from warptune.service.operations.devices import correct_device, device_for_lookup, settled_inventory, with_waiting
 from warptune.service.operations.filters import check_kernel_filter, result_filter
 from warptune.service.operations.lookup import look_up
-from warptune.service.operations.publish import add_wrong_configs, publish, publish_all
+from warptune.service.operations.publish import add_wrong_configs, publish, publish_all, publish_tuning
 from warptune.service.operations.recordings import store_call, submit_recorded
 from warptune.service.operations.status import as_winners, statuses
 from warptune.service.operations.submit import submit
@@ -228,6 +229,9 @@ class Operations(JobMethods):
 
     def publish(self, result: Result, *, imported: bool = False) -> Published:
         return publish(self.database, self.catalog, result, "imported" if imported else "published")
+
+    def publish_tuning(self, tuning: Tuning) -> Job:
+        return self.job(publish_tuning(self.database, self.catalog, tuning))
 
     def publish_all(self, results: Iterable[Result], *, imported: bool = False) -> list[Published | Refused]:
         found = publish_all(self.database, self.catalog, list(results), "imported" if imported else "published")

@@ -5,11 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 from warptune.db.core.columns import now
 from warptune.db.core.database import Database
+from warptune.db.finished_jobs import add_tuning
 from warptune.db.problems import KeyedProblem
 from warptune.db.results import known_devices, publish_results, winners_of_all, yields_to_holder
 from warptune.db.wrong_configs import import_wrong_configs, wrong_for_sizes
 from warptune.errors import InvalidInput
-from warptune.records import INTERPRETER, Device, Published, Refused, Result, Source, WrongConfig, device_key
+from warptune.records import INTERPRETER, Device, Published, Refused, Result, Source, Tuning, WrongConfig, device_key
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.devices import check_description
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, query_for
@@ -49,6 +50,21 @@ def publish_all(
                 note = "the first result that autotune published stands: only an import replaces it"
             outcomes[number] = Published(result=result, stored=is_new, serving=serving, note=note)
     return [outcomes[number] for number in range(len(given))]
+
+
+def publish_tuning(database: Database, catalog: Catalog, tuning: Tuning) -> int:
+    """The id of its job."""
+    with within("result"):
+        if not is_opaque(tuning.result.kernel):
+            raise InvalidInput("only the `triton:` kernels of autotune are published with their trials", "kernel")
+        problem, result = _checked(catalog, known_devices(database), tuning.result, "published")
+    for place, trial in enumerate(tuning.trials):
+        check_storable(trial.model_dump(), field := f"trials[{place}]", _LARGEST_RESULT_BYTES)
+        if (trial.status == "ok") != (trial.time_us is not None) or (trial.time_us or 0) > _LONGEST_TIME_US:
+            raise InvalidInput(f"{field} must have a time_us of less than a day if it is ok, and else none", field)
+    if not any(trial.config == result.config and trial.status == "ok" for trial in tuning.trials):
+        raise InvalidInput("trials must hold one of the result's config that is ok", "trials")
+    return add_tuning(database, problem, tuning.model_copy(update={"result": result}), catalog.precedence())
 
 
 def add_wrong_configs(

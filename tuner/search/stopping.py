@@ -5,6 +5,7 @@ from collections import deque
 from warptune.kernels.core.noise import NOISE_FLOOR
 from warptune.records import Sampler
 
+DEFAULT_INTERPRETER_TRIALS = 8
 _PATIENCE, _LONGEST_PATIENCE = 24, 96
 _RECENT = 8
 _LEAST_EXPECTED_IMPROVEMENT = 0.002

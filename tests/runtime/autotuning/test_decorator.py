@@ -9,7 +9,7 @@ import pytest
 from support.services.command import Command
 
 ROOT = Path(__file__).parents[3]
-SCRIPTS = [ROOT / f"tests/support/cases/{name}.py" for name in ("autotune", "autotune_checks")]
+SCRIPTS = [ROOT / f"tests/support/cases/{name}.py" for name in ("autotune", "autotune_checks", "autotune_spaces")]
 # A case is a function with no parameters and no decorator.
 NAMES = {
     node.name: script
@@ -94,3 +94,46 @@ assert [fits(call, small[0]) for _ in range(2)] == [False, False]
 def test_candidates_build_at_the_same_time_and_a_failure_stops_no_other_nor_is_forgotten(tmp_path):
     program = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\n{BUILD}"
     assert python(tmp_path)("-c", program).stdout == "refused again\n"
+
+
+SEARCH_BUILD = """
+import math, time, torch, triton
+from support.cases.autotune import autotune, product
+from warptune.kernels.core.targets import TARGETS
+from warptune.records import Device
+from warptune.runtime.autotuning import builders
+from warptune.runtime.autotuning.candidates import Candidates
+from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.trials import Trials
+from warptune.tuner.compile import StandInDriver
+
+def stall(args):
+    time.sleep(600 * (args["BLOCK"] == 64))
+    return 0
+
+kernel = triton.heuristics({"num_ctas": lambda args: 1 + stall(args)})(product)
+tuner = autotune(space={"BLOCK": [16, 64], "DEPTH": [8, 16, 512], "num_stages": [2, 4]}, key=[])(kernel)
+x = torch.empty(64, 64, dtype=torch.float16)
+call, candidates = KernelCall(tuner, (x, x, x, 64), {"grid": (1,), "warmup": False}), Candidates.of(tuner, {})
+device = Device(name="a", target="sm_90", sm_count=1, shared_bytes=1 << 14)
+pool = builders.Builders(Trials(call), candidates, device, 2)
+
+def outcome(*values):
+    pool.start(dict(zip(["BLOCK", "DEPTH", "num_stages"], values), num_warps=4, num_ctas=1))
+    return getattr(pool.next(math.inf, 0.0).outcome, "status", "ok")
+
+print(outcome(16, 16, 2), outcome(16, 8, 2), outcome(16, 512, 4))
+builders._LEAST_S, builders._FEWEST_FOR_MEDIAN, builders._TIMES_MEDIAN = 0.1, 1, 0
+print(outcome(64, 16, 2), pool.under_way)
+pool.stop()
+triton.runtime.driver.set_active(StandInDriver(TARGETS["sm_90"]))
+triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
+call.build(triton.Config({"BLOCK": 16, "DEPTH": 16}, num_stages=2))
+"""
+
+
+@pytest.mark.compiles
+def test_a_searchs_builders_fill_the_cache_and_report_what_fails_or_stalls(tmp_path):
+    program = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\n{SEARCH_BUILD}"
+    printed = python(tmp_path, TRITON_CACHE_DIR=str(tmp_path))("-c", program).stdout
+    assert printed == "ok compile_error out_of_resources\ntimeout []\nTrue\n"

@@ -20,7 +20,8 @@ from support.services.threaded_api import api_of
 
 from warptune import Answer, InvalidInput, WarptuneError
 from warptune._shipped import JobFiles, shipped_jobs
-from warptune.db.shipped import RecordedJob, write_job
+from warptune.db.finished_jobs import RecordedJob
+from warptune.db.shipped import write_job
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import distance, parse_problem, problem_fields
 from warptune.kernels.core.space import Space

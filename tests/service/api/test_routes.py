@@ -29,6 +29,7 @@ ROUTES = {
     "get /v1/results",
     "post /v1/results",
     "post /v1/results/batch",
+    "post /v1/tunings",
 }
 
 

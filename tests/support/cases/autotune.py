@@ -20,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warptune import InvalidInput, WarptuneError
 from warptune.kernels import Tolerance
+from warptune.records import Trial, Tuning
 from warptune.runtime import autotune
 from warptune.runtime.autotuning import timing
 from warptune.runtime.autotuning.cache import fingerprint_of
@@ -134,7 +135,8 @@ def a_stored_config_from_outside_the_list_is_not_used():
     launch(tuned(), 5)
     [result] = stored(5)
     foreign = {"problem": result.problem | {"case": 6}, "config": result.config | {"SLIP": 9}}
-    assert source().publish(result.model_copy(update=foreign))
+    trial = Trial(problem={}, config=foreign["config"], status="ok", time_us=1)
+    assert source().publish(Tuning(result=result.model_copy(update=foreign), trials=[trial], elapsed_s=1))
     assert launch(tuned(), 6).eq(2).all()
 
 
