@@ -112,17 +112,17 @@ def stall(args):
     return 0
 
 kernel = triton.heuristics({"num_ctas": lambda args: 1 + stall(args)})(product)
-tuner = autotune(space={"BLOCK": [16, 64], "DEPTH": [8, 16, 512], "num_stages": [2, 4]}, key=[])(kernel)
+tuner = autotune(space={"BLOCK": [16, 64, 128], "DEPTH": [8, 16, 128], "num_stages": [2, 8]}, key=[])(kernel)
 x = torch.empty(64, 64, dtype=torch.float16)
-call, candidates = KernelCall(tuner, (x, x, x, 64), {"grid": (1,), "warmup": False}), Candidates.of(tuner, {})
-device = Device(name="a", target="sm_90", sm_count=1, shared_bytes=1 << 14)
+call, candidates = KernelCall(tuner, (x, x, x, 4096), {"grid": (1,), "warmup": False}), Candidates.of(tuner, {})
+device = Device(name="a", target="sm_90", sm_count=1)
 pool = builders.Builders(Trials(call), candidates, device, 2)
 
 def outcome(*values):
     pool.start(dict(zip(["BLOCK", "DEPTH", "num_stages"], values), num_warps=4, num_ctas=1))
     return getattr(pool.next(math.inf, 0.0).outcome, "status", "ok")
 
-print(outcome(16, 16, 2), outcome(16, 8, 2), outcome(16, 512, 4))
+print(outcome(16, 16, 2), outcome(16, 8, 2), outcome(128, 128, 8))
 builders._LEAST_S, builders._FEWEST_FOR_MEDIAN, builders._TIMES_MEDIAN = 0.1, 1, 0
 print(outcome(64, 16, 2), pool.under_way)
 pool.stop()

@@ -5,7 +5,7 @@ import hashlib
 import httpx
 import schemathesis
 from support.cases.recordings import sample_call
-from support.cases.stored import CARD
+from support.cases.stored import CARD, result_for
 
 PROBLEM = {"m": 16, "n": 4096, "k": 4096}
 _calls = {}
@@ -37,6 +37,10 @@ def before_call(context, case, kwargs):
         case.body |= {"kernel": "triton:model.scale", "device": CARD.name}
         if isinstance(case.body.get("provenance"), dict):
             case.body["provenance"]["device"] = CARD.model_dump()
+    elif label == "POST /v1/tunings" and isinstance(case.body, dict) and isinstance(case.body.get("trials"), list):
+        result = result_for({"n": turn}, {"BLOCK": 1}, kernel="triton:model.scale").model_dump(mode="json")
+        winner = {"problem": {}, "config": result["config"], "status": "ok", "time_us": 1}
+        case.body |= {"result": result, "trials": [winner, *case.body["trials"]]}
 
 
 @schemathesis.hook
