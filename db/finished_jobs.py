@@ -66,7 +66,8 @@ def add_finished_job(
     row = {"kernel": results[0].kernel, "options": job.options, "turn": 0, "idempotency_key": key}
     job_id = insert_row(connection, jobs, row | ended | times)
     problem_ids = store_problems(connection, [task.problem for task in job.tasks])
-    arrivals, tried = [], []
+    arrivals = []
+    tried: list[dict[str, Any]] = []
     for task, result, problem_id in zip(job.tasks, results, problem_ids, strict=True):
         passed = [trial.time_us for trial in task.trials if trial.time_us]
         failed = len(task.trials) - len(passed) + task.more_failed

@@ -134,14 +134,14 @@ class SpaceSearch:
 
     def _end_one(self, until: float) -> bool:
         best = next((self.tried[config] for config in self._ran()), None)
-        if (built := self._builders.next(until, best and (best.compile_s or 0.0))) is None:
+        if (built := self._builders.next(until, (best.compile_s or 0.0) if best else None)) is None:
             return False
         config, trial = self._candidates.find(built.record), Trial(problem={}, config=built.record, status="ok")
         failure = built.outcome if isinstance(built.outcome, Failure) else None
         if isinstance(built.outcome, Build):
             trial.compile_s, trial.resources = built.outcome.compile_s, built.outcome.resources
         try:
-            trial.time_us = None if failure else self._time(config, best and best.time_us)
+            trial.time_us = None if failure else self._time(config, best.time_us if best else None)
         except Exception as error:
             failure = failure_of(error)
             is_its_own = isinstance(error, CONFIG_ERRORS) or failure.status != "crashed"
