@@ -1,6 +1,8 @@
 """The backward passes of PyTorch's fused attention back ends, as baselines."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,11 +20,19 @@ def baselines(problem: BackwardProblem, inputs: Inputs) -> dict[str, Callable[[]
     """Each runs its forward pass here, untimed. Its node is then called directly, without autograd's engine."""
     if problem.softcap or problem.sinks:  # SDPA has neither
         return {"unfused": partial(reference.gradients, problem, inputs, inputs.d_out.dtype)}
-    leaves: Any = {name: getattr(inputs.forward, name).detach().requires_grad_() for name in "qkv"}
-    with torch.enable_grad():
-        nodes = {name: call().grad_fn for name, call in pytorch(problem, inputs.forward._replace(**leaves)).items()}
     d_out = inputs.d_out.nan_to_num() if problem.ragged else inputs.d_out
     if inputs.forward.q_offsets is not None:
         d_out, _ = padded(d_out, inputs.forward.q_offsets)
-    fused = {name: node for name, node in nodes.items() if node.name().startswith("ScaledDotProduct")}
-    return accepted({name: partial(torch.no_grad()(node.__call__), d_out) for name, node in fused.items()})
+    found = {}
+    for name, forward in pytorch(problem, inputs.forward).items():
+        with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # a back end that refuses also warns
+            if (node := _node_of(forward)).name().startswith("ScaledDotProduct"):
+                found[name] = partial(torch.no_grad()(node.__call__), d_out)
+    return accepted(found)
+
+
+def _node_of(forward: Any) -> Any:
+    """`forward` is a `partial` of a back end, and of q, k and v as that takes them."""
+    backend, *tensors = forward.args
+    with torch.enable_grad():
+        return forward.func(backend, *(each.detach().requires_grad_() for each in tensors), **forward.keywords).grad_fn

@@ -139,8 +139,9 @@ def _softmax(scores, lse, first, softmax, PLAN: gl.constexpr):
         # Masked last, as ptxas would else wait for the running product before it began on the exponentials.
         probs = _masked(probabilities(scores, softmax.factor, lse), first, softmax, 0.0, PLAN)
         return probs, probs
-    capped = gl.inline_asm_elementwise(_TANH, "=f,f", [scores * softmax.factor], gl.float32, is_pure=True, pack=1)
-    return capped_probabilities(_masked(capped, first, softmax, float("-inf"), PLAN), softmax.cap, lse)
+    else:
+        capped = gl.inline_asm_elementwise(_TANH, "=f,f", [scores * softmax.factor], gl.float32, is_pure=True, pack=1)
+        return capped_probabilities(_masked(capped, first, softmax, float("-inf"), PLAN), softmax.cap, lse)
 
 
 @gluon.jit
@@ -173,7 +174,8 @@ def start_dq(WHO: gl.constexpr, keys, pooled, position):
     d_scores = pooled.d_scores.index(pipeline.wait(pooled.written, position))
     if keys.shape[1] > ROWS:
         return _start(d_scores.permute((1, 0)), keys.slice(WHO * ROWS, ROWS, 1))
-    return _start(d_scores.slice(WHO * ROWS, ROWS, 1).permute((1, 0)), keys)
+    else:
+        return _start(d_scores.slice(WHO * ROWS, ROWS, 1).permute((1, 0)), keys)
 
 
 @gluon.jit
@@ -191,7 +193,8 @@ def own_rows(WHO: gl.constexpr, tile, IN_REGISTERS: gl.constexpr):
     if IN_REGISTERS:
         layout: gl.constexpr = gl.DotOperandLayout(0, zeros(ROWS).type.layout, 2)
         return first.load(layout), second.load(layout)
-    return first, second
+    else:
+        return first, second
 
 
 @gluon.jit
