@@ -38,15 +38,14 @@ class _RowKernel(ImplementedKernel):
         return empty_outputs(problem, torch_device).listed()
 
     def reference(self, problem: RowProblem, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        return reference.expected(problem, Inputs(*inputs)).listed()
+        return reference.outputs_of(problem.fused, problem.operand, Inputs(*inputs)).listed()
 
     def launch(self, problem: RowProblem, config: Config, out: Any, *inputs: Any) -> None:
         self.implementation(config).launch(problem, config, (named_outputs(problem, out), Inputs(*inputs)))
 
     def baselines(self, problem: RowProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
         """`copy` moves as many bytes, and computes nothing."""
-        torch.compiler.reset()
-        compiled = torch.compile(reference.outputs_of, dynamic=False, options={"compile_threads": 1})
+        compiled = reference.compiled(reference.outputs_of)
         source = inputs[0].new_zeros(int(self.cost(problem).bytes_moved) // 32 * 2, dtype=torch.int64)
         return {
             "torch.compile": partial(compiled, problem.fused, problem.operand, Inputs(*inputs)),

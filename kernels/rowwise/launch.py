@@ -16,26 +16,33 @@ from warptune.kernels.rowwise.tensors import Inputs, Outputs
 from warptune.kernels.scaled.formats.fp8 import Fp8Block1x128
 from warptune.kernels.scaled.formats.microscaled import TILE_COLUMNS, TILE_ROWS, Microscaled
 from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.records import Device
 
 _WIDEST_VECTOR = 16  # elements
 _CLEARED_TILES = 16  # by each program
 
 
-def row_stride(rows: torch.Tensor | None) -> int:
+def conversions(device: Device) -> dict[str, bool]:
+    """What the functions of `common/conversions.py` need of a plan."""
+    target, interpreted = target_of(device), knobs.runtime.interpret
+    has_ptx = not interpreted and target.backend == "cuda" and "tma" in target.features
+    return {"interpreted": interpreted, "has_ptx": has_ptx}
+
+
+def _row_stride(rows: torch.Tensor | None) -> int:
     """A single row may have any."""
     return 0 if rows is None or len(rows) == 1 else rows.stride(0)
 
 
 def launch(problem: RowProblem, config: dict[str, Any], tensors: tuple[Outputs, Inputs]) -> None:
     (outputs, inputs), operand, m, k = tensors, problem.operand, problem.m, problem.k
-    strides, target = (row_stride(inputs.x), row_stride(inputs.residual)), target_of(device_of(inputs.x))
+    strides, device = (_row_stride(inputs.x), _row_stride(inputs.residual)), device_of(inputs.x)
     spans = ceil_div(k, config["chunks"] * config["block_k"])
     plan: dict[str, Any] = {name: config[name] for name in ("block_m", "block_k", "chunks")} | {
         "streams": problem.needs_whole_rows and spans > 1,
         "alignment": math.gcd(_WIDEST_VECTOR, k, *strides),
         "fused": problem.fused,
-        "interpreted": knobs.runtime.interpret,
-        "has_ptx": not knobs.runtime.interpret and target.backend == "cuda" and "tma" in target.features,
+        **conversions(device),
         **(_encoding(operand) if operand else {}),
     }
     scale_height = m
@@ -49,7 +56,7 @@ def launch(problem: RowProblem, config: dict[str, Any], tensors: tuple[Outputs, 
     for measures in (False,) if largest is None else (True, False):
         transform_rows[(ceil_div(m, config["block_m"]) * across,)](
             pointers, m, k, *strides, across, scale_height, experts, inputs.eps, inputs.weight_offset,
-            Plan(**plan, measures=measures), num_warps=config["num_warps"], **overlapping(device_of(inputs.x)),
+            Plan(**plan, measures=measures), num_warps=config["num_warps"], **overlapping(device),
         )  # fmt: skip
 
 

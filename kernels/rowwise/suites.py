@@ -18,6 +18,10 @@ NORM_SUITES: dict[str, list[Problem]] = {
         {"m": 9, "n": 67, "dtype": "float32", "weight": "none"},
     ],
 }
+BACKWARD_SUITES: dict[str, list[Problem]] = {
+    "llm": [{"m": m, "n": n} for n in (4096, 7168) for m in (1024, 16384)] + [{"m": 32 * 16384, "n": 128}],
+    "selftest": [*NORM_SUITES["selftest"], {"m": 40, "n": 300, "frozen_weight": True}],
+}
 QUANTISE_SUITES: dict[str, list[Problem]] = {
     "llm": [{"m": m, "k": 7168, **fused} for fused in _FUSIONS for m in _TOKENS],
     "formats": [{"m": m, "k": 7168, "format": name} for name in ACTIVATION_FORMATS for m in (16, 16384)],

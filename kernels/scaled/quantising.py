@@ -35,6 +35,10 @@ def quantise(
 
     The activations of a grouped product need its `offsets`. No values are read on the host.
     """
+    if not weights and isinstance(values, torch.Tensor) and values.is_cuda:
+        from warptune.runtime import quantise as tuned  # The one import from a layer above: it has the tuned configs.
+
+        return tuned(values, format, offsets=offsets, swizzled=swizzled)  # type: ignore[no-any-return]
     return quantise_in_pytorch(values, format, weights=weights, offsets=offsets, swizzled=swizzled)
 
 

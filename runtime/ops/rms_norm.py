@@ -7,6 +7,8 @@ from typing import Any, overload
 import torch
 
 from warptune.errors import InvalidInput
+from warptune.kernels.rowwise.backward.kernel import LONGEST_ROW
+from warptune.kernels.rowwise.reference import gradients
 from warptune.kernels.rowwise.tensors import Inputs
 from warptune.records import Scalar
 from warptune.runtime.ops.op import LaunchArguments, Op
@@ -125,17 +127,42 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]) 
     ctx.save_for_backward(x if residual is None else output[1], weight)
 
 
-def _backward(context: Any, gradients: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+def _backward(context: Any, given: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
     (rows, weight), (wants_x, wants_residual, wants_weight) = context.saved_tensors, context.needs_input_grad[:3]
-    wide, grad_out = rows.float(), gradients[0].float()
-    inverse_rms = torch.rsqrt(wide.square().mean(-1, keepdim=True) + context.eps)
-    unit = wide * inverse_rms
-    grad_unit = grad_out if weight is None else grad_out * (weight.float() + context.weight_offset)
-    grad = (grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True)) * inverse_rms
-    grad = (grad if len(gradients) == 1 else grad + gradients[1]).to(rows.dtype)
-    grad_weight = (grad_out * unit).sum_to_size(weight.shape).to(weight.dtype) if wants_weight else None
-    return grad if wants_x else None, grad if wants_residual else None, grad_weight, None, None, None
+    tensors = rows, given[0], given[1] if len(given) > 1 else None, weight
+    options = context.eps, context.weight_offset, wants_weight
+    # PyTorch's formula has a gradient of its own, for a backward pass with `create_graph`.
+    has_kernel = rows.numel() > 0 and rows.shape[-1] <= LONGEST_ROW and not torch.is_grad_enabled()
+    grad, *others = _BACKWARD(tensors, options, None) if has_kernel else gradients(*tensors, *options)
+    wanted = grad if wants_x else None, grad if wants_residual else None, others[0] if wants_weight else None
+    return *wanted, None, None, None
 
 
-_OP = Op("rms_norm", "Tensor x, Tensor? residual, Tensor? weight, float eps, float weight_offset", _outputs, _arrange)
+def _backward_outputs(
+    tensors: Sequence[Any], eps: float, weight_offset: float, trains_weight: bool
+) -> list[torch.Tensor]:
+    rows, *_, weight = tensors
+    return [_empty_like(rows), *([weight.new_empty(weight.shape)] if trains_weight else [])]
+
+
+def _arrange_backward(
+    outputs: list[torch.Tensor], tensors: Sequence[Any], eps: float, weight_offset: float, trains_weight: bool
+) -> LaunchArguments:
+    axes, weight = _axes(outputs[0]), with_contiguous_rows(tensors[3])
+    grad_x, *matrices = (_as_rows(each, axes) for each in (outputs[0], *tensors[:3]))
+    rows, grad_out, grad_sum = (None if each is None else each.contiguous() for each in matrices)
+    fields = {"m": len(grad_x), "n": grad_x.shape[1], **norm_fields(grad_x, grad_sum, weight)}
+    fields["frozen_weight"] = weight is not None and not trains_weight
+    inputs = rows, grad_out, grad_sum, weight, float(eps), float(weight_offset)
+    return LaunchArguments(fields, (grad_x, *outputs[1:]), inputs)
+
+
+_NUMBERS = "float eps, float weight_offset"
+_OP = Op("rms_norm", f"Tensor x, Tensor? residual, Tensor? weight, {_NUMBERS}", _outputs, _arrange)
+_BACKWARD = Op(
+    "rms_norm_backward",
+    f"Tensor rows, Tensor grad_out, Tensor? grad_sum, Tensor? weight, {_NUMBERS}, bool trains_weight",
+    _backward_outputs,
+    _arrange_backward,
+)
 torch.library.register_autograd(_OP.full_name, _backward, setup_context=_setup_context)

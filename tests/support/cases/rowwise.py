@@ -194,6 +194,20 @@ def the_norm_has_a_gradient(device):
     assert torch.equal(x.grad, torch.full_like(x, 2))
 
 
+def a_frozen_weight_a_long_row_and_a_second_order_have_gradients(device):
+    def derivatives(norm, x, weight, order):
+        value, x = None, x.detach().requires_grad_()
+        for step in range(order):
+            value = norm(x, weight, None)[0].sin() if value is None else value.square()
+            (value,) = torch.autograd.grad(value.sum(), x, create_graph=step + 1 < order)
+        return value
+
+    for shape, order in ((40, 48), 1), ((1, 8200), 1), ((3, 48), 2), ((0, 48), 1):
+        x, weight = random(device, *shape, dtype=FP32), random(device, shape[1], dtype=FP32)
+        expected = derivatives(_their_norm, x.double(), weight.double(), order)
+        close(derivatives(_our_norm, x, weight, order), expected, FP32, 2**-14)
+
+
 def quantise_refuses_a_gradient(device):
     x = random(device, 4, 64).requires_grad_()
     for name in FORMATS:
@@ -276,6 +290,7 @@ CASES = [
     fusing_changes_no_more_than_rounding,
     the_norm_is_llamas_and_gemmas,
     the_norm_has_a_gradient,
+    a_frozen_weight_a_long_row_and_a_second_order_have_gradients,
     quantise_refuses_a_gradient,
     a_layer_compiles_into_one_graph,
     what_has_no_kernel_is_left_to_pytorch,

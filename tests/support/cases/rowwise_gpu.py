@@ -38,7 +38,8 @@ def the_tuners_verification_passes(device):
     large = [{"m": 2056, "k": 7168, "fused": "rms_norm", "residual": True}, {"m": 2056, "k": 3000, "fused": "swiglu"}]
     large += [{"m": 1000, "k": 5120, "fused": "rms_norm", "format": "mxfp4", "dtype": "float16", "experts": 40}]
     large += [{"m": 33, "k": 70000, "fused": "rms_norm", "format": "nvfp4", "residual": True}]
-    for name, more in ("quantise", large), ("rms_norm", [{"m": 2056, "n": 5120}, {"m": 33, "n": 70000}]):
+    norms = [{"m": 2056, "n": 5120, "residual": True}, {"m": 33, "n": 70000}]
+    for name, more in ("quantise", large), ("rms_norm", norms), ("rms_norm_backward", norms[:1]):
         kernel = registry().get(name)
         for fields in suite(kernel, "selftest") + more:
             problem = parse_problem(kernel, fields)
