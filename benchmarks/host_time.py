@@ -15,7 +15,7 @@ import triton
 
 from warptune.kernels import quantise
 from warptune.kernels.matmul.portable.device import portable_matmul
-from warptune.runtime import attention, grouped_matmul, matmul, scaled_matmul
+from warptune.runtime import attention, grouped_matmul, matmul, rms_norm, scaled_matmul
 from warptune.runtime.ops.launch_recorder import diverted_launches
 from warptune.tuner.measure.timer import Timing, time_in_rounds
 
@@ -83,9 +83,11 @@ def other_ops() -> dict[str, Call]:
     a, b = quantise(x, "fp8_block"), quantise(weights[0], "fp8_block", weights=True)
     offsets = torch.tensor([10, 64, 64, 128], dtype=torch.int32, device=x.device)
     q, k, v = random(1, 8, 256, 128), random(1, 2, 256, 128), random(1, 2, 256, 128)
-    step = random(1, 8, 1, 128)
+    step, gain = random(1, 8, 1, 128), random(1024)
     return {
         "scaled_matmul": lambda: scaled_matmul(a, b),
+        "quantise": lambda: quantise(x, "fp8_block"),
+        "rms_norm": lambda: rms_norm(x, gain),
         "grouped_matmul": lambda: grouped_matmul(x, weights, offsets),
         "attention, prefill": lambda: attention(q, k, v, causal=True),
         "attention, decode": lambda: attention(step, k, v),

@@ -52,8 +52,6 @@ def rms_norm(
     With `residual` it normalises `x + residual`, and returns that sum too. Gemma's norm has a `weight_offset` of 1.
     """
     check_numbers(eps, weight_offset)
-    if not isinstance(x, torch.Tensor):
-        _OP.check_types((x, residual, weight))
     outputs = _OP((x, residual, weight), (eps, weight_offset), config)
     return outputs[0] if residual is None else (outputs[0], outputs[1])
 

@@ -13,7 +13,17 @@ from warptune.kernels.core.registry import Registry
 
 
 @pytest.mark.parametrize(
-    "name", ["matmul", "scaled_matmul", "grouped_matmul", "attention", "attention_backward", "quantise", "rms_norm"]
+    "name",
+    [
+        "matmul",
+        "scaled_matmul",
+        "grouped_matmul",
+        "attention",
+        "attention_backward",
+        "quantise",
+        "rms_norm",
+        "rms_norm_backward",
+    ],
 )
 def test_every_field_and_parameter_is_described(name):
     info = describe(Registry(()).get(name), detail=True)

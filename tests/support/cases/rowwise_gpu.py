@@ -1,7 +1,7 @@
 """Checks of `quantise` and `rms_norm` that need a GPU: its own arithmetic, replays, graphs and large sizes."""
 
 import torch
-from support.cases.ops import random
+from support.cases.ops import compiled, random
 from support.cases.ops_gpu import launcher_calls, same
 from support.cases.rowwise import BF16, FORMATS, FP16, FP32, as_in_pytorch, inputs_of_layer, layer, same_bits
 from triton import knobs
@@ -66,6 +66,7 @@ def the_released_function_runs_the_kernel_and_is_replayed(device):
             same_bits(found, quantise_in_pytorch(x, name, **options))
             launched.append(bool(kernels_run))
         assert launched == [True, True, False], name
+    same_bits(compiled("cpu", kernels.quantise)(x, "fp8_block"), quantise_in_pytorch(x, "fp8_block"))
 
 
 def a_cuda_graph_of_a_layer_follows_its_inputs(device):
