@@ -6,6 +6,7 @@ from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
 from warptune.kernels.rowwise.problem import RowProblem
+from warptune.kernels.scaled.formats.microscaled import Mxfp4
 from warptune.records import Config, Device
 
 _MOST_THREADS = 1024
@@ -15,6 +16,7 @@ _NARROWEST, _WIDEST = 128, 16384  # 128 is a block of fp8_block, and a tile of M
 _MOST_VALUES = 128  # for each thread; more spill
 _SM_VALUES = 32768  # what fits in an SM's registers, with the weights and the temporaries
 _VECTOR = 8  # values in a thread's load
+_FEW_VALUES = 8192  # for each SM
 
 
 def space(device: Device) -> Choices:
@@ -50,27 +52,45 @@ def skips(problem: RowProblem, config: dict[str, Any], device: Device) -> bool:
 
 def starts(problem: RowProblem, device: Device) -> list[Config]:
     """A few rows are spread over many threads, as their time is one program's. So a length has two defaults."""
-    is_small = problem.m * problem.k <= 8192 * device.sm_count
-    shares = (8, 16, 32) if is_small else (32, 16, 64)
-    shapes = [_shape(problem, device, share, warps) for warps in (4, 8, 2) for share in shares]
-    return [config for config in shapes if not rejects(problem, config, device)]
+    is_small = problem.m * problem.k <= _FEW_VALUES * device.sm_count
+    shares = (8, 16, 32) if is_small else (_usual_share(problem), 32, 16, 64)
+    shape = _whole_rows if problem.needs_whole_rows else _part_of_rows
+    shapes = [shape(problem, target_of(device).warp_size, share, warps) for warps in (4, 8, 2) for share in shares]
+    unique = {tuple(config.values()): config for config in shapes}
+    return [config for config in unique.values() if not rejects(problem, config, device)]
 
 
-def _shape(problem: RowProblem, device: Device, share: int, warps: int) -> Config:
-    """About `share` values for each thread, on `warps` warps unless a whole row needs more."""
-    warp_size = target_of(device).warp_size
-    length = max(_NARROWEST, next_power_of_two(problem.k))
-    if not problem.needs_whole_rows:
-        # The widest that wastes little of a row.
-        width = next(
-            each for each in (512, 256, _NARROWEST) if each == _NARROWEST or -problem.k % each * 16 <= problem.k
-        )
-        return _config(min(_MOST_ROWS, max(1, share * warps * warp_size // width)), width, 1, warps)
+def _usual_share(problem: RowProblem) -> int:
+    """Values for each thread. SwiGLU loads two for each, and MXFP4 has the fewest bytes to pay for addressing."""
+    if problem.needs_whole_rows:
+        return 32
+    if problem.fused == "swiglu":
+        return 16
+    return 64 if isinstance(problem.operand, Mxfp4) else 32
+
+
+def _part_of_rows(problem: RowProblem, warp_size: int, share: int, warps: int) -> Config:
+    """The widest tile that wastes little of a row."""
+    width = next((each for each in (512, 256) if -problem.k % each * 16 <= problem.k), _NARROWEST)
+    return _config(min(_MOST_ROWS, max(1, share * warps * warp_size // width)), width, 1, warps)
+
+
+def _whole_rows(problem: RowProblem, warp_size: int, share: int, warps: int) -> Config:
+    """`warps` are for short rows. A longer one gets a program of its own, with about `share` values for each thread."""
+    length, most_warps = max(_NARROWEST, next_power_of_two(problem.k)), _MOST_THREADS // warp_size
     if length > _SM_VALUES:
-        return _config(1, 8192, 2, _MOST_THREADS // warp_size)
-    warps = min(max(warps, length // (share * warp_size)), _MOST_THREADS // warp_size)
+        return _config(1, 8192, 2, most_warps)
+
+    def warps_for(values: int) -> int:
+        return next_power_of_two(ceil_div(problem.k * 2, 3 * values * warp_size))
+
+    if length >= share * warps * warp_size:
+        # More than eight only make the reduction longer, unless the registers are needed.
+        warps = min(most_warps, max(warps_for(max(share, 32)), min(8, warps_for(share))))
     rows = min(_MOST_ROWS, max(1, share * warps * warp_size // length))
-    width = min(length, max(_NARROWEST, length // _MOST_CHUNKS, _VECTOR * warps * warp_size // rows))
+    # A block's scale is worked out by each thread that has a part of it, so those parts are better long.
+    run = 2 * _VECTOR if problem.operand and problem.operand.block_k else _VECTOR
+    width = min(length, max(_NARROWEST, length // _MOST_CHUNKS, run * warps * warp_size // rows))
     return _config(rows, width, ceil_div(problem.k, width), warps)
 
 

@@ -181,6 +181,7 @@ def _pad_last_tiles(scale, m, k, start, end, PLAN: tl.constexpr):
 def _write_span(at, span, rows, start, row_amax, tensor_scale, places, height, PLAN: tl.constexpr):
     SIZE: tl.constexpr = PLAN.scale_block if PLAN.scale_block else PLAN.block_k
     largest = tl.zeros((PLAN.block_m, PLAN.block_k // SIZE), tl.float32)
+    scales = ()
     for chunk in tl.static_range(PLAN.chunks):
         left = start + chunk * PLAN.block_k
         if at.scale is None:
@@ -191,14 +192,16 @@ def _write_span(at, span, rows, start, row_amax, tensor_scale, places, height, P
             if PLAN.measures:
                 largest = tl.maximum(largest, finite_part(amax))
             else:
-                data, scales = encoded(blocks, amax, tensor_scale, PLAN)
+                data, of_chunk = encoded(blocks, amax, tensor_scale, PLAN)
                 _store(at.out, data, rows, left, PLAN.block_k // data.shape[1])
-                if PLAN.scale_block:
-                    _store_scales(at, scales, rows, left, places, height, PLAN)
-                elif chunk == 0:
-                    tl.store(at.scale + rows.index, scales, rows.inside & (start == 0))
+                scales += (of_chunk,)
     if PLAN.measures:  # Floats that are not negative have the order of their bits.
         tl.atomic_max(at.largest, bits(tl.max(largest)), sem="relaxed")
+    elif PLAN.scale_block:  # Last, as threads exchange them behind a barrier.
+        for chunk in tl.static_range(PLAN.chunks):
+            _store_scales(at, scales[chunk], rows, start + chunk * PLAN.block_k, places, height, PLAN)
+    elif at.scale is not None:
+        tl.store(at.scale + rows.index, scales[0], rows.inside & (start == 0))
 
 
 @triton.jit(do_not_specialize=["m", "k", "x_stride", "residual_stride", "spans", "scale_height", "experts"])

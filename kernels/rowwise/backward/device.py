@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.rowwise.common.conversions import narrowed, widened
 
 
@@ -34,6 +35,8 @@ def _load_rows(x, grad_out, grad_sum, top, m, n, PLAN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["m"])
 def rms_norm_backward(x, grad_out, grad_sum, weight, grad_x, shares, m, n, eps, weight_offset, PLAN: tl.constexpr):
+    let_later_start()
+    wait_for_earlier()
     columns = tl.arange(0, PLAN.block_n)[None, :]
     factors = 1.0
     if weight is not None:
@@ -64,6 +67,8 @@ def rms_norm_backward(x, grad_out, grad_sum, weight, grad_x, shares, m, n, eps, 
 
 @triton.jit(do_not_specialize=["count"])
 def add_shares(shares, grad_weight, count, n, PLAN: tl.constexpr):
+    let_later_start()
+    wait_for_earlier()
     columns = tl.program_id(0) * PLAN.block_n + tl.arange(0, PLAN.block_n)
     total = tl.zeros((PLAN.block_m, PLAN.block_n), tl.float32)
     for top in range(0, count, PLAN.block_m):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 import torch
 from pydantic import Field, model_validator
 
-from warptune.kernels.common.compat import FP_FUSION
+from warptune.kernels.common.dependent_launch import overlapping
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.core.dtypes import torch_dtype
 from warptune.kernels.core.kernel import Choices, Cost, Exact, Kernel
@@ -76,15 +76,14 @@ class RmsNormBackward(Kernel):
         return None
 
     def default(self, problem: BackwardProblem, device: Device) -> Config:
-        """16 values for each thread, and 512 threads for each SM."""
+        """One program of 512 threads for each SM, which prefetches where the registers allow it."""
         length = next_power_of_two(problem.n)
-        threads = min(512, max(128, length // 16))
         return {
             "implementation": "portable",
-            "block_m": min(32, max(1, 16 * threads // length)),
-            "num_warps": threads // target_of(device).warp_size,
-            "programs_per_sm": 512 // threads,
-            "prefetch": False,
+            "block_m": min(32, max(1, 4096 // length)),
+            "num_warps": 512 // target_of(device).warp_size,
+            "programs_per_sm": 1,
+            "prefetch": length <= 4096,
         }
 
     def inputs(self, problem: BackwardProblem, torch_device: torch.device) -> Sequence[Any]:
@@ -108,11 +107,20 @@ class RmsNormBackward(Kernel):
         shares = grad_x.new_empty(programs, n, dtype=torch.float32) if others else None
         plan = Plan(config["block_m"], next_power_of_two(n), **conversions(device), prefetch=config["prefetch"])
         rms_norm_backward[(programs,)](
-            *tensors, grad_x, shares, m, n, eps, weight_offset, plan, num_warps=config["num_warps"], **FP_FUSION
+            *tensors,
+            grad_x,
+            shares,
+            m,
+            n,
+            eps,
+            weight_offset,
+            plan,
+            num_warps=config["num_warps"],
+            **overlapping(device),
         )
         if others:
             plan = Plan(*_SHARES_TILE, **conversions(device))
-            add_shares[(ceil_div(n, _SHARES_TILE[1]),)](shares, others[0], programs, n, plan, **FP_FUSION)
+            add_shares[(ceil_div(n, _SHARES_TILE[1]),)](shares, others[0], programs, n, plan, **overlapping(device))
 
     def baselines(self, problem: BackwardProblem, *inputs: Any) -> dict[str, Callable[[], object]]:
         return {"torch.compile": partial(compiled(gradients), *inputs, trains_weight=problem.trains_weight)}
@@ -124,4 +132,4 @@ class RmsNormBackward(Kernel):
         return BACKWARD_SUITES
 
     def run_on_hardware(self, implementation: str, target: str) -> bool:
-        return False
+        return target == "sm_90"

@@ -25,7 +25,7 @@ def _over_constant(values, DIVISOR: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _quotients(values, divisors, PLAN: tl.constexpr):
+def _quotients(values, divisors, PLAN: tl.constexpr, MAY_BE_TINY: tl.constexpr = True):
     """Correctly rounded, in four instructions for each value where a division takes ten and a branch.
 
     With a correctly rounded reciprocal, one correction by the remainder is enough (Markstein's division). Tiny divisors
@@ -34,7 +34,7 @@ def _quotients(values, divisors, PLAN: tl.constexpr):
     if PLAN.interpreted:  # It has no fused multiply-add.
         return values / divisors
     else:
-        boost = tl.where(divisors < 2.0**-60, 2.0**64, 1.0)
+        boost = tl.where(divisors < 2.0**-60, 2.0**64, 1.0) if MAY_BE_TINY else 1.0
         boosted = divisors * boost
         minus_reciprocals = tl.div_rn(tl.full(boosted.shape, -1.0, tl.float32), boosted)
         minus_values = values * -boost
@@ -110,6 +110,6 @@ def encoded(blocks, amax, tensor_scale, PLAN: tl.constexpr):
         of_tensor = tl.full((1, 1), 1.0, tl.float32) * tensor_scale
         codes, divisors = _nearest_e4m3(tl.maximum(_quotients(exact, of_tensor, PLAN), 2.0**-9))
         scales = tl.where(is_finite, codes, 0x7F).to(tl.uint8)
-        scaled = _quotients(_quotients(blocks, of_tensor[:, :, None], PLAN), divisors[:, :, None], PLAN)
+        scaled = _quotients(_quotients(blocks, of_tensor[:, :, None], PLAN), divisors[:, :, None], PLAN, False)
     data = _e4m3(scaled, PLAN) if PLAN.element == "e4m3" else _e2m1(scaled, is_finite[:, :, None], PLAN)
     return data.reshape(data.shape[0], data.shape[1] * data.shape[2]), scales

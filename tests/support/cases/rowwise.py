@@ -92,8 +92,8 @@ def nan_and_infinity_stay_in_their_rows(device):
         assert found[[1, 3, 4]].isnan().any(1).all()
     for name in FORMATS:
         as_in_pytorch(spoilt, name)
-    expected = functional.rms_norm(spoilt.double(), (512,), weight.double(), 1e-6).half()
-    torch.testing.assert_close(rms_norm(spoilt, weight), expected, equal_nan=True)
+    expected = functional.rms_norm(spoilt.cpu().double(), (512,), weight.cpu().double(), 1e-6).half()
+    torch.testing.assert_close(rms_norm(spoilt, weight).cpu(), expected, equal_nan=True)
 
 
 def experts_may_be_empty(device):
