@@ -83,6 +83,7 @@ def tune(
         seconds = seconds or (None if trials else ENGINE_SECONDS)
     if recording is not None:
         given_too = {"model": model, "suite": suite, "problems": problems, "only": only, "config": configs}
+        given_too |= {} if sampler == "auto" else {"sampler": sampler}
         _refuse("cannot go with --recording", **given_too)
         if fields:
             raise InvalidInput("fields cannot go with --recording, whose problems are the program's", "recording")
@@ -95,7 +96,7 @@ def tune(
         show_skipped(manifest)
         budget = {"trials": trials, "seconds": seconds, "trial_timeout_s": trial_timeout}
         with connect(server, db, kernels, workers=True) as backend:
-            submits = [*submits_of(backend, recording, manifest, seed=seed, sampler=sampler, **budget)]
+            submits = [*submits_of(backend, recording, manifest, seed=seed, **budget)]
             run_jobs(out, backend, submits, devices, detach, beside=recorded)
         return
     if kernel is None and model is None and (problems is None or suite is not None):

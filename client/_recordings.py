@@ -14,7 +14,7 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from warptune.errors import InvalidInput
-from warptune.records import Config, Digest, Problem, Record, Scalar
+from warptune.records import Config, Digest, Problem, Record
 
 VERSION = 1
 _MANIFEST, _CALLS, _PARTS = "recording.json", "calls", "parts"
@@ -26,8 +26,7 @@ _HEADER = "call.json"
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class SearchedSpace(Record):
-    parts: list[dict[str, Annotated[list[Scalar], Field(min_length=1)]]] = Field(min_length=1)
+class SearchBudget(Record):
     trials: Annotated[int, Field(gt=0)] | None = None
     seconds: Annotated[float, Field(gt=0)] | None = None
 
@@ -43,7 +42,7 @@ class CallHeader(Record):
     zeros: list[str] = Field(default=[])  # The winner answers only while these arguments are zero.
     # Those that pruning left. None for a space that nothing prunes.
     configs: Annotated[list[Config], Field(min_length=1)] | None
-    space: SearchedSpace | None = None
+    space: SearchBudget | None = None  # None for a list
 
     @model_validator(mode="after")
     def _has_candidates(self) -> Self:

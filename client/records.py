@@ -270,8 +270,7 @@ class RecordedJobRequest(Record):
     trials: int | None = Field(default=None, gt=0, le=100_000, strict=True)
     seconds: float | None = Field(default=None, gt=0, le=7 * 86_400, strict=True)
     trial_timeout_s: float | None = Field(default=None, gt=0, le=3_600, strict=True)
-    seed: int = Field(default=0, ge=0, lt=2**31, strict=True)
-    sampler: Sampler = "auto"
+    seed: int = Field(default=0, ge=0, lt=2**31, strict=True, description="Seeds the floats that are drawn anew")
 
 
 class Progress(Record):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.admission import admit
@@ -13,7 +13,7 @@ from warptune.kernels.lookup.calibration import summarise
 from warptune.records import Config, Result, Trial
 from warptune.tuner.measure.diagnosis import failed_trial
 from warptune.tuner.measure.final_round import decide
-from warptune.tuner.pipeline import Pipeline, Proposer, TrialMaker
+from warptune.tuner.pipeline import Pipeline, TrialMaker
 from warptune.tuner.process.child import Failure
 from warptune.tuner.process.pool import ProcessPool
 from warptune.tuner.search.stopping import DEFAULT_INTERPRETER_TRIALS, unbudgeted_trials
@@ -82,22 +82,17 @@ def _trials(task: Task, pool: ProcessPool, space: Space) -> Iterator[Trial]:
 
     if task.mode == "bench":
         return listed_trials(task, pool, task.configs or [task.incumbent or space.default()], make_trial)
-    # However slow the default is to build, a short search must not end with something worse.
-    return searched_trials(task, pool, Search(space, task), make_trial, [space.default()])
-
-
-def listed_trials(task: Task, pool: ProcessPool, configs: list[Config], make_trial: TrialMaker) -> Iterator[Trial]:
-    return Pipeline(pool, task, _Listed(configs, task.resumed), make_trial).trials(math.inf, _width(pool))
-
-
-def searched_trials(
-    task: Task, pool: ProcessPool, search: Proposer, make_trial: TrialMaker, awaited: Sequence[Config] = ()
-) -> Iterator[Trial]:
     unbudgeted = DEFAULT_INTERPRETER_TRIALS if pool.gpu is None else unbudgeted_trials(task.sampler)
     budget = task.trials or (math.inf if task.seconds else max(unbudgeted, len(task.configs)))
     # A search learns nothing from the trials that are still under way, so a small budget is not spent all at once.
     width = int(min(_width(pool), max(2, budget / 3)))
-    return Pipeline(pool, task, search, make_trial).trials(budget - len(task.resumed), width, awaited)
+    # However slow the default is to build, a short search must not end with something worse.
+    pipeline = Pipeline(pool, task, Search(space, task), make_trial)
+    return pipeline.trials(budget - len(task.resumed), width, [space.default()])
+
+
+def listed_trials(task: Task, pool: ProcessPool, configs: list[Config], make_trial: TrialMaker) -> Iterator[Trial]:
+    return Pipeline(pool, task, _Listed(configs, task.resumed), make_trial).trials(math.inf, _width(pool))
 
 
 def _width(pool: ProcessPool) -> int:

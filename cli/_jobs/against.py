@@ -125,11 +125,12 @@ class _RecordingHost(_Host):
         from warptune.kernels.lookup.rank import precedence
         from warptune.runtime.lookup.sources import source
         from warptune.runtime.recording.children import RecordedRunner
+        from warptune.runtime.recording.journal import Journal
 
         folder = Path(self._sources[0])
         listed = next(call for call in read_manifest(folder).calls if (call.kernel, call.problem) == (name, fields))
         fingerprint = header_of(archive := read_call(folder, listed)).fingerprint
-        self._runner = RecordedRunner(archive, Registry(()), self._device, self._gpu, lambda place: None)
+        self._runner = RecordedRunner(archive, Registry(()), self._device, self._gpu, Journal())
         self._runner.load(name, fields, self._setup.seed)
         winners = sorted(source().results(name, self._device.name, fields) or (), key=precedence, reverse=True)
         own = [each.config for each in winners if each.provenance.fingerprint == fingerprint]

@@ -21,7 +21,7 @@ from warptune.runtime.autotuning.trials import Trials
 from warptune.tuner.compile import Build, become_builder, compiled_by, timed_build
 from warptune.tuner.process.child import Child, Failure, first_ready
 
-_LONGEST_S = 300.0
+LONGEST_BUILD_S = 300.0
 # Once a config runs, a build may take the longest of these: seconds, times the median build, times the best config's.
 _LEAST_S, _TIMES_MEDIAN, _TIMES_BEST = 5.0, 8, 4
 _FEWEST_FOR_MEDIAN = 3
@@ -55,12 +55,12 @@ class Builders:
         fields = {name: {key: each for key, each in vars(one).items() if key != "base"} for name, one in descriptors}
         self._trials.restore()
         child = next(child for child in self._children if child not in self._started)
-        child.send(_LONGEST_S, "build", record, fields)
+        child.send(LONGEST_BUILD_S, "build", record, fields)
         self._started[child] = record, time.monotonic()
 
     def next(self, until: float, best_build_s: float | None) -> Built | None:
         """The next build to end, or None once `until` has passed. `best_build_s` is None while no config has run."""
-        allowed_s = _LONGEST_S
+        allowed_s = LONGEST_BUILD_S
         if best_build_s is not None and len(self._seconds) >= _FEWEST_FOR_MEDIAN:
             allowed_s = max(_LEAST_S, _TIMES_MEDIAN * statistics.median(self._seconds), _TIMES_BEST * best_build_s)
         for each, (_, started) in self._started.items():

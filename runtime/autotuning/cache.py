@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from functools import partial
 from types import FunctionType
@@ -46,7 +46,7 @@ from warptune.runtime.lookup.sources import source
 
 # The number is the version of all that this file writes. The database knows the decorator's results by the word.
 _FORMAT = "autotune-2"
-_MOST_RUNNERS_UP = 3
+MOST_RUNNERS_UP = 3
 _MOST_NOTES = 20
 
 
@@ -74,6 +74,10 @@ def fingerprint_of(call: KernelCall, candidates: Candidates, zeros: Zeros = ()) 
 def _only_for(zeros: Zeros, fingerprint: str) -> str:
     head, _, rest = fingerprint.rpartition(":")
     return f"{head}:{_digest(json.dumps([rest, zeros]))}" if zeros else fingerprint
+
+
+def note_on(zeros: Iterable[str]) -> str:
+    return f"It answers only while these are zero, as they were in its checks: {', '.join(zeros)}"
 
 
 def _digest(text: str) -> str:
@@ -153,13 +157,13 @@ class CacheEntry:
         )
         runners_up = [
             Finalist(config=record_of(other.config), time_us=other.time_us)
-            for other in others[:_MOST_RUNNERS_UP]
+            for other in others[:MOST_RUNNERS_UP]
             if other.time_us < math.inf
         ]
         dropped = [*outcome.wrong.items(), *outcome.unfit.items()][:_MOST_NOTES]
         notes = [f"{config} was dropped: {why[:500]}" for config, why in dropped]
         if self.zeros:
-            notes.append(f"It answers only while these are zero, as they were in its checks: {', '.join(self.zeros)}")
+            notes.append(note_on(self.zeros))
         result = Result(
             kernel=self._kernel,
             problem=self._problem,

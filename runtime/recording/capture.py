@@ -14,7 +14,7 @@ from warptune._recordings import (
     CallHeader,
     ListedCall,
     Manifest,
-    SearchedSpace,
+    SearchBudget,
     Skipped,
     call_file,
     digest_of,
@@ -102,7 +102,7 @@ def _archive(call: KernelCall, candidates: Candidates, problem: Problem, fingerp
         verified="reference" if call.reference else "consensus",
         zeros=[*unproven_zeros(call)],
         configs=candidates.records,
-        space=SearchedSpace(parts=candidates.parts, trials=space.trials, seconds=space.seconds) if space else None,
+        space=SearchBudget(trials=space.trials, seconds=space.seconds) if space else None,
     )
     return pack_call(header, {OBJECTS: json.dumps({**roots, "nodes": encoder.nodes}).encode(), **encoder.members})
 

@@ -3,7 +3,8 @@
 import json
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
@@ -13,25 +14,27 @@ import torch
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from warptune._recordings import header_of, members_of
+from warptune._recordings import SearchBudget, header_of, members_of
 from warptune.errors import WarptuneError
 from warptune.kernels.core.faults import summary
 from warptune.kernels.core.registry import Registry
-from warptune.records import Config, Device, Problem
+from warptune.records import Config, Device, Problem, Trial
 from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.compile import fits
 from warptune.runtime.autotuning.first_call import allow_none_in_hooks
 from warptune.runtime.autotuning.kernel_call import KernelCall
+from warptune.runtime.autotuning.search import SpaceSearch
 from warptune.runtime.autotuning.standalone import ConfigSpace, record_of
 from warptune.runtime.autotuning.trials import Trials
 from warptune.runtime.autotuning.tune import tune
 from warptune.runtime.autotuning.verify import Verification
+from warptune.runtime.recording.journal import Entry, Journal
 from warptune.runtime.recording.objects import OBJECTS, Decoder
 from warptune.tuner.compile import Build, become_builder, compiled_by, timed_build
 from warptune.tuner.measure.diagnosis import failure_of
 from warptune.tuner.measure.runner import Runner
 from warptune.tuner.process.child import Failure
-from warptune.tuner.task import TaskFailed
+from warptune.tuner.task import Precedent, TaskFailed
 
 
 def rebuilt(archive: bytes, device: torch.device, seed: int) -> tuple[KernelCall, Candidates]:
@@ -76,13 +79,9 @@ class RecordedBuilder:
 
 
 class RecordedRunner(Runner):
-    """`on_launch` is told, in the final round, the place of each config that is about to be launched."""
-
-    def __init__(
-        self, archive: bytes, registry: Registry, device: Device, gpu: int | None, on_launch: Callable[[int], None]
-    ) -> None:
+    def __init__(self, archive: bytes, registry: Registry, device: Device, gpu: int | None, journal: Journal) -> None:
         super().__init__(registry, device, gpu)
-        self._archive, self._on_launch = archive, on_launch
+        self._archive, self._journal = archive, journal
         # For kernels that make descriptors. The program must have had one too.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=self._torch_device))
         torch.set_grad_enabled(False)
@@ -94,7 +93,7 @@ class RecordedRunner(Runner):
             self._trials = Trials(call)
 
     def trial(self, config: Config, best_us: float | None) -> float:
-        """Runs and times it. Its outputs are checked in the final round, against those of all the others."""
+        """Runs and times it. Its outputs are checked in `conclude`, against those of all the others."""
         trials = self._trials
         launch = partial(trials.launch, _found(self._offered, config))
         with _diagnosing():
@@ -124,24 +123,63 @@ class RecordedRunner(Runner):
         with _diagnosing():
             return self._timer.samples(launch, self._trials.rewind, count)
 
-    def final_round(self, records: list[Config]) -> dict[str, Any] | None:
+    def conclude(
+        self, trials: list[Trial], budget: tuple[int | None, float | None], history: list[Precedent]
+    ) -> dict[str, Any] | None:
         """The decorator's own tuning, on new tensors. It gives a `Verdict`'s fields, or None for an empty batch."""
-        started = time.monotonic()
+        started, journal, search = time.monotonic(), self._journal, None
         del self._trials, self._offered
         call, offered = rebuilt(self._archive, self._torch_device, self._seed)
-        configs = [_found(offered, record) for record in records]
-        places = {id(config): place for place, config in enumerate(configs)}
-        call.on_launch = lambda config: self._on_launch(places[id(config)])
+        call.on_launch = lambda config: journal.write(Entry(launching=record_of(config)))
+        tried = {_found(offered, trial.config): trial for trial in trials}
+        if space := offered.space:
+            header = header_of(self._archive)
+            own = header.space or SearchBudget()
+            space.trials, space.seconds = budget if any(budget) else (own.trials, own.seconds)
+            if header.configs:
+                offered = Candidates([_found(offered, record) for record in header.configs], space)
+            search = partial(_ResumedSearch, tried, journal, offered, self._device, history)
         with _diagnosing():
-            outcome = tune(call, configs, self._torch_device.type == "cuda")
-        return outcome and {
-            "ranked": [(places[id(timed.config)], timed.time_us) for timed in outcome.ranked],
-            "wrong": {places[id(config)]: why for config, why in outcome.wrong.items()},
-            "unfit": {places[id(config)]: why for config, why in outcome.unfit.items()},
+            ran = [config for config, trial in tried.items() if trial.status == "ok"]
+            outcome = tune(call, ran, self._torch_device.type == "cuda", search=search)
+        if outcome is None:
+            return None
+        for config, trial in outcome.tried.items():
+            if trial.status != "ok":
+                journal.write(Entry(trial=trial.model_copy(update={"config": record_of(config)})))
+        return {
+            "ranked": [(record_of(timed.config), timed.time_us) for timed in outcome.ranked],
             "doubt": outcome.doubt,
             "method": outcome.method,
             "disturbances": self.disturbances(time.monotonic() - started),
         }
+
+
+class _ResumedSearch(SpaceSearch):
+    """It goes on from a job's stored trials, and hands each new one to the worker at once."""
+
+    def __init__(
+        self,
+        earlier: dict[Any, Trial],
+        journal: Journal,
+        candidates: Candidates,
+        device: Device,
+        history: list[Precedent],
+        trials: Trials,
+    ) -> None:
+        super().__init__(trials, candidates, device, history)
+        self.tried, self._journal, self._told = dict(earlier), journal, dict(earlier)
+        self._started -= max((trial.elapsed_s for trial in earlier.values()), default=0.0)
+        self._queue = deque(config for config in self._queue if config not in earlier)
+
+    def _end_one(self, until: float) -> bool:
+        self._journal.write(Entry())
+        has_ended_one = super()._end_one(until)
+        for config, trial in self.tried.items():
+            if self._told.get(config) is not trial:
+                self._told[config] = trial
+                self._journal.write(Entry(trial=trial))
+        return has_ended_one
 
 
 def _found(candidates: Candidates, record: Config) -> Any:

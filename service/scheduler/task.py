@@ -114,7 +114,7 @@ def _by_relevance(
             for relative in relatives(database, problem, device_key(name), same_family=same_family)
             if (relative.problem_id, device_key(name)) != (claim.problem_id, claim.device)
         ]
-        return sorted(found, key=lambda pair: distance(problem.sizes, pair[0].sizes))
+        return sorted(found, key=lambda pair: distance(_sizes(problem), _sizes(pair[0])))
 
     yield Relative(claim.problem_id, problem.fields, problem.sizes), device.name
     yield from nearest_first([device.name], same_family=True)
@@ -127,3 +127,8 @@ def _by_relevance(
         names = [other.name for other in others[:MOST_PRECEDENTS]]
         yield from nearest_first(names, same_family=True)
         yield from nearest_first(names, same_family=False)
+
+
+def _sizes(problem: KeyedProblem | Relative) -> dict[str, int]:
+    """Those of an `autotune` key are its integers."""
+    return problem.sizes or {name: value for name, value in problem.fields.items() if type(value) is int}

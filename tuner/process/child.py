@@ -92,10 +92,14 @@ class Child:
             self._start()
         self._output.seek(0)  # the child shares this offset
         self._output.truncate()
-        self._allowed_s, self.deadline = allowed_s, time.monotonic() + allowed_s
+        self.allow(allowed_s)
         self.calls += 1
         with contextlib.suppress(OSError):  # `receive` reports the death
             self.connection.send((method, arguments))
+
+    def allow(self, allowed_s: float) -> None:
+        """From now, for the call that is under way."""
+        self._allowed_s, self.deadline = allowed_s, time.monotonic() + allowed_s
 
     def receive(self) -> Any:
         """The reply, once `first_ready` has named this child. Raises what the call raised, or how the child ended."""
@@ -156,6 +160,8 @@ class Child:
         try:
             for descriptor in parent_only:
                 os.close(descriptor)
+            parent_only.clear()
+            parent_only.update((connection.fileno(), lifeline))  # for children of its own
             die_with_parent(lifeline)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             for stream in (1, 2):

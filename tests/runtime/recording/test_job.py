@@ -3,7 +3,9 @@
 from contextlib import closing
 
 import pytest
+from support.cases.recorded_calls import recorded_space
 from support.cases.recordings import repacked, sample_call, task_of, with_grid
+from support.services.child import child_python
 
 from warptune._recordings import header_of
 from warptune.tuner.process.worker import Worker
@@ -27,12 +29,27 @@ def test_resumed_trials_are_not_repeated_and_are_still_verified(worker):
 
 @pytest.mark.parametrize(("fault", "status"), [("os.abort()", "crashed"), ("time.sleep(600)", "timeout")])
 def test_a_config_that_fails_only_in_the_final_round_costs_one_trial(worker, fault, status):
-    is_late = "any(frame.name == 'final_round' for frame in traceback.extract_stack())"
+    is_late = "any(frame.name == 'conclude' for frame in traceback.extract_stack())"
     statements = f"import os, time, traceback\nif meta['BLOCK'] == 32 and {is_late}: {fault}"
     archive = repacked(with_grid(sample_call(), statements), configs=SOUND)
     *trials, result = worker.run(task_of(archive, trial_timeout_s=8 if status == "timeout" else None))
     assert [(trial.config["BLOCK"], trial.status) for trial in trials] == [(32, "ok"), (64, "ok"), (32, status)]
     assert result.config["BLOCK"] == 64
+
+
+def test_a_space_is_searched_past_its_faults_and_resumed(worker, tmp_path):
+    with child_python(TRITON_INTERPRET="1") as run:
+        archive = run(recorded_space, tmp_path)
+    *events, result = worker.run(task_of(archive))
+    trials = list({str(trial.config): trial for trial in events}.values())
+    assert len(trials) >= 14
+    expected = {"": "ok", "wrong": "wrong", "crash": "crashed"}
+    assert {(trial.config["FAULT"], trial.status) for trial in trials} == set(expected.items())
+    assert 256 not in [trial.config["BLOCK"] for trial in trials]
+    assert result.config["FAULT"] == ""
+    *more, result = worker.run(task_of(archive, resumed=trials, trials=len(trials) + 1))
+    assert len({str(trial.config) for trial in more} - {str(trial.config) for trial in trials}) == 1
+    assert result.config["FAULT"] == ""
 
 
 def test_a_tie_gives_no_result(worker):

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import triton
 import triton.language as tl
+from support.cases.recorded_program import gather
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warptune._recordings import gather_parts, header_of, members_of, read_call, start_recording
@@ -148,6 +149,21 @@ def a_key_is_recorded_again_until_a_call_has_data(folder):
     archives, skipped = recorded(folder, lambda: [kernel[programs,](out, start) for programs, start in calls])
     assert (sorted(header_of(each).zeros for each in archives), skipped) == ([[], ["start"]], [])
     assert sorted(rebuilt(each, CPU, 0)[0].args[1] for each in archives) == [0, 4]
+
+
+def recorded_space(folder):
+    """Of 20 configs that pruning leaves, 4 are wrong and 4 crash."""
+
+    def prune(configs, *_, **__):
+        sound = [config for config in configs if config.kwargs["BLOCK"] < 256 and config.kwargs["FAULT"] == ""]
+        faulty = [config for config in configs if config.kwargs["BLOCK"] in (8, 128) and config.kwargs["FAULT"]]
+        return sound + faulty
+
+    space = {"BLOCK": [4, 8, 16, 32, 64, 128, 256], "FAULT": ["", "wrong", "crash"], "num_warps": [2, 4]}
+    kernel = autotune(space=space, trials=14, key=["width"], prune_configs_by={"early_config_prune": prune})(gather.fn)
+    arguments = torch.randn(9, 20), torch.tensor([7]), torch.zeros(1, 20), 20
+    [archive], _ = recorded(folder, lambda: kernel[lambda meta: (1, triton.cdiv(20, meta["BLOCK"]))](*arguments))
+    return archive
 
 
 def views_keep_their_layouts_and_indices_their_values():
