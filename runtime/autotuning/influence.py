@@ -54,8 +54,9 @@ def _of_ordinary_size(trials: Trials, buffers: list[Buffer]) -> Data:
         if (size := typical_size(buffer)) and not 1 / _ORDINARY <= size <= _ORDINARY:
             values = widened(buffer.saved.view(buffer.dtype))
             half = 2.0 ** (-round(math.log2(size)) / 2)  # The whole factor may overflow.
-            scaled, largest = values * half * half, torch.finfo(buffer.dtype).max
-            data[buffer] = torch.where(values.isfinite(), scaled.clamp(-largest, largest), values).to(buffer.dtype)
+            largest = torch.finfo(buffer.dtype).max
+            scaled = values.mul(half).mul_(half).clamp_(-largest, largest)
+            data[buffer] = torch.where(values.isfinite(), scaled, values, out=scaled).to(buffer.dtype)
     for place, (name, value) in enumerate(trials.call.free_scalars.items()):
         if isinstance(value, int):
             data |= {name: _MADE_UP_INTEGER} if value == 0 else {}

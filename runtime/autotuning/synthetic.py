@@ -80,7 +80,8 @@ def nudged(buffer: Buffer, seed: int = 0) -> torch.Tensor:
     uniform = uniform_like(buffer.saved, seed)
     if not buffer.dtype.is_floating_point:
         return buffer.saved ^ (uniform < 0.5).to(buffer.saved.dtype)
-    return (widened(buffer.saved.view(buffer.dtype)) * (1 - uniform / 2)).to(buffer.dtype)
+    factors = uniform.div_(-2).add_(1).to(torch.float64 if buffer.dtype == torch.float64 else torch.float32)
+    return factors.mul_(widened(buffer.saved.view(buffer.dtype))).to(buffer.dtype)
 
 
 def jittered(buffers: Iterable[Buffer], seed: int) -> dict[Buffer, torch.Tensor]:

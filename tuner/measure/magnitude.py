@@ -20,7 +20,7 @@ _FEWEST_SAMPLES, _WHOLE_SAMPLES = 64, 1 << 14
 _FLOOR_QUANTILE = 1 / 8
 # Lines this far below all others are of a size of their own. Chance puts n lines a gap below with odds of gap ** -n.
 _LEAST_GAP, _ODDS = 8, 1 << 13
-_JITTERED_DRAWS = 4
+_JITTERED_DRAWS = 8
 _ALIKE = 1.02  # a mask is often added to the data, not put in its place
 
 # From a seed, the same tensor as computed from inputs that are rounded another way.
@@ -49,9 +49,10 @@ def local_rms(magnitudes: torch.Tensor, again: Again | None = None) -> torch.Ten
         return scale
     strict = _polished(values, overall, keeps_small_lines=True)[0].view(magnitudes.shape)
     small = (4 * strict < scale) & (magnitudes > 0)
-    for seed in range(_JITTERED_DRAWS):
-        moves = (again(seed).to(magnitudes)[small].abs() - magnitudes[small]).abs_()
-        if not 8 * int((moves <= strict[small] / 8).sum()) > 7 * len(moves):
+    steady = small[small]
+    for seed in range(_JITTERED_DRAWS):  # One draw leaves most of an elementwise op's inputs as they were.
+        steady &= (again(seed).to(magnitudes)[small].abs() - magnitudes[small]).abs_() <= strict[small] / 8
+        if 8 * int(steady.sum()) <= 7 * len(steady):
             return scale
     return torch.where(4 * strict < scale, strict, scale)
 

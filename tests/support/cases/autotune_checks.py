@@ -22,6 +22,7 @@ from warptune.runtime.autotuning.dataflow import uses_of
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.zeros import unproven_zeros
 from warptune.runtime.lookup.sources import source
+from warptune.tuner.measure import repeat
 
 torch.manual_seed(0)
 torch.set_default_device(PLACE)
@@ -82,6 +83,14 @@ def biased_reference(args):
     return {"out": args["alpha"] * (1 - args["beta"]) * (args["x"] * args["factors"]).sum(1) + args["bias"]}
 
 
+@contextlib.contextmanager
+def few_repeats():
+    """The interpreter would spend most of a case on the winner's 48 launches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(repeat, "_INTERPRETER_SECONDS", 0)
+        yield
+
+
 def a_term_that_the_data_mutes_is_checked_all_the_same():
     usual = {"x": torch.rand(2, 100), "factors": torch.rand(100), "bias": 1 + torch.rand(2), "out": torch.zeros(2)}
     usual |= {"alpha": 0.5, "beta": 0.5}
@@ -98,7 +107,8 @@ def a_term_that_the_data_mutes_is_checked_all_the_same():
     ]:
         for options, wrong in ({}, 512), ({"reference": biased_reference}, 32):
             args = (usual | muting).values()
-            found = tried(biased_sum, configs("B", wrong, 128, 256), (2,), *args, **options)
+            with few_repeats():
+                found = tried(biased_sum, configs("B", wrong, 128, 256), (2,), *args, **options)
             assert found == ([128, 256], True), muting
             assert usual["out"].allclose(biased_reference(usual | muting)["out"])
 

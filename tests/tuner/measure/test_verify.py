@@ -57,6 +57,22 @@ def test_one_small_mistake_is_wrong(mistake, message):
     assert message in found
 
 
+def test_a_small_row_among_huge_ones_keeps_its_own_tolerance_unless_it_is_rounding_error():
+    def inputs(device):
+        return torch.randn(32, 64) * torch.where(torch.arange(32) == 0, 1, 1e6)[:, None]
+
+    def cancelled(x):
+        return torch.cat([(x[1:2] / 7 + x[2:3]) - x[2:3] - x[1:2] / 7, x[1:]])
+
+    def slip(out, x):
+        out.copy_(x)[0] *= 1.1
+
+    methods = {"inputs": inputs, "output": lambda device: torch.empty(32, 64)}
+    assert verdict(copy, **methods) is None
+    assert "64 of 2,048 elements" in verdict(slip, **methods)
+    assert verdict(lambda out, x: out.copy_(x)[0].zero_(), reference=cancelled, **methods) is None
+
+
 def test_the_gaps_of_a_strided_output_are_guarded():
     strided = {"output": lambda place: torch.empty(201)[1::2]}
     assert verdict(copy, **strided) is None
