@@ -33,12 +33,25 @@ def revealing_data(trials: Trials, config: Any, usable: Iterable[Buffer]) -> Dat
     before = _influences(trials, config, inputs, outputs)
     muted = [each for each in inputs if len(before[each]) < len(outputs)]
 
-    def gaining(changes: Data, among: list[Input]) -> list[Input]:
+    if not muted:
+        return {}
+    usually_lost = _not_finite(trials, config)
+
+    def gaining(changes: Data, among: list[Input]) -> list[Input] | None:
+        """None if the outputs overflow, as a recurrence's may on larger inputs."""
         with trials.holding(changes):
+            if _not_finite(trials, config) > usually_lost:
+                return None
             after = _influences(trials, config, among, outputs)
         return [each for each in among if after[each] - before[each]]
 
-    if not muted or not (gained := gaining(data, muted)):
+    if (gained := gaining(data, muted)) is None:
+        whole, data = data, {}
+        for each, value in whole.items():
+            if gaining({**data, each: value}, []) is not None:
+                data = {**data, each: value}
+        gained = gaining(data, muted)
+    if not gained:
         return {}
     for each in list(data):  # The less is changed, the likelier it is that the kernel accepts it.
         fewer = {other: value for other, value in data.items() if other != each}
@@ -65,8 +78,17 @@ def _of_ordinary_size(trials: Trials, buffers: list[Buffer]) -> Data:
     return data
 
 
+def _not_finite(trials: Trials, config: Any) -> int:
+    """How many of the values that it writes."""
+    written = trials.outputs(config).written.items()
+    floats = ((bits != each.saved, bits.view(each.dtype)) for each, bits in written if each.dtype.is_floating_point)
+    return sum(int((is_new & ~widened(values).isfinite()).sum()) for is_new, values in floats)
+
+
 def _influences(trials: Trials, config: Any, inputs: list[Input], outputs: list[Buffer]) -> dict[Input, set[Buffer]]:
     """The outputs that move by more than the tolerance when each input changes by up to a half."""
+    if not inputs:
+        return {}
     usual, saved = trials.outputs(config), {buffer: buffer.saved for buffer in outputs}
     expected = {
         buffer: Expected(

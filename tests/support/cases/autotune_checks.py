@@ -113,6 +113,19 @@ def a_term_that_the_data_mutes_is_checked_all_the_same():
             assert usual["out"].allclose(biased_reference(usual | muting)["out"])
 
 
+@triton.jit
+def growing(x, rate, out, alpha, case, B: tl.constexpr):
+    """Right only where B >= 100. It overflows unless the rate is small."""
+    at = tl.arange(0, B)
+    tl.store(out, tl.exp(200 * tl.load(rate)) + alpha * tl.sum(tl.load(x + at, at < 100, 0)))
+
+
+def made_up_sizes_that_overflow_are_not_used():
+    with few_repeats():
+        args = torch.rand(100), torch.tensor([1e-3]), torch.zeros(1), 0.0
+        assert tried(growing, configs("B", 32, 128, 256), (1,), *args) == ([128, 256], True)
+
+
 def a_reference_may_have_a_negligible_scalar_as_a_constant():
     args = 1e3 * torch.rand(2, 100), torch.rand(100), 1 + torch.rand(2), torch.zeros(2), 1e-12, 0.5
     options = {"reference": lambda args: biased_reference(args | {"alpha": 1e-12})}
