@@ -1,5 +1,7 @@
 """Which configs exist, which are legal, which are worth a trial, and which come first."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
@@ -50,14 +52,17 @@ def skips(problem: RowProblem, config: dict[str, Any], device: Device) -> bool:
     )
 
 
-def starts(problem: RowProblem, device: Device) -> list[Config]:
+def starts(problem: RowProblem, device: Device) -> Iterator[Config]:
     """A few rows are spread over many threads, as their time is one program's. So a length has two defaults."""
     is_small = problem.m * problem.k <= _FEW_VALUES * device.sm_count
     shares = (8, 16, 32) if is_small else (_usual_share(problem), 32, 16, 64)
     shape = _whole_rows if problem.needs_whole_rows else _part_of_rows
-    shapes = [shape(problem, target_of(device).warp_size, share, warps) for warps in (4, 8, 2) for share in shares]
-    unique = {tuple(config.values()): config for config in shapes}
-    return [config for config in unique.values() if not rejects(problem, config, device)]
+    seen: list[Config] = []
+    for warps, share in product((4, 8, 2), shares):
+        config = shape(problem, target_of(device).warp_size, share, warps)
+        if config not in seen and not rejects(problem, config, device):
+            seen.append(config)
+            yield config
 
 
 def _usual_share(problem: RowProblem) -> int:

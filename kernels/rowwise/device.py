@@ -181,7 +181,7 @@ def _pad_last_tiles(scale, m, k, start, end, PLAN: tl.constexpr):
 def _write_span(at, span, rows, start, row_amax, tensor_scale, places, height, PLAN: tl.constexpr):
     SIZE: tl.constexpr = PLAN.scale_block if PLAN.scale_block else PLAN.block_k
     largest = tl.zeros((PLAN.block_m, PLAN.block_k // SIZE), tl.float32)
-    scales = ()
+    scales = ()  # type: tuple[Any, ...]
     for chunk in tl.static_range(PLAN.chunks):
         left = start + chunk * PLAN.block_k
         if at.scale is None:

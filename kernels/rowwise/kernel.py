@@ -10,7 +10,7 @@ from warptune.kernels.core.implementations import Implementation, ImplementedKer
 from warptune.kernels.core.kernel import Cost, Tolerance
 from warptune.kernels.rowwise import configs, launch, reference
 from warptune.kernels.rowwise.inputs import random_inputs
-from warptune.kernels.rowwise.problem import NormProblem, QuantiseProblem, RowProblem
+from warptune.kernels.rowwise.problem import NormProblem, QuantiseProblem, RowProblem, with_rounded_rows
 from warptune.kernels.rowwise.suites import NORM_SUITES, QUANTISE_SUITES
 from warptune.kernels.rowwise.tensors import Inputs, empty_outputs, named_outputs
 from warptune.records import Config, Scalar
@@ -30,6 +30,9 @@ _META = torch.device("meta")
 
 class _RowKernel(ImplementedKernel):
     implementations = _IMPLEMENTATIONS
+
+    def rounded(self, problem: RowProblem) -> RowProblem:
+        return with_rounded_rows(problem)
 
     def inputs(self, problem: RowProblem, torch_device: torch.device) -> Sequence[Any]:
         return random_inputs(problem, torch.device(torch_device))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from warptune.kernels.common.sizes import LARGEST_SIZE
+from warptune.kernels.common.sizes import LARGEST_SIZE, next_power_of_two
 from warptune.kernels.core.dtypes import DType, canonical_dtype
 from warptune.kernels.core.kernel import Exact
 from warptune.kernels.scaled.formats import FORMATS
@@ -97,3 +97,8 @@ class QuantiseProblem(BaseModel, frozen=True, extra="forbid", title="quantise"):
 
 
 RowProblem = NormProblem | QuantiseProblem
+
+
+def with_rounded_rows(problem: RowProblem) -> RowProblem:
+    """No config depends on `m` closely, so a program needs one lookup for each doubling."""
+    return problem.model_copy(update={"m": min(LARGEST_SIZE, next_power_of_two(problem.m))})

@@ -5,13 +5,14 @@ from warptune.records import Problem
 
 _TOKENS = 1, 64, 1024, 16384
 _FUSIONS: list[Problem] = [{}, {"fused": "rms_norm", "residual": True}, {"fused": "swiglu"}]
+_HIDDEN: list[Problem] = [
+    {"m": m, "n": n, "residual": added} for n in (4096, 7168) for added in (False, True) for m in _TOKENS
+]
+_HEADS: list[Problem] = [{"m": 32 * m, "n": 128} for m in _TOKENS]
 
 # In `selftest` the edges are ragged. Its first problem is the smallest, as every value of every parameter runs on it.
 NORM_SUITES: dict[str, list[Problem]] = {
-    "llm": [
-        *({"m": m, "n": n, "residual": added} for n in (4096, 7168) for added in (False, True) for m in _TOKENS),
-        *({"m": 32 * m, "n": 128} for m in _TOKENS),
-    ],
+    "llm": _HIDDEN + _HEADS,
     "selftest": [
         {"m": 3, "n": 136},
         {"m": 5, "n": 1100, "dtype": "float16", "weight": "float32", "residual": True},
@@ -19,7 +20,7 @@ NORM_SUITES: dict[str, list[Problem]] = {
     ],
 }
 BACKWARD_SUITES: dict[str, list[Problem]] = {
-    "llm": [{"m": m, "n": n} for n in (4096, 7168) for m in (1024, 16384)] + [{"m": 32 * 16384, "n": 128}],
+    "llm": [{"m": m * heads, "n": n} for heads, n in ((1, 4096), (1, 7168), (32, 128)) for m in (1024, 16384)],
     "selftest": [*NORM_SUITES["selftest"], {"m": 40, "n": 300, "frozen_weight": True}],
 }
 QUANTISE_SUITES: dict[str, list[Problem]] = {

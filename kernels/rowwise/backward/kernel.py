@@ -16,7 +16,7 @@ from warptune.kernels.core.targets import target_of
 from warptune.kernels.rowwise.backward.device import Plan, add_shares, rms_norm_backward
 from warptune.kernels.rowwise.inputs import random_inputs
 from warptune.kernels.rowwise.launch import conversions
-from warptune.kernels.rowwise.problem import NormProblem
+from warptune.kernels.rowwise.problem import NormProblem, RowProblem, with_rounded_rows
 from warptune.kernels.rowwise.reference import compiled, gradients
 from warptune.kernels.rowwise.suites import BACKWARD_SUITES
 from warptune.records import Config, Device, Scalar
@@ -86,6 +86,9 @@ class RmsNormBackward(Kernel):
             "prefetch": length <= 4096,
         }
 
+    def rounded(self, problem: BackwardProblem) -> RowProblem:
+        return with_rounded_rows(problem)
+
     def inputs(self, problem: BackwardProblem, torch_device: torch.device) -> Sequence[Any]:
         """The normalised rows, the gradients of both outputs, the weight and the two numbers. All are dense."""
         forward, backward = (random_inputs(problem, torch.device(torch_device)) for _ in range(2))
@@ -98,7 +101,8 @@ class RmsNormBackward(Kernel):
         return grad_x, grad_x.new_empty(problem.n, dtype=torch_dtype(problem.weight))
 
     def reference(self, problem: BackwardProblem, *inputs: Any) -> list[torch.Tensor]:
-        return gradients(*inputs, trains_weight=problem.trains_weight)
+        rows, grad_out, grad_sum, weight, eps, weight_offset = inputs
+        return gradients(rows, grad_out, grad_sum, weight, eps, weight_offset, problem.trains_weight)
 
     def launch(self, problem: BackwardProblem, config: dict[str, Any], out: Any, *inputs: Any) -> None:
         (*tensors, eps, weight_offset), (grad_x, *others), m, n = inputs, out, problem.m, problem.n
