@@ -1,6 +1,6 @@
 """Attention for any target, and for decode, in plain Triton."""
 
-from warptune.kernels.attention.portable import configs, launch
+from warptune.kernels.attention.portable import configs, estimate, launch
 from warptune.kernels.common.descriptions import ATTENTION
 from warptune.kernels.core.implementations import Implementation
 
@@ -16,7 +16,10 @@ _DESCRIPTIONS = ATTENTION | {
     "loads": "How K and V are read. `tma` takes no left padding or packed keys, and with pages needs a `block_n` "
     "that divides `page_size`",
     "programs_per_sm": "The keys are split until there are about so many programs for each SM. 0 never splits",
-    "merge": "Who sums the splits: a second `kernel`, or the `last` split to arrive",
+    "merge": "Who sums the splits: a second `kernel`, or the `last` split to arrive. So does `stream_k`, whose "
+    "programs take equal shares of all sequences' keys, however uneven those are",
 }
 
-IMPLEMENTATION = Implementation(launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS)
+IMPLEMENTATION = Implementation(
+    launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS, estimate=estimate.estimate
+)

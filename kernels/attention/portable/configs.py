@@ -1,11 +1,15 @@
 """Which configs exist, which are legal, which are worth a trial, and which come first."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from warptune.kernels.attention.cost import key_bytes
+from warptune.kernels.attention.portable.estimate import estimate
 from warptune.kernels.attention.portable.tiling import (
     accumulators,
     block_count,
+    lane_count,
     most_splits,
     shared_bytes,
     split_count,
@@ -38,7 +42,7 @@ def space(device: Device) -> Choices:
         "hold_q": [True, False],
         "loads": ["pointer", "tma"] if "tma" in target.features else ["pointer"],
         "programs_per_sm": PROGRAMS_PER_SM,
-        "merge": ["kernel", "last"],
+        "merge": ["kernel", "last", "stream_k"],
     }
 
 
@@ -47,6 +51,8 @@ def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -
     if max(problem.q_len * problem.group, tile_count(problem, config)) > LARGEST_SIZE:
         return "it counts a sequence's rows, and its programs, in 32 bits"
     if config["loads"] == "tma" and (reason := _against_tma(problem, config)):
+        return reason
+    if config["merge"] == "stream_k" and (reason := _against_stream_k(problem, config)):
         return reason
     if accumulators(problem, config, target) > _MOST_ACCUMULATORS:
         return f"the scores and the output do not fit in the registers of {config['num_warps']} warps"
@@ -60,6 +66,16 @@ def _against_tma(problem: AttentionProblem, config: dict[str, Any]) -> str | Non
         return f"TMA reads a block from one page, and block_n does not divide {problem.page_size}"
     if problem.left_padding or (problem.packed and not problem.page_size):
         return "TMA reads whole blocks, and what lies before a sequence's first key may be NaN"
+    return None
+
+
+def _against_stream_k(problem: AttentionProblem, config: dict[str, Any]) -> str | None:
+    if problem.packed:
+        return "stream-K needs the same tiles in every sequence, which packed ones lack"
+    if not config["programs_per_sm"]:
+        return "stream-K needs at least one program for each SM"
+    if problem.batch * (ceil_div(problem.kv_len, config["block_n"]) + 8) > LARGEST_SIZE // 2:
+        return "stream-K counts all sequences' blocks in 32 bits"
     return None
 
 
@@ -84,12 +100,14 @@ def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> 
 
 
 def _repeats_another(problem: AttentionProblem, config: dict[str, Any], device: Device, splits: int) -> bool:
-    """Whether a config that comes earlier in the space launches the very same."""
-    if config["programs_per_sm"] > 0:
+    """Whether a config that comes earlier in the space launches the very same, or as good as."""
+    if config["merge"] == "stream_k":
+        return problem.batch == 1 or lane_count(problem, config, device) == 1
+    if config["programs_per_sm"] > 1:
         fewer = PROGRAMS_PER_SM[PROGRAMS_PER_SM.index(config["programs_per_sm"]) - 1]
         if split_count(problem, config | {"programs_per_sm": fewer}, device) == splits:
             return True
-    return splits == 1 and config["merge"] != "kernel"
+    return bool(config["programs_per_sm"] == 0 and config["merge"] != "kernel")
 
 
 class _Start(NamedTuple):
@@ -105,6 +123,10 @@ class _Start(NamedTuple):
 
 
 _MOST_DECODE_ROWS = 32
+_STAGE_BYTES = 32 * 1024
+_MOST_MERGED_BY_LAST = 2048  # elements of a tile's output
+_FEWEST_STREAMED = 8  # sequences
+_ESTIMATED_PROGRAMS = [1, 2, 3, 4, 6, 8]
 # Each keeps 64 to 200 KiB in flight on an SM, in another way: from one long program to many short ones.
 _DECODE = [
     _Start(32, 64, 4, 3, hold_q=False, programs_per_sm=2),
@@ -140,23 +162,53 @@ _RDNA_PREFILL = [
 ]
 
 
-def starts(problem: AttentionProblem, device: Device) -> list[Config]:
+def starts(problem: AttentionProblem, device: Device) -> Iterator[Config]:
     found: list[Config] = []
     for start in _usual(problem, target_of(device)):
-        suited = _suited(problem, start, device)
-        smaller = (_plainest(problem, config, device) for config in _ever_smaller(suited))
-        config = next((config for config in smaller if rejects(problem, config, device) is None), None)
-        if config is not None and config not in found:
-            found.append(config)
-    # Even where nothing is legal there is a default, so that the reason can be given.
-    return found or [_suited(problem, _PREFILL[0], device)]
+        smaller = _ever_smaller(_suited(problem, start, device))
+        if config := next((each for each in smaller if rejects(problem, each, device) is None), None):
+            config = _plainest(problem, config if found else _best_split(problem, config, device), device)
+            if config not in found:
+                found.append(config)
+                yield config
+    if not found:  # Even where nothing is legal there is a default, so that the reason can be given.
+        yield _suited(problem, _PREFILL[0], device)
 
 
 def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
-    decoding = problem.q_len * problem.group <= _MOST_DECODE_ROWS
-    if target.backend != "hip":
-        return _DECODE if decoding else _PREFILL
-    return _AMD_DECODE if decoding else _CDNA_PREFILL if "mfma" in target.features else _RDNA_PREFILL
+    if target.backend == "hip":
+        return _AMD_DECODE if _is_decode(problem) else _CDNA_PREFILL if "mfma" in target.features else _RDNA_PREFILL
+    if _is_decode(problem):
+        return [_decode_default(problem, target), *_DECODE]
+    # Two programs then share an SM, and one's products run during the other's softmax.
+    paired = _Start(64, 128 if problem.head_dim <= 64 else 64, 4, 3, loads="tma")
+    return [paired, *_PREFILL] if "wgmma" in target.features else _PREFILL
+
+
+def _is_decode(problem: AttentionProblem) -> bool:
+    return problem.q_len * problem.group <= _MOST_DECODE_ROWS
+
+
+def _decode_default(problem: AttentionProblem, target: Target) -> _Start:
+    """Its stages are small enough for two or three programs to share an SM."""
+    block_n = min((32, 64, 128), key=lambda keys: abs(math.log(keys * key_bytes(problem) / _STAGE_BYTES)))
+    tma = "tma" in target.features and not _against_tma(problem, {"block_n": min(block_n, 64)})
+    if tma and (problem.fp8 or problem.page_size % block_n):
+        block_n = min(block_n, 64)
+    # One program merges a small tile sooner than a second kernel starts, but not a large one.
+    merge = "last" if problem.q_len * problem.group * problem.v_head_dim <= _MOST_MERGED_BY_LAST else "kernel"
+    if problem.ragged and not problem.packed and problem.batch >= _FEWEST_STREAMED:
+        merge = "stream_k"
+    return _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2, merge=merge)
+
+
+def _best_split(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, Any]:
+    """By the estimate, if there is one. They all share a build."""
+    if config["merge"] == "stream_k" or "wgmma" not in target_of(device).features:
+        return config
+    candidates = (config | {"programs_per_sm": count} for count in reversed(_ESTIMATED_PROGRAMS))
+    by_splits = {split_count(problem, each, device): each for each in candidates}
+    return min(by_splits.values(), key=lambda each: sum((estimate(problem, each, device) or {}).values()))
 
 
 def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[str, Any]:
@@ -172,7 +224,7 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
         config |= {
             "block_m": min(config["block_m"], rows_of_wide),
             "block_n": min(config["block_n"], 32),
-            "num_warps": 8,
+            "num_warps": 4 if config["block_m"] == 16 and target.backend != "hip" else 8,
         }
     while config["block_m"] * problem.v_head_dim > outputs_of_a_thread * config["num_warps"] * target.warp_size:
         config["block_m"] //= 2
@@ -184,6 +236,8 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
         config["hold_q"] = True
     if "tma" not in target.features or _against_tma(problem, config):
         config["loads"] = "pointer"
+    elif problem.latent and config["loads"] == "tma" and dim > 256:  # fewer copies, and their padding is not read
+        config["block_d"] = max(config["block_d"], 128)
     return config
 
 
@@ -196,8 +250,11 @@ def _ever_smaller(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _plainest(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, Any]:
-    """The first config of the space that splits long keys in the same way."""
+    """The first config of the space that splits long keys in the same way. Decode's build can always split."""
+    if config["merge"] == "stream_k":
+        return config
     splits = most_splits(config, device, tiles := tile_count(problem, config))
-    alike = (config | {"programs_per_sm": count} for count in PROGRAMS_PER_SM)
+    can_split = _is_decode(problem) or tiles < _ESTIMATED_PROGRAMS[-1] * device.sm_count // 2
+    alike = (config | {"programs_per_sm": count} for count in PROGRAMS_PER_SM[can_split:])
     first = next(other for other in alike if most_splits(other, device, tiles) == splits)
-    return first if splits > 1 else first | {"merge": "kernel"}
+    return first if first["programs_per_sm"] else first | {"merge": "kernel"}

@@ -1,4 +1,4 @@
-"""The portable attention. A program takes a tile of one sequence's rows in one unit, and one split of their keys."""
+"""The portable attention: the online softmax of a tile of one sequence's rows, over one split of their keys."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,20 +6,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from warptune.kernels.attention.common.sequences import clamped, packed_span, packed_tile
 from warptune.kernels.attention.common.softmax import LN_2, NO_MAX, probabilities, row_scales, tanh, true_max
-from warptune.kernels.attention.common.tile_scheduler import length_of
-from warptune.kernels.attention.portable.caches import Reading, Sequence, first_key, load_strip, pages_of
+from warptune.kernels.attention.portable import schedule
+from warptune.kernels.attention.portable.caches import Reading, first_key, load_strip, pages_of
 from warptune.kernels.attention.portable.rows import (
     Heads,
     Merging,
-    Unit,
+    Splits,
+    even_splits,
     heads_of,
-    merge,
     unit_pointers,
-    write_lse,
-    write_out,
-    write_split,
+    write_tile,
 )
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
@@ -41,17 +38,7 @@ class Plan(Constants):
     cuts_start: bool  # a block may hold keys before the first that a row sees
     capped: bool
     merging: Merging | None  # by the last split to arrive
-
-
-class Tables(NamedTuple):
-    """Where the sequences lie. Each may be None."""
-
-    q_lengths: Any
-    kv_lengths: Any
-    kv_starts: Any
-    q_offsets: Any
-    kv_offsets: Any
-    pages: Any
+    stream_k: bool
 
 
 class Query(NamedTuple):
@@ -211,83 +198,37 @@ def _upright_strips(sums, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _share(first, end, split, splits, BLOCK: tl.constexpr):
-    """A split's part of the keys, in whole blocks."""
-    skipped = first // BLOCK
-    blocks = tl.where(end > first, tl.cdiv(end, BLOCK) - skipped, 0)
-    each, spare = blocks // splits, blocks % splits
-    start = skipped + split * each + tl.minimum(split, spare)
-    return start * BLOCK, (start + each + (split < spare).to(tl.int32)) * BLOCK
-
-
-@triton.jit
-def _tile(tables, tile, share, batch, q_len, tiles, PLAN: tl.constexpr):
-    """Its sequence and unit, the unit's row at which the sequence begins, the tile's row in that, and the queries."""
-    HEADS: tl.constexpr = PLAN.heads
-    tile = tiles - 1 - tile  # the longest causal rows go first
-    if tables.q_offsets is None:
-        index = share // HEADS.kv_heads
-        unit = Unit(share, q_len, q_len * HEADS.group)
-        return index, unit, 0, tile * PLAN.block_m, length_of(tables.q_lengths, index, q_len)
-    else:
-        found, tile = packed_tile(tables.q_offsets, tile, batch, q_len, HEADS.group, PLAN.block_m)
-        token, tokens = packed_span(tables.q_offsets, found, batch, q_len)
-        index, unit = tl.minimum(tl.maximum(found, 0), batch - 1), Unit(share, q_len, (token + tokens) * HEADS.group)
-        return index, unit, token * HEADS.group, tile * PLAN.block_m, tl.where(index == found, tokens, 0)
-
-
-@triton.jit
-def _sequence(tables, index, head, batch, kv_len, table_stride, last_page):
-    if tables.kv_offsets is None:
-        first = 0 if tables.kv_starts is None else clamped(tables.kv_starts, index, kv_len)
-        table = 0 if tables.pages is None else tables.pages + index.to(tl.int64) * table_stride
-        return Sequence(index, head, 0, first, length_of(tables.kv_lengths, index, kv_len), table, last_page)
-    else:
-        origin, keys = packed_span(tables.kv_offsets, index, batch, kv_len)
-        return Sequence(0, head, origin, 0, keys, 0, last_page)
-
-
-@triton.jit
 def _cache_scale(scale, index, head):
     base, batch_stride, head_stride = scale
     return tl.load(base + index.to(tl.int64) * (batch_stride >> 4) + head.to(tl.int64) * (head_stride >> 4))
 
 
-@triton.jit(do_not_specialize=["table_stride", "last_page", "batch", "q_len", "kv_len", "tiles", "splits"])
-def portable_attention(
-    q, k, v, results, arrivals, tables, sinks, k_scale, v_scale, table_stride, last_page, batch, q_len, kv_len, tiles,
-    splits, factor, scale, PLAN: tl.constexpr,
-):  # fmt: skip
-    """A score is multiplied by `factor` before its cap and by `scale`, which includes log2(e), after it.
-
-    `tiles` are those of a unit. Where sequences are packed, `q_len` and `kv_len` count all tokens.
-    """
+@triton.jit
+def _take(operands, tile, splits, counter, stretch, PLAN: tl.constexpr):
+    """One split of a tile. Its blocks are those of `stretch`, or without one an even share."""
     HEADS: tl.constexpr = PLAN.heads
-    let_later_start()
-    wait_for_earlier()
-    if results.sums is None:
-        splits = 1
-    tile, share = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    split = share % splits
-    index, unit, origin, top, queries = _tile(tables, tile, share // splits, batch, q_len, tiles, PLAN)
-    if tables.q_offsets is not None:  # noqa: SIM102 (decided when it is built)
-        if top >= unit.end - origin:
-            return
-    sequence = _sequence(tables, index, unit.number % HEADS.kv_heads, batch, kv_len, table_stride, last_page)
+    q, k, v, results, tables, sizes, sinks, k_scale, v_scale, factor, scale = operands
+    index, unit, origin, top, queries = tile
+    sequence = schedule.sequence_of(tables, sizes, index, unit.number % HEADS.kv_heads)
 
     indices = (top + tl.arange(0, PLAN.block_m)) // HEADS.group
     rows, asked, shift = origin + top + tl.arange(0, PLAN.block_m), indices < queries, sequence.keys - queries
     last = tl.minimum((top + PLAN.block_m - 1) // HEADS.group, queries - 1)
     top_first, top_end = _visible(top // HEADS.group + shift, sequence, PLAN)
     last_first, last_end = _visible(last + shift, sequence, PLAN)
-    span = _share(top_first, tl.where(top // HEADS.group < queries, last_end, 0), split, splits, PLAN.k.block_n)
+    seen_end = tl.where(top // HEADS.group < queries, last_end, 0)
+    first, blocks = schedule.blocks_between(top_first, seen_end, PLAN.k.block_n)
+    if PLAN.stream_k:
+        first, end = tl.maximum(first, stretch[0]), tl.minimum(first + blocks, stretch[1])
+    else:
+        first, end = schedule.even_share(first, blocks, splits.own, splits.count)
 
     query = Query(unit_pointers(q, unit, rows, HEADS), indices, queries, tl.full([PLAN.block_m], 1.0, tl.float32))
     if k_scale is not None:
         factor *= _cache_scale(k_scale, index, sequence.head)
     if PLAN.k.planes == 2 and q.base.dtype.element_ty == tl.bfloat16:
         query = Query(query.pointers, indices, queries, _float16_gain(query, PLAN))
-    whole = last_first, top_end
+    span, whole = (first * PLAN.k.block_n, end * PLAN.k.block_n), (last_first, top_end)
     sums, row_max, row_sum = _attend(
         query, k, v, sequence, indices + shift, span, whole, factor / query.gain, scale, PLAN
     )
@@ -299,24 +240,47 @@ def portable_attention(
         of_values = _cache_scale(v_scale, index, sequence.head)
         strips = [each * of_values for each in strips]
     if sinks is not None:
-        sink = tl.load(sinks + heads_of(unit, rows, HEADS), asked & (split == 0), float("-inf"))
+        sink = tl.load(sinks + heads_of(unit, rows, HEADS), asked & (splits.own == 0), float("-inf"))
         sink = tl.minimum(sink, 2e38, tl.PropagateNan.ALL) * (1 / LN_2)
         higher = tl.maximum(row_max, sink)
         kept = tl.exp2(row_max - higher)
         strips = [each * kept[:, None] for each in strips]
         row_max, row_sum = higher, row_sum * kept + tl.exp2(sink - higher)
+    write_tile(results, unit, origin + top, splits, counter, strips, row_max, row_sum, HEADS, PLAN.merging)
 
-    if results.sums is not None:  # noqa: SIM102 (decided when it is built)
-        if splits > 1:
-            write_split(results, unit, rows, split, splits, strips, row_max, row_sum, HEADS)
-            if arrivals is not None:
-                counter, end = arrivals + unit.number * tiles + tile, tl.minimum(origin + top + PLAN.block_m, unit.end)
-                tl.debug_barrier()  # one thread signals for all
-                if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
-                    for first in range(origin + top, end, PLAN.merging.rows):
-                        merge(results, unit, first, splits, HEADS, PLAN.merging)
-                    tl.store(counter, 0)
-            return
-    for strip in tl.static_range(PLAN.v.strips):
-        write_out(results, unit, rows, strip * PLAN.v.strip, strips[strip], row_sum, HEADS)
-    write_lse(results, unit, rows, row_max, row_sum, HEADS)
+
+@triton.jit(do_not_specialize=["table_stride", "last_page", "batch", "q_len", "kv_len", "tiles", "splits"])
+def portable_attention(
+    q, k, v, results, arrivals, tables, sinks, k_scale, v_scale, table_stride, last_page, batch, q_len, kv_len, tiles,
+    splits, factor, scale, PLAN: tl.constexpr,
+):  # fmt: skip
+    """A score is multiplied by `factor` before its cap and by `scale`, which includes log2(e), after it.
+
+    With stream-K, `splits` are the lanes.
+    """
+    HEADS: tl.constexpr = PLAN.heads
+    let_later_start()
+    wait_for_earlier()
+    if results.sums is None:
+        splits = 1
+    sizes = schedule.Sizes(batch, q_len, kv_len, tiles, table_stride, last_page)
+    operands = q, k, v, results, tables, sizes, sinks, k_scale, v_scale, factor, scale
+    number, share = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    if PLAN.stream_k:
+        head, lane = share % HEADS.kv_heads, share // HEADS.kv_heads
+        each, end, index, begins = schedule.lane_start(tables, sizes, lane, splits, PLAN)
+        while begins < end:
+            block, length = schedule.stretch_of(tables, sizes, index, PLAN)
+            first_lane, last_lane = begins // each, (begins + length - 1) // each
+            # No two splits have the same sum of sequence and lane, and no two split sequences the same first lane.
+            slots = head.to(tl.int64) * (q_len * HEADS.group) * (batch + splits) + index + first_lane
+            own = Splits(lane - first_lane, last_lane - first_lane + 1, slots, batch + splits)
+            counter = arrivals + (first_lane * HEADS.kv_heads + head) * tiles + number
+            tile = schedule.tile_at(tables, sizes, index * HEADS.kv_heads + head, number, PLAN)
+            _take(operands, tile, own, counter, (block + lane * each - begins, block + end - begins), PLAN)
+            index, begins = index + 1, begins + length
+    else:
+        tile = schedule.tile_at(tables, sizes, share // splits, number, PLAN)
+        counter = None if arrivals is None else arrivals + tile.unit.number * tiles + number
+        if tables.q_offsets is None or tile.origin + tile.top < tile.unit.end:
+            _take(operands, tile, even_splits(tile.unit, share % splits, splits, HEADS), counter, None, PLAN)

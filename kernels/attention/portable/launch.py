@@ -9,10 +9,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from warptune.kernels.attention.common.sequences import packed_slots
 from warptune.kernels.attention.common.strided import Strided, strided
 from warptune.kernels.attention.portable.caches import Reading, e4m3_widening
-from warptune.kernels.attention.portable.device import Plan, Tables, portable_attention
+from warptune.kernels.attention.portable.device import Plan, portable_attention
 from warptune.kernels.attention.portable.rows import Heads, Merging, Results, merge_attention
+from warptune.kernels.attention.portable.schedule import Tables
 from warptune.kernels.attention.portable.tiling import (
-    most_splits,
+    MERGED_BY_A_THREAD,
+    lane_count,
     reuses_keys,
     split_count,
     strips_of,
@@ -21,14 +23,13 @@ from warptune.kernels.attention.portable.tiling import (
 )
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.attention.tensors import Tensors, aligned_strides
+from warptune.kernels.common import split_k
 from warptune.kernels.common.dependent_launch import overlapping
 from warptune.kernels.common.sizes import LARGEST_SIZE, ceil_div, next_power_of_two
-from warptune.kernels.common.split_k import zeroed_counters
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.targets import Target, target_of
 
 _COMPILER_OPTIONS = ("num_warps", "num_stages")
-_MERGED_BY_A_THREAD = 64  # partial sums that it has in flight
 _MERGING_WARPS = 8
 _FEW_SPLITS = 8
 
@@ -43,12 +44,19 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         busy = min(max(busy, tile_count(problem, config)), units * tiles)
         if max(rows, units * tiles, tensors.k.shape[2]) > LARGEST_SIZE:
             raise ValueError("the packed tokens, with the heads of a group, are too many to count in 32 bits")
-    most, splits = most_splits(config, device, busy), split_count(problem, config, device, busy)
-    by_last, by_kernel = (most > 1 and config["merge"] == way for way in ("last", "kernel"))
+    if stream_k := config["merge"] == "stream_k":
+        splits, by_last, by_kernel = lane_count(problem, config, device), True, False
+        programs = counters = splits * problem.kv_heads * tiles
+        slots = problem.heads * q_len * (entries + splits)
+    else:
+        splits = split_count(problem, config, device, busy)
+        by_last, by_kernel = (config["programs_per_sm"] > 0 and config["merge"] == way for way in ("last", "kernel"))
+        programs = units * tiles * splits
+        counters, slots = (units * tiles, units * rows * splits) if splits > 1 else (1, 1)
     k, v = cache_arguments(problem, config, tensors.k, tensors.v)
     k_reading, v_reading = _readings(problem, config, target, tma := not isinstance(k, Strided))
     heads = Heads(problem.kv_heads, problem.group, problem.v_head_dim)
-    results = _results(tensors, splits) if most > 1 else Results(strided(tensors.out), tensors.lse, None, None, None)
+    results = _results(tensors, slots if by_last or by_kernel else 0)
     plan = Plan(
         heads=heads,
         k=k_reading,
@@ -62,8 +70,9 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         cuts_start=problem.window > 0 or problem.left_padding or tma,
         capped=problem.softcap > 0,
         merging=_merging_by_last(problem, config, target) if by_last else None,
+        stream_k=stream_k,
     )
-    arrivals = zeroed_counters(units * tiles, tensors.q.device) if by_last else None
+    arrivals = split_k.zeroed_counters(counters, tensors.q.device) if by_last else None
     tables = Tables(*(getattr(tensors, name) for name in Tables._fields))
     pages = (0, 0) if tensors.pages is None else (tensors.pages.stride(0), len(tensors.k) - 1)
     sizes = problem.batch, q_len, problem.kv_len if problem.page_size else tensors.k.shape[2], tiles, splits
@@ -71,12 +80,12 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
     if problem.softcap:
         factors = tensors.scale / problem.softcap, problem.softcap * math.log2(math.e)
     options = {name: config[name] for name in _COMPILER_OPTIONS} | overlapping(device)
-    portable_attention[(units * tiles * splits,)](
+    portable_attention[(programs,)](
         strided(tensors.q), k, v, results, arrivals, tables, tensors.sinks, _cache_scale(tensors.k_scale),
         _cache_scale(tensors.v_scale), *pages, *sizes, *factors, plan, **options,
     )  # fmt: skip
     if by_kernel:
-        merged, merging = _merging_by_kernel(problem, most, target)
+        merged, merging = _merging_by_kernel(problem, 2 * device.sm_count // busy, target)
         # With no programs it is still built, so a sequence that grows into splits never waits for that.
         programs = units * ceil_div(rows, merged) if splits > 1 else 0
         options = {"num_warps": _MERGING_WARPS} | overlapping(device)
@@ -126,9 +135,11 @@ def _readings(problem: AttentionProblem, config: dict[str, Any], target: Target,
     return [Reading(config["block_n"], *cut, *encoding, problem.page_size, tma, upcast) for cut in (k, v)]
 
 
-def _results(tensors: Tensors, splits: int) -> Results:
+def _results(tensors: Tensors, slots: int) -> Results:
+    """With room for so many rows of partial results."""
     out = tensors.out
-    slots = out.shape[:3].numel() * splits
+    if slots == 0:
+        return Results(strided(out), tensors.lse, None, None, None)
     partial = (out.new_empty(size, dtype=torch.float32) for size in (slots * out.shape[3], slots, slots))
     return Results(strided(out), tensors.lse, *partial)
 
@@ -136,7 +147,7 @@ def _results(tensors: Tensors, splits: int) -> Results:
 def _merging_by_last(problem: AttentionProblem, config: dict[str, Any], target: Target) -> Merging:
     """The same for any number of splits, so that those configs share one build."""
     columns = next_power_of_two(problem.v_head_dim)
-    room = max(1, _MERGED_BY_A_THREAD * config["num_warps"] * target.warp_size // columns)
+    room = max(1, MERGED_BY_A_THREAD * config["num_warps"] * target.warp_size // columns)
     rows = min(config["block_m"], max(1, room // 4))
     if problem.q_len == 1:
         rows = min(rows, next_power_of_two(problem.group))
@@ -144,9 +155,9 @@ def _merging_by_last(problem: AttentionProblem, config: dict[str, Any], target: 
 
 
 def _merging_by_kernel(problem: AttentionProblem, splits: int, target: Target) -> tuple[int, Merging]:
-    """A program takes one row, or several that have few splits."""
+    """A program takes one row, or several that are likely to have few splits."""
     columns = next_power_of_two(problem.v_head_dim)
-    room = _MERGED_BY_A_THREAD * _MERGING_WARPS * target.warp_size // columns
+    room = MERGED_BY_A_THREAD * _MERGING_WARPS * target.warp_size // columns
     at_once = _FEW_SPLITS if splits <= _FEW_SPLITS else min(room, 8 * _FEW_SPLITS)
     rows = max(1, room // (4 * at_once))
     return rows, Merging(rows, at_once, columns)

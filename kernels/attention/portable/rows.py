@@ -50,6 +50,15 @@ class Unit(NamedTuple):
     end: Any
 
 
+class Splits(NamedTuple):
+    """A tile's `count` of them, and a program's `own`. A row's partial results begin at `slots + row * stride`."""
+
+    own: Any
+    count: Any
+    slots: Any
+    stride: Any
+
+
 @triton.jit
 def heads_of(unit, rows, HEADS: tl.constexpr):
     return unit.number % HEADS.kv_heads * HEADS.group + rows % HEADS.group
@@ -78,15 +87,19 @@ def write_lse(results, unit, rows, row_max, row_sum, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _first_slots(unit, rows, splits, HEADS: tl.constexpr):
-    """Where the partial results of these rows begin."""
-    return (tl.cast(unit.number, tl.int64) * (unit.q_len * HEADS.group) + rows) * splits
+def even_splits(unit, own, count, HEADS: tl.constexpr):
+    return Splits(own, count, tl.cast(unit.number, tl.int64) * (unit.q_len * HEADS.group) * count, count)
 
 
 @triton.jit
-def write_split(results, unit, rows, split, splits, strips, row_max, row_sum, HEADS: tl.constexpr):
+def _first_slots(rows, splits):
+    return splits.slots + rows.to(tl.int64) * splits.stride
+
+
+@triton.jit
+def _write_split(results, unit, rows, splits, strips, row_max, row_sum, HEADS: tl.constexpr):
     WIDTH: tl.constexpr = strips[0].shape[1]
-    slots, inside = _first_slots(unit, rows, splits, HEADS) + split, rows < unit.end
+    slots, inside = _first_slots(rows, splits) + splits.own, rows < unit.end
     for strip in tl.static_range(len(strips)):
         columns = strip * WIDTH + tl.arange(0, WIDTH)[None, :]
         at = results.sums + slots[:, None] * HEADS.v_dim + columns
@@ -101,10 +114,10 @@ def merge(results, unit, top, splits, HEADS: tl.constexpr, MERGING: tl.constexpr
     rows, columns = top + tl.arange(0, MERGING.rows), tl.arange(0, MERGING.columns)[None, None, :]
     row_max, row_sum = tl.full([MERGING.rows], NO_MAX, tl.float32), tl.zeros([MERGING.rows], tl.float32)
     sums = tl.zeros([MERGING.rows, MERGING.columns], tl.float32)
-    for first in range(0, splits, MERGING.splits):
+    for first in range(0, splits.count, MERGING.splits):
         split = first + tl.arange(0, MERGING.splits)[None, :]
-        slots = _first_slots(unit, rows, splits, HEADS)[:, None] + split
-        inside = (rows < unit.end)[:, None] & (split < splits)
+        slots = _first_slots(rows, splits)[:, None] + split
+        inside = (rows < unit.end)[:, None] & (split < splits.count)
         # Past the L1 cache, which does not see other SMs' writes.
         at = results.sums + slots[:, :, None] * HEADS.v_dim + columns
         parts = tl.load(at, inside[:, :, None] & (columns < HEADS.v_dim), 0.0, cache_modifier=".cg")
@@ -118,10 +131,30 @@ def merge(results, unit, top, splits, HEADS: tl.constexpr, MERGING: tl.constexpr
     write_lse(results, unit, rows, row_max, row_sum, HEADS)
 
 
+@triton.jit
+def write_tile(
+    results, unit, top, splits, counter, strips, row_max, row_sum, HEADS: tl.constexpr, MERGING: tl.constexpr
+):
+    """As the output, or as one split of it. With a `counter`, the last split to arrive merges them all."""
+    rows = top + tl.arange(0, row_max.shape[0])
+    if results.sums is None or splits.count == 1:
+        for strip in tl.static_range(len(strips)):
+            write_out(results, unit, rows, strip * strips[0].shape[1], strips[strip], row_sum, HEADS)
+        write_lse(results, unit, rows, row_max, row_sum, HEADS)
+    else:
+        _write_split(results, unit, rows, splits, strips, row_max, row_sum, HEADS)
+        if counter is not None:
+            tl.debug_barrier()  # one thread signals for all
+            if tl.atomic_add(counter, 1, sem="acq_rel") == splits.count - 1:
+                for first in range(top, tl.minimum(top + row_max.shape[0], unit.end), MERGING.rows):
+                    merge(results, unit, first, splits, HEADS, MERGING)
+                tl.store(counter, 0)
+
+
 @triton.jit(do_not_specialize=["q_len", "splits"])
 def merge_attention(results, q_len, splits, HEADS: tl.constexpr, MERGING: tl.constexpr):
     tiles = tl.cdiv(q_len * HEADS.group, MERGING.rows)
     unit, top = Unit(tl.program_id(0) // tiles, q_len, q_len * HEADS.group), tl.program_id(0) % tiles * MERGING.rows
     let_later_start()
     wait_for_earlier()
-    merge(results, unit, top, splits, HEADS, MERGING)
+    merge(results, unit, top, even_splits(unit, 0, splits, HEADS), HEADS, MERGING)

@@ -9,7 +9,9 @@ from warptune.kernels.common.sizes import SMALLEST_BLOCK, ceil_div, next_power_o
 from warptune.kernels.core.targets import Target
 from warptune.records import Device
 
+MERGED_BY_A_THREAD = 64  # partial sums that it has in flight
 _FEWEST_BLOCKS = 2  # of a split
+_FEWEST_BLOCKS_OF_TALL = 8  # a tall tile takes fewer in less time than its merge
 _BARRIER_BYTES = 1024
 
 
@@ -29,7 +31,15 @@ def most_splits(config: dict[str, Any], device: Device, tiles: int) -> int:
 
 def split_count(problem: AttentionProblem, config: dict[str, Any], device: Device, tiles: int = 0) -> int:
     most = most_splits(config, device, tiles or tile_count(problem, config))
-    return max(1, min(most, block_count(problem, config) // _FEWEST_BLOCKS))
+    blocks = block_count(problem, config)
+    if config["block_m"] >= 64 and blocks < _FEWEST_BLOCKS_OF_TALL:
+        return 1
+    return max(1, min(most, blocks // _FEWEST_BLOCKS))
+
+
+def lane_count(problem: AttentionProblem, config: dict[str, Any], device: Device) -> int:
+    """Of stream-K."""
+    return most_splits(config, device, tile_count(problem, config) // problem.batch)
 
 
 def strips_of(problem: AttentionProblem, dim: int, config: dict[str, Any]) -> tuple[int, int]:
@@ -68,7 +78,8 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
         else:
             k, v, stages = k // 2, v // 2, stages + 2
     held_v = 0 if reuses_keys(problem, config) and target.backend != "hip" else v
-    tall = block_m >= max(16 * config["num_warps"], block_n, v_width)
+    one_warpgroup = "wgmma" in target.features and config["num_warps"] == 4
+    tall = block_m >= (64 if one_warpgroup else max(16 * config["num_warps"], block_n, v_width))
     own_rows = tall and target.backend != "hip" and not config["swap"]
     # Warps that share rows exchange the probabilities, and each row's largest score.
     weights = 0 if own_rows else block_m * (2 * block_n + 4 * config["num_warps"])

@@ -23,6 +23,7 @@ EVERY_VALUE = {
 }
 _MANY = {"batch": 3, "heads": 16, "kv_heads": 4, "q_len": 700, "kv_len": 900, "head_dim": 128}
 _HUGE_CACHE = {"batch": 33, "heads": 8, "kv_heads": 8, "kv_len": 2**16, "head_dim": 128}
+_STEP = {"batch": 300, "kv_len": 1500, "lengths": True, "lse": True}
 LARGE = {
     "causal, in whole blocks": case(**_MANY | {"q_len": 768, "kv_len": 1024}, causal=True),
     "full, in whole blocks": case(**_MANY | {"kv_len": 1024, "head_dim": 64}, dtype="float16"),
@@ -32,6 +33,10 @@ LARGE = {
     "large logits": case(**_MANY, twist="with_large_logits", causal=True, lse=True),
     "head_dim 192 with 128": case(**_MANY | {"head_dim": 192}, v_head_dim=128, causal=True),
     "head_dim 512": case(**_MANY | {"head_dim": 512}),
+    "left padding and sinks": case(**_MANY, left_padding=True, sinks=True, causal=True, lse=True),
+    "packed and capped": case(**_MANY | {"batch": 9, "kv_len": 700}, packed=True, softcap=5.0, causal=True, lse=True),
+    "a latent cache": decode(heads=16, head_dim=576, v_head_dim=512, latent=True, page_size=64, **_STEP),
+    "an FP8 cache": decode(heads=16, kv_heads=4, head_dim=128, kv_dtype="float8_e4m3fn", page_size=16, **_STEP),
     "70,000 short sequences": case(batch=70_000, heads=2, kv_heads=1, q_len=20, kv_len=24, causal=True, lengths=True),
     "a cache past 2**31 elements": decode(**_HUGE_CACHE),
     "a paged cache past 2**31 elements": decode(**_HUGE_CACHE, page_size=16),

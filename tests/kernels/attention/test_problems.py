@@ -131,7 +131,7 @@ def test_every_head_dim_has_a_legal_default(kernel, device):
 def test_decode_starts_with_many_candidates_that_occupy_the_sms(kernel):
     for fields in kernel.suites()["decode"] + kernel.suites()["paged"]:
         problem = parse_problem(kernel, fields)
-        starts = portable_starts.starts(problem, HOPPER)
+        starts = list(portable_starts.starts(problem, HOPPER))
         assert len(starts) >= 8
         for config in starts:
             assert not portable_space.skips(problem, config, HOPPER)

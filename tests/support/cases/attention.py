@@ -55,6 +55,7 @@ def decode(portable=None, **fields):
 
 
 _TMA, _LAST, _SWAP = {"loads": "tma"}, {"merge": "last"}, {"swap": True}
+_STREAM = {"merge": "stream_k", "programs_per_sm": 2}
 _RAGGED = {"batch": 4, "lengths": True, "lse": True}
 _PACKED = {"batch": 5, "packed": True, "lse": True}
 _LATENT = {"heads": 16, "head_dim": 576, "v_head_dim": 512, "latent": True}
@@ -97,6 +98,11 @@ CASES = {
     "pages that straddle blocks": case(page_size=24, q_len=20, causal=True, heads=2),
     "pages of two blocks, by TMA": decode(_TMA, page_size=64, **_RAGGED),
     "pages of one block, in a window": decode({"block_n": 16}, page_size=16, window=40, lengths=True),
+    "stream-K": decode(_STREAM | {"block_n": 16}, batch=3, sinks=True, lse=True),
+    "stream-K, ragged and paged": decode(_STREAM, heads=4, kv_heads=2, page_size=16, left_padding=True, **_RAGGED),
+    "stream-K, two tiles in a window": decode(_STREAM | _TMA, q_len=7, causal=True, window=50, **_RAGGED),
+    "stream-K, more lanes than blocks": decode(_STREAM | {"programs_per_sm": 8}, kv_len=70, **_E4M3, **_RAGGED),
+    "stream-K, out of range": decode(_STREAM, kv_len=70, left_padding=True, **_WILD, **_RAGGED),
     "left padding": case(batch=3, left_padding=True, causal=True, q_len=40, kv_len=40, lse=True),
     "left padding, ragged, in a window": case(_SWAP, left_padding=True, q_len=20, window=30, **_RAGGED),
     "left padding in pages": decode(_LAST, left_padding=True, page_size=16, **_RAGGED),
