@@ -6,6 +6,8 @@ PROCESSES ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(PROCESSES)
 # vLLM's, and the newest.
 OTHER_TRITONS ?= 3.8 newest
+# The tests run its first two layers, and have no network.
+REAL_MODEL := .venv/SmolLM2-135M/model.safetensors
 # Each of these is installed as warptune.NAME, and client/ as warptune itself.
 FOLDERS := cli db kernels runtime service tuner web
 
@@ -17,7 +19,7 @@ run: install
 	exec $(BIN)/warptune serve --port $(PORT) $(ARGS)
 
 # A file's tests share its servers and builds. Files go in their own order, which has the long ones early.
-test: install
+test: install $(REAL_MODEL)
 	tests/support/loopback_only $(PYTEST) --dist loadfile --no-loadscope-reorder -m "not exhaustive" $(ARGS)
 
 # The rest of the compile matrices: every target, suite and start.
@@ -53,6 +55,9 @@ constraints:
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[test]'
 	touch $@
+
+$(REAL_MODEL): | .venv/installed
+	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M config.json tokenizer.json tokenizer_config.json $(@F) --local-dir $(@D)
 
 # uv installs torch several times faster than pip. Debian's Python makes a venv with pip only if python3-venv is there.
 $(BIN)/uv:

@@ -1,5 +1,6 @@
 """What runs inside a program: tuned ops, and a drop-in `autotune`."""
 
+from warptune.runtime.acceleration.model import accelerate, acceleration_report
 from warptune.runtime.autotuning.decorator import autotune
 from warptune.runtime.ops import attention_backward  # noqa: F401 (it registers the gradient)
 from warptune.runtime.ops.attention import attention
@@ -12,6 +13,8 @@ from warptune.runtime.routing.route import wait_for_builds
 from warptune.runtime.snapshots import load_snapshot, save_snapshot, warmup
 
 __all__ = [
+    "accelerate",
+    "acceleration_report",
     "attention",
     "autotune",
     "grouped_matmul",

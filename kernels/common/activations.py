@@ -85,4 +85,8 @@ class SwiGlu(Silu):
         return product._replace(relative=2 * product.relative, absolute=8 * product.absolute)
 
 
-BUILT_IN = frozenset({"none", Relu.name, Gelu.name, GeluTanh.name, Silu.name, SwiGlu.name})
+class GeGluTanh(GeluTanh):
+    name, gated, tolerance = "geglu_tanh", True, SwiGlu.tolerance
+
+
+BUILT_IN = frozenset({"none", Relu.name, Gelu.name, GeluTanh.name, Silu.name, SwiGlu.name, GeGluTanh.name})

@@ -27,6 +27,7 @@ from warptune.kernels.core.problems import is_scalar_field
 from warptune.kernels.engines.vllm.dense import BlockFp8Matmul
 from warptune.kernels.engines.vllm.moe import FusedMoe
 from warptune.kernels.matmul import Matmul
+from warptune.kernels.rotary.kernel import Rotary
 from warptune.kernels.rowwise.backward.kernel import RmsNormBackward
 from warptune.kernels.rowwise.kernel import Quantise, RmsNorm
 from warptune.kernels.scaled.kernel import GroupedMatmul, ScaledMatmul
@@ -41,6 +42,7 @@ _BUILT_IN: tuple[type[Kernel], ...] = (
     Quantise,
     RmsNorm,
     RmsNormBackward,
+    Rotary,
     FusedMoe,
     BlockFp8Matmul,
 )

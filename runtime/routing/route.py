@@ -6,7 +6,7 @@ first call is already the recorded one.
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,8 @@ from warptune.runtime.routing.background import Background, Reply, Request
 from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
 from warptune.runtime.routing.rule import choose, mode
 
+TRACED = "it is traced, has a tensor subclass, or runs under a mode"
+LISTED = "its problem is being listed"
 _MOST_BUCKETS = 16_384
 # The matmuls fit their tiles to the rows, so their buckets are at most 1/16 wide. Others' end at powers of two.
 _FITTED, _FITTED_BITS = ("matmul", "grouped_matmul"), 5
@@ -88,7 +90,7 @@ class Route(Planner):
     def __call__(self, op: Op, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
         if needs_dispatcher(tensors) or forward_ad._current_level >= 0:
             if not _only_sets_the_device():
-                raise Declined("it is traced, has a tensor subclass, or runs under a mode", is_final=False)
+                raise Declined(TRACED, is_final=False)
             with torch._C.DisableTorchFunction():
                 return self(op, tensors, options)
         known, addresses = op.state_of(tensors, (*options, self))
@@ -101,7 +103,8 @@ class Route(Planner):
         launch = partial(op.run_launcher, known, tensors, (*options, None))
         return self._when_built(op, known, tensors, options, device_of(tensors[0]), launch)  # type: ignore[arg-type]
 
-    def probing(self, like: torch.Tensor) -> "Probe":
+    def probing(self, like: torch.Tensor) -> Any:
+        """A `config` that asks about `meta` tensors, for this tensor's device."""
         return Probe(self, device_of(like))
 
     def _when_built(
@@ -149,7 +152,7 @@ class Route(Planner):
                 problem = problem_fields(parse_problem(registry().get(op.name), call.fields))
                 for listener in listeners:
                     listener(op.name, problem)
-                raise Declined("its problem is being listed", is_final=False)
+                raise Declined(LISTED, is_final=False)
             fields = call.fields | {n: _rounded(op.name, call.fields[n]) for n in self.counts if n in call.fields}
             if (bucket := _buckets.get(key := (op, device.name, self.setting, *fields.items()))) is None:
                 parse_problem(registry().get(op.name), fields)
@@ -221,6 +224,12 @@ def _rounded(kernel: str, count: Any) -> int:
     spare = (count - 1).bit_length() - (_FITTED_BITS if kernel in _FITTED else 0)
     step = 1 << max(spare, 3 if count > 8 else 0)
     return int(-(-count // step) * step)
+
+
+def is_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a route would decline these tensors even if they needed no gradient."""
+    with torch.no_grad(), torch._C.DisableTorchFunction() if _only_sets_the_device() else nullcontext():
+        return needs_dispatcher(tuple(tensors)) or forward_ad._current_level >= 0
 
 
 def _only_sets_the_device() -> bool:

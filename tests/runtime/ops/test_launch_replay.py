@@ -236,7 +236,7 @@ def test_warmup_builds_what_the_first_call_runs(gpu, monkeypatch):
     built = list(gpu.built)
     fused(*fused_operands())
     attention(*heads())
-    assert [each.binary for each in gpu.started] == built
+    assert sorted(id(each.binary) for each in gpu.started) == sorted(map(id, built))  # Built in any order.
 
 
 def concatenated(length, dim=64, **options):

@@ -1,0 +1,1 @@
+"""`rotary`: the rotary position embedding of queries and keys, in one pass."""

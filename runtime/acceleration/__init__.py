@@ -1,0 +1,1 @@
+"""`accelerate`: routes a model's layers to the ops, and fuses what pays."""

@@ -1,0 +1,155 @@
+"""RMS norms, alone or with the residual before them, and the rotary embedding with the heads' norms before it."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from triton import knobs
+
+from warptune.kernels.rotary.kernel import rotated
+from warptune.runtime.acceleration.linear import IN_TRAINING, NOT_PLAIN
+from warptune.runtime.acceleration.patch import Patch, may_bypass, patch_of, wants_gradient
+from warptune.runtime.acceleration.routed import FUSED, attempt, obstacle_to_training, without_data
+from warptune.runtime.acceleration.source import body_of
+from warptune.runtime.ops.rms_norm import rms_norm
+from warptune.runtime.ops.rotary import rotary
+from warptune.runtime.routing.route import LISTED, TRACED
+
+_WIDENED = """input_dtype = hidden_states.dtype
+hidden_states = hidden_states.to(torch.float32)
+variance = hidden_states.pow(2).mean(-1, keepdim=True)
+hidden_states = hidden_states * torch.rsqrt(variance + self.variance_epsilon)
+"""
+_GEMMA = """output = self._norm(x.float())
+output = output * (1.0 + self.weight.float())
+return output.type_as(x)
+return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+"""
+# By the text of `forward` and of `_norm`: the attribute that holds epsilon, and what is added to the weight.
+_FORMS = {
+    _WIDENED + "return self.weight * hidden_states.to(input_dtype)\n": ("variance_epsilon", 0.0),
+    _WIDENED + "return (self.weight * hidden_states).to(input_dtype)\n": ("variance_epsilon", 0.0),
+    _GEMMA: ("eps", 1.0),
+}
+_BY_PYTORCH = "it needs a gradient, so PyTorch's fused norm runs"
+_MISMATCHED = "its weight is not of its input's type and width"
+
+
+@lru_cache(maxsize=1024)
+def form_of(forward: object, helper: object) -> tuple[str, float] | None:
+    return _FORMS.get(body_of(forward) + body_of(helper))
+
+
+class Norm(Patch):
+    parts = ("norm",)
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.eps, self.weight_offset = form_of(type(module).forward, getattr(type(module), "_norm", None)) or ("", 0.0)
+
+    def run(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
+        if len(arguments) != 1 or options:
+            return type(module).forward(module, *arguments, **options)
+        if self.took("norm", outcome := self.normed(module, x := arguments[0])):
+            return outcome
+        if outcome is not _BY_PYTORCH:
+            return type(module).forward(module, x)
+        weight, eps = module.weight, getattr(module, self.eps)
+        if self.weight_offset:  # In 16 bits the sum would lose the weight's last places.
+            return torch.rms_norm(x.float(), weight.shape, weight.float() + self.weight_offset, eps).to(x.dtype)
+        return torch.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
+
+    def normed(self, module: Any, x: Any, residual: Any = None) -> Any:
+        weight = module.weight
+        if type(x) is not torch.Tensor or type(weight) is not nn.Parameter or x.is_nested:
+            return TRACED
+        if x.dtype is not weight.dtype or x.shape[-1:] != weight.shape:
+            return _MISMATCHED
+        if wants_gradient(x, weight, residual):
+            return _BY_PYTORCH if x.is_cuda or knobs.runtime.interpret else IN_TRAINING
+        key, eps = ("norm", x.shape, x.stride(), x.dtype, x.is_cuda, residual is None), getattr(module, self.eps)
+        return attempt(key, FUSED, rms_norm, x, weight, eps, residual=residual, weight_offset=self.weight_offset)
+
+
+def add_and_norm(patch: Patch, norm: Any, x: Any, residual: Any) -> Any:
+    """The normalised sum, and the sum."""
+    is_plain = may_bypass(norm, Norm) and type(residual) is torch.Tensor
+    outcome = patch_of(norm).normed(norm, x, residual) if is_plain else NOT_PLAIN
+    if patch.took("residual and norm", outcome):
+        return outcome
+    total = residual + x
+    return type(norm).forward(norm, total) if outcome is LISTED else norm(total), total
+
+
+def turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    outcome = _turned(stock, q, k, cos, sin, None)
+    return outcome if patch.took("rotary", outcome) else stock(q, k, cos, sin)
+
+
+def norm_and_turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any, *norms: Any, by_token: bool) -> Any:
+    """`by_token` says that the model gives its norms the heads before it transposes them."""
+    outcome: Any = NOT_PLAIN
+    if may_bypass(norms[0], Norm) and may_bypass(norms[1], Norm) and type(norms[0]) is type(norms[1]):
+        form, weights = patch_of(norms[0]), (norms[0].weight, norms[1].weight)
+        if wants_gradient(q, k, *weights):
+            outcome = IN_TRAINING
+        elif (eps := getattr(norms[0], form.eps)) == getattr(norms[1], form.eps):
+            outcome = _turned(stock, q, k, cos, sin, (*weights, eps, form.weight_offset))
+    if patch.took("norms and rotary", outcome):
+        return outcome
+    is_listed = outcome is LISTED
+    calls = [partial(type(norm).forward, norm) if is_listed else norm for norm in norms]
+    q, k = (
+        call(x.transpose(1, 2)).transpose(1, 2) if by_token else call(x) for call, x in zip(calls, (q, k), strict=True)
+    )
+    return stock(q, k, cos, sin) if is_listed else turn(patch, stock, q, k, cos, sin)
+
+
+def _turned(stock: Any, q: Any, k: Any, cos: Any, sin: Any, norm: Any) -> Any:
+    if not type(q) is type(k) is type(cos) is type(sin) is torch.Tensor:
+        return TRACED
+    if q.dim() != 4 or cos.dim() != 3 or not _is_the_usual_rotation(stock, cos.shape[-1] != q.shape[-1]):
+        return "its rotation is of another kind"
+    if not wants_gradient(q, k, cos, sin):
+        key = "rotary", q.shape, k.shape, cos.shape, q.dtype, cos.dtype, q.is_cuda, norm is None
+        return attempt(key, FUSED, rotary, q, k, cos, sin, norm=norm)
+    if cos.requires_grad or sin.requires_grad:
+        return "its angles need a gradient"
+
+    def probes() -> list[Any]:
+        tensors = [without_data(each) for each in (q, k, cos, sin)]
+        return [partial(rotary, *tensors, inverse=inverse, config=FUSED.probing(q)) for inverse in (False, True)]
+
+    if not q.dtype == k.dtype == cos.dtype == sin.dtype or cos.shape[-1] not in (q.shape[-1], q.shape[-1] / 2):
+        return "its angles are not of its heads' type and width"
+    trained = "trained rotary", q.shape, k.shape, cos.shape, q.dtype, q.is_cuda
+    return obstacle_to_training(trained, (q, k, cos, sin), probes, all) or _Rotary.apply(q, k, cos, sin, False)  # type: ignore[no-untyped-call]
+
+
+@lru_cache(maxsize=256)
+def _is_the_usual_rotation(stock: Any, half_tables: bool) -> bool:
+    """Models give many maps this one name, so it is tried on a few numbers."""
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        q, k = draw(2, 3, 5, 16), draw(2, 1, 5, 16)
+        cos, sin = draw(2, 2, 5, 8 if half_tables else 16)
+        try:
+            pairs = zip(stock(q, k, cos, sin), (rotated(x, cos, sin) for x in (q, k)), strict=True)
+            return all(theirs.shape == ours.shape and torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
+        except Exception:
+            return False
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, cos: Any, sin: Any, inverse: bool) -> Any:
+        ctx.save_for_backward(cos, sin)
+        ctx.inverse = inverse
+        key = "rotary gradient", q.shape, q.stride(), k.stride(), cos.shape, q.dtype, q.is_cuda, inverse
+        outcome = attempt(key, FUSED, rotary, q, k, cos, sin, inverse=inverse)
+        return tuple(rotated(x, cos, sin, inverse) for x in (q, k)) if type(outcome) is str else outcome
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return *_Rotary.apply(*gradients, *ctx.saved_tensors, not ctx.inverse), None, None, None  # type: ignore[no-untyped-call]

@@ -1,0 +1,73 @@
+"""Routed calls that give a result or the reason that PyTorch is to run, and when a call with a gradient may be ours."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from warptune.runtime.routing.route import TRACED, Declined, Route, is_traced, listeners, remembered
+
+EAGER, FUSED = Route("eager"), Route("fused")
+_READY = ""
+
+
+def attempt(key: tuple[object, ...], route: Any, op: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """`key` is a cheap summary of the call. What is left to PyTorch for good then costs one look at a dictionary."""
+    if reason := remembered.get(key):
+        return reason
+    try:
+        return op(*arguments, config=route, **options)
+    except Declined as declined:
+        if declined.is_final:
+            remembered.put(key, declined.reason)
+        return declined.reason
+
+
+def obstacle_to_training(
+    key: tuple[object, ...],
+    tensors: Iterable[torch.Tensor | None],
+    probes: Callable[[], Iterable[Callable[[], object]]],
+    enough: Callable[[Iterable[bool]], bool],
+) -> str | None:
+    """None if our autograd function is to run: `enough` (`any` or `all`) of its calls' probes were not declined.
+
+    Activation checkpointing must find the same tensors saved when it computes a region again. So a key that has become
+    ours stays so, and it does not become so while a region that ran it in PyTorch awaits its backward pass.
+    """
+    if reason := remembered.get(key):
+        return str(reason)
+    if is_traced(tensors):
+        return TRACED
+    if reason == _READY or listeners:
+        return None
+    if (regions := remembered.get(("regions", key))) is None:
+        remembered.put(("regions", key), regions := WeakSet())
+    reason = "it is being built"
+    if not regions:
+        refusals = [_refusal(probe) for probe in probes()]
+        if enough(refusal is None for refusal in refusals):
+            remembered.put(key, _READY)
+            return None
+        if not enough(refusal is None or not refusal.is_final for refusal in refusals):
+            remembered.put(key, reason := next(each.reason for each in refusals if each and each.is_final))
+    if hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        regions.add(hooks[1])
+    return str(reason)
+
+
+def _refusal(probe: Callable[[], object]) -> Declined | None:
+    try:
+        probe()
+    except Declined as declined:
+        return declined.with_traceback(None)
+    return None
+
+
+def without_data(tensor: Any) -> Any:
+    """For a probe."""
+    return (
+        None
+        if tensor is None
+        else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    )
