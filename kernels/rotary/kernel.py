@@ -32,8 +32,8 @@ def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, inverse: bool
 
 
 def _computed(problem: RotaryProblem, dtype: torch.dtype, *inputs: Any) -> tuple[torch.Tensor, ...]:
-    q, k, cos, sin, q_weight, k_weight = (x if x is None else x.to(dtype) for x in inputs[:6])
-    eps, offset = inputs[6:]
+    converted: list[Any] = [x.to(dtype) if torch.is_tensor(x) else x for x in inputs]
+    q, k, cos, sin, q_weight, k_weight, eps, offset = converted
     if problem.norm:
         q, k = (torch.rms_norm(x, x.shape[-1:], weight + offset, eps) for x, weight in ((q, q_weight), (k, k_weight)))
     return tuple(rotated(x, cos, sin, problem.inverse) for x in (q, k))

@@ -2,20 +2,26 @@
 
 import inspect
 import sys
-from functools import lru_cache
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from warptune.errors import InvalidInput
+from warptune.kernels.attention_backward.problem import WIDEST_HEAD
 from warptune.runtime.acceleration.masks import ARBITRARY, Pattern, pattern_of
 from warptune.runtime.acceleration.patch import Patch, wants_gradient
-from warptune.runtime.acceleration.routed import EAGER, FUSED, attempt
-from warptune.runtime.ops.attention import attention
+from warptune.runtime.acceleration.routed import EAGER, FUSED, attempt, obstacle_to_training, without_data
+from warptune.runtime.ops.attention import ATTENTION, Operands, Options, attention
+from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.operands import autocast
-from warptune.runtime.routing.route import TRACED, Declined, Route, is_traced, remembered
+from warptune.runtime.routing.route import TRACED, Declined, Route, is_traced, listeners, remembered
 
 _DROPOUT = "it has dropout"
+_WAITING = {route: replace(route, waits=True) for route in (EAGER, FUSED)}
 _EAGER_PARAMETERS = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout", "softcap", "kwargs"}
 
 
@@ -147,8 +153,78 @@ def _by_pattern(op: Any, q: Any, k: Any, v: Any, pattern: Pattern, options: dict
     return torch.cat([out[:, :first], padding.where(is_padding, out[:, first:])], 1).transpose(1, 2)
 
 
-def _with_gradient(q: Any, k: Any, v: Any, *, config: Route, **options: Any) -> Any:
-    raise Declined("it needs a gradient")
+def _with_gradient(q: Any, k: Any, v: Any, *, config: Route, sinks: Any = None, **options: Any) -> Any:
+    """As the op `attention`. PyTorch cannot take over between the passes, so both must be built before either runs."""
+    if q.shape[-1] > WIDEST_HEAD:
+        raise Declined(f"there is no gradient for heads wider than {WIDEST_HEAD}")
+    tables, scalars = (options.pop("kv_lengths", None), options.pop("kv_starts", None)), _options(**options)
+    given = _operands(q, k, v, None if sinks is None else sinks.float(), *tables)
+
+    def probes() -> list[Any]:
+        bare, probe = Operands(*map(without_data, given)), config.probing(q)
+        out, lse = ATTENTION.outputs(bare, *scalars)
+        return [partial(ATTENTION, bare, scalars, probe), partial(_gradients, out, out, lse, bare, scalars, probe)]
+
+    layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in given]
+    try:
+        if listeners:
+            forward, backward = probes()
+            trained: Any = next(each for each in given if each is not None and each.requires_grad)
+            trained.register_hook(partial(_list, backward))
+            forward()
+        reason = obstacle_to_training(("trained attention", q.is_cuda, config, scalars, *layouts), given, probes, all)
+    except InvalidInput as error:
+        raise Declined(str(error)) from None
+    if reason:
+        raise Declined(reason, is_final=False)  # The caller's key is coarser than the one that decided.
+    return _Attention.apply(_WAITING[config], scalars, *given)  # type: ignore[no-untyped-call]
+
+
+def _options(causal: bool = False, window: int = 0, scale: Any = None, softcap: Any = None) -> Options:
+    return Options(causal, window, scale, True, softcap or 0.0, None)
+
+
+def _operands(q: Any, k: Any, v: Any, sinks: Any, kv_lengths: Any, kv_starts: Any) -> Operands:
+    nothing: Any = dict.fromkeys(Operands._fields)
+    return Operands(**nothing)._replace(q=q, k=k, v=v, sinks=sinks, kv_lengths=kv_lengths, kv_starts=kv_starts)
+
+
+def _gradients(grad: Any, out: Any, lse: Any, given: Any, options: Options, config: Any) -> Any:
+    scalars = *options, torch.are_deterministic_algorithms_enabled()
+    return OPS["attention_backward"]((grad, None, out, lse, *given), scalars, config)
+
+
+def _list(probe: Any, gradient: object) -> None:
+    with suppress(Declined):
+        probe()
+
+
+def _surely(call: Any, route: Route) -> Any:
+    try:
+        return call(route)
+    except Declined:
+        return call(None)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: Route, options: Options, *given: Any) -> Any:
+        out, lse = _surely(partial(ATTENTION, given, options), route)
+        ctx.route, ctx.options = route, options
+        ctx.save_for_backward(out, lse, *given)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        out, lse, *given = ctx.saved_tensors
+        if any(
+            size > 1 and own != usual for size, own, usual in zip(out.shape, grad.stride(), out.stride(), strict=True)
+        ):
+            grad = torch.empty_like(out).copy_(grad)  # The layout for which it was built.
+        found = _surely(partial(_gradients, grad, out, lse, given, ctx.options), ctx.route)
+        named = dict(zip(("q", "k", "v", "sinks"), found, strict=False))
+        return None, None, *map(named.get, Operands._fields)
 
 
 @lru_cache(maxsize=256)

@@ -52,7 +52,7 @@ RULES = (
     ),
     Rule(
         ("attention",),
-        r"(?<=[=n] )(?<!def )((?:\w+\.)*scaled_dot_product_attention)\(",
+        r"(?<![\w.])(?<!def )((?:\w+\.)*scaled_dot_product_attention)\(",
         r"_patch.sdpa(\1, ",
     ),
     Rule(

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from triton import knobs
 
 from warptune.kernels.rotary.kernel import rotated
+from warptune.kernels.rowwise.backward.kernel import LONGEST_ROW
+from warptune.kernels.rowwise.reference import gradients
 from warptune.runtime.acceleration.linear import IN_TRAINING, NOT_PLAIN
 from warptune.runtime.acceleration.patch import Patch, may_bypass, patch_of, wants_gradient
 from warptune.runtime.acceleration.routed import FUSED, attempt, obstacle_to_training, without_data
 from warptune.runtime.acceleration.source import body_of
+from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.rms_norm import rms_norm
 from warptune.runtime.ops.rotary import rotary
 from warptune.runtime.routing.route import LISTED, TRACED
@@ -32,8 +34,6 @@ _FORMS = {
     _WIDENED + "return (self.weight * hidden_states).to(input_dtype)\n": ("variance_epsilon", 0.0),
     _GEMMA: ("eps", 1.0),
 }
-_BY_PYTORCH = "it needs a gradient, so PyTorch's fused norm runs"
-_MISMATCHED = "its weight is not of its input's type and width"
 
 
 @lru_cache(maxsize=1024)
@@ -49,27 +49,61 @@ class Norm(Patch):
         self.eps, self.weight_offset = form_of(type(module).forward, getattr(type(module), "_norm", None)) or ("", 0.0)
 
     def run(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
-        if len(arguments) != 1 or options:
-            return type(module).forward(module, *arguments, **options)
-        if self.took("norm", outcome := self.normed(module, x := arguments[0])):
+        if len(arguments) == 1 and not options and self.took("norm", outcome := self.normed(module, arguments[0])):
             return outcome
-        if outcome is not _BY_PYTORCH:
-            return type(module).forward(module, x)
-        weight, eps = module.weight, getattr(module, self.eps)
-        if self.weight_offset:  # In 16 bits the sum would lose the weight's last places.
-            return torch.rms_norm(x.float(), weight.shape, weight.float() + self.weight_offset, eps).to(x.dtype)
-        return torch.rms_norm(x, weight.shape, weight, eps).to(x.dtype)
+        return type(module).forward(module, *arguments, **options)
 
     def normed(self, module: Any, x: Any, residual: Any = None) -> Any:
-        weight = module.weight
+        weight, numbers = module.weight, (getattr(module, self.eps), self.weight_offset)
         if type(x) is not torch.Tensor or type(weight) is not nn.Parameter or x.is_nested:
             return TRACED
         if x.dtype is not weight.dtype or x.shape[-1:] != weight.shape:
-            return _MISMATCHED
-        if wants_gradient(x, weight, residual):
-            return _BY_PYTORCH if x.is_cuda or knobs.runtime.interpret else IN_TRAINING
-        key, eps = ("norm", x.shape, x.stride(), x.dtype, x.is_cuda, residual is None), getattr(module, self.eps)
-        return attempt(key, FUSED, rms_norm, x, weight, eps, residual=residual, weight_offset=self.weight_offset)
+            return "its weight is not of its input's type and width"
+        if not wants_gradient(x, weight, residual):
+            return _normed(x, residual, weight, numbers)
+        if x.numel() == 0 or x.shape[-1] > LONGEST_ROW:
+            return "it has no rows, or such long ones that there is no kernel for their gradient"
+        if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
+            return "its residual is of another shape or type"
+
+        def probes() -> list[Any]:
+            (rows, added, factors), probe = map(without_data, (x, residual, weight)), FUSED.probing(x)
+            return [
+                partial(OPS["rms_norm"], (rows, added, factors), numbers, probe),
+                partial(
+                    OPS["rms_norm_backward"], (rows, rows, added, factors), (*numbers, weight.requires_grad), probe
+                ),
+            ]
+
+        key = "trained norm", x.shape, x.dtype, x.is_cuda, residual is None, weight.requires_grad
+        obstacle = obstacle_to_training(key, (x, weight, residual), probes, all)
+        return obstacle or _Norm.apply(x, residual, weight, numbers)  # type: ignore[no-untyped-call]
+
+
+def _normed(x: Any, residual: Any, weight: Any, numbers: tuple[float, float]) -> Any:
+    key = "norm", x.shape, x.stride(), x.dtype, x.is_cuda, residual is None
+    return attempt(key, FUSED, rms_norm, x, weight, numbers[0], residual=residual, weight_offset=numbers[1])
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, residual: Any, weight: Any, numbers: tuple[float, float]) -> Any:
+        if type(outcome := _normed(x, residual, weight, numbers)) is str:
+            rows = x if residual is None else x + residual
+            out = torch.rms_norm(rows.float(), weight.shape, weight.float() + numbers[1], numbers[0]).to(x.dtype)
+            outcome = out if residual is None else (out, rows)
+        ctx.save_for_backward(x if residual is None else outcome[1], weight)
+        ctx.options = *numbers, ctx.needs_input_grad[2]
+        return outcome
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: torch.Tensor, grad_sum: torch.Tensor | None = None) -> Any:
+        rows, weight = ctx.saved_tensors
+        tensors, layouts = (rows, grad_out, grad_sum, weight), (rows.stride(), grad_out.stride(), grad_sum is None)
+        key = "norm's gradient", rows.shape, rows.dtype, rows.is_cuda, *layouts
+        outcome = attempt(key, FUSED, OPS["rms_norm_backward"], tensors, ctx.options)
+        grad, *others = gradients(*tensors, *ctx.options) if type(outcome) is str else outcome
+        return grad, None if grad_sum is None else grad, others[0] if ctx.options[2] else None, None
 
 
 def add_and_norm(patch: Patch, norm: Any, x: Any, residual: Any) -> Any:

@@ -39,7 +39,8 @@ class GrowingCacheOp(op.Op):
         earlier, (k, v) = op._signatures.get(key), cast(Sequence[torch.Tensor], tensors[1:3])
         if earlier and earlier.plan and earlier.plan[1]["implementation"] == "portable":
             (problem, config), length = earlier.plan, k.shape[2]
-            if not _has_own_config(problem, (problem.kv_len, length), device_of(k)):
+            is_routed = isinstance(options[-1], op.Planner)  # Its bucket has one config.
+            if is_routed or not _has_own_config(problem, (problem.kv_len, length), device_of(k)):
                 state.plan = problem.model_copy(update={"kv_len": length}), config  # So this call is recorded.
                 if earlier.replay:
                     described_k, described_v = cache_arguments(problem, config, k, v)

@@ -210,7 +210,7 @@ class Probe(Planner):
     device: Device
 
     def __call__(self, op: Op, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
-        known, _ = op.state_of(tensors, (*options, self.route, self.device.name))
+        known, _ = op.state_of(tensors, (*options, self.device.name, self.route))
 
         def load() -> list[torch.Tensor]:
             if known.plan and not knobs.runtime.interpret:

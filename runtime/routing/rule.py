@@ -11,7 +11,7 @@ from typing import Any
 from warptune.errors import InvalidInput
 from warptune.kernels.core.kernel import Kernel
 from warptune.kernels.core.problems import size_fields
-from warptune.records import Answer, Device, Scalar, device_key
+from warptune.records import Answer, Config, Device, Scalar, device_key
 from warptune.runtime.lookup.resolver import configs, registry
 from warptune.runtime.lookup.snapshot_file import Choice, Setting
 
@@ -24,7 +24,7 @@ _NEIGHBOUR_GAIN, _FUSED_LOSS = 1.05, 0.9
 _HIDES_HOST_US = 30.0
 
 
-def _matmul_wins(problem: Any, setting: Setting) -> bool:
+def _matmul_wins(problem: Any, setting: Setting, config: Config) -> bool:
     if problem.element_bytes != 2:
         return False
     if problem.tma_obstacle() or problem.tma_store_obstacle():  # cuBLAS then falls back to old kernels.
@@ -38,17 +38,25 @@ def _matmul_wins(problem: Any, setting: Setting) -> bool:
     return bool(problem.m <= 128 or problem.gated)
 
 
-def _attention_wins(problem: Any, setting: Setting) -> bool:
+def _attention_wins(problem: Any, setting: Setting, config: Config) -> bool:
     """With a mask, a cap or sinks PyTorch has no quick kernel, which is the setting `fused`."""
-    return setting == "fused" or (problem.head_dim in (64, 128) and problem.v_head_dim == problem.head_dim)
+    is_usual = problem.head_dim in (64, 128) and problem.v_head_dim == problem.head_dim
+    return setting == "fused" or (is_usual and (config["implementation"] == "hopper" or problem.q_len == 1))
 
 
-_UNTUNED: dict[str, Callable[[Any, Setting], bool]] = {
+def _experts_win(problem: Any, setting: Setting, config: Config) -> bool:
+    return problem.format in ("bfloat16", "float16") and problem.layout == "nt"
+
+
+def _if_fused(problem: Any, setting: Setting, config: Config) -> bool:
+    return setting == "fused"
+
+
+_UNTUNED: dict[str, Callable[[Any, Setting, Config], bool]] = {
     "matmul": _matmul_wins,
-    "grouped_matmul": lambda problem, setting: problem.format in ("bfloat16", "float16") and problem.layout == "nt",
-    "attention": _attention_wins,
-    "rms_norm": lambda problem, setting: setting == "fused",
-    "rotary": lambda problem, setting: setting == "fused",
+    "grouped_matmul": _experts_win,
+    **dict.fromkeys(("attention", "attention_backward"), _attention_wins),
+    **dict.fromkeys(("rms_norm", "rms_norm_backward", "rotary"), _if_fused),
 }
 
 
@@ -78,7 +86,7 @@ def _verdict(kernel: Kernel, problem: Any, answer: Answer, device: Device, setti
         return False, "its config was found wrong at another size"
     is_raced = device_key(device.name) in _RACED_CARDS
     has_run = kernel.run_on_hardware(str(answer.config.get("implementation")), device.target) is not False
-    wins = is_raced and has_run and kernel.name in _UNTUNED and _UNTUNED[kernel.name](problem, setting)
+    wins = is_raced and has_run and kernel.name in _UNTUNED and _UNTUNED[kernel.name](problem, setting, answer.config)
     result = answer.result if answer.match in ("exact", "nearest") else None
     if result and (times := [us for name, us in result.baselines.items() if not name.startswith(_RIVALS)]):
         gain, is_exact = min(times) / result.time_us, answer.match == "exact"

@@ -54,7 +54,7 @@ def test_its_export_is_imported(release, tmp_path):
 
 def test_its_snapshot_is_read(release):
     saved = json.loads((release / "snapshot.json").read_text())["answers"]
-    answers, wrong = read_snapshot(release / "snapshot.json")
+    answers, wrong, _ = read_snapshot(release / "snapshot.json")
     check_wrong_configs(wrong, release)
     assert [answer.config for answer in answers] == [each["config"] for each in saved]
 

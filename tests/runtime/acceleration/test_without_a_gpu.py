@@ -58,7 +58,8 @@ def test_training_lists_the_backward_problems_too():
     seen = listed(gradients_of)
     assert Counter(key[4] for key in seen.elements() if key[0] == "matmul") == {"nt": 15, "nn": 15, "tn": 15}
     assert seen["matmul", 80, 64, 22, "tn", "none", False] == 1
-    assert seen["rotary",] == 4
+    counts = {"rotary": 4, "attention": 2, "attention_backward": 2, "rms_norm": 5, "rms_norm_backward": 5}
+    assert {key[0]: count for key, count in seen.items() if key[0] != "matmul"} == counts
 
 
 def test_a_source_file_that_changed_after_its_import_is_not_trusted(tmp_path):

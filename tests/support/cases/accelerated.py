@@ -168,8 +168,10 @@ def check_gradients(models, inputs, parts, device):
         for key in found[0]:
             if not key.endswith("key.bias"):  # Its gradient is zero, and so all rounding.
                 assert_within_rounding(*(each[key] for each in found), (name, key))
-        assert parts & {"linear", "rotary", "experts"} <= taken(ours), str(acceleration_report(ours))
-        assert "matmul" in seen
+        assert parts & {"linear", "rotary", "experts", "attention", "norm", "residual and norm"} <= taken(ours), str(
+            acceleration_report(ours)
+        )
+        assert {"matmul", "attention", "attention_backward"} <= set(seen)
 
 
 def same_logits(family, device, dtype=torch.float16):
