@@ -48,7 +48,8 @@ def space(device: Device) -> Choices:
 
 def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -> str | None:
     target = target_of(device)
-    if max(problem.q_len * problem.group, tile_count(problem, config)) > LARGEST_SIZE:
+    # Packed tiles follow the tokens, which only the launcher knows.
+    if max(problem.q_len * problem.group, 0 if problem.packed else tile_count(problem, config)) > LARGEST_SIZE:
         return "it counts a sequence's rows, and its programs, in 32 bits"
     if config["loads"] == "tma" and (reason := _against_tma(problem, config)):
         return reason

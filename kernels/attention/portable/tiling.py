@@ -91,7 +91,8 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
         loop = stages * (q + k + held_v) + weights
     else:
         loop = max(stages * (q + k), v_strips * v + weights)
-    loop += 2 * q if problem.fp8 and not config["hold_q"] else 0  # Q's planes on their way to the matrix units
+    if problem.fp8:  # Q's planes on their way to the matrix units
+        loop += 2 * q * (k_strips if config["hold_q"] else 1)
     epilogue = block_m * v_width * (4 if config["programs_per_sm"] else 2)
     return int(max(loop, epilogue) + _BARRIER_BYTES)
 

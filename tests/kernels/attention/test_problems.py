@@ -13,7 +13,7 @@ from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.attention.portable import configs as portable_space
 from warptune.kernels.attention.portable import configs as portable_starts
 from warptune.kernels.attention.portable.tiling import split_count
-from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.problems import parse_problem, problem_key
 from warptune.kernels.core.targets import TARGETS, nominal_device
 from warptune.records import Device
 from warptune.tuner.measure.verify import Expectation
@@ -98,6 +98,10 @@ def test_the_tolerance_catches_a_wrong_mask(kernel, wrong):
         ({"v_head_dim": 128}, "v_head_dim may be at most head_dim"),
         ({"head_dim": 36}, "head_dim is 36"),
         ({"dtype": "fp32"}, "dtype is"),
+        ({"kv_dtype": "fp16"}, "kv_dtype must be FP8, or bfloat16"),
+        ({"packed": True, "left_padding": True}, "no left padding"),
+        ({"packed": True, "lengths": True}, "lengths only for a paged cache"),
+        ({"softcap": 1e-30}, "softcap must be 0 or at least"),
     ],
 )
 def test_a_bad_problem_is_refused(kernel, fields, message):
@@ -126,6 +130,29 @@ def test_every_head_dim_has_a_legal_default(kernel, device):
         for q_len in 1, 4096:
             space = decode(q_len=q_len, kv_len=4096, page_size=16, **fields).space(device)
             assert space.rejects(kernel.default(space.problem, device)) is None, (fields, q_len)
+
+
+@pytest.mark.parametrize(
+    ("option", "reason"),
+    [
+        ({"left_padding": True}, "take left padding"),
+        ({"packed": True}, "take packed sequences"),
+        ({"softcap": 30.0}, "cap the scores"),
+        ({"sinks": True}, "take sinks"),
+        ({"kv_dtype": "float8_e5m2"}, "read an FP8 cache"),
+    ],
+)
+def test_blackwell_says_which_option_it_lacks(kernel, option, reason):
+    sizes, device = {"q_len": 512, "kv_len": 512}, nominal_device("sm_100")
+    config = case(**sizes).space(device).complete({"implementation": "blackwell"})
+    space = case(**sizes, **option).space(device)
+    assert space.rejects(config) == f"it does not {reason}"
+    assert space.rejects(kernel.default(space.problem, device)) is None
+
+
+def test_the_options_leave_the_keys_of_plain_problems_as_they_were(kernel):
+    problem = parse_problem(kernel, case(layout="bhsd", kv_dtype="bf16", softcap=0, packed=False).fields)
+    assert problem_key(problem) == '{"batch":1,"head_dim":64,"heads":1,"kv_len":72,"q_len":40}'
 
 
 def test_decode_starts_with_many_candidates_that_occupy_the_sms(kernel):
