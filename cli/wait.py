@@ -1,7 +1,9 @@
 """`warptune wait`"""
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 from warptune.cli import _options as options
 from warptune.cli._backend import attach_workers, connect
@@ -21,12 +23,13 @@ def wait(
     server: options.Server = None,
     db: options.Database = None,
     kernels: options.KernelSources = None,
+    accept_code: Annotated[bool, Option("--accept-code", help="Run it here even if it is a recording's.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Follow a job to its end. With no scheduler on the database, run it here."""
     out = Output(as_json)
     with connect(server, db, kernels) as backend, ExitStack() as stack:
-        fetch = backend.job if isinstance(backend, Client) else _Takeover(backend, db, kernels, stack).job
+        fetch = backend.job if isinstance(backend, Client) else _Takeover(backend, db, kernels, stack, accept_code).job
         job = backend.job(job_id)
         try:
             ended = follow([job], fetch)
@@ -42,9 +45,11 @@ def wait(
 class _Takeover:
     """Runs the awaited job here once the database has no scheduler, be that at the start or when another goes away."""
 
-    def __init__(self, operations: "Operations", db: str | None, kernels: list[str] | None, stack: ExitStack) -> None:
+    def __init__(
+        self, operations: "Operations", db: str | None, kernels: list[str] | None, stack: ExitStack, accept_code: bool
+    ) -> None:
         self._operations, self._db, self._kernels, self._stack = operations, db, kernels, stack
-        self._decided = False
+        self._accepts_code, self._decided = accept_code, False
 
     def job(self, job_id: int) -> Job:
         job = self._operations.job(job_id)
@@ -57,11 +62,14 @@ class _Takeover:
     def _take_over(self, job: Job) -> None:
         """Only where this machine has the job's device and kernel: waiting must not fail a job."""
         try:
+            if job.calls and not self._accepts_code:
+                raise WarptuneError("it is of a recording, which holds code. To run that here, give --accept-code")
             here = self._stack.enter_context(attach_workers(self._db, self._kernels))
             if not (here.scheduler and here.scheduler.leading):
                 self._decided = False  # Another process was quicker.
             elif _has_device(here.devices(), job):
-                here.catalog.get(job.kernel)
+                if not job.calls:
+                    here.catalog.get(job.kernel)
                 here.scheduler.adopt(job.id)
                 self._operations = here
                 return

@@ -300,6 +300,7 @@ class Job(Record):
     sampler: Sampler = "auto"
     only: dict[str, list[Scalar]] = {}
     configs: list[Config] = []
+    calls: list[str] = Field(default=[], description="For a job of a recording, the digests of its calls")
     progress: list[Progress] = []
     results: list[Result] = []
     shipped: bool = Field(default=False, description="Recorded by warptune's authors, and shipped with the package")

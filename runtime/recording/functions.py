@@ -22,7 +22,7 @@ Uses = list[list[str]]  # of a variable: for each, the attributes that follow it
 
 
 def is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES and not module.startswith("warptune.kernels.")
+    return module.partition(".")[0] in _LIBRARIES
 
 
 class Source:

@@ -95,7 +95,13 @@ class Encoder:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return lambda: {"kind": "named", "type": encode(kind), "items": [*map(encode, value)]}
         if isinstance(value, type) and issubclass(value, tuple) and (fields := getattr(value, "_fields", None)):
-            return lambda: {"kind": "namedtuple", "name": value.__name__, "fields": fields}
+            defaults = [*getattr(value, "_field_defaults", {}).values()]
+            return lambda: {
+                "kind": "namedtuple",
+                "name": value.__name__,
+                "fields": fields,
+                "defaults": encode(defaults),
+            }
         if isinstance(value, enum.EnumType):
             members = {name: member.value for name, member in value.__members__.items()}  # type: ignore[var-annotated]
             base = next((each.__name__ for each in (int, str) if issubclass(value, each)), None)
@@ -243,7 +249,7 @@ class Decoder:
             case "named":
                 return decode(node["type"])(*map(decode, node["items"]))
             case "namedtuple":
-                return namedtuple(node["name"], node["fields"])
+                return namedtuple(node["name"], node["fields"], defaults=decode(node["defaults"]))
             case "enum":
                 base: Any = {"int": enum.IntEnum, "str": enum.StrEnum, None: enum.Enum}[node["base"]]
                 return base(node["name"], self.named(node["members"]))

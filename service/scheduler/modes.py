@@ -56,7 +56,7 @@ def standalone(db: str | None = None, kernels: Sequence[str] = ()) -> AbstractCo
     fails there unless that process has the same code for its kernel.
     """
     catalog = Catalog(kernels)
-    catalog.accepts_code = True  # The only jobs that it runs are its user's own.
+    catalog.accepts_code = True  # It runs only the jobs that its user submits or adopts.
     return scheduling(db, catalog, partial(LocalPool, kernels), own_jobs_only=True)
 
 

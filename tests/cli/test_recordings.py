@@ -59,6 +59,14 @@ def test_a_call_that_would_unpack_past_the_limit_is_refused(folder):
         header_of(file.read_bytes())
 
 
+def test_wait_runs_a_recordings_job_only_if_told_to(local):
+    [job] = local.json("tune", f"--recording={SAMPLE}", "--detach")["jobs"]
+    with local.start("wait", job["id"]) as waiting:
+        assert any("give --accept-code" in line for line in waiting.stderr)
+        waiting.kill()
+    assert local.json("wait", job["id"], "--accept-code")["state"] == "succeeded"
+
+
 def test_record_keeps_what_is_in_the_folder_and_passes_on_the_programs_status(folder, tmp_path):
     warptune = Command(tmp_path, env={"TRITON_INTERPRET": "1"})
     assert "is not empty" in warptune("record", f"--out={folder}", "--", "true", status=2).stderr

@@ -16,6 +16,7 @@ from support.cases.recorded_program import gather
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warptune._recordings import gather_parts, header_of, members_of, read_call, start_recording
+from warptune.kernels import Tolerance
 from warptune.runtime import autotune
 from warptune.runtime.autotuning.trials import Trials
 from warptune.runtime.recording.children import rebuilt
@@ -89,7 +90,7 @@ def a_rebuilt_call_computes_the_same(folder):
     hook = functools.partial(set_block, name="source")
     configs = [triton.Config({"BLOCK": block}, pre_hook=hook) for block in (16, 32, 64)]
     pruning = {"early_config_prune": lambda configs, *_, **__: configs[:2]}
-    kernel = autotune(configs, ["n"], pruning, reset_to_zero=["out"], tolerance=1e-3)(intricate)
+    kernel = autotune(configs, ["n"], pruning, reset_to_zero=["out"], tolerance=Tolerance(1e-3))(intricate)
     x, out = torch.randn(48), torch.ones(48)
     arguments = Pair(x, 3), TensorDescriptor.from_tensor(x, [8]), out, 48, negated
     [archive], skipped = recorded(folder, lambda: kernel[Layer().grid](*arguments, MODE=Mode.ADD))
@@ -97,7 +98,7 @@ def a_rebuilt_call_computes_the_same(folder):
     assert b"never to be" not in b"".join(members_of(archive).values())
     assert [config["BLOCK"] for config in header_of(archive).configs] == [16, 32]
     call, candidates = rebuilt(archive, CPU, 0)
-    assert (call.tolerance, call.tuner.fn.kwargs["do_not_specialize"]) == (1e-3, ["n"])
+    assert (type(call.tolerance), call.tuner.fn.kwargs["do_not_specialize"]) == (Tolerance, ["n"])
     assert call.args[0].tensor is call.args[1].base
     trials = Trials(call)
     for config in candidates.configs:
