@@ -9,8 +9,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.runtime.jit import DependenciesFinder
 
 _VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+def _hash_callee_first(finder: Any, callee: Any, update: Any = DependenciesFinder._update_hash) -> None:
+    """3.6 reads a callee's constants before it has looked for them, so a kernel's cache key depends on which kernels
+    the process hashed earlier, and what another process built is missed. Other people's kernels keep their keys."""
+    if finder.globals.get("__name__", "").startswith("warptune."):
+        _ = callee.cache_key
+    update(finder, callee)
+
+
+if _VERSION < (3, 8):
+    DependenciesFinder._update_hash = _hash_callee_first
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global

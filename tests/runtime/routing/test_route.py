@@ -1,5 +1,7 @@
 """Routed calls, with the real builder process. A stand-in takes the launches, so nothing runs."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -95,13 +97,34 @@ def test_a_pinned_choice_runs_from_the_first_call_with_no_other_process(gpu, tmp
     assert not route._running
 
 
-def test_growing_lengths_take_few_lookups_and_one_pass_through_the_launcher_each(gpu):
-    q, waiting = new(1, 8, 1, 128), Route("eager", waits=True)
-    for length in range(500, 530):
-        k = new(1, 2, length, 128)
-        first, second = (outcome(gpu, attention, q, k, k.clone(), config=waiting) for _ in range(2))
-        assert (first[0].by_launcher, second[0].by_launcher) == (True, False)
-    assert sorted(answer.problem["kv_len"] for answer in resolver.configs().answers()) == [512, 1024]
+def test_new_sizes_take_few_lookups_and_at_most_one_pass_through_the_launcher(gpu):
+    q, cache, rows, waiting = new(1, 8, 1, 128), new(2, 1, 2, 600, 128), new(600, 64), Route("fused", waits=True)
+    passes = Counter()
+    for size in [*range(500, 530)] * 2:
+        passes["attention"] += outcome(gpu, attention, q, *cache[..., :size, :], config=waiting)[0].by_launcher
+        passes["matmul"] += outcome(gpu, matmul, rows[:size], rows.T, config=waiting)[0].by_launcher
+    assert passes["matmul"] == 30
+    assert passes["attention"] <= 3
+    sizes = [answer.problem.get("kv_len") or answer.problem["m"] for answer in resolver.configs().answers()]
+    assert sorted(sizes) == [512, 512, 544, 1024]
+
+
+HASH_ALL = """
+import sys
+from triton.runtime.jit import JITFunction
+import warptune.kernels.core.registry
+
+ours = [module for name, module in sorted(sys.modules.items()) if name.endswith(".device") and "warptune" in name]
+functions = [each for module in ours for each in vars(module).values() if isinstance(each, JITFunction)]
+for each in functions[:: int(sys.argv[1])]:
+    print(each.fn.__module__, each.fn.__name__, each.cache_key)
+"""
+
+
+def test_a_kernels_cache_key_does_not_depend_on_which_were_hashed_before():
+    printed = [subprocess.check_output([sys.executable, "-c", HASH_ALL, step]) for step in ("1", "-1")]
+    assert len(forwards := set(printed[0].splitlines())) > 100
+    assert forwards == set(printed[1].splitlines())
 
 
 def test_what_no_kernel_can_express_is_declined(gpu):
