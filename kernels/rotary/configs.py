@@ -13,7 +13,7 @@ _MOST_VALUES = 32  # of each half, for a thread
 
 
 def space(device: Device) -> Choices:
-    return {"implementation": ["portable"], "block_heads": [1, 2, 4, 8, 16, 32], "num_warps": [1, 2, 4, 8]}
+    return {"implementation": ["portable"], "block_heads": [1, 2, 4, 8, 16, 32, 64], "num_warps": [1, 2, 4, 8]}
 
 
 def _share(problem: RotaryProblem, config: dict[str, Any], device: Device) -> float:
@@ -27,11 +27,10 @@ def rejects(problem: RotaryProblem, config: dict[str, Any], device: Device) -> s
 
 def skips(problem: RotaryProblem, config: dict[str, Any], device: Device) -> bool:
     is_idle = config["num_warps"] > 1 and _share(problem, config, device) < 2
-    return bool(is_idle or config["block_heads"] > next_power_of_two(problem.heads))
+    return bool(is_idle or config["block_heads"] > next_power_of_two(problem.m * problem.heads))
 
 
 def starts(problem: RotaryProblem, device: Device) -> list[Config]:
     """One vector of each half for a thread."""
-    block = min(8, next_power_of_two(problem.heads))
-    warps = block * next_power_of_two(problem.head_dim // 2) // (_VECTOR * target_of(device).warp_size)
-    return [{"implementation": "portable", "block_heads": block, "num_warps": min(8, max(1, warps))}]
+    block = 4 * target_of(device).warp_size * _VECTOR // next_power_of_two(problem.head_dim // 2)
+    return [{"implementation": "portable", "block_heads": min(64, block), "num_warps": 4}]

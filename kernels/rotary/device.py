@@ -1,4 +1,4 @@
-"""The rotary embedding in plain Triton. A program turns some heads of one token, of the queries or of the keys."""
+"""The rotary embedding in plain Triton. A program turns some heads, of the queries or of the keys."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,37 +48,35 @@ def _halves(start, lanes, inside, SECOND: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _turn(x, block, COUNT: tl.constexpr, cos, sin, token, length, eps, weight_offset, PLAN: tl.constexpr):
+def _turn(x, block, COUNT: tl.constexpr, cos, sin, tokens, length, eps, weight_offset, PLAN: tl.constexpr):
+    rows = block * PLAN.block_heads + tl.arange(0, PLAN.block_heads)[:, None]
+    token, head = rows // COUNT, (rows % COUNT).to(tl.int64)
     batch, position = (token // length).to(tl.int64), (token % length).to(tl.int64)
-    heads = block * PLAN.block_heads + tl.arange(0, PLAN.block_heads)[:, None]
     lanes = tl.arange(0, PLAN.lanes)[None, :]
-    in_head = lanes < PLAN.half
-    inside = (heads < COUNT) & in_head
-    start = x.source + batch * x.batch_stride + position * x.token_stride + heads.to(tl.int64) * x.head_stride
+    inside = (token < tokens) & (lanes < PLAN.half)
+    start = x.source + batch * x.batch_stride + position * x.token_stride + head * x.head_stride
     x1, x2 = _halves(start, lanes, inside, PLAN.half, PLAN)
     cosines = cos.source + batch * cos.batch_stride + position * cos.token_stride
     sines = sin.source + batch * sin.batch_stride + position * sin.token_stride
-    cos1, cos2 = _halves(cosines, lanes, in_head, PLAN.second_angles, PLAN)
-    sin1, sin2 = _halves(sines, lanes, in_head, PLAN.second_angles, PLAN)
+    cos1, cos2 = _halves(cosines, lanes, inside, PLAN.second_angles, PLAN)
+    sin1, sin2 = _halves(sines, lanes, inside, PLAN.second_angles, PLAN)
     if x.weight is not None:
-        weight1, weight2 = _halves(x.weight, lanes, in_head, PLAN.half, PLAN)
+        weight1, weight2 = _halves(x.weight, lanes, lanes < PLAN.half, PLAN.half, PLAN)
         inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1) / (2 * PLAN.half) + eps)[:, None]
         x1, x2 = x1 * inverse_rms * (weight1 + weight_offset), x2 * inverse_rms * (weight2 + weight_offset)
     if PLAN.inverse:
         sin1, sin2 = -sin2, -sin1
-    out = x.out + (token.to(tl.int64) * COUNT + heads) * (2 * PLAN.half) + lanes
+    out = x.out + rows.to(tl.int64) * (2 * PLAN.half) + lanes
     tl.store(out, narrowed(x1 * cos1 - x2 * sin1, x.out.dtype.element_ty, PLAN), inside)
     tl.store(out + PLAN.half, narrowed(x2 * cos2 + x1 * sin2, x.out.dtype.element_ty, PLAN), inside)
 
 
-@triton.jit(do_not_specialize=["length"])
-def rotate_heads(q, k, cos, sin, length, eps, weight_offset, PLAN: tl.constexpr):
-    Q_BLOCKS: tl.constexpr = (PLAN.heads + PLAN.block_heads - 1) // PLAN.block_heads
-    BLOCKS: tl.constexpr = Q_BLOCKS + (PLAN.kv_heads + PLAN.block_heads - 1) // PLAN.block_heads
+@triton.jit(do_not_specialize=["tokens", "length"])
+def rotate_heads(q, k, cos, sin, tokens, length, eps, weight_offset, PLAN: tl.constexpr):
     let_later_start()
-    token, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    block, q_blocks = tl.program_id(0), tl.cdiv(tokens * PLAN.heads, PLAN.block_heads)
     wait_for_earlier()
-    if block < Q_BLOCKS:
-        _turn(q, block, PLAN.heads, cos, sin, token, length, eps, weight_offset, PLAN)
+    if block < q_blocks:
+        _turn(q, block, PLAN.heads, cos, sin, tokens, length, eps, weight_offset, PLAN)
     else:
-        _turn(k, block - Q_BLOCKS, PLAN.kv_heads, cos, sin, token, length, eps, weight_offset, PLAN)
+        _turn(k, block - q_blocks, PLAN.kv_heads, cos, sin, tokens, length, eps, weight_offset, PLAN)

@@ -15,7 +15,7 @@ from warptune.records import Config, Scalar
 
 _DESCRIPTIONS = {
     "implementation": "One plain Triton kernel for every size and target",
-    "block_heads": "Heads of one token for each program",
+    "block_heads": "Heads for each program, which may be of several tokens",
     "num_warps": "Warps in each program",
 }
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {

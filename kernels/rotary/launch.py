@@ -30,9 +30,9 @@ def launch(problem: RotaryProblem, config: dict[str, Any], tensors: Tensors) -> 
     q = Heads(tensors.q_out, tensors.q_weight, tensors.q, *_strides(tensors.q))
     k = Heads(tensors.k_out, tensors.k_weight, tensors.k, *_strides(tensors.k))
     cos, sin = (Table(table, *_strides(table)) for table in (tensors.cos, tensors.sin))
-    programs = problem.m * (ceil_div(problem.heads, block) + ceil_div(problem.kv_heads, block))
+    programs = ceil_div(problem.m * problem.heads, block) + ceil_div(problem.m * problem.kv_heads, block)
     rotate_heads[(programs,)](
-        q, k, cos, sin, tensors.q.shape[2], tensors.eps, tensors.weight_offset,
+        q, k, cos, sin, problem.m, tensors.q.shape[2], tensors.eps, tensors.weight_offset,
         plan, num_warps=config["num_warps"], **overlapping(device),
     )  # fmt: skip
 

@@ -28,8 +28,8 @@ class RotaryProblem(BaseModel, frozen=True, extra="forbid", title="rotary"):
 
     @model_validator(mode="after")
     def _fits_a_grid(self) -> Self:
-        if self.m * (self.heads + self.kv_heads) >= 2**31:
-            raise ValueError("m times the heads of queries and keys must be less than 2^31")
+        if self.m * (self.heads + self.kv_heads) > 2**30:
+            raise ValueError("m times the heads of queries and keys may be at most 2^30")
         return self
 
 

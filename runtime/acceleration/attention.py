@@ -1,6 +1,7 @@
 """Attention: in place of `scaled_dot_product_attention`, and of transformers' `sdpa` and some of its `eager` ones."""
 
 import inspect
+import operator
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.attention_backward.problem import WIDEST_HEAD
 from warptune.runtime.acceleration.masks import ARBITRARY, Pattern, pattern_of
 from warptune.runtime.acceleration.patch import Patch, wants_gradient
-from warptune.runtime.acceleration.routed import EAGER, FUSED, attempt, obstacle_to_training, without_data
+from warptune.runtime.acceleration.routed import EAGER, FUSED, READY, attempt, obstacle_to_training, without_data
 from warptune.runtime.ops.attention import ATTENTION, Operands, Options, attention
 from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.operands import autocast
@@ -98,6 +99,9 @@ def _is_watched(module: Any) -> bool:
 def _obstacle(q: Any, k: Any, v: Any) -> str | None:
     if not type(q) is type(k) is type(v) is torch.Tensor or q.is_nested:
         return TRACED
+    state = torch._C
+    if not (state._get_flash_sdp_enabled() or state._get_mem_efficient_sdp_enabled() or state._get_cudnn_sdp_enabled()):
+        return "the program has asked for PyTorch's unfused attention"
     return None if q.dim() == k.dim() == v.dim() == 4 else "its tensors are not [batch, heads, length, dim]"
 
 
@@ -121,7 +125,7 @@ def _attended(layer: object, q: Any, k: Any, v: Any, mask: Any, causal: bool, op
         return reason
     if mask is None:
         route = EAGER if len(options) == 1 else FUSED
-        return attempt(key, route, _with_gradient if trains else attention, q, k, v, causal=causal, **options)
+        return _attempt(key, trains, route, operator.call, q, k, v, causal=causal, **options)
     if type(mask) is not torch.Tensor or mask.requires_grad or is_traced((q, mask)) or not (q.numel() and keys):
         return TRACED
     if mask.shape not in ((batch, 1, queries, keys), (1, 1, queries, keys)) or mask.device != q.device:
@@ -132,13 +136,20 @@ def _attended(layer: object, q: Any, k: Any, v: Any, mask: Any, causal: bool, op
         return pattern
     if pattern.has_empty_rows and mask.dtype != torch.bool and options.get("sinks") is None:
         return "its mask is added, and so spreads a padded query over all keys"
-    return attempt(key, FUSED, _by_pattern, _with_gradient if trains else attention, q, k, v, pattern, options)
+    return _attempt(key, trains, FUSED, partial(_by_pattern, pattern), q, k, v, **options)
 
 
-def _by_pattern(op: Any, q: Any, k: Any, v: Any, pattern: Pattern, options: dict[str, Any], config: Route) -> Any:
+def _attempt(key: tuple[object, ...], trains: bool, route: Route, call: Any, *tensors: Any, **options: Any) -> Any:
+    outcome = attempt(key, route, call, _with_gradient if trains else attention, *tensors, **options)
+    if trains and type(outcome) is not str:  # Another mask's refusal must not reach a checkpoint's second pass.
+        remembered.put(key, READY)
+    return outcome
+
+
+def _by_pattern(pattern: Pattern, op: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
     if pattern.keys < k.shape[2]:
         k, v = k[:, :, : pattern.keys], v[:, :, : pattern.keys]
-    options = options | {"kv_starts": pattern.starts, "config": config}
+    options["kv_starts"] = pattern.starts
     if not pattern.causal:
         return op(q, k, v, kv_lengths=pattern.ends, **options)
     out = op(q, k, v, causal=True, window=pattern.window, **options)
@@ -166,17 +177,18 @@ def _with_gradient(q: Any, k: Any, v: Any, *, config: Route, sinks: Any = None, 
         return [partial(ATTENTION, bare, scalars, probe), partial(_gradients, out, out, lse, bare, scalars, probe)]
 
     layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in given]
+    key = "trained attention", q.is_cuda, config, scalars, *layouts
     try:
         if listeners:
             forward, backward = probes()
             trained: Any = next(each for each in given if each is not None and each.requires_grad)
             trained.register_hook(partial(_list, backward))
             forward()
-        reason = obstacle_to_training(("trained attention", q.is_cuda, config, scalars, *layouts), given, probes, all)
+        reason = obstacle_to_training(key, given, probes, all)
     except InvalidInput as error:
         raise Declined(str(error)) from None
     if reason:
-        raise Declined(reason, is_final=False)  # The caller's key is coarser than the one that decided.
+        raise Declined(reason, is_final=bool(remembered.get(key)))
     return _Attention.apply(_WAITING[config], scalars, *given)  # type: ignore[no-untyped-call]
 
 

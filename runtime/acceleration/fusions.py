@@ -46,7 +46,8 @@ RULES = (
     # The mask is read once for each pass, so it must be the one that all the layers get.
     Rule(
         ("attention",),
-        r"(?s)\A((?:(?!\battention_mask = ).)*)= attention_interface\((self, \w+, \w+, \w+), "
+        r"(?s)\A((?:(?!\battention_mask = (?!encoder_attention_mask\n)).)*)"
+        r"= attention_interface\((self, \w+, \w+, \w+), "
         r"(?:attention_mask=)?(attention_mask|None)(?=, \w+=|, \*\*|\))",
         r"\1= _patch.attend(attention_interface, \2, \3",
     ),

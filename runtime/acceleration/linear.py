@@ -34,6 +34,16 @@ class Linear(Patch):
         return outcome if self.took("linear", outcome) else functional.linear(input, weight, bias)
 
 
+class Conv1D(Patch):
+    """transformers' linear layer whose weight is [in, out], as in GPT-2."""
+
+    parts = ("linear",)
+
+    def run(self, module: Any, /, x: torch.Tensor) -> Any:
+        outcome = _obstacle(x, module.weight) or _linear(x, module.weight.T, module.bias)
+        return outcome if self.took("linear", outcome) else type(module).forward(module, x)
+
+
 def _obstacle(x: Any, weight: Any) -> str | None:
     if type(x) not in _PLAIN or type(weight) not in _PLAIN:
         return TRACED
@@ -46,7 +56,7 @@ def _obstacle(x: Any, weight: Any) -> str | None:
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
     if not wants_gradient(x, weight, bias):
-        key = "linear", x.shape, weight.shape, x.dtype, x.is_cuda, bias is None
+        key = "linear", x.shape, weight.stride(), weight.shape, x.dtype, x.is_cuda, bias is None
         return remembered.get(key) or attempt(key, EAGER, matmul, x, weight.T, bias=bias)
 
     def probes() -> Iterator[Callable[[], object]]:

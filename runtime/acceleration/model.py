@@ -12,7 +12,7 @@ from warptune.errors import InvalidInput
 from warptune.runtime.acceleration import weights
 from warptune.runtime.acceleration.experts import Experts, is_experts
 from warptune.runtime.acceleration.fusions import RULES, Fusions
-from warptune.runtime.acceleration.linear import Linear
+from warptune.runtime.acceleration.linear import Conv1D, Linear
 from warptune.runtime.acceleration.norms import Norm, form_of
 from warptune.runtime.acceleration.patch import OVERRIDDEN, Patch, patch_of
 from warptune.runtime.acceleration.source import rewritten
@@ -61,6 +61,8 @@ def _kind_of(module: nn.Module) -> type[Patch] | None:
     forward = type(module).forward
     if forward is nn.Linear.forward:
         return Linear
+    if getattr(forward, "__qualname__", "") == "Conv1D.forward" and forward.__module__ == "transformers.pytorch_utils":
+        return Conv1D
     if is_experts(module):
         return Experts
     if form_of(forward, getattr(type(module), "_norm", None)):
@@ -74,6 +76,12 @@ def _restore(module: nn.Module) -> None:
         if isinstance(getattr(found, "__self__", found), Patch):
             del vars(module)[name]
     weights.separate(module)
+
+
+def _only_wraps(module: nn.Module) -> bool:
+    """As an adapter wraps a linear layer, and BERT's attention its self-attention."""
+    part = "attention" if "Attention" in type(module).__name__ else "linear"
+    return any(part in patch.parts for patch in map(patch_of, module.children()) if patch)
 
 
 class Entry(NamedTuple):
@@ -106,7 +114,7 @@ def acceleration_report(model: nn.Module) -> Report:
             for part in patch.parts:
                 if not any(called == part for called, _ in list(patch.calls)):
                     counts[name, part, "not called, or fused into its parent"] += 0
-        elif _EXPECTED.search(kind) and not any(map(patch_of, module.children() if "Linear" in kind else ())):
+        elif _EXPECTED.search(kind) and not _only_wraps(module):
             reason = f"left: {kind}'s code is not of a known form"
             if "forward" in vars(module):
                 reason = "left: something else has replaced its forward"

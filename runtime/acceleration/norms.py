@@ -12,7 +12,7 @@ from warptune.kernels.rowwise.reference import gradients
 from warptune.runtime.acceleration.linear import IN_TRAINING, NOT_PLAIN
 from warptune.runtime.acceleration.patch import Patch, may_bypass, patch_of, wants_gradient
 from warptune.runtime.acceleration.routed import FUSED, attempt, obstacle_to_training, without_data
-from warptune.runtime.acceleration.source import body_of
+from warptune.runtime.acceleration.source import body_of, is_as_imported
 from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.rms_norm import rms_norm
 from warptune.runtime.ops.rotary import rotary
@@ -38,7 +38,8 @@ _FORMS = {
 
 @lru_cache(maxsize=1024)
 def form_of(forward: object, helper: object) -> tuple[str, float] | None:
-    return _FORMS.get(body_of(forward) + body_of(helper))
+    form = _FORMS.get(body_of(forward) + body_of(helper))
+    return form if form and all(is_as_imported(each) for each in (forward, helper) if body_of(each)) else None
 
 
 class Norm(Patch):
@@ -143,7 +144,7 @@ def norm_and_turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any, 
 def _turned(stock: Any, q: Any, k: Any, cos: Any, sin: Any, norm: Any) -> Any:
     if not type(q) is type(k) is type(cos) is type(sin) is torch.Tensor:
         return TRACED
-    if q.dim() != 4 or cos.dim() != 3 or not _is_the_usual_rotation(stock, cos.shape[-1] != q.shape[-1]):
+    if q.dim() != 4 or cos.dim() != 3 or not _is_the_usual_rotation(stock, q.shape[-1], cos.shape[-1]):
         return "its rotation is of another kind"
     if not wants_gradient(q, k, cos, sin):
         key = "rotary", q.shape, k.shape, cos.shape, q.dtype, cos.dtype, q.is_cuda, norm is None
@@ -155,19 +156,21 @@ def _turned(stock: Any, q: Any, k: Any, cos: Any, sin: Any, norm: Any) -> Any:
         tensors = [without_data(each) for each in (q, k, cos, sin)]
         return [partial(rotary, *tensors, inverse=inverse, config=FUSED.probing(q)) for inverse in (False, True)]
 
-    if not q.dtype == k.dtype == cos.dtype == sin.dtype or cos.shape[-1] not in (q.shape[-1], q.shape[-1] / 2):
-        return "its angles are not of its heads' type and width"
+    if not q.dtype == k.dtype == cos.dtype == sin.dtype:
+        return "its angles are not of its heads' type"
     trained = "trained rotary", q.shape, k.shape, cos.shape, q.dtype, q.is_cuda
     return obstacle_to_training(trained, (q, k, cos, sin), probes, all) or _Rotary.apply(q, k, cos, sin, False)  # type: ignore[no-untyped-call]
 
 
 @lru_cache(maxsize=256)
-def _is_the_usual_rotation(stock: Any, half_tables: bool) -> bool:
+def _is_the_usual_rotation(stock: Any, head_dim: int, angles: int) -> bool:
     """Models give many maps this one name, so it is tried on a few numbers."""
+    if head_dim % 2 or head_dim not in (angles, 2 * angles):
+        return False
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-        q, k = draw(2, 3, 5, 16), draw(2, 1, 5, 16)
-        cos, sin = draw(2, 2, 5, 8 if half_tables else 16)
+        q, k = draw(2, 3, 5, head_dim), draw(2, 1, 5, head_dim)
+        cos, sin = draw(2, 2, 5, angles)
         try:
             pairs = zip(stock(q, k, cos, sin), (rotated(x, cos, sin) for x in (q, k)), strict=True)
             return all(theirs.shape == ours.shape and torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)

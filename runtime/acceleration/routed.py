@@ -9,7 +9,8 @@ import torch
 from warptune.runtime.routing.route import TRACED, Declined, Route, is_traced, listeners, remembered
 
 EAGER, FUSED = Route("eager"), Route("fused")
-_READY = ""
+# In `remembered`, for a key that has been ours with a gradient.
+READY = ""
 
 
 def attempt(key: tuple[object, ...], route: Any, op: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -19,7 +20,7 @@ def attempt(key: tuple[object, ...], route: Any, op: Callable[..., Any], *argume
     try:
         return op(*arguments, config=route, **options)
     except Declined as declined:
-        if declined.is_final:
+        if declined.is_final and reason is None:
             remembered.put(key, declined.reason)
         return declined.reason
 
@@ -39,7 +40,7 @@ def obstacle_to_training(
         return str(reason)
     if is_traced(tensors):
         return TRACED
-    if reason == _READY or listeners:
+    if reason == READY or listeners:
         return None
     if (regions := remembered.get(("regions", key))) is None:
         remembered.put(("regions", key), regions := WeakSet())
@@ -47,7 +48,7 @@ def obstacle_to_training(
     if not regions:
         refusals = [_refusal(probe) for probe in probes()]
         if enough(refusal is None for refusal in refusals):
-            remembered.put(key, _READY)
+            remembered.put(key, READY)
             return None
         if not enough(refusal is None or not refusal.is_final for refusal in refusals):
             remembered.put(key, reason := next(each.reason for each in refusals if each and each.is_final))

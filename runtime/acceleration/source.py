@@ -30,9 +30,17 @@ class Rewritten(NamedTuple):
 
 
 def body_of(function: object) -> str:
-    """With no comments or docstring, and a statement on each line. Empty where the source cannot stand for the code."""
+    """With no comments or docstring, and a statement on each line. Check `is_as_imported` before acting on it."""
     definition = _definition(function)
     return "" if definition is None else "\n".join(map(ast.unparse, definition.body)) + "\n"
+
+
+def is_as_imported(function: Any) -> bool:
+    """Whether its file still compiles to the code that runs."""
+    try:
+        return function.__code__ in _codes_of_file("".join(inspect.findsource(function)[0]))
+    except (OSError, SyntaxError):
+        return False
 
 
 @lru_cache(maxsize=1024)
@@ -44,7 +52,7 @@ def rewritten(function: Any, rules: Sequence[Rule]) -> Rewritten | None:
             text = re.sub(rule.pattern, rule.replacement, text, flags=re.MULTILINE)
             parts += rule.parts
             joined += [tuple(match[name] for name in rule.joined) for match in found if rule.joined]
-    if not parts or (definition := _definition(function)) is None:
+    if not parts or not is_as_imported(function) or (definition := _definition(function)) is None:
         return None
     copy: Any = ast.parse(f"def {function.__name__}({ast.unparse(definition.args)}): pass")
     copy.body[0].args.posonlyargs.insert(0, ast.arg("_patch"))
@@ -58,13 +66,11 @@ def rewritten(function: Any, rules: Sequence[Rule]) -> Rewritten | None:
 
 @lru_cache(maxsize=1024)
 def _definition(function: Any) -> ast.FunctionDef | None:
-    """None for a wrapper or closure, and where the file is missing or has changed since it was imported."""
+    """None for a wrapper or closure, and where the source is missing."""
     if type(function) is not FunctionType or function.__closure__ or hasattr(function, "__wrapped__"):
         return None
     try:
         lines, start = inspect.findsource(function)
-        if function.__code__ not in _codes_of_file("".join(lines)):
-            return None
         block = "".join(inspect.getblock(lines[start:]))
         tree: Any = ast.parse(f"if True:\n{block}" if block[0].isspace() else block)
     except (OSError, SyntaxError):

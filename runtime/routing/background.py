@@ -5,12 +5,13 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton import knobs
@@ -56,15 +57,14 @@ class Background:
             "OMP_NUM_THREADS": "1",
         }
         command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())]
+        # Not the program's own streams, whose readers would wait for the builder process too.
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": self._errors}
         with theirs:
             try:
                 # In a session of its own, so that Ctrl-C at a prompt does not end it. It ends with the connection.
                 self._process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    env=environment,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
+                    command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True, **streams
                 )
             except OSError as error:
                 self._fault = f"the builder process did not start: {error}"
@@ -107,9 +107,12 @@ class Background:
                     self._changed.notify_all()
         except (EOFError, ConnectionError):
             fault = f"the builder process ended with status {self._process.wait()}"
+            self._errors.seek(0)
+            fault = ": ".join([fault, *self._errors.read().decode(errors="replace").splitlines()[-1:]])
         except Exception as error:
             fault = f"Triton cannot run here: {error}"
         self._outbox.put(self)
+        self._errors.close()
         self.close()
         with self._changed:
             self._fault = fault

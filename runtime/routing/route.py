@@ -96,8 +96,11 @@ class Route(Planner):
         known, addresses = op.state_of(tensors, (*options, self))
         if known.replay and (outputs := known.replay(addresses)):
             return outputs
+        if known.replay:
+            with torch.cuda.device_of(tensors[0]):  # type: ignore[no-untyped-call]  # A replay is for the current GPU.
+                return known.replay(addresses) or op.run_launcher(known, tensors, (*options, None))
         if known.is_recorded:
-            if not known.replay and self.setting != "compiled":
+            if self.setting != "compiled":
                 raise Declined("it has to copy an operand, which takes the host longer than PyTorch's op")
             return op.run_launcher(known, tensors, (*options, None))
         launch = partial(op.run_launcher, known, tensors, (*options, None))
@@ -168,16 +171,18 @@ class Route(Planner):
             bucket.refusal = "WARPTUNE_ROUTING is never"
         elif device.name == INTERPRETER and not knobs.runtime.interpret:
             bucket.refusal = "its tensors are not on a GPU"
-        elif self.waits or knobs.runtime.interpret or self._is_pinned(name, bucket.fields, device):
+        elif self.waits or knobs.runtime.interpret or self._must_repeat(name, bucket.fields, device):
             choice, answer = choose(name, bucket.fields, device, self.setting)
             bucket.config, bucket.refusal = (answer.config, None) if choice.ours else (None, choice.reason)
-            # All processes that have a snapshot must run the same kernels, from their first call on.
             bucket.waits = not self.waits
         else:
             self._ask(bucket, call)
         return bucket
 
-    def _is_pinned(self, name: str, fields: Problem, device: Device) -> bool:
+    def _must_repeat(self, name: str, fields: Problem, device: Device) -> bool:
+        """Whether every process must run the same kernel from its first call on, and so has to wait for it."""
+        if torch.are_deterministic_algorithms_enabled():
+            return True
         if not configs().pinned_choices:
             return False
         answer = configs().answer(registry().get(name), fields, device)[1]

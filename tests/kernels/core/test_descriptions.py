@@ -20,6 +20,7 @@ from warptune.kernels.core.registry import Registry
         "grouped_matmul",
         "attention",
         "attention_backward",
+        "rotary",
         "quantise",
         "rms_norm",
         "rms_norm_backward",

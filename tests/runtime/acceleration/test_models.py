@@ -4,8 +4,10 @@ import pytest
 from support.cases import accelerated, accelerated_use
 from support.services.child import child_python
 
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@pytest.fixture(scope="module", params=["cpu", ON_GPU])
 def run(request):
     interpret = str(int(request.param == "cpu"))
     with child_python(WARPTUNE_ROUTING="always", HF_HUB_OFFLINE="1", TRITON_INTERPRET=interpret) as child:
@@ -20,6 +22,11 @@ def test_the_logits_are_the_stock_models(run, family):
 @pytest.mark.parametrize("family", accelerated.FAMILIES)
 def test_the_gradients_are_the_stock_models(run, family):
     run(accelerated.same_gradients, family, ["left", "right"] if family == "llama" else ["left"])
+
+
+@pytest.mark.parametrize("run", [ON_GPU], indirect=True)
+def test_a_wider_llama_in_bfloat16(run):
+    run(accelerated.a_wider_llama_in_bfloat16)
 
 
 @pytest.mark.parametrize("run", ["cpu"], indirect=True)

@@ -10,7 +10,7 @@ from support.cases.accelerated import batches, gradients_of, logits_of, small_mo
 
 from warptune import InvalidInput
 from warptune.runtime import accelerate, acceleration_report
-from warptune.runtime.acceleration.source import body_of
+from warptune.runtime.acceleration.source import Rule, rewritten
 from warptune.runtime.routing import route
 
 
@@ -67,7 +67,9 @@ def test_a_source_file_that_changed_after_its_import_is_not_trusted(tmp_path):
     spec = importlib.util.spec_from_file_location("edited", file)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     file.write_text(file.read_text().replace("x + 1", "x - 1"))
-    assert (body_of(module.first), body_of(module.second)) == ("", "return x * 2\n")
+    rules = (Rule(("doubled",), "return x", "return 2 * x"),)
+    assert rewritten(module.first, rules) is None
+    assert rewritten(module.second, rules).function(None, 3) == 12
 
 
 def test_only_a_module_is_taken():

@@ -174,13 +174,22 @@ def check_gradients(models, inputs, parts, device):
         assert {"matmul", "attention", "attention_backward"} <= set(seen)
 
 
-def same_logits(family, device, dtype=torch.float16):
-    check_model(three_of(small_model(family), device, dtype), batches(device), FAMILIES[family][1], device)
+def same_logits(family, device):
+    check_model(three_of(small_model(family), device), batches(device), FAMILIES[family][1], device)
 
 
 def same_gradients(family, paddings, device):
     inputs = {name: batch for name, batch in batches(device).items() if name in paddings}
     check_gradients(three_of(small_model(family), device), inputs, FAMILIES[family][1], device)
+
+
+def a_wider_llama_in_bfloat16(device):
+    """Long and wide enough for Hopper's own kernels. The interpreter would truncate where a GPU rounds."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4, "head_dim": 128}
+    models = three_of(small_model("llama", **sizes, initializer_range=0.04), device, torch.bfloat16)
+    inputs = batches(device, torch.randint(3, 64, (2, 333)))
+    check_model(models, inputs, _LLAMA, device)
+    check_gradients(models, inputs, _LLAMA, device)
 
 
 def the_real_smollm2(device):
@@ -189,7 +198,7 @@ def the_real_smollm2(device):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     texts = ["The quick brown fox jumps over the lazy dog.", "Gravity is the force by which a planet draws bodies in."]
     tokens = torch.tensor([each[:8] for each in tokenizer(texts)["input_ids"]])
-    models, inputs = three_of(exact, device, torch.bfloat16), {"left": batches(device, tokens)["left"]}
+    models, inputs = three_of(exact, device), {"left": batches(device, tokens)["left"]}
     # The interpreter would take minutes for the 49,152 columns, and for the large weights' gradients.
     accelerate(models[0].lm_head, undo=True)
     for name, parameter in (each for model in models for each in model.named_parameters()):

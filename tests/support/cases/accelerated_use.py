@@ -169,6 +169,17 @@ def a_cap_on_the_scores_is_kept(device):
     assert reasons(models[0], "attention") == {None}
 
 
+def gpt2s_transposed_layers_are_taken(device):
+    config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_head=2, n_layer=1, n_inner=64, initializer_range=0.1)
+    check_logits(
+        models := three_of(transformers.GPT2LMHeadModel(config).eval().half().float(), device), short(device), device
+    )
+    assert {entry.reason for entry in acceleration_report(models[0]) if entry.calls and entry.part != "activation"} == {
+        None
+    }
+    assert "left" not in str(acceleration_report(models[0]))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -232,6 +243,7 @@ CASES = [
     generate_gives_the_stock_scores,
     what_ours_cannot_express_is_left_with_the_reason,
     a_cap_on_the_scores_is_kept,
+    gpt2s_transposed_layers_are_taken,
     any_module_is_taken,
     a_compiled_model_traces_the_stock_code,
     a_build_may_arrive_between_a_checkpoints_two_passes,
