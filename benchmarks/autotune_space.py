@@ -3,7 +3,7 @@
 Each search starts from an empty Triton cache and an empty database, and writes its winner to a file. The race fails
 unless each short search took under 30 s, from the start of its process, and came within 3% of the fastest config.
 
-python benchmarks/autotune_space.py search --seconds 20 --out cold.json
+python benchmarks/autotune_space.py search --seconds 18 --out cold.json
 python benchmarks/autotune_space.py search --seconds 240 --out long.json
 python benchmarks/autotune_space.py race long.json cold.json
 """

@@ -46,6 +46,7 @@ class SpaceSearch:
 
     def __init__(self, trials: Trials, candidates: Candidates, device: Device, history: list[Precedent]) -> None:
         assert candidates.space
+        self._started = time.monotonic()
         self._trials, self._candidates, self._device, self._history = trials, candidates, device, history
         self._budget, on_gpu = candidates.space, device.name != INTERPRETER
         unbudgeted = unbudgeted_trials("auto") if on_gpu else DEFAULT_INTERPRETER_TRIALS
@@ -54,7 +55,6 @@ class SpaceSearch:
         width = int(min(len(os.sched_getaffinity(0)), _MOST_BUILDERS, max(2, self._most / 3)))
         self._builders = Builders(trials, candidates, device, width) if on_gpu else _NoBuilders()
         self._timer = GpuTimer() if on_gpu else InterpreterTimer()
-        self._started = time.monotonic()
         configs = candidates.configs
         self._drawn = [configs[at] for at in random.Random(0).sample(range(len(configs)), min(_DRAWN, len(configs)))]
         self._voters: list[Any] | None = _covering(self._drawn, int(min(_OPENING, self._most, max(3, self._most / 4))))
