@@ -1,7 +1,7 @@
 """Fits the rates of the portable attention's estimate to recorded times, and scores the choices that it makes.
 
-`attention_times.jsonl.gz` has the times of several configs and splits of each problem, from an H100. Every fourth
-problem is held out.
+`attention_times.jsonl.gz` has the times of several configs and splits of each problem, from an H100 or an H200.
+Every fourth problem is held out.
 """
 
 import argparse
@@ -13,19 +13,18 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
+from warptune import Device
 from warptune.kernels.attention.portable.estimate import RATES, Rates, parts
 from warptune.kernels.attention.problem import AttentionProblem
-from warptune.kernels.core.targets import nominal_device
 
-DEVICE = nominal_device("sm_90")
-# A problem, and its trials: a config, its splits and its microseconds.
-Record = tuple[AttentionProblem, list[tuple[dict, int, float]]]
+# A card, a problem, and its trials: a config, its splits and its microseconds.
+Record = tuple[Device, AttentionProblem, list[tuple[dict, int, float]]]
 
 
 def errors(record: Record, rates: Rates) -> np.ndarray:
-    problem, trials = record
+    device, problem, trials = record
     return np.log(
-        [sum(parts(problem, config, DEVICE, splits, rates).values()) * 1e6 / us for config, splits, us in trials]
+        [sum(parts(problem, config, device, splits, rates).values()) * 1e6 / us for config, splits, us in trials]
     )
 
 
@@ -42,7 +41,7 @@ def score(records: list[Record], rates: Rates) -> str:
     """The speed of the estimate's choice, as a fraction of the best recorded, and its typical error."""
     shares, misses = [], []
     for record in records:
-        times, error = np.array([trial[2] for trial in record[1]]), errors(record, rates)
+        times, error = np.array([trial[2] for trial in record[2]]), errors(record, rates)
         shares.append(times.min() / times[np.argmin(times * np.exp(error))])
         misses += np.abs(error).tolist()
     choice = f"{statistics.geometric_mean(shares):.3f}, worst {min(shares):.2f}, on {len(shares)} problems"
@@ -53,7 +52,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fit", action="store_true", help="print new rates, starting from today's")
     with gzip.open(Path(__file__).with_name("attention_times.jsonl.gz"), "rt") as file:
-        records = [(AttentionProblem(**fields), trials) for fields, trials in map(json.loads, file)]
+        records = [
+            (Device(name=card, target="sm_90", sm_count=132), AttentionProblem(**fields), trials)
+            for card, fields, trials in map(json.loads, file)
+        ]
     seen = [record for number, record in enumerate(records) if number % 4]
     rates = fit(seen) if parser.parse_args().fit else RATES
     print(rates, f"Fitted on: {score(seen, rates)}", f"Held out: {score(records[::4], rates)}", sep="\n")

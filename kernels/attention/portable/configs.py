@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from warptune.kernels.attention.cost import key_bytes
+from warptune.kernels.attention.cost import key_bytes, keys_seen
 from warptune.kernels.attention.portable.estimate import estimate
 from warptune.kernels.attention.portable.tiling import (
     accumulators,
@@ -82,7 +82,7 @@ def _against_stream_k(problem: AttentionProblem, config: dict[str, Any]) -> str 
 
 def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> bool:
     target, splits = target_of(device), split_count(problem, config, device)
-    blocks_and_sizes = ("block_m", problem.q_len * problem.group), ("block_n", max(problem.kv_len, 128))
+    blocks_and_sizes = ("block_m", _tallest(problem, target)), ("block_n", max(problem.kv_len, 128))
     if any(config[name] > covering_block(size) for name, size in (*blocks_and_sizes, ("block_d", problem.head_dim))):
         return True
     if _repeats_another(problem, config, device, splits) or problem.head_dim > _MOST_STRIPS * config["block_d"]:
@@ -127,6 +127,7 @@ _MOST_DECODE_ROWS = 32
 _STAGE_BYTES = 32 * 1024
 _MOST_MERGED_BY_LAST = 2048  # elements of a tile's output
 _FEWEST_STREAMED = 8  # sequences
+_LEAST_STREAMED_BYTES = 160e6
 _ESTIMATED_PROGRAMS = [1, 2, 3, 4, 6, 8]
 # Each keeps 64 to 200 KiB in flight on an SM, in another way: from one long program to many short ones.
 _DECODE = [
@@ -179,10 +180,10 @@ def starts(problem: AttentionProblem, device: Device) -> Iterator[Config]:
 def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
     if target.backend == "hip":
         return _AMD_DECODE if _is_decode(problem) else _CDNA_PREFILL if "mfma" in target.features else _RDNA_PREFILL
-    if _is_decode(problem):
-        return [_decode_default(problem, target), *_DECODE]
     # Two programs then share an SM, and one's products run during the other's softmax.
     paired = _Start(64, 128 if problem.head_dim <= 64 else 64, 4, 3, loads="tma")
+    if _is_decode(problem):
+        return [paired if _fills_warpgroup(problem, target) else _decode_default(problem, target), *_DECODE]
     return [paired, *_PREFILL] if "wgmma" in target.features else _PREFILL
 
 
@@ -190,17 +191,37 @@ def _is_decode(problem: AttentionProblem) -> bool:
     return problem.q_len * problem.group <= _MOST_DECODE_ROWS
 
 
+def _fills_warpgroup(problem: AttentionProblem, target: Target) -> bool:
+    """With a wide head, `wgmma` on 64 rows beats the warps' own products on 32."""
+    return "wgmma" in target.features and problem.q_len * problem.group > 16 and 128 < problem.v_head_dim <= 256
+
+
+def _tallest(problem: AttentionProblem, target: Target) -> int:
+    return max(covering_block(problem.q_len * problem.group), 64 * _fills_warpgroup(problem, target))
+
+
 def _decode_default(problem: AttentionProblem, target: Target) -> _Start:
     """Its stages are small enough for two or three programs to share an SM."""
     block_n = min((32, 64, 128), key=lambda keys: abs(math.log(keys * key_bytes(problem) / _STAGE_BYTES)))
     tma = "tma" in target.features and not _against_tma(problem, {"block_n": min(block_n, 64)})
-    if tma and (problem.fp8 or problem.page_size % block_n):
-        block_n = min(block_n, 64)
-    # One program merges a small tile sooner than a second kernel starts, but not a large one.
-    merge = "last" if problem.q_len * problem.group * problem.v_head_dim <= _MOST_MERGED_BY_LAST else "kernel"
-    if problem.ragged and not problem.packed and problem.batch >= _FEWEST_STREAMED:
-        merge = "stream_k"
-    return _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2, merge=merge)
+    if tma and problem.page_size % block_n:
+        block_n = 64
+    start = _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2)
+    if not _streams(problem):
+        # One program merges a small tile sooner than a second kernel starts, but not a large one.
+        is_small = problem.q_len * problem.group * problem.v_head_dim <= _MOST_MERGED_BY_LAST
+        block_n = min(block_n, 64) if tma and problem.fp8 else block_n
+        return start._replace(block_n=block_n, merge="last" if is_small else "kernel")
+    if problem.fp8 and not tma and block_n > 32:  # the addresses of more keys would spill
+        start = start._replace(block_n=block_n // 2, num_warps=2, programs_per_sm=4)
+    return start._replace(merge="stream_k")
+
+
+def _streams(problem: AttentionProblem) -> bool:
+    """Stream-K takes some microseconds more, and repays them where long sequences would leave SMs idle."""
+    cached = problem.batch * problem.kv_heads * keys_seen(problem, problem.q_len, problem.kv_len) * key_bytes(problem)
+    is_large = problem.batch >= _FEWEST_STREAMED and cached >= _LEAST_STREAMED_BYTES
+    return is_large and not problem.packed and (problem.ragged or problem.latent)
 
 
 def _best_split(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, Any]:
@@ -218,7 +239,7 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
     widths = [width for width in (256, 128, 64, 32) if dim / _MOST_STRIPS <= width <= covering_block(dim)]
     least_padded = min(widths, key=lambda width: -dim % width)
     config: dict[str, Any] = {"implementation": "portable", "block_d": least_padded, **start._asdict()}
-    config["block_m"] = min(config["block_m"], covering_block(problem.q_len * problem.group))
+    config["block_m"] = min(config["block_m"], _tallest(problem, target))
     rows_of_wide = 16 if "mfma" in target.features else 32
     outputs_of_a_thread = 64 if target.backend == "hip" else 128  # more spill
     if problem.v_head_dim > 256:  # too wide for a warp's own rows, so the warps share a few

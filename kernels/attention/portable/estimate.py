@@ -21,25 +21,25 @@ _RAGGED_SHARE = 0.5  # of the longest sequence that the mean one is taken to hav
 class Rates(NamedTuple):
     """In nanoseconds. A step is one block of keys, and sizes count in thousands."""
 
-    launch: float = 5460
-    program: float = 1430  # until its first block arrives, and after its last
-    program_element: float = 48.9  # of its Q and its output
-    wgmma: float = 0.244  # for each multiply-add
-    mma: float = 1.32
-    score: float = 41.9
-    loaded_byte: float = 2.39
-    pointer_byte: float = 8.89  # more, without TMA
-    widened_byte: float = 10.7  # more, in FP8
-    step: float = 137  # its barriers and reductions, which only other programs hide
-    alone: float = 0.975  # times a step's work, where the program has four warps
-    latency: float = 591  # of a load, which the stages in flight hide
-    memory: float = 0.982  # times the bytes over the bandwidth
-    tail: float = 0.103  # of a last wave's idle share slows the reading too
-    merge_kernel: float = 2600
-    merge_last: float = 1040
-    merge_round: float = 521  # of the last program's loads
-    partial_byte: float = 1.03
-    stream_k: float = 3000
+    launch: float = 5410
+    program: float = 1360  # until its first block arrives, and after its last
+    program_element: float = 50.4  # of its Q and its output
+    wgmma: float = 0.271  # for each multiply-add
+    mma: float = 1.31
+    score: float = 41.1
+    loaded_byte: float = 0.936
+    pointer_byte: float = 10.7  # more, without TMA
+    widened_byte: float = 5.63  # more, in FP8
+    step: float = 198  # its barriers and reductions, which only other programs hide
+    alone: float = 1.14  # times a step's work, where the program has four warps
+    latency: float = 476  # of a load, which the stages in flight hide
+    memory: float = 0.98  # times the bytes over the bandwidth
+    tail: float = 0.15  # of a last wave's idle share slows the reading too
+    merge_kernel: float = 2530
+    merge_last: float = 1260
+    merge_round: float = 319  # of the last program's loads
+    partial_byte: float = 1.02
+    stream_k: float = 3300
 
 
 RATES = Rates()
