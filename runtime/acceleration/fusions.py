@@ -103,13 +103,6 @@ class Fusions(Patch):
             if all(isinstance(patch_of(layer), linear.Linear) for layer in layers):
                 weights.join(layers)
 
-    def apply(self, *arguments: Any, **options: Any) -> Any:
-        """In place of `_apply`, by which `to` and its like give each weight new memory."""
-        module: Any = self._module()
-        type(module)._apply(module, *arguments, **options)
-        self.join_weights()
-        return module
-
     def add_mlp(self, mlp: Any, x: Any, residual: Any) -> Any:
         patch = patch_of(mlp)
         if not (may_bypass(mlp, Fusions) and patch.is_mlp and type(mlp).forward is patch._stock):

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from warptune.runtime.acceleration.patch import Patch, may_bypass, wants_gradient
+from warptune.runtime.acceleration.patch import IN_TRAINING, NOT_JOINED, Patch, may_bypass, wants_gradient
 from warptune.runtime.acceleration.routed import EAGER, FUSED, attempt, obstacle_to_training, without_data
 from warptune.runtime.acceleration.weights import joined
 from warptune.runtime.ops.matmul import matmul
 from warptune.runtime.routing.route import LISTED, TRACED, Route, listeners, remembered
 
-IN_TRAINING = "it needs a gradient"
 NOT_PLAIN = "a layer has a hook or an adapter, or is of another kind"
 # In a weight's gradient the sum runs over the tokens.
 _OVER_TOKENS = Route("eager", counts=("k",))
@@ -123,7 +122,7 @@ def fused(x: Any, layers: tuple[Any, ...], epilogue: str | None = "none", residu
     else:
         weight, bias = joined(weights), None if biases[0] is None else joined(biases)
         if weight is None or (bias is None and biases[0] is not None):
-            return "its weights are not side by side in 16 bits on a GPU; if they have moved, accelerate it again"
+            return NOT_JOINED
     return attempt(key, FUSED, matmul, x, weight, bias=bias, epilogue=epilogue, residual=residual)
 
 

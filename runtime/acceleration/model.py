@@ -14,7 +14,7 @@ from warptune.runtime.acceleration.experts import Experts, is_experts
 from warptune.runtime.acceleration.fusions import RULES, Fusions
 from warptune.runtime.acceleration.linear import Conv1D, Linear
 from warptune.runtime.acceleration.norms import Norm, form_of
-from warptune.runtime.acceleration.patch import OVERRIDDEN, Patch, patch_of
+from warptune.runtime.acceleration.patch import OVERRIDDEN, Patch, owner_of, patch_of
 from warptune.runtime.acceleration.source import rewritten
 from warptune.runtime.lookup.resolver import registry
 from warptune.runtime.routing.route import background, listeners
@@ -40,13 +40,12 @@ def accelerate(model: _Model, *, undo: bool = False) -> _Model:
         background()
     registry()  # The first call would load it.
     for module in modules:
-        if "forward" not in vars(module) and (kind := _kind_of(module)):
-            patch = kind(module)
-            vars(module).update(forward=patch, _replicate_for_data_parallel=patch.replicate)
-    for module in modules if is_wanted else ():
-        if isinstance(patch := patch_of(module), Fusions):
-            vars(module)["_apply"] = patch.apply
-            patch.join_weights()
+        if patch := owner_of(module):
+            patch.install()
+        elif "forward" not in vars(module) and (kind := _kind_of(module)):
+            kind(module).install()
+    for patch in filter(None, map(patch_of, modules if is_wanted else ())):
+        patch.join_weights()
     torch.cuda.empty_cache()  # Where the weights lay.
     return model
 
@@ -81,7 +80,7 @@ def _restore(module: nn.Module) -> None:
 def _only_wraps(module: nn.Module) -> bool:
     """As an adapter wraps a linear layer, and BERT's attention its self-attention."""
     part = "attention" if "Attention" in type(module).__name__ else "linear"
-    return any(part in patch.parts for patch in map(patch_of, module.children()) if patch)
+    return any(part in patch.parts for patch in map(owner_of, module.children()) if patch)
 
 
 class Entry(NamedTuple):
@@ -108,11 +107,13 @@ def acceleration_report(model: nn.Module) -> Report:
     counts: Counter[tuple[str, str, str | None]] = Counter()
     for name, module in _named_modules(model):
         name, kind = re.sub(r"(?<![^.])\d+(?![^.])", "*", name), type(module).__name__
-        if patch := patch_of(module):
+        if patch := owner_of(module):
             for (part, reason), calls in list(patch.calls.items()):
                 counts[name, part, reason] += calls
             for part in patch.parts:
-                if not any(called == part for called, _ in list(patch.calls)):
+                if patch.aside:
+                    counts[name, part, f"left: {patch.aside}"] += 0
+                elif not any(called == part for called, _ in list(patch.calls)):
                     counts[name, part, "not called, or fused into its parent"] += 0
         elif _EXPECTED.search(kind) and not _only_wraps(module):
             reason = f"left: {kind}'s code is not of a known form"

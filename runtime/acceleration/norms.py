@@ -9,8 +9,8 @@ from torch import nn
 from warptune.kernels.rotary.kernel import rotated
 from warptune.kernels.rowwise.backward.kernel import LONGEST_ROW
 from warptune.kernels.rowwise.reference import gradients
-from warptune.runtime.acceleration.linear import IN_TRAINING, NOT_PLAIN
-from warptune.runtime.acceleration.patch import Patch, may_bypass, patch_of, wants_gradient
+from warptune.runtime.acceleration.linear import NOT_PLAIN
+from warptune.runtime.acceleration.patch import IN_TRAINING, Patch, may_bypass, patch_of, wants_gradient
 from warptune.runtime.acceleration.routed import FUSED, attempt, obstacle_to_training, without_data
 from warptune.runtime.acceleration.source import body_of, is_as_imported
 from warptune.runtime.ops.op import OPS

@@ -10,9 +10,21 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as all_modules
 
+from warptune.runtime.bounded_cache import BoundedCache
+from warptune.runtime.routing import route
+
+IN_TRAINING = "it needs a gradient"
+NOT_JOINED = "its weights are not side by side in 16 bits on a GPU; if they have moved, accelerate it again"
+_MOST_INPUTS = 256
+_patches: "weakref.WeakSet[Patch]" = weakref.WeakSet()
+
 
 class Patch:
-    """It is the instance attribute `forward`. It holds the module weakly, so that `del model` frees the weights."""
+    """It is the instance attribute `forward`. It holds the module weakly, so that `del model` frees the weights.
+
+    Deciding takes the host some microseconds for each part. So an input for which the rule has left all to PyTorch goes
+    straight to the stock code, and on a device where nothing can be ours the patches step aside altogether.
+    """
 
     # What it may take over, for the report.
     parts: tuple[str, ...] = ()
@@ -21,23 +33,75 @@ class Patch:
         self._module = weakref.ref(module)
         # Calls by part, and by the reason for which PyTorch ran them. That is None for ours.
         self.calls: defaultdict[tuple[str, str | None], int] = defaultdict(int)
+        self.aside: str | None = None
+        # By input: the parts and their reasons if all are PyTorch's for good, and nothing if any has been ours.
+        self._inputs: BoundedCache[object, list[tuple[str, str | None]]] = BoundedCache(_MOST_INPUTS)
+        self._outcomes: list[tuple[str, str | None]] | None = None
+        _patches.add(self)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         module: Any = self._module()
         if is_compiling():
             return type(module).forward(module, *arguments, **options)
-        return self.run(module, *arguments, **options)
+        x = arguments[0] if arguments else options.get("hidden_states")
+        if type(x) is not torch.Tensor or x.is_nested:
+            return self.run(module, *arguments, **options)
+        if left := self._inputs.get(key := (x.shape, x.dtype, torch.is_grad_enabled(), route.epoch)):
+            for outcome in left:
+                self.calls[outcome] += 1
+            return type(module).forward(module, *arguments, **options)
+        if left is not None:
+            return self.run(module, *arguments, **options)
+        outcomes: list[tuple[str, str | None]] = []
+        self._outcomes = outcomes
+        try:
+            result = self.run(module, *arguments, **options)
+        finally:
+            self._outcomes = None
+        if any(reason is None for _, reason in outcomes):
+            self._inputs.put(key, [])
+        elif outcomes and all(why in route.verdicts or why in (IN_TRAINING, NOT_JOINED) for _, why in outcomes):
+            self._inputs.put(key, outcomes)
+        return result
 
     def run(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
         raise NotImplementedError
 
     def took(self, part: str, outcome: object) -> bool:
         """Counts a call. Its outcome is a result, or the reason that there is none."""
-        if type(outcome) is str:
-            self.calls[part, outcome] += 1
-            return False
-        self.calls[part, None] += 1
-        return True
+        reason = outcome if type(outcome) is str else None
+        self.calls[part, reason] += 1
+        if (outcomes := self._outcomes) is not None:
+            outcomes.append((part, reason))
+        if reason in route.hopeless and not self.aside:
+            device = self._device()
+            for patch in [each for each in _patches if each._device() == device] if device else [self]:
+                if patch_of(module := patch._module()) is patch:
+                    patch.aside = reason
+                    vars(module).pop("forward", None)
+        return reason is None
+
+    def install(self) -> None:
+        self.aside = None
+        self._inputs.clear()
+        attributes = vars(self._module())
+        attributes.setdefault("forward", self)
+        attributes.update(_replicate_for_data_parallel=self.replicate, _apply=self.apply)
+
+    def join_weights(self) -> None:
+        """Of the layers that it fuses."""
+
+    def apply(self, *arguments: Any, **options: Any) -> Any:
+        """In place of `_apply`, by which `to` and its like give each weight new memory."""
+        module: Any = self._module()
+        type(module)._apply(module, *arguments, **options)
+        self.install()
+        self.join_weights()
+        return module
+
+    def _device(self) -> torch.device | None:
+        module = self._module()
+        return None if module is None else next((each.device for each in module.parameters()), None)
 
     def replicate(self) -> nn.Module:
         """`nn.DataParallel` copies a module's attributes, and ours would call the original."""
@@ -61,6 +125,12 @@ OVERRIDDEN = "forward", "_replicate_for_data_parallel", "_apply"
 
 def patch_of(module: object) -> Any:
     found = getattr(module, "__dict__", {}).get("forward")
+    return found if isinstance(found, Patch) else None
+
+
+def owner_of(module: nn.Module) -> Any:
+    """Its patch, even one that has stepped aside."""
+    found = getattr(vars(module).get("_apply"), "__self__", None)
     return found if isinstance(found, Patch) else None
 
 

@@ -88,6 +88,12 @@ class Configs:
         look_up(like)  # What a first lookup caches is then worked out once, and not by each child.
         return look_up
 
+    def has_results(self, kernel: Kernel, like: Mapping[str, object], device: Device) -> bool:
+        """Whether anything is stored or pinned for the kernel on this device. `like` is any of its problems."""
+        with self._lock:
+            stores = self._stores_for(Query(kernel, parse_problem(kernel, like), device))
+            return any(each.ours for each in self.pinned_choices.values()) or any(store.problems() for store in stores)
+
     def pinned_choice(self, answer: Answer, setting: Setting) -> Choice | None:
         return self.pinned_choices.get((answer.kernel, device_key(answer.device), config_key(answer.problem), setting))
 

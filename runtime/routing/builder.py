@@ -6,7 +6,6 @@ cache.
 
 import os
 import sys
-from collections import deque
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -46,16 +45,15 @@ class _Builder:
         self._children = [
             Child(_Compiler, "building") for _ in range(min(_MOST_CHILDREN, joblib.cpu_count() // 2 or 1))
         ]
-        # For each build that is queued or running, the calls that need it.
+        # For each build that is queued or running, the calls that need it. The most needed goes first.
         self._waiting: dict[str, list[tuple[Call, Config, Reply]]] = {}
-        self._queue: deque[str] = deque()
         self._running: dict[Child, str] = {}
 
     def serve(self) -> None:
         while True:
             for child in self._children:
-                if self._queue and child not in self._running:
-                    self._running[child] = build = self._queue.popleft()
+                if child not in self._running and (queued := self._waiting.keys() - self._running.values()):
+                    self._running[child] = build = max(queued, key=lambda each: len(self._waiting[each]))
                     child.send(_ALLOWED_S, "build", *self._waiting[build][0][:2])
             if not self._running and not self._program.poll(_IDLE_S):
                 for child in self._children:
@@ -87,9 +85,7 @@ class _Builder:
             with never_compiling():
                 _Compiler().build(call, config)
         except NotBuilt as missing:
-            if (build := str(missing)) not in self._waiting:
-                self._queue.append(build)
-            self._waiting.setdefault(build, []).append((call, config, reply))
+            self._waiting.setdefault(str(missing), []).append((call, config, reply))
             return
         except Exception as error:
             reply = reply._replace(fault=summary(error))

@@ -21,16 +21,16 @@ from triton import knobs
 from warptune.errors import InvalidInput
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.problems import parse_problem, problem_fields
-from warptune.records import INTERPRETER, Config, Device, Problem
+from warptune.records import INTERPRETER, Answer, Config, Device, Problem
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.lookup.resolver import configs, registry
-from warptune.runtime.lookup.snapshot_file import Setting, Snapshot
+from warptune.runtime.lookup.snapshot_file import Choice, Setting, Snapshot
 from warptune.runtime.lookup.sources import log
 from warptune.runtime.ops.launch_recorder import Tensors, load_only
 from warptune.runtime.ops.op import Op, Planner, SignatureState, forget_signatures, needs_dispatcher
 from warptune.runtime.routing.background import Background, Reply, Request
 from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
-from warptune.runtime.routing.rule import choose, mode
+from warptune.runtime.routing.rule import choose, mode, nothing_tuned
 
 TRACED = "it is traced, has a tensor subclass, or runs under a mode"
 LISTED = "its problem is being listed"
@@ -56,6 +56,18 @@ class _Bucket:
     is_building: bool = False
     waits: bool = False
 
+    def refuse(self, reason: str, is_hopeless: bool = False) -> None:
+        verdicts.add(reason)
+        if is_hopeless:
+            hopeless.add(reason)
+        self.refusal = reason
+
+    def decide(self, choice: Choice, answer: Answer) -> None:
+        if choice.ours:
+            self.config = answer.config
+        else:
+            self.refuse(choice.reason, choice.reason == nothing_tuned(choice.device))
+
 
 @dataclass
 class _Notes:
@@ -70,6 +82,11 @@ class _Notes:
 _buckets: BoundedCache[tuple[object, ...], _Bucket] = BoundedCache(_MOST_BUCKETS)
 # For callers: final refusals by keys of their own, which are cheaper than a signature, and other things they learnt.
 remembered: BoundedCache[tuple[object, ...], Any] = BoundedCache(_MOST_BUCKETS)
+# It changes where callers must forget what they remember elsewhere.
+epoch = 0
+# The reasons of refusals that hold for a whole bucket, and those of them that hold for a whole device.
+verdicts: set[str] = set()
+hopeless: set[str | None] = set()
 listeners: list[Callable[[str, Problem], None]] = []
 _running: list[Background] = []
 _starting = threading.Lock()
@@ -160,7 +177,8 @@ class Route(Planner):
             if (bucket := _buckets.get(key := (op, device.name, self.setting, *fields.items()))) is None:
                 parse_problem(registry().get(op.name), fields)
         except InvalidInput as error:
-            return _Notes(_Bucket({}, refusal=str(error)), {})
+            (refused := _Bucket({})).refuse(str(error))
+            return _Notes(refused, {})
         if bucket is None or (self.waits and not (bucket.config or bucket.refusal)):
             _buckets.put(key, bucket := self._opened(_Bucket(fields), Call.of(op, tensors, options, device)))
         return _Notes(bucket, call.fields)
@@ -168,12 +186,11 @@ class Route(Planner):
     def _opened(self, bucket: _Bucket, call: Call) -> _Bucket:
         name, device, asked = call.op, call.device, mode()
         if asked == "never":
-            bucket.refusal = "WARPTUNE_ROUTING is never"
+            bucket.refuse("WARPTUNE_ROUTING is never", is_hopeless=True)
         elif device.name == INTERPRETER and not knobs.runtime.interpret:
-            bucket.refusal = "its tensors are not on a GPU"
+            bucket.refuse("its tensors are not on a GPU", is_hopeless=True)
         elif self.waits or knobs.runtime.interpret or self._must_repeat(name, bucket.fields, device):
-            choice, answer = choose(name, bucket.fields, device, self.setting)
-            bucket.config, bucket.refusal = (answer.config, None) if choice.ours else (None, choice.reason)
+            bucket.decide(*choose(name, bucket.fields, device, self.setting))
             bucket.waits = not self.waits
         else:
             self._ask(bucket, call)
@@ -196,11 +213,10 @@ class Route(Planner):
                 if remembered.get(key := ("fault", reply.fault)) is None:
                     remembered.put(key, True)
                     log.warning("PyTorch's op runs in place of %s %s: %s", call.op, bucket.fields, reply.fault)
-                bucket.refusal = f"its build failed: {reply.fault}"
+                bucket.refuse(f"its build failed: {reply.fault}")
             elif reply.choice and reply.answer:
                 known.note(reply.choice, reply.answer, call.device)
-                bucket.config = reply.answer.config if reply.choice.ours else None
-                bucket.refusal = None if reply.choice.ours else reply.choice.reason
+                bucket.decide(reply.choice, reply.answer)
             bucket.is_building = False
 
         bucket.is_building = True
@@ -262,6 +278,12 @@ def forget_choices() -> None:
         while _running:
             _running.pop().close()
     _buckets.clear()
+    _forget_calls()
+
+
+def _forget_calls() -> None:
+    global epoch
+    epoch += 1
     remembered.clear()
     forget_signatures()
 
@@ -273,8 +295,7 @@ def listing(listener: Callable[[str, Problem], None]) -> Iterator[None]:
     It needs no GPU.
     """
     listeners.append(listener)
-    remembered.clear()
-    forget_signatures()
+    _forget_calls()
     try:
         yield
     finally:

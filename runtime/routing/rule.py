@@ -101,7 +101,18 @@ def _verdict(kernel: Kernel, problem: Any, answer: Answer, device: Device, setti
         return True, "such problems were measured faster on this card"
     if is_raced:
         return False, "untuned, such problems are not known to be faster"
-    return False, f"it has not been tuned on {device.name}"
+    if any(_has_results(name, device) for name in _UNTUNED):
+        return False, f"it has not been tuned on {device.name}"
+    return False, nothing_tuned(device.name)
+
+
+def nothing_tuned(device: str) -> str:
+    return f"nothing has been tuned on {device}"
+
+
+def _has_results(name: str, device: Device) -> bool:
+    kernel = registry().get(name)
+    return configs().has_results(kernel, kernel.suites()["selftest"][0], device)
 
 
 def _was_wrong_nearby(kernel: Kernel, answer: Answer, device: Device) -> bool:

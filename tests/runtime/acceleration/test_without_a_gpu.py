@@ -24,11 +24,21 @@ def process():
 def test_what_is_left_to_pytorch_is_the_stock_computation_bit_for_bit(family):
     stock, batch = small_model(family).bfloat16(), batches("cpu")["left"]
     ours = accelerate(copy.deepcopy(stock))
+    with route.listing(lambda *problem: None):  # Otherwise the patches step aside at their first call.
+        assert torch.equal(logits_of(ours, batch), logits_of(stock, batch))
     assert torch.equal(logits_of(ours, batch), logits_of(stock, batch))
     torch.testing.assert_close(gradients_of(ours, batch), gradients_of(stock, batch), rtol=0, atol=0)
     assert not taken(ours)
     assert "PyTorch: its tensors are not on a GPU" in str(acceleration_report(ours))
     assert not route._running
+
+
+def test_where_nothing_can_be_ours_the_patches_step_aside_until_the_model_moves():
+    model = accelerate(small_model("llama"))
+    logits_of(model, batches("cpu")["whole"])
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert "forward" in vars(model.bfloat16().lm_head)
+    assert not any("_apply" in vars(module) for module in accelerate(model, undo=True).modules())
 
 
 def listed(run):

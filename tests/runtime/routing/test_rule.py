@@ -50,7 +50,7 @@ def is_ours(fields, device, setting):
 def test_a_card_that_was_never_raced_runs_pytorch(device, setting):
     choice, _ = choose("matmul", GATED, device, setting)
     assert not choice.ours
-    assert device.name in choice.reason
+    assert choice.reason == f"nothing has been tuned on {device.name}"
 
 
 def test_untuned_on_a_raced_card_the_setting_decides():
@@ -67,7 +67,7 @@ def test_a_result_counts_on_any_card_and_only_against_pytorch():
     assert not is_ours(LARGE | {"m": 2560}, A100, "eager")  # Too small a gain to carry over.
     tuned(A100, LARGE, 100, cuBLAS=120)
     assert is_ours(LARGE | {"m": 2560}, A100, "eager")
-    assert not is_ours(LARGE | {"m": 8192}, A100, "eager")
+    assert choose("matmul", LARGE | {"m": 8192}, A100, "eager")[0].reason == "it has not been tuned on NVIDIA A100"
     tuned(A100, LARGE, 100, cuBLAS=99)
     assert not is_ours(LARGE, A100, "eager")
 

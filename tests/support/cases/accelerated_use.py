@@ -205,6 +205,26 @@ def any_module_is_taken(device):
         assert accelerate(copy.deepcopy(models[2]))(x.float()).dtype == torch.bfloat16
 
 
+def what_the_rule_leaves_is_remembered_until_the_choices_change(device):
+    layer, x = accelerate(nn.Linear(64, 64).to(device).half()), torch.randn(4, 64, device=device).half()
+
+    def refused(self, bucket, call):
+        bucket.refuse("it is slower")
+        return bucket
+
+    route.forget_choices()
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(route.Route, "_opened", refused)
+        expected = layer(x)
+        patch.setattr(type(layer.forward), "run", None)
+        assert torch.equal(layer(x), expected)
+    assert acceleration_report(layer) == [("", "linear", 2, "it is slower")]
+    route.forget_choices()
+    with torch.no_grad():
+        built(device, partial(layer, x))
+    assert taken(layer) == {"linear"}
+
+
 def a_compiled_model_traces_the_stock_code(device):
     ours, stock, _ = one_layer(device)
     with launches() as seen:
@@ -245,6 +265,7 @@ CASES = [
     a_cap_on_the_scores_is_kept,
     gpt2s_transposed_layers_are_taken,
     any_module_is_taken,
+    what_the_rule_leaves_is_remembered_until_the_choices_change,
     a_compiled_model_traces_the_stock_code,
     a_build_may_arrive_between_a_checkpoints_two_passes,
 ]
