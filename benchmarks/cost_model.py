@@ -1,6 +1,7 @@
 """Fits the rates of the Hopper matmuls' cost model to recorded times, and scores the choices that it makes.
 
-`tilings.csv.gz` has the times of many tilings of each problem, from an H200. Every fourth problem is held out.
+`tilings.csv.gz` has the times of many tilings of each problem, from an H100 and an H200. Every fourth problem is
+held out.
 """
 
 import argparse
@@ -16,9 +17,9 @@ from scipy.optimize import least_squares
 from warptune import Device
 from warptune.kernels.common.cost_model import RATES, Candidate, CostModel, Product, Rates
 
-DEVICE = Device(name="NVIDIA H200", target="sm_90", sm_count=132, memory_bytes=141 << 30)
+DEVICES = {card: Device(name=card, target="sm_90", sm_count=132) for card in ("H100", "H200")}
 FITTED = 16  # of each problem's tilings: the fastest, and as many that the model thinks are
-Times = dict[Product, dict[Candidate, float]]
+Times = dict[tuple[Product, str], dict[Candidate, float]]
 
 
 def read(path: Path) -> Times:
@@ -26,24 +27,29 @@ def read(path: Path) -> Times:
     with gzip.open(path, "rt") as file:
         for row in csv.DictReader(file):
             product = Product(*(int(row[name]) for name in Product._fields))
-            times[product][Candidate(*(int(row[name]) for name in Candidate._fields))] = float(row["microseconds"])
+            candidate = Candidate(*(int(row[name]) for name in Candidate._fields[:-1]), row["multicast"])
+            times[product, row["card"]][candidate] = float(row["us"])
     return times
+
+
+def model_of(case: tuple[Product, str], rates: Rates) -> CostModel:
+    return CostModel(case[0], DEVICES[case[1]], rates)
 
 
 def fit(times: Times, start: Rates) -> Rates:
     """Only the order within a problem matters to a choice, so most of each problem's mean error is forgiven."""
     near = {
-        product: {
+        case: {
             *sorted(own, key=own.get)[:FITTED],
-            *sorted(own, key=CostModel(product, DEVICE, start).total)[:FITTED],
+            *sorted(own, key=model_of(case, start).total)[:FITTED],
         }
-        for product, own in times.items()
+        for case, own in times.items()
     }
 
     def errors(logs: np.ndarray) -> np.ndarray:
         rates, found = Rates(*np.exp(logs).tolist()), [0.05 * (logs - np.log(start))]
-        for product, candidates in near.items():
-            model, own = CostModel(product, DEVICE, rates), times[product]
+        for case, candidates in near.items():
+            model, own = model_of(case, rates), times[case]
             error = np.log([model.total(each) / 1755 / own[each] for each in candidates])
             found.append(error - 0.7 * error.mean())
         return np.concatenate(found)
@@ -54,9 +60,7 @@ def fit(times: Times, start: Rates) -> Rates:
 
 def score(times: Times, rates: Rates) -> str:
     """The speed of the model's choice, as a fraction of the best recorded."""
-    shares = [
-        min(own.values()) / own[min(own, key=CostModel(product, DEVICE, rates).total)] for product, own in times.items()
-    ]
+    shares = [min(own.values()) / own[min(own, key=model_of(case, rates).total)] for case, own in times.items()]
     return f"{statistics.geometric_mean(shares):.3f}, worst {min(shares):.2f}, on {len(shares)} problems"
 
 
@@ -67,7 +71,7 @@ def main() -> None:
     arguments = parser.parse_args()
     times = read(arguments.times)
     held_out = dict(list(times.items())[::4])
-    seen = {product: own for product, own in times.items() if product not in held_out}
+    seen = {case: own for case, own in times.items() if case not in held_out}
     rates = fit(seen, RATES) if arguments.fit else RATES
     print(rates, f"Fitted on: {score(seen, rates)}", f"Held out: {score(held_out, rates)}", sep="\n")
 

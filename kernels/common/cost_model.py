@@ -4,14 +4,16 @@ An SM's main loop, the L2 and device memory work at the same time, so the slowes
 p-norm, as two limits that are nearly reached hinder each other. `benchmarks/cost_model.py` fits the rates.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from math import exp
+from math import exp, gcd
 from typing import NamedTuple
 
-from warptune.kernels.common.sizes import ceil_div, covering_block
+from warptune.kernels.common.sizes import ceil_div
 from warptune.records import Device
 
 _HERTZ = 1.755e9
+_FP8_WIDTHS = 32, 48, 64, 80, 96, 112, 128, 160, 192, 256  # each is a build
 _STAGES_BYTES = 192 * 1024  # about what the output's staging leaves
 # Bytes a second that can be read, by a word of the card's name. Other Hopper cards are taken for an H100 SXM.
 _BANDWIDTHS = {"H200": 4.3e12, "H20": 3.7e12, "NVL": 3.6e12, "PCIe": 1.9e12}
@@ -26,10 +28,13 @@ class Rates(NamedTuple):
     loaded_row: float = 1.46  # that an SM takes in
     latency: float = 1950  # of a load, which the stages in flight hide
     stage: float = 271  # the least that a pass through the loop takes
-    promoted_column: float = 0.473  # in FP8, for each slab
-    swapped_promotion: float = 14  # times that, where the scales differ from column to column
-    straddling_promotion: float = 12  # or where a tile lies across blocks of scales
+    promotion: float = 138  # in FP8, from a slab's last `wgmma` of a step to its next
+    swapped_column: float = 2.33  # more, as the scales then differ from column to column
+    straddling_run: float = 13.0  # more for each run of columns that may lie in either of two blocks of scales
+    overlapped: float = 0.211  # of all that is left where a stage has several K tiles
+    promotion_power: float = 0.554  # of it holds up the other slabs' `wgmma`s
     off_lines: float = 1.69  # more loads, where rows start between cache lines
+    multicast: float = 0.46  # of those are left, where two programs share them
     l2_row: float = 0.00753  # for the whole GPU
     unshared: float = 0.0667  # the part of B's loads that SMs side by side never merge
     unpaired: float = 0.78  # more of them, where a column has an odd number of tiles
@@ -79,6 +84,7 @@ class Candidate(NamedTuple):
     k_tiles: int
     stages: int
     group: int = 16
+    multicast: str = "none"
 
 
 # swap, height, consumers, ping-pong, and the widest that there are registers for.
@@ -119,7 +125,7 @@ class CostModel:
 
     def _cycles(self, candidate: Candidate) -> tuple[float, ...]:
         m, n, steps, _, parts, experts, a_transposed, b_transposed, promotes, off_lines = self._product
-        block_m, block_n, swap, height, consumers, ping_pong, splits, k_tiles, stages, group = candidate
+        block_m, block_n, swap, height, consumers, ping_pong, splits, k_tiles, stages, group, multicast = candidate
         rates, columns = self._rates, -(-n // block_n)
         if experts:
             together = (1 + (m / self._busy / block_m + rates.uneven_rows) ** 4) ** 0.25
@@ -142,16 +148,15 @@ class CostModel:
             b = -(-block_n // 64) * 64 * (1 + rates.off_lines * (block_n % 64 > 0 and columns > 1))
         if off_lines:
             a, b = a * (1 + rates.off_lines), b * (1 if a_transposed else 1 + rates.off_lines)
+            a, b = a * (rates.multicast if multicast == "a" else 1), b * (rates.multicast if multicast == "b" else 1)
         b *= parts
         loaded, area = a + b, height * width * parts
         mma = rates.mma * area / 32
         if promotes:
-            promotion = (
-                rates.promoted_column
-                * width
-                * (rates.swapped_promotion if swap else rates.straddling_promotion if block_n.bit_count() > 1 else 1)
-            )
-            mma = (mma**4 + (2 * width + promotion * (0.5 if k_tiles > 1 else 1)) ** 4) ** 0.25 + promotion / 8
+            runs = block_n // gcd(block_n, 128) if block_n.bit_count() > 1 else 0
+            promotion = rates.promotion + (rates.swapped_column * width if swap else rates.straddling_run * runs)
+            pause = promotion * (rates.overlapped if k_tiles > 1 else 1)
+            mma = (mma**4 + (2 * width + pause) ** 4) ** 0.25 + promotion * consumers * rates.promotion_power
         steps = -(-steps // (k_tiles * splits)) * k_tiles
         powers = (
             mma**8
@@ -187,15 +192,27 @@ class CostModel:
                     continue
                 rows = height * product.parts + width if swap else height + width * product.parts
                 k_tiles = 1 if rows > 168 else 2 if rows > 96 or product.steps < 16 * splits else 4
-                if product.promotes and rows <= 256:  # a consumer then promotes one K tile under the next
-                    k_tiles = max(2 if consumers < 3 else 1, k_tiles)
+                if product.promotes and width <= 128 and consumers < 3:  # it promotes one K tile under the next
+                    k_tiles = max(2, k_tiles) if swap else 2
                 stages = min(16, _STAGES_BYTES // (rows * 128 * k_tiles))
                 if stages > 2 and (splits == 1 or product.steps >= 2 * splits * k_tiles):
                     block_m, block_n = (width, left) if swap else (left, width)
-                    group = 16 if block_m <= 160 else 8
-                    yield Candidate(
+                    # In tall bands of narrow tiles, SMs stop merging their loads.
+                    group = 16 if block_m <= 160 and block_n * product.parts > 192 else 8
+                    alone = Candidate(
                         block_m, block_n, swap, height, consumers, ping_pong, splits, k_tiles, stages, group
                     )
+                    yield alone
+                    yield from (alone._replace(multicast=operand) for operand in self._multicasts(alone))
+
+    def _multicasts(self, candidate: Candidate) -> Iterator[str]:
+        """It pays only for loads that straddle cache lines. Others of neighbouring SMs merge by themselves."""
+        product = self._product
+        if product.off_lines and not candidate.ping_pong:
+            if ceil_div(product.n, candidate.block_n) % 2 == 0:
+                yield "a"
+            if ceil_div(product.m, candidate.block_m) % 2 == 0 and not product.experts:
+                yield "b"
 
     def _blocks(self, swap: bool, height: int, widest: int, may_split: bool) -> Iterator[tuple[int, int, int]]:
         """Of the left and right operands, and the splits: the smallest tiles that fit in each of a few wave counts."""
@@ -218,8 +235,8 @@ class CostModel:
                 counts = (most, most // 2 * 2, most - 1, fewest) if waves == 1 else (most,)
                 widths = {_block(across, count, 8) for count in counts if count >= fewest}
                 widths |= {_block(across, most, 64)} if boxed else set() if swap else {_block(across, most, 16)}
-                if product.promotes and not swap:  # others straddle blocks of scales
-                    widths |= {covering_block(width) for width in widths}
+                if product.promotes and not swap:
+                    widths = {each for width in widths for each in _FP8_WIDTHS[bisect_left(_FP8_WIDTHS, width) :][:3]}
                 for width in widths:
                     if width > widest or (splits > 2 and height * width > 128 * 128):
                         continue

@@ -1,7 +1,7 @@
 """Programmatic dependent launch: a kernel starts while the one before it in the stream still runs.
 
 A kernel that is launched with `overlapping` must call `wait_for_earlier` before it reads or writes device memory, and
-in every program. Prefetching into the L2 is safe before that, as all writes go through the L2.
+in every program.
 """
 
 from typing import Any

@@ -24,6 +24,7 @@ HOPPER_GEMM = GEMM | {
     "The tokens are then on the right, where a tile can fit them closely",
     "consumers": "Warpgroups that run `wgmma`. Three give tiles of 192",
     "consumer_registers": "Registers for each consumer thread; producers keep 32. Fewer let programs share an SM",
+    "multicast": "Two programs form a cluster, and each K tile of this operand is loaded once for both",
     "store": "`tma`, through swizzled shared memory (`stmatrix`), or `direct` from registers",
 }
 

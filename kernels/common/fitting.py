@@ -15,7 +15,7 @@ _UNMODELLED = 1.04  # for each choice that the model's rates were not fitted to
 
 def config_of(candidate: Candidate, product: Product, sm_count: int, by_tma: bool) -> dict[str, Any]:
     """The parameters that all of Hopper's matmuls have."""
-    block_m, block_n, swap, height, consumers, ping_pong, splits, k_tiles, stages, group = candidate
+    block_m, block_n, swap, height, consumers, ping_pong, splits, k_tiles, stages, group, multicast = candidate
     rows = height if ping_pong else height // consumers
     elements = rows * covering_block(block_m if swap else block_n) * (2 if consumers == 3 else 1)
     tile_rows = ceil_div(product.m, block_m)
@@ -29,6 +29,7 @@ def config_of(candidate: Candidate, product: Product, sm_count: int, by_tma: boo
         "consumers": consumers,
         "overlap": k_tiles > 1 or not product.promotes,
         "consumer_registers": 160 if consumers == 3 else 232,
+        "multicast": multicast,
         "group_m": 1 if tile_rows == 1 else 4 if tile_rows <= 4 else group,
         "persistent": product.experts > 0 or tile_rows * ceil_div(product.n, block_n) * splits > sm_count,
         "split_k": splits,
@@ -62,11 +63,13 @@ def estimate(product: Product, tile: Tile, device: Device) -> dict[str, float]:
     candidate = Candidate(
         config["block_m"], config["block_n"], config["swap"], tile.height, config["consumers"],
         config.get("take_turns", False), config["split_k"], k_tiles, config["num_stages"], config["group_m"],
+        tile.multicast,
     )  # fmt: skip
     departures = (
         (config["overlap"] != (k_tiles > 1 or not product.promotes))
         + (config["store"] == "direct" and tile.width > 32)
         + (tile.swizzle < 128)
+        + (tile.multicast != "none" and not product.off_lines)
         + (config["consumer_registers"] == 104)
     )
     parts = CostModel(product, device).seconds(candidate)

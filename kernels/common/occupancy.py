@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from warptune.records import Device, Scalar
 WIDTHS = range(8, 257, 8)
 BLOCKS: list[Scalar] = [*WIDTHS]
 STAGES: list[Scalar] = [*range(2, 17)]
+MULTICASTS: list[Scalar] = ["none", "a", "b"]
 _SM_REGISTERS = 65536
 _WARPGROUP = 128
 _WORKING_REGISTERS = 32  # beside the accumulators
@@ -47,6 +49,7 @@ class Tile:
     def __post_init__(self) -> None:
         config, swap = self.config, self.config["swap"]
         self.width: int = config["block_m" if swap else "block_n"]
+        self.multicast: str = config.get("multicast", "none")
         self.slabs: int = 1 if config.get("take_turns") else config["consumers"]
         self.rows = covering_block(max(64, ceil_div(config["block_n" if swap else "block_m"], self.slabs)))  # of a slab
         self.height = self.rows * self.slabs
@@ -61,7 +64,8 @@ class Tile:
         self.box = (
             self.swizzle // 2 if self.right_transposed else 32 if self.ragged and swap and self.padded > 64 else 0
         )
-        self.room = ceil_div(self.width, self.box or 8) * (self.box or 8)
+        grain = self.box or (16 if self.multicast == ("a" if swap else "b") else 8)  # each half is whole atoms
+        self.room = ceil_div(self.width, grain) * grain
 
     @cached_property
     def widest(self) -> int:
@@ -156,7 +160,7 @@ class Tile:
         """The fields of a `MainloopPlan` but `mma` and `epilogue`."""
         config = self.config
         return {
-            "tiling": Tiling(0, 0, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"]),
+            "tiling": Tiling(0, 0, self.swizzle // dtype.itemsize * self.k_tiles, config["split_k"], self.multicast),
             "atoms": self._atoms(spare_bytes),
             "slabs": self.slabs,
             "k_tiles": self.k_tiles,
@@ -172,18 +176,29 @@ class Tile:
         # Off its boxes' edges, a transposed operand's rows would straddle cache lines.
         grain_m = 0 if self.a_transposed else self.grains[0]
         # Tiles that share a 32-byte sector of the output make the L2 read it first.
-        grain_n = 0 if self.b_transposed else self.grains[1] * (1 if config["block_n"] % 16 else 2)
+        grain_n = 0 if self.b_transposed else self.grains[1] and max(self.grains[1], gcd(config["block_n"], 16))
         down = shared_axis(m, config["block_m"], 0 if self.ragged else grain_m)
         across = shared_axis(n, config["block_n"], grain_n)
         a = min(m, down.step + down.grain * (down.first_larger < down.tiles))
         b = min(n, across.step + across.grain * (across.first_larger < across.tiles))
+        loaders_a, loaders_b = (2 if self.multicast == name else 1 for name in "ab")
+        a, b = (size if each == 1 else ceil_div(size, 16) * 16 for size, each in ((a, loaders_a), (b, loaders_b)))
         left, right = (b, a) if swap else (a, b)
         left, right = self.swizzle // 2 if self.left_transposed else left, self.box or right
         a, b = (right, left) if swap else (left, right)
-        return (*down, *across, config["num_stages"], left, right, self.room // 8), (
-            a,
-            *[b] * self.parts,
-        )
+        boxes = a // loaders_a, *[b // loaders_b] * self.parts
+        return (*down, *across, config["num_stages"], left, right, self.room // 8), boxes
+
+    def unpaired(self, m: int, n: int) -> str | None:
+        """Why the tiles do not fall into pairs that share the multicast operand, or None."""
+        config = self.config
+        if self.multicast == "a" and ceil_div(n, config["block_n"]) % 2:
+            return "multicast of a needs an even number of tiles along n"
+        if self.multicast == "b" and (self.ragged or ceil_div(m, config["block_m"]) % 2 or config["group_m"] % 2):
+            return "multicast of b needs an even number of tiles along m, with no experts, and an even group_m"
+        return None
 
     def programs(self, works: int, device: Device) -> int:
-        return min(works, device.sm_count * self.programs_per_sm) if self.config["persistent"] else works
+        """With multicast, pairs of them."""
+        programs = min(works, device.sm_count * self.programs_per_sm) if self.config["persistent"] else works
+        return programs if self.multicast == "none" else programs // 2

@@ -1,6 +1,6 @@
 """The tile scheduler: which output tile, and which split of K, a work item is. Dense, or grouped by expert.
 
-`routing` is None for a dense problem. `lanes` counts from 0 to at least the number of experts: Gluon and plain Triton
+`routing` is None for a dense problem. `lanes` counts the experts that are looked at together: Gluon and plain Triton
 make such a range differently.
 """
 
@@ -22,6 +22,7 @@ class Tiling(Constants):
     block_n: int
     step_k: int
     splits: int
+    multicast: str = "none"  # or the operand, "a" or "b", that each even work item shares with the next
 
 
 @triton.jit
@@ -141,7 +142,7 @@ def tile_count(routing, lanes, m, n, TILING: tl.constexpr, axes=None):
     if routing is None:
         tile_rows = down.tiles
     else:
-        tile_rows = tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], down.step), 0)
+        tile_rows = blocks_before(routing.experts, routing, lanes, m, down.step)
         # Only offsets that fall and rise again give more, and split-K's workspace has no room for those.
         busy = tl.minimum(routing.experts, m)
         tile_rows = tl.minimum(tile_rows, busy + (m - busy) // down.step)
@@ -161,14 +162,21 @@ def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, a
     if routing is None:
         expert, start, end, own_tile = 0, 0, m, tile
     else:
-        heights = tl.cdiv(_rows_of_experts(routing, lanes, m)[1], down.step)
-        passed = tl.associative_scan(heights, 0, _add) <= tile // across.tiles
-        expert = tl.sum(passed.to(tl.int32), 0)
+        expert, earlier, left_over = 0, 0, tile // across.tiles
+        for first in range(0, routing.experts, lanes.shape[0]):
+            heights = tl.cdiv(_rows_of_experts(routing, first + lanes, m)[1], down.step)
+            passed = (tl.associative_scan(heights, 0, _add) <= left_over).to(tl.int32)
+            expert, earlier = expert + tl.sum(passed, 0), earlier + tl.sum(heights * passed, 0)
+            left_over -= tl.sum(heights, 0)
         start, count = _rows_of_experts(routing, expert, m)
-        end, own_tile = start + count, tile - tl.sum(heights * passed.to(tl.int32), 0) * across.tiles
+        end, own_tile = start + count, tile - earlier * across.tiles
         rows = tl.cdiv(count, down.step)
         down = Axis(rows, down.step, 0, 0) if axes is None else Axis(rows, count // rows, rows - count % rows, 1)
-    row, column = grouped_tile(own_tile, down.tiles, across.tiles, group)
+    if TILING.multicast == "a":
+        row, pair = grouped_tile(own_tile // 2, down.tiles, across.tiles // 2, group)
+        column = 2 * pair + own_tile % 2
+    else:  # with an even number of rows in each band, neighbours share B
+        row, column = grouped_tile(own_tile, down.tiles, across.tiles, group)
     top, bottom = _span(row, down, end - start)
     left, right = _span(column, across, n)
     depth = split * steps_of_work(k, TILING) * TILING.step_k
@@ -176,6 +184,10 @@ def work_at(work, tiles, routing, lanes, m, n, k, group, TILING: tl.constexpr, a
 
 
 @triton.jit
-def blocks_before(expert, routing, lanes, m, BLOCK: tl.constexpr):
+def blocks_before(expert, routing, lanes, m, block):
     """How many blocks the earlier experts' rows take, if each expert starts a new one."""
-    return tl.sum(tl.cdiv(_rows_of_experts(routing, lanes, m)[1], BLOCK) * (lanes < expert).to(tl.int32), 0)
+    blocks = 0
+    for first in range(0, expert, lanes.shape[0]):
+        heights = tl.cdiv(_rows_of_experts(routing, first + lanes, m)[1], block)
+        blocks += tl.sum(heights * (first + lanes < expert).to(tl.int32), 0)
+    return blocks

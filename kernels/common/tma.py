@@ -1,4 +1,4 @@
-"""TMA descriptors whose boxes need not be powers of two: for loads of any number of rows, and stores that clip."""
+"""What Gluon lacks of TMA: boxes of any number of rows, stores that clip, and multicast."""
 
 import inspect
 import re
@@ -12,6 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.common.addressing import VECTOR_BYTES
+from warptune.kernels.common.assembler import reassemble
+from warptune.kernels.common.constants import Constants, plain
 
 _LARGEST_TILE = gl.constexpr(256)
 _VECTOR_BITS = gl.constexpr(8 * VECTOR_BYTES)
@@ -71,10 +73,14 @@ def clipped(out, row, column, row_end, column_end):
 
 
 @gluon.constexpr_function
-def _prefetches(kernel, count):
+def _descriptor_at(kernel, index):
     """A descriptor of two axes takes five of a kernel's parameters: itself, its shape and its strides."""
-    each = "mov.b64 at, {}_param_{}; cvta.param.u64 at, at; @p prefetch.tensormap [at]; "
-    fetches = "".join(each.format(kernel, 5 * index) for index in range(count))
+    return f"mov.b64 at, {kernel}_param_{5 * index}; cvta.param.u64 at, at; "
+
+
+@gluon.constexpr_function
+def _prefetches(kernel, count):
+    fetches = "".join(_descriptor_at(kernel, index) + "@p prefetch.tensormap [at]; " for index in range(count))
     return "{ .reg .pred p; .reg .b64 at; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; " + fetches + "}"
 
 
@@ -82,6 +88,21 @@ def _prefetches(kernel, count):
 def prefetch_descriptors(KERNEL: gl.constexpr, COUNT: gl.constexpr):
     """A kernel's first parameters. TMA would otherwise wait for each in turn, as it first needs it."""
     gl.inline_asm_elementwise(_prefetches(KERNEL, COUNT), "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _multicast(kernel, index):
+    copy = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+    start = "{ .reg .pred p; .reg .b64 at; elect.sync _|p, -1; " + _descriptor_at(kernel, index)
+    return start + "@p " + copy + " [$3], [at, {$2, $1}], [$4], 3; }"
+
+
+@gluon.jit
+def multicast_box(KERNEL: gl.constexpr, INDEX: gl.constexpr, corner, address, barrier):
+    """To both programs of a cluster, at the same place in each. Each one's own barrier counts the bytes."""
+    text: gl.constexpr = _multicast(KERNEL, INDEX)
+    operands = corner[0], corner[1], address, barrier
+    gl.inline_asm_elementwise(text, "=r,r,r,r,r,~{memory}", operands, gl.int32, is_pure=False, pack=1)
 
 
 class _BoxedFunction(gluon._runtime.GluonJITFunction):  # type: ignore[misc]
@@ -95,7 +116,8 @@ def jit_with_boxes(function: Callable[..., None]) -> Any:
     """`gluon.jit` for a kernel with a parameter `BOXES`: the rows of the boxes of its first descriptors.
 
     A box is in the descriptor and not in the binary, so all values of `BOXES` share a build. Nor is the kernel
-    specialised on its sizes, which are the parameters from `m` on.
+    specialised on its sizes, which are the parameters from `m` on. Under a `PLAN` with multicast, the grid counts
+    clusters of two programs. One that is `reassembled` goes through `reassemble`.
     """
     names = [name for name in inspect.signature(function).parameters if name.islower()]
     return _BoxedFunction(function, do_not_specialize=names[names.index("m") :])
@@ -116,4 +138,12 @@ def _compile_with_boxes(source: Any, **options: Any) -> Any:
         if descriptor["block_size"][0] != 8:
             raise RuntimeError(f"{unexpected}: an operand's box is {descriptor['block_size']}")
         descriptor["block_size"][0] = rows
+    plan = next((each for each in source.constants.values() if isinstance(each, Constants)), None)
+    if ptx and plain(getattr(plan, "reassembled", False)):
+        reassemble(binary)
+    tiling = plain(getattr(plan, "tiling", None))
+    if tiling and plain(tiling.multicast) != "none":
+        # Told to the launcher alone: the compiler would spread each tensor over the cluster.
+        warps, _, *others = binary.packed_metadata
+        binary.packed_metadata = warps, 2, *others
     return binary

@@ -60,6 +60,8 @@ def _instructions(mma, held_columns, k_tiles, accumulates):
     base = SHARED_BASE.value // 16
     high = atom | {128: 1, 64: 2, 32: 3}[swizzle] << 30
 
+    widths = range(plain["narrowest"], plain["widest"] + 1, 8)
+
     def low(transposed: bool, atoms: int, step: int):
         """Transposed, a K tile is a row of square boxes, and a step of K is two atoms down in each."""
         box = swizzle // 16 * atom
@@ -78,7 +80,7 @@ def _instructions(mma, held_columns, k_tiles, accumulates):
                         offset = low(plain["left_transposed"], of_left * plain["left_atoms"] + 8 * slab, step)
                         first = part * registers + slab * held_columns // 2
                         held = ",".join(f"${first + index}" for index in range(columns // 2))
-                        adds = "1" if accumulates or k_tile > 0 or step > 0 else "never"
+                        adds = "1" if accumulates or k_tile > 0 or step > 0 else "never" if len(widths) > 1 else "0"
                         majors = f", {plain['left_transposed']:d}, {plain['right_transposed']:d}" if wide else ""
                         yield f"add.u32 lo, left, {offset}; mov.b64 a, {{lo, hi}};"
                         yield (
@@ -87,7 +89,6 @@ def _instructions(mma, held_columns, k_tiles, accumulates):
                         )
         yield "wgmma.commit_group.sync.aligned;"
 
-    widths = range(plain["narrowest"], plain["widest"] + 1, 8)
     lines = [
         f"{{ .reg .b32 left, right, lo, hi; .reg .b64 a, b; mov.b32 hi, {high};",
         # With a constant, ptxas would give each width registers of its own, and run every `wgmma` alone.
@@ -102,10 +103,15 @@ def _instructions(mma, held_columns, k_tiles, accumulates):
     return "\n".join([*lines, "done: }"])
 
 
+@gluon.constexpr_function
+def accumulator_layout(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
 @gluon.jit
 def zero_accumulator(MMA: gl.constexpr):
     COLUMNS: gl.constexpr = padded(MMA.widest)
-    return gl.zeros([MMA.rows, COLUMNS], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16]))
+    return gl.zeros([MMA.rows, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
 
 
 @gluon.jit

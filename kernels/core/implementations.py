@@ -51,17 +51,17 @@ class ImplementedKernel(Kernel):
         return self.implementation(config).configs.skips(problem, config, device)
 
     def default(self, problem: Any, device: Device) -> Config:
-        return next(config for each in self._usable(device) for config in each.configs.starts(problem, device))
+        return next(config for each in self.usable(problem, device) for config in each.configs.starts(problem, device))
 
     def starts(self, problem: Any, device: Device) -> list[Config]:
         """Each implementation's best, then each one's second best, and so on."""
-        ranks = zip_longest(*(each.configs.starts(problem, device) for each in self._usable(device)))
+        ranks = zip_longest(*(each.configs.starts(problem, device) for each in self.usable(problem, device)))
         return [config for rank in ranks for config in rank if config is not None]
 
     def leading_starts(self, problem: Any, device: Device, count: int) -> list[Config]:
         """The default, and the first `count` starts of each implementation that has an estimate."""
         starts: list[Config] = []
-        for each in self._usable(device):
+        for each in self.usable(problem, device):
             if each.estimate or not starts:
                 starts += islice(each.configs.starts(problem, device), count if each.estimate else 1)
         return starts if type(self).default is ImplementedKernel.default else [self.default(problem, device), *starts]
@@ -70,7 +70,8 @@ class ImplementedKernel(Kernel):
         model = self.implementation(config).estimate
         return model(problem, config, device) if model else None
 
-    def _usable(self, device: Device) -> list[Implementation]:
+    def usable(self, problem: Any, device: Device) -> list[Implementation]:
+        """In the order in which they are asked for the default."""
         return [each for each in self.implementations.values() if each.configs.space(device)]
 
     def code(self, problem: Any, config: Config) -> Sequence[object]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import finished
 from warptune.kernels.matmul.suites import SUITES
 from warptune.kernels.matmul.tensors import Tensors
-from warptune.records import Config, Scalar
+from warptune.records import Config, Device, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
@@ -26,6 +27,7 @@ _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     # Never the default, as it has only been compiled.
     "cdna": cdna.IMPLEMENTATION,
 }
+_SHORT_K = 1024
 
 
 class Matmul(ImplementedKernel):
@@ -34,6 +36,15 @@ class Matmul(ImplementedKernel):
     name = "matmul"
     Problem = MatmulProblem
     implementations = _IMPLEMENTATIONS
+    added_parameters = MappingProxyType({"multicast": "none"})
+
+    def usable(self, problem: MatmulProblem, device: Device) -> list[Implementation]:
+        """Hopper's consumers store unaligned rows element by element, which only a long main loop hides."""
+        usual = super().usable(problem, device)
+        only_rows = problem.tma_store_obstacle() and not problem.stores_itself and not problem.tma_obstacle()
+        if only_rows and problem.m > 32 and problem.k <= _SHORT_K:
+            return sorted(usual, key=lambda each: each is not portable.IMPLEMENTATION)
+        return usual
 
     def inputs(self, problem: MatmulProblem, torch_device: torch.device) -> tuple[Any, ...]:
         """a, b, scale, bias, residual and the epilogue's extras. The product has unit variance, whatever k is."""

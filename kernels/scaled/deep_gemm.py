@@ -1,4 +1,4 @@
-"""DeepGEMM as a baseline. The weights are laid out once; what it needs of the activations is in the timed call."""
+"""DeepGEMM as a baseline. The weights are laid out once; padding the experts' rows is in the timed call."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,9 +31,12 @@ def _prepared(problem: BaseProblem, tensors: Tensors, library: Any) -> Callable[
     if tensors.offsets is not None:
         return partial(_grouped, problem, tensors, library, weights, tensors.offsets)
 
+    # An engine's quantiser writes them so.
+    scales = library.get_mn_major_tma_aligned_tensor(tensors.scale_a)
+
     def dense() -> torch.Tensor:
         out = tensors.a.new_empty(problem.m, problem.n, dtype=problem.output_dtype)
-        library.fp8_gemm_nt((tensors.a, tensors.scale_a), weights, out, **_FP8_OPTIONS)
+        library.fp8_gemm_nt((tensors.a, scales), weights, out, **_FP8_OPTIONS)
         return out
 
     return dense

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _META = torch.device("meta")
 
 class _BaseKernel(ImplementedKernel):
     implementations = _IMPLEMENTATIONS
+    added_parameters = MappingProxyType({"multicast": "none"})
 
     def inputs(self, problem: BaseProblem, torch_device: torch.device) -> Sequence[Any]:
         device = torch.device(torch_device)

@@ -15,6 +15,8 @@ from warptune.kernels.scaled.formats.elements import bits_of
 from warptune.kernels.scaled.formats.operand import OperandFormat
 from warptune.kernels.scaled.problem import BaseProblem
 
+_MOST_LANES = 128  # that a producer warp has registers for
+
 
 class Tensors(NamedTuple):
     """As `torch._scaled_mm` and `torch._grouped_mm` take them. What the problem does not have is None.
@@ -49,7 +51,7 @@ def routing_of(problem: BaseProblem, tensors: Tensors) -> tuple[Routing | None, 
     """The tile scheduler's argument, and how many lanes it needs."""
     if tensors.offsets is None:
         return None, 1
-    return Routing(tensors.offsets, problem.groups), max(32, next_power_of_two(problem.groups))
+    return Routing(tensors.offsets, problem.groups), min(_MOST_LANES, max(32, next_power_of_two(problem.groups)))
 
 
 def tensor_scales(tensors: Tensors) -> tuple[torch.Tensor, int, torch.Tensor, int] | None:

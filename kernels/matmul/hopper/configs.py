@@ -9,7 +9,7 @@ from warptune.kernels.common import fitting
 from warptune.kernels.common.activations import BUILT_IN
 from warptune.kernels.common.cost_model import CostModel, Product, Shapes, memory_bandwidth
 from warptune.kernels.common.heuristics import GROUPS, SPLITS
-from warptune.kernels.common.occupancy import BLOCKS, STAGES, Tile
+from warptune.kernels.common.occupancy import BLOCKS, MULTICASTS, STAGES, Tile
 from warptune.kernels.common.repacking import LINE_BYTES
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.core.kernel import Choices
@@ -48,6 +48,7 @@ def space(device: Device) -> Choices | None:
         "take_turns": [False, True],
         "overlap": [False, True],
         "consumer_registers": [104, 160, 232],
+        "multicast": MULTICASTS,
         "group_m": GROUPS,
         "persistent": [False, True],
         "split_k": SPLITS,
@@ -61,7 +62,8 @@ def rejects(problem: MatmulProblem, config: dict[str, Any], device: Device) -> s
         return "this implementation multiplies bfloat16 and float16"
     if config["take_turns"] and (config["consumers"] == 1 or not config["persistent"]):
         return "taking turns needs several consumers, and a persistent program with several tiles"
-    if reason := tile_of(problem, config).exceeded_limit(device):
+    tile = tile_of(problem, config)
+    if reason := tile.exceeded_limit(device) or tile.unpaired(problem.m, problem.width):
         return reason
     if not config["repack"] and (obstacle := problem.tma_obstacle()):
         return obstacle

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from warptune.kernels.common import mainloop, pipeline, wgmma
+from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.common.epilogue import gluon_axes, load_biases, staging_buffers, store_by_tma, store_tile
 from warptune.kernels.common.mainloop import MainloopPlan
 from warptune.kernels.common.tile_scheduler import Axis, on_tile_edge, steps_of_work, tile_count, work_at
@@ -24,24 +25,25 @@ class Plan(MainloopPlan):
 @gluon.jit
 def _produce(WHO: gl.constexpr, stages, left, right, sizes, PLAN: gl.constexpr):
     m, n, k, group, axes = sizes
-    tiles, position = tile_count(None, None, m, n, PLAN.tiling, axes), 0
+    tiles, steps, position = tile_count(None, None, m, n, PLAN.tiling, axes), steps_of_work(k, PLAN.tiling), 0
     for index in range(gl.program_id(0), tiles * PLAN.tiling.splits, gl.num_programs(0)):
         work = work_at(index, tiles, None, None, m, n, k, group, PLAN.tiling, axes)
         left_top, right_top = (work.left, work.top) if PLAN.epilogue.swapped else (work.top, work.left)
+        rows = mainloop.loaded_rows(stages, (work.bottom if PLAN.epilogue.swapped else work.right) - right_top, PLAN)
         if WHO == 0:
-            mainloop.wait_empty(position)
+            mainloop.wait_empty(position, PLAN)
             info = work.top, work.left, work.bottom, work.right, work.tile, work.split
             pipeline.write_tile_info(stages.info, mainloop.slot(position), info)
         depth = work.depth
-        rows = mainloop.loaded_rows(stages, (work.bottom if PLAN.epilogue.swapped else work.right) - right_top, PLAN)
-        for _ in range(steps_of_work(k, PLAN.tiling)):
-            mainloop.wait_empty(position)
+        for _ in range(steps):
+            mainloop.wait_empty(position, PLAN)
             mainloop.fill(
                 stages, position, left, right, (left_top, depth), (right_top, depth),
                 rows, WHO == 0, WHO == PLAN.producers - 1, PLAN,
             )  # fmt: skip
             depth += PLAN.tiling.step_k
             position = mainloop.advanced(stages, position)
+    mainloop.leave_cluster(stages, position, PLAN)
 
 
 @gluon.jit
@@ -58,7 +60,7 @@ def _consume(WHO: gl.constexpr, stages, turns, out, epi_args, buffers, sizes, PL
         if PLAN.ping_pong:
             position = mainloop.position_after(stages, index * steps)
             hopper.mbarrier.wait(turns.index(WHO), (index // TEAMS & 1) ^ (1 if WHO == 0 else 0))
-        mainloop.wait_full(position)
+        mainloop.wait_full(position, PLAN)
         top, left, bottom, right, tile, split = pipeline.read_tile_info(stages.info, mainloop.slot(position), 6)
         width = bottom - top if SWAPPED else right - left
         top, left = top + SLAB * PLAN.mma.rows * (1 - SWAPPED), on_tile_edge(left + SLAB * PLAN.mma.rows * SWAPPED)
@@ -79,9 +81,11 @@ def _consume(WHO: gl.constexpr, stages, turns, out, epi_args, buffers, sizes, PL
 
 @gluon.jit
 def _run_role(ROLE: gl.constexpr, stages, turns, left, right, out, epi_args, buffers, sizes, PLAN: gl.constexpr):
+    mainloop.join_cluster(PLAN)
+    wait_for_earlier()
     if ROLE < PLAN.consumers:
         _consume(ROLE, stages, turns, out, epi_args, buffers, sizes, PLAN)
-    else:
+    elif ROLE < PLAN.consumers + PLAN.producers:
         _produce(ROLE - PLAN.consumers, stages, left, right, sizes, PLAN)
 
 
@@ -91,7 +95,8 @@ def hopper_matmul(
     rows, row_step, larger_rows, row_grain, columns, column_step, larger_columns, column_grain,
     stage_count, left_box, right_box, right_atoms, PLAN: gl.constexpr, BOXES: gl.constexpr,
 ):  # fmt: skip
-    prefetch_descriptors("hopper_matmul", 2 + (partner is not None) + (PLAN.store_buffers > 0))
+    let_later_start()
+    prefetch_descriptors(PLAN.kernel, 2 + (partner is not None) + (PLAN.store_buffers > 0))
     halves = (b,) if partner is None else (b, partner)
     left, right = (halves, (a,)) if PLAN.epilogue.swapped else ((a,), halves)
     stages = mainloop.make_stages(a, stage_count, left_box, right_box, right_atoms, PLAN.producers, PLAN)
@@ -100,12 +105,13 @@ def hopper_matmul(
     hopper.fence_async_shared()  # TMA must see the barriers initialised
     axes = Axis(rows, row_step, larger_rows, row_grain), Axis(columns, column_step, larger_columns, column_grain)
     sizes = m, n, k, group, axes
+    SINGLES: gl.constexpr = mainloop.single_warps(PLAN.producers, PLAN.tiling.multicast)
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
             (_run_role, (role, stages, turns, left, right, out, epi_args, buffers, sizes, PLAN))
-            for role in (0, 1, 2, 3, 4)[: PLAN.consumers + PLAN.producers]
+            for role in (0, 1, 2, 3, 4, 5, 6)[: PLAN.consumers + SINGLES]
         ],
-        (4,) * (PLAN.consumers - 1) + (1,) * PLAN.producers,
-        (PLAN.registers,) * (PLAN.consumers - 1) + (PRODUCER_REGISTERS,) * PLAN.producers,
+        (4,) * (PLAN.consumers - 1) + (1,) * SINGLES,
+        (PLAN.registers,) * (PLAN.consumers - 1) + (PRODUCER_REGISTERS,) * SINGLES,
     )

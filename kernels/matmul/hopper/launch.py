@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from warptune.kernels.common.activations import BUILT_IN
-from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.constants import plain
+from warptune.kernels.common.dependent_launch import overlapping
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.matmul.hopper.configs import tile_of
@@ -46,6 +46,7 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
         **tile.plan(tensors.a.dtype, 0 if problem.epilogue in BUILT_IN else _EPILOGUE_BYTES),
         mma=tile.mma(tensors.a.dtype, tile.widest),
         epilogue=epilogue,
+        kernel="hopper_matmul",
         producers=config["producers"],
         consumers=config["consumers"],
         ping_pong=config["take_turns"],
@@ -54,5 +55,5 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     loads, boxes = tile.loads(problem.m, problem.width)
     hopper_matmul[(tile.programs(tiles * config["split_k"], device),)](
         a, b, partner, out, epi_args, problem.m, problem.width, problem.k, config["group_m"], *loads,
-        plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
+        plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **overlapping(device),
     )  # fmt: skip

@@ -8,7 +8,7 @@ from typing import Any
 from warptune.kernels.common import fitting
 from warptune.kernels.common.cost_model import CostModel, Product
 from warptune.kernels.common.heuristics import GROUPS, SPLITS, is_wasteful, usual_group
-from warptune.kernels.common.occupancy import BLOCKS, STAGES, Tile
+from warptune.kernels.common.occupancy import BLOCKS, MULTICASTS, STAGES, Tile
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
@@ -18,11 +18,13 @@ from warptune.records import Config, Device
 
 TILE_BYTES = 128  # of each row of a K tile: the widest swizzle, and one block of FP8
 PIECE = 128  # columns: one block of B's scales; a piece's partial sum also needs registers beside the accumulator
+_WIDEST_PIECE = 192
 _LEADERS, _FOLLOWERS = 6, 10
 _TEAMS = (64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False)
 _SHAPES = [(True, *team, widest) for team, widest in zip(_TEAMS, (256, 256, 192, 200), strict=True)]
 _SHAPES.append((False, 128, 2, False, 256))
-_FP8_SHAPES = [(swap, *team, 128) for swap in (True, False) for team in _TEAMS[:3]] + [(False, 128, 2, False, 256)]
+_FP8_SHAPES = [(True, *team, 128) for team in _TEAMS[:3]]
+_FP8_SHAPES += [(False, *team, widest) for team, widest in zip(_TEAMS, (192, 256, 128), strict=False)]
 
 
 def space(device: Device) -> Choices | None:
@@ -38,6 +40,7 @@ def space(device: Device) -> Choices | None:
         "consumers": [1, 2, 3],
         "overlap": [False, True],
         "consumer_registers": [104, 160, 232],
+        "multicast": MULTICASTS,
         "group_m": GROUPS,
         "persistent": [False, True],
         "split_k": SPLITS,
@@ -46,30 +49,40 @@ def space(device: Device) -> Choices | None:
     }
 
 
-def straddles(problem: BaseProblem, config: dict[str, Any]) -> bool:
-    """Whether a piece's columns may lie in two of B's blocks of scales."""
-    return bool(problem.weights.block_k and not config["swap"] and config["block_n"].bit_count() > 1)
+def straddle(problem: BaseProblem, config: dict[str, Any]) -> int:
+    """Where a piece may lie in two of B's blocks of scales, the columns that always lie in one. Otherwise 0."""
+    straddles = problem.weights.block_k and not config["swap"] and config["block_n"].bit_count() > 1
+    return gcd(config["block_n"], PIECE) if straddles else 0
+
+
+def piece_of(problem: BaseProblem, config: dict[str, Any]) -> int:
+    """The most columns of one partial sum. With block scales they must lie within two blocks."""
+    if config["swap"] or config["consumer_registers"] < 232:
+        return PIECE
+    whole = PIECE + straddle(problem, config) if problem.weights.block_k else _WIDEST_PIECE
+    return config["block_n"] if PIECE < config["block_n"] <= whole else PIECE
 
 
 def tile_of(problem: BaseProblem, config: dict[str, Any]) -> Tile:
     out_bytes, ragged = problem.output_dtype.itemsize, problem.grouped
-    # A slab's rows of B lie in one block of scales, and so do a piece's unless it straddles anyway.
-    grains = 1, 0 if problem.weights.block_k and not straddles(problem, config) else 8
+    # With block scales the kernel must know where a tile may start within a block.
+    grains = 1, straddle(problem, config) if problem.weights.block_k else 8
     tile = Tile(config, TILE_BYTES, config["k_tiles"], out_bytes, 1, False, not problem.b_transposed, ragged, grains)
     if problem.weights.scale is not None:  # partial sums await promotion
         # A choice of width would stand between each promotion and the next `wgmma`. It pays only for experts' rows.
         tile.fixed_width = not (problem.grouped and config["swap"])
-        in_flight = min(1 + config["overlap"], _mmas(tile))
-        tile.other_registers = in_flight * tile.rows * min(tile.padded, PIECE) // 128
+        in_flight = min(1 + config["overlap"], _mmas(problem, tile))
+        columns = tile.width if tile.fixed_width else tile.padded
+        tile.other_registers = in_flight * tile.rows * min(columns, piece_of(problem, config)) // 128
     if problem.weights.block_k:
         scales = (tile.padded if config["swap"] else tile.height) + 4
         tile.other_bytes = 4 * scales * config["k_tiles"] * config["num_stages"]
     return tile
 
 
-def _mmas(tile: Tile) -> int:
+def _mmas(problem: BaseProblem, tile: Tile) -> int:
     """The partial sums of an FP8 stage."""
-    return ceil_div(tile.padded, PIECE) * tile.k_tiles
+    return ceil_div(tile.width, piece_of(problem, tile.config)) * tile.k_tiles
 
 
 def steps_of(problem: BaseProblem, config: dict[str, Any]) -> int:
@@ -95,7 +108,7 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
         return "with swap, block_n must be whole slabs, so that each lies in one block of scales"
     if problem.weights.scale is not None and not tile.fixed_width and tile.widest < tile.padded:
         return f"accumulators and partial sums of {tile.rows}×{tile.padded} for each consumer need more registers"
-    if reason := tile.exceeded_limit(device):
+    if reason := tile.exceeded_limit(device) or tile.unpaired(problem.m, problem.n):
         return reason
     whole_steps = problem.weights.row_bytes(problem.k) % (TILE_BYTES * config["k_tiles"] * config["split_k"]) == 0
     if not problem.b_transposed and not whole_steps:
@@ -105,7 +118,7 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
 
 def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
     tile, rows = tile_of(problem, config), min(problem.m, ceil_div(4 * problem.m, problem.groups))
-    one_mma = problem.weights.scale is not None and _mmas(tile) == 1
+    one_mma = problem.weights.scale is not None and _mmas(problem, tile) == 1
     return bool(
         fitting.is_loose(config, tile, _product(problem))
         or is_wasteful(config, device, most_tiles(problem, config), steps_of(problem, config), rows)

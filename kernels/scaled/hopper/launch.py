@@ -3,11 +3,12 @@
 from functools import partial
 from typing import Any
 
-from warptune.kernels.common.compat import FP_FUSION
 from warptune.kernels.common.constants import plain
+from warptune.kernels.common.dependent_launch import overlapping
+from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.common.tma import atom_descriptor, clipping_descriptor
 from warptune.kernels.core.launching import device_of
-from warptune.kernels.scaled.hopper.configs import PIECE, TILE_BYTES, straddles, tile_of
+from warptune.kernels.scaled.hopper.configs import TILE_BYTES, piece_of, straddle, tile_of
 from warptune.kernels.scaled.hopper.device import Plan, hopper_scaled_matmul
 from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import Tensors, most_tiles, output_args, routing_of, tensor_scales, tma_operand
@@ -25,22 +26,27 @@ def launch(problem: BaseProblem, config: dict[str, Any], tensors: Tensors) -> No
         raise ValueError("the output must be row-major")
     routing, lanes = routing_of(problem, tensors)
     scaling, scales, *strides = _scales(problem, tensors)
-    piece = PIECE if scaling in ("row", "block") else tile.widest
+    promotes = scaling in ("row", "block")
+    piece = piece_of(problem, config) if promotes else tile.widest
     plan = Plan(
         **tile.plan(tensors.a.dtype),
         mma=tile.mma(tensors.a.dtype, min(piece, tile.widest)),
-        second_mma=tile.mma(tensors.a.dtype, tile.widest % piece or min(piece, tile.widest)),
+        second_mma=tile.mma(tensors.a.dtype, (tile.widest - 1) % piece + 1),
         epilogue=epilogue,
+        kernel="hopper_scaled_matmul",
         scaling=scaling,
+        reassembled=promotes,
         lanes=lanes,
         scale_stages=config["num_stages"] if scaling == "block" else 0,
-        straddles=straddles(problem, config),
+        pieces=ceil_div(tile.widest, piece),
+        straddle=straddle(problem, config),
     )
-    programs = tile.programs(most_tiles(problem, config) * config["split_k"], device_of(tensors.a))
+    device = device_of(tensors.a)
+    programs = tile.programs(most_tiles(problem, config) * config["split_k"], device)
     loads, boxes = tile.loads(problem.m, problem.n)
     hopper_scaled_matmul[(programs,)](
         a, b, out, scales, routing, epi_args, problem.m, problem.n, problem.k, config["group_m"], *strides, *loads,
-        plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **FP_FUSION,
+        plan, boxes, num_warps=4, maxnreg=tile.registers_at_launch, **overlapping(device),
     )  # fmt: skip
 
 

@@ -45,6 +45,16 @@ def test_a_models_projections_share_few_builds():
     assert 10 < len(builds) <= 64
 
 
+def test_only_rows_between_cache_lines_get_multicast():
+    assert default(m=3000, n=3000, k=3000)["multicast"] != "none"
+    assert default(m=3000, n=3000, k=3008)["multicast"] == "none"
+
+
+def test_a_short_product_with_unaligned_rows_defaults_to_portable():
+    for n, k, implementation in (30001, 512, "portable"), (30000, 512, "hopper"), (30001, 4096, "hopper"):
+        assert KERNEL.default(KERNEL.Problem(m=500, n=n, k=k), DEVICE)["implementation"] == implementation
+
+
 def test_an_output_that_tma_cannot_store_has_no_estimate():
     for n, estimated in (50257, False), (50264, True):
         fields = {"m": 777, "n": n, "k": 768}

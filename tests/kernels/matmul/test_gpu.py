@@ -99,6 +99,18 @@ REPACKED = named(
         for layout in LAYOUTS
     )
 )
+_PAIRS = [
+    HOPPER | tile | {"multicast": operand, "group_m": 4}
+    for operand in "ab"
+    for tile in (
+        {"swap": False, "block_m": 120, "block_n": 104, "consumers": 2, "take_turns": False, "split_k": 1},
+        {"swap": True, "block_m": 56, "block_n": 64, "consumers": 2, "take_turns": True, "persistent": True},
+    )
+]
+MULTICAST = named(
+    (product(2344, 2680, 1096), given(*_PAIRS)),
+    (product(2344, 2 * 2680, 520, layout="tn", epilogue="swiglu", bias=True), given(*_PAIRS)),
+)
 EXTREME = named(
     *(
         (product(*sizes), each_implementation)
@@ -116,7 +128,7 @@ LARGE = named(
     (product(2**16 + 8, 2**15, 16), with_pointers),
     (product(1, 2**18 + 8, 2**13), each_implementation),
 )
-TABLES = EVERY_VALUE | EVERY_WIDTH | DTYPES | EPILOGUES | REPACKED | EXTREME | LARGE
+TABLES = EVERY_VALUE | EVERY_WIDTH | DTYPES | EPILOGUES | REPACKED | MULTICAST | EXTREME | LARGE
 
 
 def configs_of(name, device):
@@ -152,6 +164,11 @@ def test_every_epilogue_through_every_writer(check, name):
 
 @pytest.mark.parametrize("name", REPACKED)
 def test_repacked_operands_under_a_gated_epilogue(check, name):
+    check(name)
+
+
+@pytest.mark.parametrize("name", MULTICAST)
+def test_multicast_of_either_operand(check, name):
     check(name)
 
 
@@ -195,4 +212,33 @@ def test_split_k_repeats_bit_for_bit():
     ]
     script = SPLIT_K_MANY_TIMES.format(configs=configs)
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr
+
+
+CHAIN = """
+import torch
+from warptune.runtime import matmul
+
+def chain(x, weight, between):
+    for _ in range(8):
+        weight = matmul(mixer, weight)  # so the next kernel's weights are still being written when it starts
+        between()
+        x = matmul(x, weight.T)
+        between()
+    return x
+
+mixer, weight = (torch.linalg.qr(torch.randn(1024, 1024, device="cuda")).Q.bfloat16().contiguous() for _ in "ab")
+for m in 1, 16, 700:
+    x = torch.randn(m, 1024, device="cuda", dtype=torch.bfloat16)
+    wanted = chain(x, weight, torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = chain(x, weight, lambda: None)
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(got, wanted), m
+"""
+
+
+def test_overlapped_launches_wait_for_the_kernel_before_them():
+    run = subprocess.run([sys.executable, "-c", CHAIN], capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr

@@ -54,6 +54,12 @@ def test_operands_come_by_tma_and_go_straight_to_wgmma():
     assert count(r"ld\.global|ldmatrix", code) == 0
 
 
+def test_multicast_launches_pairs_and_loads_one_operand_for_both():
+    binary = built(space_of("sm_90", m=256, n=256), BASE | {"multicast": "b", "group_m": 4})
+    assert binary.packed_metadata[1] == 2
+    assert (count(TMA_LOAD, binary.asm["ptx"]), count("multicast::cluster", binary.asm["ptx"])) == (2, 1)
+
+
 def test_swapping_puts_a_small_m_on_wgmmas_narrow_side():
     assert products(ptx(swap=True, block_m=16, block_n=64), 16) == ["m64n16k16"] * 4
 

@@ -43,7 +43,8 @@ EVERY_WIDTH = {
     "experts in bfloat16, swapped": (grouped("bfloat16", _ROWS, m=_M, k=200), {"swap": True, "overlap": True}),
     "experts in fp8_block, swapped": (grouped("fp8_block", _ROWS, m=_M, k=400, **_NAN_AROUND), _SWAPPED),
 }
-TABLES = CASES | EVERY_VALUE | LARGE
+MANY_EXPERTS = {"300 experts": grouped("fp8_block", "", experts=300, m=2056, n=264, k=400)}
+TABLES = CASES | EVERY_VALUE | LARGE | MANY_EXPERTS
 
 
 def configs_of(name, device):
@@ -75,7 +76,7 @@ def check(request):
         yield function
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | MANY_EXPERTS)
 def test_a_case(check, name):
     check(name)
 

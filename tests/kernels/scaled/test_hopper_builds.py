@@ -2,9 +2,11 @@
 
 import random
 import re
+import subprocess
 from functools import partial
 
 import pytest
+import triton
 from support.cases.matmul_builds import built, check_occupancy, drawn
 from support.cases.scaled import large_space, registry
 
@@ -32,6 +34,11 @@ TILE = {
 }
 
 
+def disassembly_of(binary):
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", binary.metadata_group[f"{binary.name}.cubin"]]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def first_start(space):
     return next(config for config in space.starts if config["implementation"] == "hopper")
 
@@ -42,6 +49,8 @@ def first_start(space):
         ("fp8_block", {}, "k32.f32.e4m3"),
         ("fp8_block", {"experts": 128, "m": 256}, "m64n8k32.f32.e4m3"),
         ("fp8_row", {"m": 64, "bias": True}, "k32.f32.e4m3"),
+        ("fp8_row", {}, "k32.f32.e4m3"),
+        ("fp8_block", {"experts": 384, "m": 65536}, "k32.f32.e4m3"),
         ("bfloat16", {"experts": 8, "m": 16384, "layout": "nn"}, "k16.f32.bf16"),
     ],
     ids=str,
@@ -59,6 +68,12 @@ def test_the_first_start_overlaps_its_products_within_its_budget(name, fields, p
     assert bool(re.search(r"^\s*cp\.async\.mbarrier\.arrive\.noinc", code, re.MULTILINE)) == through_ring
     # Even a tile that overhangs its expert's rows goes by TMA.
     assert ("st.global" in code) == (config["store"] == "direct")
+
+
+def test_a_promotion_yields_to_the_other_consumer():
+    """Bit 45 of an instruction's second word is clear where it yields."""
+    words = re.findall(r"FFMA .*\n\s*/\* (0x\w+)", disassembly_of(built(space_of(), TILE)))
+    assert 0.4 < sum(not int(word, 16) >> 45 & 1 for word in words) / len(words) < 0.6
 
 
 def test_a_direct_store_of_a_fitted_width_goes_in_pairs():

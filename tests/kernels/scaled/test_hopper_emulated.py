@@ -21,6 +21,7 @@ USUAL = {
     "consumers": 2,
     "overlap": False,
     "consumer_registers": 232,
+    "multicast": "none",
     "group_m": 4,
     "persistent": True,
     "split_k": 1,
@@ -90,6 +91,19 @@ CASES = {
         {"block_n": 88, "overlap": True},
     ),
     "row scales of a fitted width": (dense("fp8_row", m=70, n=328, out_dtype="float32"), {"block_n": 24}),
+    "one piece that straddles, with multicast": (
+        dense("fp8_block", m=100, n=568, k=272, twist="with_nan_around_scales"),
+        {"block_m": 64, "consumers": 1, "block_n": 160, "store_chunks": 8, "multicast": "b"},
+    ),
+    "one wide piece of row scales": (dense("fp8_row", m=70, n=328, bias=True), {"block_n": 184, "store_chunks": 4}),
+    "experts' rows by multicast": (
+        grouped("bfloat16", "0 150 7", m=160, n=120, k=200),
+        {"swap": True, "block_m": 104, "block_n": 64, "consumers": 1, "multicast": "a"},
+    ),
+    "more experts than lanes": (
+        grouped("fp8_block", experts=300, m=12, n=24, rows=""),
+        {"block_m": 64, "consumers": 1, "block_n": 32},
+    ),
     "all experts empty": (grouped("fp8_block", "0 0 0 0"), {}),
 }
 

@@ -8,12 +8,15 @@ import torch
 from support.emulator.hopper import Hopper, wait_for_products
 from support.emulator.ptx import Warp, listed
 from support.emulator.sm import allocate, wait_for_phase
-from support.emulator.swizzled import START, Atoms, Swizzle
-from support.emulator.values import Descriptor, Memory, Value, value
+from support.emulator.swizzled import START, Atom, Atoms, Swizzle
+from support.emulator.values import Descriptor, Memory, Value, integer, value
 
+from warptune.kernels.common.constants import plain
 from warptune.kernels.scaled.formats.elements import bits_of
 
 _WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.f32\.(\w+)\.\3")
+_RANK_BIT = 24  # of an address in a cluster's shared memory
+_OFFSET = (1 << _RANK_BIT) - 1
 _ELEMENTS = {"bf16": torch.bfloat16, "f16": torch.float16, "e4m3": torch.float8_e4m3fn}
 
 
@@ -79,7 +82,22 @@ class Group:
 
 
 class FittedHopper(Hopper):
-    """For a kernel whose last argument is `BOXES`."""
+    """For a kernel whose last arguments are `PLAN` and `BOXES`."""
+
+    def __init__(self, kernel, priorities):
+        super().__init__(kernel, priorities)
+        self._memories, self._descriptors, self._joined = {}, [], set()
+
+    @property
+    def _rank(self):
+        return self._program % self._cluster_size
+
+    @property
+    def _atoms(self):
+        return self._memories[self._rank]
+
+    def cluster_size(self, arguments):
+        return 1 if plain(plain(arguments[-2].tiling).multicast) == "none" else 2
 
     def builtins(self):
         common = super().builtins()
@@ -96,15 +114,17 @@ class FittedHopper(Hopper):
             assert built_rows == 8
             assert 0 < rows <= 256
             descriptor.block_shape, descriptor.layout = [rows, columns], Swizzle(columns * descriptor.dtype.itemsize)
+        self._descriptors = descriptors
         super().run_program(*arguments)
 
     def _allocate(self, dtype, shape, layout):
         if not isinstance(layout, Swizzle):
             return allocate(dtype, shape, layout)
-        self._atoms = Atoms(shape[0], layout.bytes)
+        self._memories[self._rank] = Atoms(shape[0], layout.bytes)
         return self._atoms
 
     def _load(self, source, corner, barrier, atom):
+        assert threading.current_thread().has_waited_for_earlier
         box, units = Memory(torch.empty(source.block_shape, dtype=source.dtype)), atom.memory.units
         inside, held = source.overlap(corner, box)
         places = atom.memory.box(atom.address, box.data.nbytes, source.layout.bytes)
@@ -126,6 +146,10 @@ class FittedHopper(Hopper):
         assert len(kinds) == (outputs + len(operands)) * pack
         if "prefetch.tensormap" in code:  # only a hint; the build checks that it names descriptors
             return None
+        if "cp.async.bulk" in code:
+            return self._multicast(code, *map(int, operands))
+        if "barrier.cluster" in code:
+            return self._join()
         if "wgmma" not in code:
             return self._on_each_warp(code, operands)
         accs, count = operands[:outputs], outputs * pack
@@ -141,24 +165,42 @@ class FittedHopper(Hopper):
         results = (_from_registers(each, accs[0].shape) for each in group.registers.split(pack))
         return tuple(Accumulator(group, value(result)) for result in results)
 
+    def _multicast(self, code, row, column, address, barrier):
+        source = self._descriptors[int(re.search(r"_param_(\d+);", code)[1]) // 5]
+        assert "multicast::cluster [$3], [at, {$2, $1}], [$4], 3;" in code
+        assert address >> _RANK_BIT == barrier >> _RANK_BIT == self._rank
+        for memory in self._memories.values():
+            self._load(source, (row, column), memory.barrier(barrier & _OFFSET), Atom(memory, address & _OFFSET))
+
+    def _join(self):
+        role, roles = threading.current_thread(), [role for own in self._cluster for role in own]
+        assert sum(role.warps for role in self._cluster[0]) % 4 == 0, "a warp with no role would never arrive"
+        self._joined.add(role)
+        role.pause(lambda: self._joined.issuperset(roles))
+
     def _on_each_warp(self, code, operands):
         """An operand or the result is one number, or one for each warp."""
         warps, results = getattr(threading.current_thread(), "warps", self._warps), []
         operands = [torch.as_tensor(operand).expand(warps).tolist() for operand in operands]
         for warp in range(warps):
             registers = {f"${1 + place}": each[warp] for place, each in enumerate(operands)}
-            registers |= {"global_smem": START, "%tid.x": 32 * warp}
+            registers |= {"global_smem": START | self._rank << _RANK_BIT, "%tid.x": 32 * warp}
             results.append(Warp(registers, self._on_barrier).run(code).get("$0", 0))
         if "mbarrier.arrive.shared" in code:
             threading.current_thread().pause()
-        return value(results)
+        return value(results) if len(set(results)) > 1 else integer(results[0])
 
     def _on_barrier(self, warp, name, operands):
         [place] = [place for place, operand in enumerate(operands) if operand.startswith("[")]
         address, *numbers = map(warp.read, operands[place:])
-        barrier = self._atoms.barrier(address)
+        rank, name = address >> _RANK_BIT, name.removesuffix(".b64")
+        if name.endswith("cluster"):
+            assert not all(role.done for role in self._cluster[rank]), "an arrival in a program that has ended"
+        else:
+            assert rank == self._rank
+        barrier = self._memories[rank].barrier(address & _OFFSET)
         assert (barrier.count is None) == name.startswith("mbarrier.init"), "a barrier is initialised once, and first"
-        match name.removesuffix(".shared::cta.b64"):
+        match name.partition(".shared::")[0]:
             case "mbarrier.init":
                 barrier.init(*numbers)
             case "mbarrier.arrive" | "mbarrier.arrive.expect_tx":

@@ -21,6 +21,7 @@ _ARITHMETIC = {
     "max.s32": lambda a, b: max(_signed(a), _signed(b)),
     "shl.b32": lambda a, b: a << b,
     "shr.u32": lambda a, b: a >> b,
+    "mapa.shared::cluster.u32": lambda address, rank: address & 0xFFFFFF | rank << 24,
     "setp.eq.s32": lambda a, b: a == b,
     "setp.ne.u32": lambda a, b: a != b,
     "setp.ne.and.u32": lambda a, b, also: a != b and also,

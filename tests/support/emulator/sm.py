@@ -24,8 +24,9 @@ from warptune.kernels.scaled.formats.elements import bits_of
 class Role(threading.Thread):
     """Runs only between `step` and its own next `pause`. It is itself the `threading.current_thread()` of its code."""
 
-    def __init__(self, function, arguments, warps):
+    def __init__(self, function, arguments, warps, program):
         super().__init__(daemon=True)
+        self.program, self.has_waited_for_earlier = program, False
         self._work = lambda: function(*arguments)
         self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
         self.ready, self.done, self.error = lambda: not self.done, False, None
@@ -97,21 +98,31 @@ class Emulator:
 
     def __init__(self, kernel, priorities):
         self._priorities, self._engines = priorities, {name: Engine() for name in self.engines}
-        self._program = self._programs = self._warps = 0
+        self._started = self._programs = self._warps = 0
+        self._cluster, self._cluster_size = [], 1  # each program's roles
         self._modules, self._builtins = {}, self.builtins()
         self._kernel = self._lowered(kernel)
 
     def __getitem__(self, grid):
         def launch(*arguments, num_warps, **options):
-            (self._programs,), self._warps, threads = grid, num_warps, torch.get_num_threads()
+            self._cluster_size, self._warps, threads = self.cluster_size(arguments), num_warps, torch.get_num_threads()
+            (clusters,) = grid
+            self._programs = clusters * self._cluster_size
             try:
                 for program in range(self._programs):
-                    self._program = program
+                    self._started = program
                     self.run_program(*map(self._argument, arguments))
             finally:
                 torch.set_num_threads(threads)
 
         return launch
+
+    @property
+    def _program(self):
+        return getattr(threading.current_thread(), "program", self._started)
+
+    def cluster_size(self, arguments):
+        return 1
 
     def run_program(self, *arguments):
         self._kernel(*arguments)
@@ -127,7 +138,10 @@ class Emulator:
             MBarrierLayout=nothing, init=Barrier.init, wait=wait_for_phase, arrive=_arrive,
             expect=lambda barrier, size: barrier.arrive(1, size),
         )  # fmt: skip
-        return {"gl": language, "tl": language, "mbarrier": mbarrier, "tma_load": self._load, "tma_store": _store}
+        return {
+            "gl": language, "tl": language, "mbarrier": mbarrier, "tma_load": self._load, "tma_store": _store,
+            "let_later_start": nothing, "wait_for_earlier": _wait_for_earlier,
+        }  # fmt: skip
 
     def _argument(self, given):
         if isinstance(given, tl.constexpr):
@@ -158,12 +172,19 @@ class Emulator:
         return self._modules[names["__name__"]]
 
     def _warp_specialize(self, roles, warps, registers):
-        roles = [Role(*role, count) for role, count in zip(roles, (self._warps, *warps), strict=True)]
-        actors = dict(enumerate(roles)) | self._engines
-        while not all(role.done for role in roles):
-            ready = next((actors[name] for name in self._priorities if name in actors and actors[name].ready()), None)
+        """A cluster's programs run together, the first as far ahead as it can get."""
+        counts = self._warps, *warps
+        self._cluster.append([Role(*role, count, self._program) for role, count in zip(roles, counts, strict=True)])
+        if len(self._cluster) < self._cluster_size:
+            return
+        order = [*self._priorities, *range(len(roles))]
+        actors = [dict(enumerate(own)) | self._engines for own in self._cluster]
+        actors = [own[name] for own in actors for name in order if name in own]
+        while not all(role.done for own in self._cluster for role in own):
+            ready = next((actor for actor in actors if actor.ready()), None)
             assert ready is not None, "deadlock"
             ready.step()
+        self._cluster = []
         for name, engine in self._engines.items():
             assert not engine, f"the program ended under its {name}"
 
@@ -194,6 +215,10 @@ def wait_for_phase(barrier, parity):
     parity = int(parity)
     threading.current_thread().pause(lambda: barrier.phase % 2 != parity)
     barrier.waited_for = barrier.phase
+
+
+def _wait_for_earlier():
+    threading.current_thread().has_waited_for_earlier = True
 
 
 def _arrive(barrier):
