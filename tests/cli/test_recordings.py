@@ -6,12 +6,16 @@ import sys
 import zipfile
 
 import pytest
+from support.cases.finished_jobs import run_job
 from support.cases.recordings import SAMPLE, sample_call
+from support.cases.stored import CARD
 from support.services.command import Command
 
 from warptune import InvalidInput
 from warptune._recordings import LARGEST_CALL_BYTES, header_of
 from warptune.cli._jobs.recording import open_recording
+from warptune.records import RecordedJobRequest
+from warptune.service.operations import Operations
 
 
 @pytest.fixture
@@ -59,11 +63,19 @@ def test_a_call_that_would_unpack_past_the_limit_is_refused(folder):
         header_of(file.read_bytes())
 
 
-def test_wait_runs_a_recordings_job_only_if_told_to(local):
-    [job] = local.json("tune", f"--recording={SAMPLE}", "--detach")["jobs"]
-    with local.start("wait", job["id"]) as waiting:
+def test_wait_does_not_run_a_recordings_job_unasked(local):
+    with Operations(local.env["WARPTUNE_DB"]) as stored:
+        run_job(stored.database, 8, 1)
+        stored.catalog.accepts_code = True
+        job = stored.tune_calls(RecordedJobRequest(calls=[stored.store_call(sample_call()).digest], device=CARD.name))
+    with local.start("wait", job.id) as waiting:
         assert any("give --accept-code" in line for line in waiting.stderr)
         waiting.kill()
+
+
+@pytest.mark.exhaustive
+def test_wait_resumes_it_if_told_to(local):
+    [job] = local.json("tune", f"--recording={SAMPLE}", "--detach")["jobs"]
     assert local.json("wait", job["id"], "--accept-code")["state"] == "succeeded"
 
 
