@@ -3,13 +3,16 @@
 import fnmatch
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warptune.kernels.models.hf_config import HfConfig
 from warptune.kernels.scaled.formats import FORMATS
+from warptune.kernels.scaled.formats.packed import GROUP_SIZES
+from warptune.records import Problem
 
 _FP8_BLOCK = (FORMATS["fp8_block"].weights.block_rows, FORMATS["fp8_block"].weights.block_k)
 _IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
+_REORDERING = "activation reordering"
 # These treat the output layer as any other. The rest leave it alone.
 _REACH_THE_HEAD = ("compressed-tensors", "modelopt")
 # Weights, activations and block of each `quant_algo`.
@@ -34,19 +37,41 @@ class Quantisation:
     activations: str | None = None
     # The rows and columns of the weights that share a scale. None for a whole row or tensor.
     block: tuple[int, int] | None = None
+    zero_points: bool = False
+    # What the converters refuse of it, by name.
+    unsupported: str | None = None
 
     @property
     def format(self) -> str | None:
         """The `format` of our problems, or None if none fits. One scale for a tensor is the same for each row."""
+        if self.unsupported:
+            return None
+        if self.activations is None:
+            return "mxfp4_weights" if self.weights == "mxfp4" else "int4" if self._group_size else None
         if self.activations != self.weights:
             return None
         if self.weights == "fp8":
             return {None: "fp8_row", _FP8_BLOCK: "fp8_block"}.get(self.block)
         return self.weights if self.weights in ("mxfp8", "mxfp4", "nvfp4") else None
 
+    @property
+    def _group_size(self) -> int | None:
+        """For int4. The converters repeat the scales of longer groups, and of whole rows."""
+        rows, size = self.block or (1, 0)
+        fits = self.weights == "int4" and rows == 1
+        return max((each for each in GROUP_SIZES if fits and size % each == 0), default=None)
+
+    def fields(self, dtype: str) -> Problem:
+        """Of a problem in its `format`, in a model of this type."""
+        fields: Problem = {"format": self.format, "out_dtype": dtype}
+        if self.format == "int4":
+            fields |= {"group_size": self._group_size, "zero_points": self.zero_points}
+        return fields if self.activations else fields | {"a_dtype": dtype}
+
     def __str__(self) -> str:
         blocks = " in blocks of {}×{}".format(*self.block) if self.block else ""
-        return f"{self.weights} weights{blocks} with {self.activations or 'unquantised'} activations ({self.method})"
+        method = f"{self.method}, with {self.unsupported}" if self.unsupported else self.method
+        return f"{self.weights} weights{blocks} with {self.activations or 'unquantised'} activations ({method})"
 
 
 class QuantisationConfig:
@@ -110,12 +135,23 @@ def _rules(method: str, fields: HfConfig) -> list[tuple[list[str], Quantisation 
 def _uniform(method: str, fields: HfConfig) -> Quantisation:
     if method in ("fp8", "fbgemm_fp8"):
         return Quantisation(method, "fp8", "fp8", _block(fields, "weight_block_size"))
-    if method in ("mxfp4", "mxfp8"):
-        return Quantisation(method, method, method, (1, 32))
-    if "bits" in fields:
-        group = fields.get("group_size", -1)
-        return Quantisation(method, f"int{fields.size('bits')}", None, (1, group) if group > 0 else None)
-    return Quantisation(method, "packed")
+    if method in ("mxfp4", "mxfp8"):  # the first is gpt-oss's, which quantises the weights alone
+        return Quantisation(method, method, None if method == "mxfp4" else method, (1, 32))
+    if "bits" not in fields:
+        return Quantisation(method, "packed")
+    group = fields.get("group_size", -1)
+    weights = Quantisation(method, f"int{fields.size('bits')}", None, (1, group) if group > 0 else None)
+    if method == "awq":
+        version = fields.get("version", "gemm").lower()
+        return replace(weights, zero_points=True, unsupported=None if version == "gemm" else f"the version {version}")
+    if method != "gptq":
+        return replace(weights, unsupported="a packing that no converter reads")
+    if (layout := fields.get("checkpoint_format", "gptq")) not in ("gptq", "gptq_v2"):
+        return replace(weights, unsupported=f"the checkpoint_format {layout}")
+    if fields.values.get("dynamic"):
+        return replace(weights, unsupported="dynamic overrides for some modules")
+    reorders = group > 0 and fields.get("desc_act", False) and not fields.get("static_groups", False)
+    return replace(weights, zero_points=not fields.get("sym", True), unsupported=_REORDERING if reorders else None)
 
 
 def _modelopt(fields: HfConfig) -> Quantisation | None:
@@ -131,7 +167,9 @@ def _compressed(group: HfConfig) -> Quantisation | None:
     size = weights.get("group_size", -1)
     block = _block(weights, "block_structure") or ((1, size) if size > 0 else None)
     inputs = _number_type(activations) if activations.values else None
-    return Quantisation("compressed-tensors", _number_type(weights), inputs, block)
+    reorders = block is not None and weights.values.get("actorder") in (True, "group", "dynamic")
+    has_zero_points, unsupported = not weights.get("symmetric", True), _REORDERING if reorders else None
+    return Quantisation("compressed-tensors", _number_type(weights), inputs, block, has_zero_points, unsupported)
 
 
 def _number_type(fields: HfConfig) -> str:

@@ -12,7 +12,7 @@ from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Model
 from warptune.kernels.models.quantisation import Quantisation
 from warptune.kernels.scaled.problem import GroupedProblem, ScaledProblem
-from warptune.records import Problem
+from warptune.records import Problem, Scalar
 
 # A step with more tokens than this is taken for one prompt, and any other for one new token of each sequence.
 MOST_SEQUENCES = 256
@@ -75,9 +75,9 @@ def _linear(model: Model, layer: Linear, workload: Workload) -> LayerPlan:
     shape: Problem = {"n": layer.n, "k": layer.k, "bias": layer.bias}
     if layer.quantisation is None:
         epilogue = "swiglu" if layer.gate in ("silu", "swish") else "none"
-        kernel, options = "matmul", dict[str, str | bool](dtype=model.dtype, epilogue=epilogue, residual=layer.residual)
+        kernel, options = "matmul", dict[str, Scalar](dtype=model.dtype, epilogue=epilogue, residual=layer.residual)
     elif layer.quantisation.format:
-        kernel, options = "scaled_matmul", {"format": layer.quantisation.format, "out_dtype": model.dtype}
+        kernel, options = "scaled_matmul", layer.quantisation.fields(model.dtype)
     else:
         return _unsupported(layer, layer.quantisation)
     return _entry(layer.name, layer, kernel, [{"m": m, **shape, **options} for m in rows])
@@ -87,8 +87,8 @@ def _experts(model: Model, layer: Experts, workload: Workload) -> Iterator[Layer
     if layer.quantisation and not layer.quantisation.format:
         yield _unsupported(layer, layer.quantisation)
         return
-    shared: Problem = {"experts": layer.experts, "out_dtype": model.dtype}
-    shared["format"] = layer.quantisation.format if layer.quantisation else model.dtype
+    shared: Problem = {"experts": layer.experts, "out_dtype": model.dtype, "format": model.dtype}
+    shared |= layer.quantisation.fields(model.dtype) if layer.quantisation else {}
     shapes = {"gate_up_proj": (2 * layer.intermediate, layer.hidden), "down_proj": (layer.hidden, layer.intermediate)}
     for name, (n, k) in shapes.items():
         problems = [{"m": m, "n": n, "k": k, **shared} for m in workload.routed_rows(model, layer)]

@@ -1,4 +1,4 @@
-"""The baselines: the fastest scaled or grouped matmul that PyTorch offers, and DeepGEMM's where it is installed."""
+"""The baselines: PyTorch's fastest scaled or grouped matmul, and DeepGEMM's and Humming's where they are installed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,16 +12,32 @@ from warptune.kernels.scaled.deep_gemm import deep_gemm
 from warptune.kernels.scaled.formats.elements import bits_of
 from warptune.kernels.scaled.formats.fp8 import Fp8Block128x128
 from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.humming import humming
 from warptune.kernels.scaled.problem import BaseProblem
+from warptune.kernels.scaled.reference import weights_of
 from warptune.kernels.scaled.tensors import Tensors
 
 
 def baselines(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:
     """The vendor's own call if it takes this problem on this card, else a 16-bit product of dequantised operands."""
-    vendors = {} if problem.mixed_obstacle() else accepted(_vendor_calls(problem, tensors))
+    if problem.is_weight_only:
+        return accepted(_unquantised(problem, tensors)) | (humming(problem, tensors) if tensors.a.is_cuda else {})
+    vendors = accepted(_vendor_calls(problem, tensors))
     if not vendors and problem.weights.scale is not None:
         vendors = {"dequantise+matmul": _dequantising(problem, tensors)}
     return vendors | (deep_gemm(problem, tensors) if tensors.a.is_cuda else {})
+
+
+def _unquantised(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:
+    """What 4-bit weights must beat to be more than a saving of memory: the same weights, kept in 16 bits."""
+    a, dtype = tensors.a, problem.output_dtype
+    weights = a.new_empty(problem.groups, problem.n, problem.k)
+    for expert, matrix in enumerate(weights):
+        matrix.copy_(weights_of(problem, tensors, expert))
+    if problem.grouped:
+        return {"torch._grouped_mm in 16 bits": lambda: torch._grouped_mm(a, weights.mT, tensors.offsets).to(dtype)}
+    bias, matrix = None if tensors.bias is None else tensors.bias.to(a.dtype), weights[0]
+    return {"F.linear in 16 bits": lambda: functional.linear(a, matrix, bias).to(dtype)}
 
 
 def _vendor_calls(problem: BaseProblem, tensors: Tensors) -> dict[str, Baseline]:

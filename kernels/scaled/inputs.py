@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from warptune.kernels.common.addressing import fill_normal
+from warptune.kernels.scaled.formats.elements import E8M0
 from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.formats.packed import Int4, PackedWeights
 from warptune.kernels.scaled.problem import BaseProblem, ScaledProblem
 
 _BLOCK_SCALE = 16.0  # a typical one, under a tensor scale
@@ -18,11 +20,17 @@ def random_inputs(
 ) -> list[torch.Tensor | None]:
     """In the order of `Tensors`, after the output."""
     a, scale_a, tensor_scale_a = _operand(problem.activations, True, offsets, device)
+    if problem.is_weight_only:
+        b, scale_b, *zero_points = _packed(problem.packed, a.dtype, device)
+        return [a, b, None, scale_b, None, None, _bias(problem, device), offsets, *zero_points]
     b, scale_b, tensor_scale_b = _operand(problem.weights, problem.b_transposed, None, device)
-    bias = None
-    if isinstance(problem, ScaledProblem) and problem.bias:
-        bias = fill_normal(torch.empty(problem.n, dtype=problem.output_dtype, device=device), 0.5)
-    return [a, b.mT, scale_a, scale_b, tensor_scale_a, tensor_scale_b, bias, offsets]
+    return [a, b.mT, scale_a, scale_b, tensor_scale_a, tensor_scale_b, _bias(problem, device), offsets]
+
+
+def _bias(problem: BaseProblem, device: torch.device) -> torch.Tensor | None:
+    if not isinstance(problem, ScaledProblem) or not problem.bias:
+        return None
+    return fill_normal(torch.empty(problem.n, dtype=problem.output_dtype, device=device), 0.5)
 
 
 def uneven_offsets(experts: int, rows: int, device: torch.device) -> torch.Tensor:
@@ -64,6 +72,19 @@ def _operand(
         typical = _BLOCK_SCALE
     plain = operand.nearest_scales(_factors(operand.plain_shape, device) * typical)
     return data, operand.from_plain(plain, offsets), tensor_scale
+
+
+def _packed(weights: PackedWeights, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """The codes, the scales, and the zero points if there are any."""
+    is_int4 = isinstance(weights, Int4)
+    data = torch.empty(weights.data_shape, dtype=torch.uint8, device=device)
+    zero_points = [data.new_empty(weights.scale_shape)] if weights.has_zero_points else []
+    if data.is_meta:
+        return [data, data.new_empty(weights.scale_shape, dtype=dtype if is_int4 else E8M0.dtype), *zero_points]
+    deviation = 6.52 if zero_points else 4.64 if is_int4 else 2.93  # of uniform codes
+    exact = _factors(weights.plain_shape, device) * (weights.k**-0.25 / deviation)
+    scales = weights.tiled_groups(exact.to(dtype) if is_int4 else (exact.log2().round() + 127).to(torch.uint8))
+    return [data.random_(256), scales if is_int4 else scales.view(E8M0.dtype), *(z.random_(16) for z in zero_points)]
 
 
 def _factors(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:

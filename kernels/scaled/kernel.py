@@ -9,7 +9,7 @@ import torch
 
 from warptune.kernels.core.implementations import Implementation, ImplementedKernel
 from warptune.kernels.core.kernel import Cost, Tolerance
-from warptune.kernels.scaled import baselines, blackwell, hopper, portable, reference, widened
+from warptune.kernels.scaled import baselines, blackwell, hopper, portable, reference, weight_only, widened
 from warptune.kernels.scaled.formats.elements import E4M3
 from warptune.kernels.scaled.inputs import busy_experts, random_inputs, uneven_offsets
 from warptune.kernels.scaled.problem import BaseProblem, GroupedProblem, ScaledProblem
@@ -21,6 +21,7 @@ from warptune.records import Config, Scalar
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
     "hopper": hopper.IMPLEMENTATION,
     "widened": widened.IMPLEMENTATION,
+    "weight_only": weight_only.IMPLEMENTATION,
     "portable": portable.IMPLEMENTATION,
     # Never the default, as it has only been compiled.
     "blackwell": blackwell.IMPLEMENTATION,
@@ -69,7 +70,7 @@ class _BaseKernel(ImplementedKernel):
 
 
 class ScaledMatmul(_BaseKernel):
-    """Matrix product of quantised operands: FP8 with block or row scales, MXFP8, MXFP4 and NVFP4."""
+    """Matrix product of quantised operands: FP8 with block or row scales, MXFP8, MXFP4 and NVFP4, or 4-bit weights."""
 
     name = "scaled_matmul"
     Problem = ScaledProblem

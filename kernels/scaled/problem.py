@@ -9,15 +9,18 @@ from warptune.kernels.common.addressing import VECTOR_BYTES
 from warptune.kernels.common.sizes import LARGEST_SIZE
 from warptune.kernels.core.dtypes import DType, canonical_dtype, torch_dtype
 from warptune.kernels.core.kernel import Exact
-from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS
+from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS, WEIGHT_ONLY_FORMATS
 from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.formats.packed import GROUP_SIZES, Int4, Mxfp4Weights, PackedWeights
 
 MOST_EXPERTS = 1024
 _FORMAT = "How both operands and their scales are encoded"
 
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
-ScaledFormat = Literal[*SCALED_FORMATS]  # type: ignore[valid-type]
+ScaledFormat = Literal[*SCALED_FORMATS, *WEIGHT_ONLY_FORMATS]  # type: ignore[valid-type]
 GroupedFormat = Literal[*FORMATS]  # type: ignore[valid-type]
+GroupSize = Literal[*GROUP_SIZES]  # type: ignore[valid-type]
+HalfType = Annotated[Literal["bfloat16", "float16"], BeforeValidator(canonical_dtype)]
 
 
 class BaseProblem(BaseModel, frozen=True, extra="forbid"):
@@ -35,12 +38,29 @@ class BaseProblem(BaseModel, frozen=True, extra="forbid"):
         default=True,
         description="MX and NVFP4 scales lie in tiles of 128×4, as PyTorch has them for NVIDIA. `false` is row-major",
     )
-    out_dtype: DType = Field(default="bfloat16", description="The output's type")
+    group_size: GroupSize | None = Field(
+        default_factory=lambda fields: GROUP_SIZES[-1] if fields.get("format") == "int4" else None,
+        description="For `int4`, the values along k that share a scale: 128 unless given",
+    )
+    zero_points: bool = Field(default=False, description="For `int4`, each group has a zero point of its own, not 8")
+    a_dtype: HalfType | None = Field(
+        default_factory=lambda fields: "bfloat16" if fields.get("format") in WEIGHT_ONLY_FORMATS else None,
+        description="For a weight-only format, the activations' type: bfloat16 unless given",
+    )
+    out_dtype: DType = Field(
+        default_factory=lambda fields: (
+            fields.get("a_dtype") or ("float16" if fields.get("format") == "float16" else "bfloat16")
+        ),
+        description="The output's type. Unless given, float16 if the activations are, and else bfloat16",
+    )
 
     @model_validator(mode="after")
     def _expressible(self) -> Self:
-        packing = max(self.activations.element.packing, self.weights.element.packing)
-        if self.k % packing:
+        if (self.group_size is None) == (self.format == "int4") or (self.zero_points and self.format != "int4"):
+            raise ValueError(f"int4 has a group_size and may have zero_points, and no other format: not {self.format}")
+        if (self.a_dtype is None) == self.is_weight_only:
+            raise ValueError(f"{' and '.join(WEIGHT_ONLY_FORMATS)} have an a_dtype, and no other format")
+        if self.k % self.activations.element.packing:
             raise ValueError(f"k must be even for {self.format}, which packs two values along k into each byte")
         if self.weights.element.packing > 1 and self.layout == "nn":
             raise ValueError(f"layout must be nt for {self.format}, which packs two values along k into each byte")
@@ -50,11 +70,26 @@ class BaseProblem(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def activations(self) -> OperandFormat:
-        return FORMATS[self.format].activations(self.m, self.k, False, self.groups * self.grouped, self.swizzled)
+        kind = FORMATS[self.a_dtype or self.format].activations
+        return kind(self.m, self.k, False, self.groups * self.grouped, self.swizzled)
 
     @property
     def weights(self) -> OperandFormat:
+        if self.is_weight_only:
+            return self.packed
         return FORMATS[self.format].weights(self.n, self.k, True, self.groups * self.grouped, self.swizzled)
+
+    @property
+    def is_weight_only(self) -> bool:
+        return self.format in WEIGHT_ONLY_FORMATS
+
+    @property
+    def packed(self) -> PackedWeights:
+        """The weights of a weight-only format."""
+        experts = self.groups * self.grouped
+        if self.group_size is None:
+            return Mxfp4Weights(self.n, self.k, True, experts)
+        return Int4(self.n, self.k, True, experts, group_size=self.group_size, has_zero_points=self.zero_points)
 
     @property
     def output_dtype(self) -> torch.dtype:
@@ -70,8 +105,7 @@ class BaseProblem(BaseModel, frozen=True, extra="forbid"):
 
     def mixed_obstacle(self) -> str | None:
         """For an implementation that decodes both operands alike, and so may ask either about both."""
-        a, b = self.activations, self.weights
-        if (a.dtypes(), a.block_k) != (b.dtypes(), b.block_k):
+        if self.is_weight_only:
             return f"it takes one encoding for both operands, and {self.format} has two"
         return None
 
@@ -107,10 +141,6 @@ class GroupedProblem(BaseProblem, frozen=True, title="grouped_matmul"):
         description=f"Each has its own `b`. Up to {MOST_EXPERTS:,}"
     )
     format: Annotated[GroupedFormat, BeforeValidator(canonical_dtype)] = Field(default="bfloat16", description=_FORMAT)
-    out_dtype: DType = Field(
-        default_factory=lambda fields: "float16" if fields.get("format") == "float16" else "bfloat16",
-        description="The output's type: bfloat16, or float16 for that format, unless given",
-    )
 
     @property
     def groups(self) -> int:

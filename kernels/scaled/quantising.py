@@ -1,18 +1,24 @@
 """`quantise` and `dequantise`: between real matrices and the operands of `scaled_matmul` and `grouped_matmul`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from itertools import product
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.tensors import has_tangent
 from warptune.kernels.scaled.formats import Format, format_named
-from warptune.kernels.scaled.formats.elements import bits_of
+from warptune.kernels.scaled.formats.elements import E8M0, bits_of
 from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.formats.packed import Packed, PackedWeights, Plain, checked_layout, layout_for
 
 
 class Quantised(NamedTuple):
-    """One operand as the kernels and PyTorch take it, and how to read it. What its format does not have is None."""
+    """One operand as the kernels and PyTorch take it, and how to read it. What its format does not have is None.
+
+    A weight-only format's tensors are packed, so they do not show its `k`.
+    """
 
     data: torch.Tensor
     scale: torch.Tensor | None
@@ -21,6 +27,8 @@ class Quantised(NamedTuple):
     weights: bool = False
     offsets: torch.Tensor | None = None
     swizzled: bool = True
+    zero_points: torch.Tensor | None = None
+    k: int | None = None
 
 
 def quantise(
@@ -30,16 +38,20 @@ def quantise(
     weights: bool = False,
     offsets: torch.Tensor | None = None,
     swizzled: bool = True,
+    group_size: int | None = None,
+    zero_points: bool = False,
 ) -> Quantised:
     """Activations [m, k], or with `weights` [k, n] or [experts, k, n]. The result is contiguous along k.
 
     The activations of a grouped product need its `offsets`. No values are read on the host.
+    `group_size`, which is 128 unless given, and `zero_points` are for `int4` weights.
     """
-    if not weights and isinstance(values, torch.Tensor) and values.is_cuda:
+    options: dict[str, Any] = {"group_size": group_size, "zero_points": zero_points}
+    if not weights and isinstance(values, torch.Tensor) and values.is_cuda and group_size is None and not zero_points:
         from warptune.runtime import quantise as tuned  # The one import from a layer above: it has the tuned configs.
 
         return tuned(values, format, offsets=offsets, swizzled=swizzled)  # type: ignore[no-any-return]
-    return quantise_in_pytorch(values, format, weights=weights, offsets=offsets, swizzled=swizzled)
+    return quantise_in_pytorch(values, format, weights=weights, offsets=offsets, swizzled=swizzled, **options)
 
 
 def quantise_in_pytorch(
@@ -49,9 +61,19 @@ def quantise_in_pytorch(
     weights: bool = False,
     offsets: torch.Tensor | None = None,
     swizzled: bool = True,
+    group_size: int | None = None,
+    zero_points: bool = False,
 ) -> Quantised:
     pair = format_named(format)
     operand = format_of_values(pair, values, weights, offsets, swizzled)
+    if (group_size is not None or zero_points) and (pair.name != "int4" or not weights):
+        raise InvalidInput(f"group_size and zero_points are for int4 weights alone, not for this {pair.name}", "format")
+    if isinstance(operand, PackedWeights):
+        return _packed(pair, layout_for(operand, group_size, zero_points), values)
+    if pair.is_weight_only:
+        raise InvalidInput(
+            f"{pair.name} is for weights alone: give weights=True, and the activations as they are", "format"
+        )
     element = operand.element
     rows, scale, tensor_scale = (values.mT if weights else values).detach(), None, None
     if operand.scale is None:
@@ -71,6 +93,27 @@ def quantise_in_pytorch(
     return Quantised(data, scale, tensor_scale, pair.name, weights, offsets, swizzled)
 
 
+def _packed(pair: Format, layout: PackedWeights, values: torch.Tensor) -> Quantised:
+    rows = values.detach().mT
+    if values.dim() == 2 or layout.experts:
+        packed = packed_from(pair.name, layout, lambda expert: layout.quantised(rows[expert]))
+    else:  # one matrix shows the shapes and types of a stack of none
+        one = packed_from(pair.name, layout, lambda _: layout.quantised(rows.sum(0)))
+        packed = Quantised._make(part[None][:0] if isinstance(part, torch.Tensor) else part for part in one)
+    return packed._replace(scale=_refusing_gradient(cast(torch.Tensor, packed.scale), values))
+
+
+def packed_from(format: str, layout: PackedWeights, plain_of: Callable[[Any], Plain]) -> Quantised:
+    """`plain_of` takes an expert's index, or `...` for a single matrix. All of them unpacked might not fit."""
+    matrices = [layout.pack(plain_of(index)) for index in range(layout.experts) or [...]]
+    data, scale, zero_points = (
+        torch.stack(parts) if layout.experts and parts[0] is not None else parts[0]
+        for parts in zip(*matrices, strict=True)
+    )
+    scale = scale.view(E8M0.dtype) if layout.scale is E8M0 else scale
+    return Quantised(data, scale, None, format, True, zero_points=zero_points, k=layout.k)
+
+
 def format_of_values(
     pair: Format, values: torch.Tensor, weights: bool, offsets: torch.Tensor | None, swizzled: bool
 ) -> OperandFormat:
@@ -80,7 +123,7 @@ def format_of_values(
     if not values.is_floating_point() or values.itemsize < 2:
         raise InvalidInput(f"the values must be floats of 16 bits or more, not {values.dtype}", "values")
     operand = _operand_format(pair, values, weights, offsets, swizzled, packed=False)
-    if operand.k % operand.element.packing:
+    if operand.k % operand.element.packing and not pair.is_weight_only:
         raise InvalidInput(f"k must be even for {pair.name}, which packs two values along k into each byte", "values")
     return operand
 
@@ -92,6 +135,8 @@ def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.
     if not isinstance(dtype, torch.dtype):
         raise InvalidInput(f"dtype must be a torch.dtype, such as torch.bfloat16, not {dtype!r}", "dtype")
     pair, (data, scale, tensor_scale) = format_named(operand.format), operand[:3]
+    if pair.is_weight_only:
+        return _unpacked(pair, operand, dtype)
     check_dtypes(pair, operand.weights, data=data, scale=scale, tensor_scale=tensor_scale)
     stored = _operand_format(pair, data, operand.weights, operand.offsets, operand.swizzled, packed=True)
     if scale is None:
@@ -105,6 +150,15 @@ def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.
         if tensor_scale is not None:
             values *= _for_each_row(stored, tensor_scale.reshape(-1), operand.offsets)
     return _refusing_gradient((values.mT if operand.weights else values).to(dtype), data)
+
+
+def _unpacked(pair: Format, operand: Quantised, dtype: torch.dtype) -> torch.Tensor:
+    parts: Any = operand.data, operand.scale, operand.zero_points
+    layout = checked_layout(pair.name, pair.weights, Packed(*parts), operand.k)
+    values = operand.data.new_empty(*operand.data.shape[:-3], layout.rows, layout.k, dtype=dtype)
+    for index in product(*map(range, values.shape[:-2])):
+        values[index] = layout.values(Packed._make(None if part is None else part.detach()[index] for part in parts))
+    return _refusing_gradient(values.mT, parts[1])
 
 
 class _NoGradient(torch.autograd.Function):

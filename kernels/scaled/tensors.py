@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warptune.kernels.common.addressing import Describe, kernel_arguments
+from warptune.kernels.common.addressing import VECTOR_BYTES, Describe, kernel_arguments
 from warptune.kernels.common.epilogue import EpilogueArgs, EpiloguePlan
 from warptune.kernels.common.occupancy import Tile
 from warptune.kernels.common.sizes import ceil_div, next_power_of_two
@@ -13,6 +13,7 @@ from warptune.kernels.common.split_k import split_workspace
 from warptune.kernels.common.tile_scheduler import Routing
 from warptune.kernels.scaled.formats.elements import bits_of
 from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.formats.packed import Packed
 from warptune.kernels.scaled.problem import BaseProblem
 
 _MOST_LANES = 128  # that a producer warp has registers for
@@ -24,6 +25,7 @@ class Tensors(NamedTuple):
     `a` is [m, k] and `b` is [k, n], each with k halved for 4-bit values. In a grouped problem `b` and `scale_b` have
     the experts as a first axis, and the experts' matrices follow each other in memory as rows do. There
     a tensor scale has one element, or one for each expert. Each operand's format has the scales' shapes.
+    A weight-only format's `b` and `scale_b` are packed, as are its `zero_points`.
     """
 
     out: torch.Tensor
@@ -35,6 +37,15 @@ class Tensors(NamedTuple):
     tensor_scale_b: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
+    zero_points: torch.Tensor | None = None
+
+
+def packed_weights(tensors: Tensors) -> Packed:
+    parts = tensors.b, tensors.scale_b, tensors.zero_points
+    is_dense = all(each is None or (each.is_contiguous() and each.data_ptr() % VECTOR_BYTES == 0) for each in parts)
+    if tensors.scale_b is None or not is_dense:
+        raise ValueError("packed weights have scales, and their tensors are contiguous and aligned to 16 bytes")
+    return Packed(tensors.b, tensors.scale_b, tensors.zero_points)
 
 
 def most_tile_rows(problem: BaseProblem, block_m: int) -> int:

@@ -20,7 +20,7 @@ TINY = {
     "num_local_experts": 2,
     "num_experts_per_tok": 1,
     "vocab_size": 2,
-    "quantization_config": {"quant_method": "awq", "bits": 4, "modules_to_not_convert": ["block_sparse_moe"]},
+    "quantization_config": {"quant_method": "awq", "bits": 8, "modules_to_not_convert": ["block_sparse_moe"]},
 }
 
 

@@ -51,24 +51,30 @@ class Operand(NamedTuple):
     matrix: object
     expert_stride: int
     scales: Scales | None
-    plan: LoadPlan
+    plan: Any
 
 
 def operands_of(problem: BaseProblem, tensors: Tensors, load_k: int, ragged_k: bool) -> tuple[Operand, Operand]:
-    target = target_of(device_of(tensors.a))
-
-    def operand(format: OperandFormat, rows: torch.Tensor, transposed: bool, scales: torch.Tensor | None) -> Operand:
-        packing = format.element.packing
-        rows = rows if "fp8" in target.features and packing == 1 else bits_of(rows)
-        (matrix,), access = kernel_arguments([rows[0] if format.stack else rows], transposed)
-        scaling = format.block_rows, format.block_k, format.scale is E8M0, format.tiled, format.is_microscaled
-        plan = LoadPlan(access, load_k, ragged_k, packing, *scaling, target.backend == "cpu")
-        return Operand(matrix, rows.stride(0) if format.stack else 0, _scales(format, scales), plan)
-
     return (
-        operand(problem.activations, tensors.a, False, tensors.scale_a),
-        operand(problem.weights, tensors.b.mT, not problem.b_transposed, tensors.scale_b),
+        operand_of(problem.activations, tensors.a, False, tensors.scale_a, load_k, ragged_k),
+        operand_of(problem.weights, tensors.b.mT, not problem.b_transposed, tensors.scale_b, load_k, ragged_k),
     )
+
+
+def operand_of(
+    format: OperandFormat,
+    rows: torch.Tensor,
+    transposed: bool,
+    scales: torch.Tensor | None,
+    load_k: int,
+    ragged_k: bool,
+) -> Operand:
+    target, packing = target_of(device_of(rows)), format.element.packing
+    rows = rows if "fp8" in target.features and packing == 1 else bits_of(rows)
+    (matrix,), access = kernel_arguments([rows[0] if format.stack else rows], transposed)
+    scaling = format.block_rows, format.block_k, format.scale is E8M0, format.tiled, format.is_microscaled
+    plan = LoadPlan(access, load_k, ragged_k, packing, *scaling, target.backend == "cpu")
+    return Operand(matrix, rows.stride(0) if format.stack else 0, _scales(format, scales), plan)
 
 
 def _scales(format: OperandFormat, scales: torch.Tensor | None) -> Scales | None:

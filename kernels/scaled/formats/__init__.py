@@ -8,6 +8,7 @@ from warptune.kernels.scaled.formats.elements import BFLOAT16, FLOAT16
 from warptune.kernels.scaled.formats.fp8 import Fp8Block1x128, Fp8Block128x128, Fp8Row
 from warptune.kernels.scaled.formats.microscaled import Mxfp4, Mxfp8, Nvfp4
 from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.formats.packed import Int4, Mxfp4Weights, PackedWeights
 
 
 class Bfloat16(OperandFormat):
@@ -27,6 +28,11 @@ class Format(NamedTuple):
     def can_swizzle(self) -> bool:
         return self.activations.is_microscaled or self.weights.is_microscaled
 
+    @property
+    def is_weight_only(self) -> bool:
+        """The activations may then be in either 16-bit type."""
+        return issubclass(self.weights, PackedWeights)
+
 
 FORMATS = {
     each.name: each
@@ -38,9 +44,12 @@ FORMATS = {
         Format("mxfp8", Mxfp8, Mxfp8),
         Format("mxfp4", Mxfp4, Mxfp4),
         Format("nvfp4", Nvfp4, Nvfp4),
+        Format("int4", Bfloat16, Int4),
+        Format("mxfp4_weights", Bfloat16, Mxfp4Weights),
     )
 }
-SCALED_FORMATS = [name for name, each in FORMATS.items() if each.weights.scale]
+SCALED_FORMATS = [name for name, each in FORMATS.items() if each.activations.scale]
+WEIGHT_ONLY_FORMATS = [name for name, each in FORMATS.items() if each.is_weight_only]
 
 
 def format_named(name: str) -> Format:

@@ -7,6 +7,7 @@ from warptune.kernels.common.num_stages import stages_held
 from warptune.kernels.common.sizes import ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import Target, target_of
+from warptune.kernels.scaled.formats.packed import K_TILE
 from warptune.kernels.scaled.problem import BaseProblem
 from warptune.kernels.scaled.tensors import most_tiles
 from warptune.records import Config, Device
@@ -43,12 +44,16 @@ def uses_scaled_dot(problem: BaseProblem, config: dict[str, Any], target: Target
 def _upcasts(problem: BaseProblem, config: dict[str, Any], target: Target) -> bool:
     if problem.weights.is_microscaled:
         return not uses_scaled_dot(problem, config, target)
-    return problem.weights.scale is not None and "fp8" not in target.features
+    return problem.is_weight_only or (problem.weights.scale is not None and "fp8" not in target.features)
+
+
+def _least_block_k(problem: BaseProblem) -> int:
+    return K_TILE if problem.is_weight_only else _MIN_BLOCK_K
 
 
 def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str | None:
-    if reason := problem.mixed_obstacle():
-        return reason
+    if config["block_k"] < _least_block_k(problem):
+        return f"packed weights come in K tiles of {K_TILE}"
     target = target_of(device)
     block_m, block_n = config["block_m"], config["block_n"]
     if block_m * block_n > _MOST_ACCUMULATORS * config["num_warps"] * target.warp_size:
@@ -61,8 +66,10 @@ def rejects(problem: BaseProblem, config: dict[str, Any], device: Device) -> str
 def shared_bytes(problem: BaseProblem, config: dict[str, Any], target: Target) -> int:
     """An upper bound on what Triton allocates, so that a config is never served to a device that cannot launch it."""
     weights, block_k, rows = problem.weights, config["block_k"], config["block_m"] + config["block_n"]
-    scales = ceil_div(block_k, weights.block_k) * weights.scale_bytes if weights.block_k else 0
-    loop = stages_held(target, config["num_stages"]) * rows * (weights.row_bytes(block_k) + scales)
+    block = problem.packed.group_size if problem.is_weight_only else weights.block_k
+    scales = ceil_div(block_k, block) * weights.scale_bytes if block else 0
+    values = config["block_m"] * problem.activations.row_bytes(block_k) + config["block_n"] * weights.row_bytes(block_k)
+    loop = stages_held(target, config["num_stages"]) * (values + rows * scales)
     if _upcasts(problem, config, target):
         loop += rows * block_k * 2
     elif weights.scale is not None and not problem.b_transposed:  # FP8 MMA takes K-major operands, so B is transposed
@@ -75,7 +82,7 @@ def skips(problem: BaseProblem, config: dict[str, Any], device: Device) -> bool:
     target, block_k, splits = target_of(device), config["block_k"], config["split_k"]
     block_m, block_n, tiles = config["block_m"], config["block_n"], most_tiles(problem, config)
     steps, usual_rows = ceil_div(problem.k, block_k), _usual_rows(problem)
-    blocks_and_sizes = (block_m, usual_rows), (block_n, problem.n), (block_k, max(problem.k, _MIN_BLOCK_K))
+    blocks_and_sizes = (block_m, usual_rows), (block_n, problem.n), (block_k, max(problem.k, _least_block_k(problem)))
     oversized = any(block > covering_block(size) for block, size in blocks_and_sizes)
     if (oversized and not uses_scaled_dot(problem, config, target)) or splits > steps:
         return True
@@ -96,8 +103,12 @@ def _usual_rows(problem: BaseProblem) -> int:
 def _spills(problem: BaseProblem, config: dict[str, Any], target: Target) -> bool:
     block_m, block_n, threads = config["block_m"], config["block_n"], config["num_warps"] * target.warp_size
     # Float scales go with a second accumulator, for the products that are yet to be scaled or promoted.
-    accumulators = 1 if problem.weights.scale is None or problem.weights.is_microscaled else 2
-    upcast = (block_m + block_n) * config["block_k"] if _upcasts(problem, config, target) else 0
+    accumulators = 1 if problem.activations.scale is None or problem.weights.is_microscaled else 2
+    upcast = (
+        (block_m * (not problem.is_weight_only) + block_n) * config["block_k"]
+        if _upcasts(problem, config, target)
+        else 0
+    )
     return bool(accumulators * block_m * block_n > _MOST_ACCUMULATORS * threads or upcast > _MOST_UPCAST * threads)
 
 
@@ -131,7 +142,7 @@ def _config_for_tile(problem: BaseProblem, device: Device, block_m: int, block_n
     config: dict[str, Any] = {name: values[0] for name, values in choices.items()} | {
         "block_m": block_m,
         "block_n": block_n,
-        "block_k": min(block_k, max(_MIN_BLOCK_K, covering_block(problem.k))),
+        "block_k": min(block_k, max(_least_block_k(problem), covering_block(problem.k))),
         "num_warps": 8 if block_m * block_n >= 128 * 128 else 4,
         "group_m": 16 if tile_rows > 7 else 4 if tile_rows > 1 else 1,
     }

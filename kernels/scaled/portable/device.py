@@ -9,6 +9,7 @@ from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.epilogue import EpiloguePlan, plain_axes, store_tile
 from warptune.kernels.common.tile_scheduler import Tiling, steps_of_work, tile_count, work_at
 from warptune.kernels.scaled.common.loads import LoadPlan, load_scales, load_values, make_tile, rows_of_scales
+from warptune.kernels.scaled.common.packed import PackedPlan, load_packed, make_packed_tile, widened
 from warptune.kernels.scaled.common.upcast import apply_scales, e2m1, e4m3, e8m0, load_tensor_scale
 
 
@@ -17,9 +18,10 @@ class Plan(Constants):
     tiling: Tiling
     epilogue: EpiloguePlan
     a: LoadPlan
-    b: LoadPlan
+    b: LoadPlan | PackedPlan
     lanes: int
     scaled_dot: bool
+    weight_only: bool
 
 
 @triton.jit
@@ -64,6 +66,13 @@ def _mainloop_step(acc, a_tile, b_tile, depth, k, PLAN: tl.constexpr):
     return acc
 
 
+@triton.jit
+def _weight_only_step(acc, a_tile, b_tile, depth, k, PLAN: tl.constexpr):
+    a = load_values(a_tile, depth, k, PLAN.a)
+    b = load_packed(b_tile, depth, k, a.dtype, PLAN.b)
+    return tl.dot(widened(a) if PLAN.a.interpreted else a, b.T, acc)
+
+
 # Sizes are not specialised on, so that problems share builds.
 @triton.jit(do_not_specialize=["m", "n", "k", "group"])
 def portable_scaled_matmul(
@@ -81,15 +90,21 @@ def portable_scaled_matmul(
     scale_rows = rows_of_scales(rows, work, routing, lanes, m, PLAN.a)
     a_tile = make_tile(a, m, rows, rows < work.end, a_scales, 0, scale_rows, PLAN.a)
     columns = work.left + tl.arange(0, TILING.block_n)[:, None]
-    weights = b[0] + tl.cast(work.expert, tl.int64) * expert_stride, b[1], b[2]
-    scale_columns = (work.left if TILING.block_n <= PLAN.b.block_rows else columns) // PLAN.b.block_rows
-    b_tile = make_tile(weights, n, columns, columns < n, b_scales, work.expert, scale_columns, PLAN.b)
+    if PLAN.weight_only:
+        b_tile = make_packed_tile(b, n, k, columns, work.expert)
+    else:
+        weights = b[0] + tl.cast(work.expert, tl.int64) * expert_stride, b[1], b[2]
+        scale_columns = (work.left if TILING.block_n <= PLAN.b.block_rows else columns) // PLAN.b.block_rows
+        b_tile = make_tile(weights, n, columns, columns < n, b_scales, work.expert, scale_columns, PLAN.b)
 
     acc = tl.zeros((TILING.block_m, TILING.block_n), tl.float32)
     for step in range(steps_of_work(k, TILING)):
         for part in tl.static_range(TILING.step_k // PLAN.a.load_k):
             depth = work.depth + step * TILING.step_k + part * PLAN.a.load_k
-            acc = _mainloop_step(acc, a_tile, b_tile, depth, k, PLAN)
+            if PLAN.weight_only:
+                acc = _weight_only_step(acc, a_tile, b_tile, depth, k, PLAN)
+            else:
+                acc = _mainloop_step(acc, a_tile, b_tile, depth, k, PLAN)
     if a_scales is not None and PLAN.b.block_k == 0:
         acc *= tl.load(a_tile.scales, a_tile.mask, 0.0) * tl.load(b_tile.scales, b_tile.mask, 0.0).T
     if tensor_scales is not None:

@@ -182,13 +182,14 @@ def test_sliding_windows(model, fields, windows):
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_row"),
         ({"quant_method": "fbgemm_fp8"}, "fp8_row"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "mxfp4"}, "mxfp4_weights"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}, "nvfp4"),
         (compressed(floats(8, strategy="channel"), floats(8, strategy="token")), "fp8_row"),
         (compressed(floats(8, block_structure=[128, 128]), floats(8, group_size=128)), "fp8_block"),
         (compressed(floats(8, block_structure="128x128"), floats(8, group_size=128)), "fp8_block"),
         (compressed(floats(4, group_size=16), floats(4, group_size=16)), "nvfp4"),
         (compressed(floats(8, group_size=32), floats(8, group_size=32)), "mxfp8"),
+        (compressed(floats(4, group_size=32), floats(4, group_size=32)), "mxfp4"),
     ],
 )
 def test_each_scheme_has_its_format(entries, quantisation, format):
@@ -197,6 +198,28 @@ def test_each_scheme_has_its_format(entries, quantisation, format):
     assert (linear.kernel, linear.problems[0].get("format", "fp8_block")) == ("scaled_matmul", format)
     assert experts.problems[0]["format"] == format
     assert found["lm_head"].kernel == "matmul"
+
+
+GPTQ, INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 64}, {"type": "int", "num_bits": 4, "group_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "fields"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}, {"zero_points": True}),
+        (GPTQ, {"group_size": 64}),
+        (GPTQ | {"sym": False, "desc_act": True, "static_groups": True}, {"group_size": 64, "zero_points": True}),
+        (GPTQ | {"group_size": -1, "desc_act": True}, {}),
+        (compressed(INT4 | {"actorder": "weight"}, None), {"group_size": 32}),
+        (compressed(INT4 | {"group_size": 256, "symmetric": False}, None), {"zero_points": True}),
+        (compressed(floats(4, group_size=32), None), {"format": "mxfp4_weights"}),
+    ],
+)
+def test_4_bit_weights_keep_their_groups_and_the_models_type(entries, quantisation, fields):
+    found = entries(MIXTRAL | {"quantization_config": quantisation, "torch_dtype": "float16"})
+    for layer in "self_attn.o_proj", "block_sparse_moe.experts.down_proj":
+        options = {name: value for name, value in found[layer].problems[0].items() if name not in (*"mnk", "experts")}
+        assert options == {"format": "int4", "a_dtype": "float16"} | fields
 
 
 def test_a_compression_config_counts_as_a_quantization_config(entries):
@@ -212,7 +235,13 @@ def test_a_quantised_kv_cache_leaves_the_layers_as_they_are(entries):
 @pytest.mark.parametrize(
     ("quantisation", "reason"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 128}, "int4 weights in blocks of 1×128 with unquantised"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 16}, "int4 weights in blocks of 1×16 with unquantised"),
+        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "awq, with the version gemv"),
+        (GPTQ | {"desc_act": True}, "gptq, with activation reordering"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format marlin"),
+        (GPTQ | {"dynamic": {"-:.*gate.*": {}}}, "dynamic overrides"),
+        (GPTQ | {"quant_method": "hqq"}, "no converter reads"),
+        (compressed(INT4 | {"actorder": "group"}, None), "with activation reordering"),
         ({"quant_method": "gptq", "bits": 8, "group_size": -1}, "int8 weights with unquantised activations (gptq)"),
         ({"quant_method": "bitsandbytes"}, "(bitsandbytes)"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "in blocks of 64×64"),

@@ -15,14 +15,14 @@ from warptune.kernels import dequantise, quantise
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import TARGETS, nominal_device
-from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS, Bfloat16, Format
-from warptune.kernels.scaled.formats.elements import BFLOAT16, E2M1, E4M3, E8M0, bits_of
-from warptune.kernels.scaled.formats.operand import OperandFormat
+from warptune.kernels.scaled.formats import FORMATS, SCALED_FORMATS
+from warptune.kernels.scaled.formats.elements import E2M1, E4M3, E8M0, bits_of
 
 CPU = torch.device("cpu")
 BYTES = torch.arange(256, dtype=torch.uint8)
 OFFSETS = torch.tensor([129, 129, 130, 140], dtype=torch.int32)
 ONES = torch.ones(4, 64)
+FOR_BOTH = [name for name, each in FORMATS.items() if not each.is_weight_only]  # operands
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +112,7 @@ def test_the_vendor_is_asked_with_its_padding_where_k_needs_it(monkeypatch):
 
 
 @pytest.mark.parametrize("role", ["activations", "routed", "weights", "experts"])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FOR_BOTH)
 def test_a_round_trip_loses_only_the_formats_precision(name, role):
     weights = role in ("weights", "experts")
     rows = torch.randn(*[3] * (role == "experts"), 150, 266) * torch.logspace(-1, 1, 150)[:, None]
@@ -132,7 +132,7 @@ def test_zeros_stay_zero_and_nan_is_not_hidden(name):
     assert dequantise(quantise(values, name))[1, 5].isnan()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FOR_BOTH)
 def test_an_empty_matrix_stays_empty(name):
     for shape in [(0, 64), (4, 0), (0, 0)]:
         for weights in (False, True):
@@ -141,7 +141,7 @@ def test_an_empty_matrix_stays_empty(name):
         assert dequantise(quantise(torch.ones(shape), name, weights=True)).shape == shape
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FOR_BOTH)
 def test_a_gradient_is_refused_and_not_taken_for_zero(name):
     values = torch.randn(4, 64, requires_grad=True)
     rounded = dequantise(quantise(values, name))
@@ -169,34 +169,6 @@ def test_the_reference_multiplies_what_was_quantised(name, experts):
     rows = dequantise(a).tensor_split(OFFSETS[:-1].tolist() if experts else [])
     wanted = torch.cat([own @ weights for own, weights in zip(rows, dequantise(b).reshape(-1, 266, 136), strict=True)])
     torch.testing.assert_close(kernel.reference(problem, *inputs), wanted, rtol=0, atol=1e-3)
-
-
-@pytest.mark.parametrize("experts", [{}, {"experts": 4}], ids=["dense", "grouped"])
-def test_a_weight_only_format_is_one_class_and_a_registration(monkeypatch, experts):
-    class Fp4Group64(OperandFormat):
-        element, scale, block_k = E2M1, BFLOAT16, 64
-
-    monkeypatch.setitem(FORMATS, "w4a16", Format("w4a16", Bfloat16, Fp4Group64))
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
-    x, weights = torch.randn(140, 266), torch.randn(*experts.values(), 266, 136)
-    a, b = quantise(x, "w4a16"), quantise(weights, "w4a16", weights=True)
-    assert torch.equal(a.data, x.bfloat16())
-    assert (a.scale, b.data.shape[-2:], b.scale.shape[-2:]) == (None, (133, 136), (136, 5))
-    assert relative_error(dequantise(b), weights, -2) < 0.14
-
-    kernel, problem = problem_of(**experts)
-    problem = problem.model_copy(update={"format": "w4a16"})  # the field's choices were listed at import
-    inputs = kernel.inputs(problem, CPU)
-    wanted = kernel.reference(problem, *inputs)
-    assert 0.6 < float(wanted.std()) < 1.4
-    assert relative_error(kernel.baselines(problem, *inputs)["dequantise+matmul"]().float(), wanted, -1) < 2**-7
-    assert (
-        kernel.cost(problem).bytes_moved == sum(each.nbytes for each in inputs[:4] if each is not None) + 2 * 140 * 136
-    )
-    for target in ("sm_90", "sm_100"):
-        space = Space(kernel, problem.model_copy(update={"k": 256}), nominal_device(target))
-        assert all(space.rejects({name: values[0] for name, values in part.items()}) for part in space.parts)
 
 
 @pytest.mark.parametrize("name", FORMATS)

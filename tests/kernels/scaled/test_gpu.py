@@ -10,6 +10,7 @@ from support.services.gpu_child import GpuChild
 
 from warptune.kernels.core.coverage import covering_configs
 from warptune.kernels.core.launching import gpu_device
+from warptune.kernels.scaled.weight_only.mainloop import WIDTHS
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +21,7 @@ EVERY_VALUE = {
     "short experts in fp8_block": grouped("fp8_block", "7 0 1 29 19", m=56, n=2600, k=1104),
     "short experts in fp8_row": grouped("fp8_row", "7 0 1 129 19", m=156, n=2600, k=1104),
     "short experts in nvfp4": grouped("nvfp4", "7 0 1 129 19", m=156, n=520, k=1120),
+    "short experts in int4": grouped("int4", "7 0 1 29 19", m=56, n=2600, k=1104, zero_points=True),
 }
 LARGE = {
     "dense output of nvfp4": dense("nvfp4", m=2**16 + 8, n=2**15),
@@ -27,6 +29,7 @@ LARGE = {
     # Not a twisted kernel, whose starting values would take as much memory again.
     "grouped output": dense("bfloat16", experts=4, m=2**16 + 8, n=2**15),
     "stacked weights": dense("fp8_block", experts=33, m=140, n=2**13, k=2**13),
+    "packed weights": dense("int4", experts=65, m=140, n=2**13, k=2**13),
 }
 _UPRIGHT, _SWAPPED = {"swap": False, "overlap": False}, {"swap": True, "overlap": False}
 _NAN_AROUND = {"twist": "with_nan_around_scales"}
@@ -44,6 +47,11 @@ EVERY_WIDTH = {
     "experts in fp8_block, swapped": (grouped("fp8_block", _ROWS, m=_M, k=400, **_NAN_AROUND), _SWAPPED),
 }
 MANY_EXPERTS = {"300 experts": grouped("fp8_block", "", experts=300, m=2056, n=264, k=400)}
+_TWO = {"block_n": 128, "consumer_registers": 232, "store_chunks": 1, "store": "direct"}
+DECODED_WIDTHS = {
+    "int4, streamed": (dense("int4", m=LONG - 3, n=136, k=400, group_size=64), _TWO | {"split_k": 3}),
+    "experts in mxfp4_weights": (grouped("mxfp4_weights", _ROWS, m=_M, k=400), _TWO | {"split_k": 1}),
+}
 TABLES = CASES | EVERY_VALUE | LARGE | MANY_EXPERTS
 
 
@@ -52,11 +60,17 @@ def configs_of(name, device):
     if name in EVERY_WIDTH:
         case, options = EVERY_WIDTH[name]
         return case, every_width(case.space(device), **options)
+    if name in DECODED_WIDTHS:
+        case, usual = DECODED_WIDTHS[name]
+        space, usual = case.space(device), {"implementation": "weight_only", "num_stages": 2} | usual
+        return case, [space.complete(usual | {"block_m": width}) for width in WIDTHS]
     case = TABLES[name]
     space, own = case.space(device), case.portable_config(device)
     for part in space.parts:
         if part["implementation"] == ["hopper"]:  # in FP8 each width is a build, and `test_every_width` has them all
             part |= dict.fromkeys(("block_m", "block_n"), (8, 16, 32, 64, 104, 128, 192, 256))
+        if part["implementation"] == ["weight_only"]:  # each power of two is a build for each number of consumers
+            part["block_m"] = 8, 16
     configs = covering_configs(space, every_value=name in EVERY_VALUE)
     specialised = [config for config in configs if config["implementation"] != "portable"]
     if {config["implementation"] for config in specialised} - {"widened"}:
@@ -86,7 +100,7 @@ def test_every_value_of_every_parameter(check, name):
     check(name)
 
 
-@pytest.mark.parametrize("name", EVERY_WIDTH)
+@pytest.mark.parametrize("name", EVERY_WIDTH | DECODED_WIDTHS)
 def test_every_width(check, name):
     check(name)
 

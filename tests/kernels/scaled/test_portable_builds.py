@@ -17,6 +17,7 @@ WGMMA = SMALL | {"block_m": 64}
 # The target, the format, other fields, the tile, and what the code must hold.
 BUILDS = [
     ("sm_80", "fp8_block", {"layout": "nn"}, SMALL | {"split_k": 2}, [r"mma\.sync.*bf16", r"cp\.async\.cg"]),
+    ("sm_80", "int4", {"zero_points": True}, SMALL | {"block_k": 128}, [r"mma\.sync.*bf16", r"cp\.async\.cg"]),
     ("sm_86", "float16", {"experts": 1}, SMALL, [r"mma\.sync.*\.f16"]),
     ("sm_89", "mxfp8", {"swizzled": False}, SMALL, [r"cvt\.rn\.f16x2\.e4m3x2", r"mma\.sync.*bf16"]),
     ("sm_90", "fp8_block", {"experts": 8}, WGMMA | {"block_k": 256}, [r"wgmma.*e4m3", r"cp\.async\.cg"]),
@@ -27,6 +28,7 @@ BUILDS = [
     ("sm_120", "fp8_row", {"bias": True}, SMALL, [r"mma\.sync.*e4m3"]),
     ("gfx90a", "mxfp4", {}, SMALL, [r"v_mfma.*bf16"]),
     ("gfx942", "fp8_row", {"experts": 8}, SMALL, [r"v_mfma.*bf16"]),
+    ("gfx942", "mxfp4_weights", {"a_dtype": "float16"}, SMALL | {"block_k": 128}, [r"v_mfma.*_f16"]),
     ("gfx950", "mxfp4", {"experts": 8}, SMALL | {"block_k": 256}, ["v_mfma_scale", "load_dwordx4"]),
     ("gfx950", "mxfp8", {"swizzled": False}, SMALL | {"block_m": 16, "block_k": 128}, ["v_mfma_scale"]),
     ("gfx1100", "nvfp4", {}, SMALL, [r"v_wmma.*bf16"]),

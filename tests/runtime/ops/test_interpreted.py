@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support.cases import attention_op, ops
+from support.cases import attention_op, ops, weight_only
 from support.services.child import child_python
 
 from warptune.kernels.core.problems import parse_problem, problem_key
@@ -21,6 +21,11 @@ def interpreter():
 
 @pytest.mark.parametrize("case", ops.CASES + attention_op.CASES)
 def test_in_the_interpreter(interpreter, case):
+    interpreter(case, "cpu")
+
+
+@pytest.mark.parametrize("case", weight_only.CASES)
+def test_with_4_bit_weights(interpreter, case):
     interpreter(case, "cpu")
 
 

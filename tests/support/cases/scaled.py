@@ -69,6 +69,16 @@ _EXTREMES = {"twist": "with_bytes_0_and_255"}
 CASES = {
     **{f"dense {name}": dense(name, {"block_n": 128} if name == "fp8_block" else None) for name in SCALED_FORMATS},
     **{f"grouped {name}": grouped(name) for name in FORMATS},
+    "int4 in groups of 64, split past the end of k": dense("int4", {"split_k": 3}, group_size=64, bias=True, m=9),
+    "int4 with zero points, in float16": dense(
+        "int4",
+        {"block_k": 256, "block_m": 16, "block_n": 32},
+        m=9,
+        n=33,
+        group_size=32,
+        zero_points=True,
+        a_dtype="float16",
+    ),
     "layout nn with bias": dense("fp8_block", layout="nn", bias=True, out_dtype="float16"),
     "layout nn of mxfp8": dense("mxfp8", layout="nn", out_dtype="float32"),
     "layout nn of experts": grouped("bfloat16", layout="nn"),

@@ -9,7 +9,7 @@ from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.scaled.formats.elements import bits_of
 from warptune.tuner.measure.verify import Expectation
 
-REPLAYED = [grouped(name, k=512) for name in ("bfloat16", "fp8_block", "mxfp4")]
+REPLAYED = [grouped(name, k=512) for name in ("bfloat16", "fp8_block", "mxfp4", "int4")]
 
 
 def replayed_configs(case, device):

@@ -18,6 +18,11 @@ _ARITHMETIC = {
     "add.u32": lambda a, b: a + b,
     "add.s32": lambda a, b: a + b,
     "mad.lo.u32": lambda a, b, c: a * b + c,
+    "mul.lo.u32": lambda a, b: a * b,
+    "and.b32": lambda a, b: a & b,
+    "xor.b32": lambda a, b: a ^ b,
+    "bfe.u32": lambda a, first, count: a >> first & (1 << count) - 1,
+    "min.u32": min,
     "max.s32": lambda a, b: max(_signed(a), _signed(b)),
     "shl.b32": lambda a, b: a << b,
     "shr.u32": lambda a, b: a >> b,
@@ -25,6 +30,7 @@ _ARITHMETIC = {
     "setp.eq.s32": lambda a, b: a == b,
     "setp.ne.u32": lambda a, b: a != b,
     "setp.ne.and.u32": lambda a, b, also: a != b and also,
+    "redux.sync.max.u32": lambda a, lanes: a,
     "shfl.sync.idx.b32": lambda a, lane, last, lanes: a,  # the warp's first lane stands for all
 }
 
@@ -59,7 +65,7 @@ class Warp:
         (statements, labels), place = _parsed(text), 0
         while place < len(statements):
             (guard, negated, name, operands), place = statements[place], place + 1
-            if name in (".reg", ".branchtargets") or (guard and bool(self.registers[guard]) == negated):
+            if name in (".reg", ".branchtargets", ".pragma") or (guard and bool(self.registers[guard]) == negated):
                 continue
             assert name != "trap", "the kernel trapped"
             if name == "bra.uni":
@@ -73,8 +79,8 @@ class Warp:
             elif name == "mov.b64":
                 low, high = (self.read(half) for half in listed(operands[1]))
                 self.registers[operands[0]] = high << 32 | low
-            elif name in _ARITHMETIC:
-                self.registers[operands[0]] = int(_ARITHMETIC[name](*map(self.read, operands[1:]))) & _WORD
+            elif name in _ARITHMETIC and not any(operand.startswith("{") for operand in operands):
+                self.registers[operands[0]] = _ARITHMETIC[name](*map(self.read, operands[1:])) & _WORD
             else:
                 self._instruction(self, name, operands)
         return self.registers

@@ -61,6 +61,9 @@ class Atoms:
         assert address % 128 == 0
         return self._places(address + torch.arange(0, size, _UNIT), swizzle)
 
+    def unswizzled(self, address, size):
+        return self._places(address + torch.arange(0, size, _UNIT), _UNIT)
+
     def operand(self, descriptor, rows, transposed, dtype):
         """The places that one `wgmma` reads, and its operand: so many rows by 32 bytes of K."""
         start, leading, stride = ((descriptor >> shift & 0x3FFF) * _UNIT for shift in (0, 16, 32))

@@ -67,7 +67,7 @@ def routed_inputs(problem, rows, device):
     offsets = torch.tensor(list(accumulate(rows)), dtype=torch.int32, device=device)
     tensors = Tensors(None, *random_inputs(problem, offsets, device))
     if not offsets.is_meta:
-        weights = tensors.b.mT if problem.b_transposed else tensors.b
+        weights = tensors.scale_b if problem.is_weight_only else tensors.b.mT if problem.b_transposed else tensors.b
         weights.view(torch.uint8)[[expert for expert, count in enumerate(rows) if count == 0]] = 255
         tensors.a.view(torch.uint8)[sum(rows) :] = 255
     return tensors
@@ -92,7 +92,7 @@ class Twisted:
             assert int(expected.isnan().sum()) == problem.m + problem.n - 1  # one row and one column
             expected.nan_to_num_(NAN)
         if problem.grouped:
-            expected[int(inputs[-1][-1]) :] = UNTOUCHED
+            expected[int(Tensors(None, *inputs).offsets[-1]) :] = UNTOUCHED
         return expected
 
     def launch(self, problem, config, out, *inputs):
