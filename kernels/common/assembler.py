@@ -13,12 +13,13 @@ from typing import Any
 
 from packaging.version import Version
 from triton import knobs
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.cache import get_cache_manager
 
 
 def reassemble(binary: Any) -> None:
     """Before its first launch. The result is kept beside the build in Triton's cache."""
-    tools = knobs.nvidia.ptxas, knobs.nvidia.ptxas_blackwell
+    tools = get_ptxas(90), knobs.nvidia.ptxas_blackwell
     ptxas = tools[Version(tools[0].version) < Version("12.9")]
     cache, name = get_cache_manager(binary.hash), f"{binary.name}.ptxas-{ptxas.version}"
     if (path := cache.get_file(name)) is None:
