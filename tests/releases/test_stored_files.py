@@ -54,7 +54,8 @@ def test_its_export_is_imported(release, tmp_path):
 
 def test_its_snapshot_is_read(release):
     saved = json.loads((release / "snapshot.json").read_text())["answers"]
-    answers, wrong, _ = read_snapshot(release / "snapshot.json")
+    answers, wrong, choices = read_snapshot(release / "snapshot.json")
+    assert [choice.ours for choice in choices] == ([] if release.name == "0.1.0" else [True])
     check_wrong_configs(wrong, release)
     assert [answer.config for answer in answers] == [each["config"] for each in saved]
 
