@@ -14,7 +14,6 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
-from triton import knobs
 from triton.runtime import driver
 from triton.runtime.cache import triton_key
 
@@ -53,7 +52,6 @@ class Background:
         environment = os.environ | {
             **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), ""),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "TRITON_CACHE_DIR": knobs.cache.dir,
             "OMP_NUM_THREADS": "1",
         }
         command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())]

@@ -28,10 +28,17 @@ _ALLOWED_S = 300.0
 _IDLE_S = 30.0
 
 
+class _Driver(StandInDriver):
+    def get_current_device(self) -> str:
+        """What this process holds in memory need not be in another folder."""
+        return super().get_current_device() + os.environ["TRITON_CACHE_DIR"]
+
+
 class _Compiler:
     def build(self, call: Call, config: Config) -> None:
         torch.backends.cuda.matmul.fp32_precision = call.fp32_precision
-        driver.set_active(StandInDriver(target_of(call.device)))
+        os.environ["TRITON_CACHE_DIR"] = call.cache
+        driver.set_active(_Driver(target_of(call.device)))
         call.dry_run(config, _compile)
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
+from triton import knobs
 from triton.compiler.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import build
@@ -37,6 +38,7 @@ class Call(NamedTuple):
     options: tuple[Any, ...]
     device: Device
     fp32_precision: str
+    cache: str  # Triton's folder, which Inductor changes at its first kernel.
 
     @classmethod
     def of(cls, op: Op, tensors: Tensors, options: tuple[Any, ...], device: Device) -> Self:
@@ -45,7 +47,7 @@ class Call(NamedTuple):
             return _Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, offset)
 
         layouts = tuple(None if tensor is None else layout(tensor) for tensor in tensors)
-        return cls(op.name, layouts, options, device, torch.backends.cuda.matmul.fp32_precision)
+        return cls(op.name, layouts, options, device, torch.backends.cuda.matmul.fp32_precision, knobs.cache.dir)
 
     def dry_run(self, config: Config, handle: Handler) -> None:
         """Its Triton launches go to `handle`."""

@@ -11,7 +11,7 @@ from typing import Any
 from warptune.errors import InvalidInput
 from warptune.kernels.core.kernel import Kernel
 from warptune.kernels.core.problems import size_fields
-from warptune.records import Answer, Config, Device, Scalar, device_key
+from warptune.records import Answer, Config, Device, Result, Scalar, device_key
 from warptune.runtime.lookup.resolver import configs, registry
 from warptune.runtime.lookup.snapshot_file import Choice, Setting
 
@@ -52,11 +52,12 @@ def _if_fused(problem: Any, setting: Setting, config: Config) -> bool:
     return setting == "fused"
 
 
+_NORMS = "rms_norm", "rms_norm_backward"
 _UNTUNED: dict[str, Callable[[Any, Setting, Config], bool]] = {
     "matmul": _matmul_wins,
     "grouped_matmul": _experts_win,
     **dict.fromkeys(("attention", "attention_backward"), _attention_wins),
-    **dict.fromkeys(("rms_norm", "rms_norm_backward", "rotary"), _if_fused),
+    **dict.fromkeys((*_NORMS, "rotary"), _if_fused),
 }
 
 
@@ -88,13 +89,15 @@ def _verdict(kernel: Kernel, problem: Any, answer: Answer, device: Device, setti
     has_run = kernel.run_on_hardware(str(answer.config.get("implementation")), device.target) is not False
     wins = is_raced and has_run and kernel.name in _UNTUNED and _UNTUNED[kernel.name](problem, setting, answer.config)
     result = answer.result if answer.match in ("exact", "nearest") else None
-    if result and (times := [us for name, us in result.baselines.items() if not name.startswith(_RIVALS)]):
+    if result and (times := _times_of_pytorch(result, setting)):
         gain, is_exact = min(times) / result.time_us, answer.match == "exact"
         measured = f"tuned{'' if is_exact else ' at a size nearby'}, it has {gain:.2f} times PyTorch's speed"
         if setting == "eager" and result.time_us < _HIDES_HOST_US and kernel.name == "matmul" and not wins:
             return False, "it is so short that the host's time decides"
         if gain >= (1.0 if is_exact else _NEIGHBOUR_GAIN):
             return True, measured
+        if setting == "fused" and kernel.name in _NORMS and gain >= _FUSED_LOSS:
+            return True, "tuned, it is level with `torch.compile`'s one pass, and eager code takes several"
         if not wins or gain < (_FUSED_LOSS if setting == "fused" or not is_exact else 1.0):
             return False, measured
     if wins:
@@ -104,6 +107,13 @@ def _verdict(kernel: Kernel, problem: Any, answer: Answer, device: Device, setti
     if any(_has_results(name, device) for name in _UNTUNED):
         return False, f"it has not been tuned on {device.name}"
     return False, nothing_tuned(device.name)
+
+
+def _times_of_pytorch(result: Result, setting: Setting) -> list[float]:
+    """What the program would run. An eager one gains nothing from what `torch.compile` could do."""
+    if setting != "compiled" and "eager" in result.baselines:
+        return [result.baselines["eager"]]
+    return [us for name, us in result.baselines.items() if not name.startswith(_RIVALS)]
 
 
 def nothing_tuned(device: str) -> str:

@@ -55,7 +55,8 @@ def outcome(gpu, function, *operands, config=FUSED, **options):
 
 
 def test_another_process_chooses_and_builds_while_calls_are_declined(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    route.background()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # As Inductor does, with the builder process running.
     a, b, wide = new(1, 512), new(256, 512).T, torch.empty(512, 512)
     call = Call.of(OPS["matmul"], (a, b, None, None, None), ("none", None), H200)
     config = resolver.Configs().answer(resolver.registry().get("matmul"), {"m": 1, "n": 256, "k": 512}, H200)[1].config

@@ -78,6 +78,12 @@ def test_a_short_kernels_gain_counts_only_where_the_hosts_time_does_not():
     assert not is_ours(LARGE, A100, "eager")
 
 
+def test_an_eager_program_is_compared_with_eager_code():
+    tuned(A100, GATED, 100, **{"eager": 115, "torch.compile": 97})
+    assert is_ours(GATED, A100, "fused")
+    assert not is_ours(GATED, A100, "compiled")
+
+
 def test_a_measured_loss_overrules_what_is_known_of_the_card():
     tuned(H200, GATED, 100, eager=80)
     assert not is_ours(GATED, H200, "fused")
