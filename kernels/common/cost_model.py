@@ -193,7 +193,7 @@ class CostModel:
                 rows = height * product.parts + width if swap else height + width * product.parts
                 k_tiles = 1 if rows > 168 else 2 if rows > 96 or product.steps < 16 * splits else 4
                 if product.promotes and width <= 128 and consumers < 3:  # it promotes one K tile under the next
-                    k_tiles = max(2, k_tiles) if swap else 2
+                    k_tiles = 2
                 stages = min(16, _STAGES_BYTES // (rows * 128 * k_tiles))
                 if stages > 2 and (splits == 1 or product.steps >= 2 * splits * k_tiles):
                     block_m, block_n = (width, left) if swap else (left, width)
