@@ -170,7 +170,10 @@ def _ranked(problem: BaseProblem, device: Device) -> Iterator[dict[str, Any]]:
             config["k_tiles"] = gcd(config["k_tiles"], product.steps)
         # With block scales each number of stages is a build.
         config = fitting.with_most_stages(config, partial(tile_of, problem), 6 if problem.weights.block_k else 16)
-        if _is_sound(problem, device, config):
+        # Staged whole, a tile leaves without a wait for its first chunk. In FP8 each width is a build anyway.
+        if product.promotes and _is_sound(problem, device, whole := config | {"store_chunks": 1}):
+            yield whole
+        elif _is_sound(problem, device, config):
             yield config
 
 
@@ -178,6 +181,6 @@ def _variants(problem: BaseProblem, config: dict[str, Any]) -> Iterator[dict[str
     """The choices that only a measurement can settle."""
     if config["num_stages"] > 3:
         yield config | {"num_stages": config["num_stages"] - 1}
-    # Staged whole, a tile leaves without a wait for its first half. That costs a stage, and pays where k is short.
+    # Where k is short, staging the tile whole is worth a stage.
     for other in ({"store_chunks": 1}, {"k_tiles": 2 if config["k_tiles"] != 2 else 4, "overlap": True}):
         yield fitting.with_most_stages(config | other, partial(tile_of, problem), config["num_stages"])
