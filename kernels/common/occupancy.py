@@ -149,6 +149,7 @@ class Tile:
             left_transposed=self.left_transposed,
             right_transposed=self.right_transposed,
             left_atoms=self.height // 8,
+            one_width=self.fixed_width and (widest == self.widest or self.widest == self.padded),
         )
 
     def _atoms(self, spare_bytes: int) -> int:

@@ -35,6 +35,7 @@ class Mma(Constants):
     left_transposed: bool
     right_transposed: bool
     left_atoms: int  # of one part of one K tile, with all consumers' rows
+    one_width: bool = False  # of all `wgmma`s that write the same registers
 
 
 @gluon.constexpr_function
@@ -80,7 +81,7 @@ def _instructions(mma, held_columns, k_tiles, accumulates):
                         offset = low(plain["left_transposed"], of_left * plain["left_atoms"] + 8 * slab, step)
                         first = part * registers + slab * held_columns // 2
                         held = ",".join(f"${first + index}" for index in range(columns // 2))
-                        adds = "1" if accumulates or k_tile > 0 or step > 0 else "never" if len(widths) > 1 else "0"
+                        adds = "1" if accumulates or k_tile > 0 or step > 0 else "0" if plain["one_width"] else "never"
                         majors = f", {plain['left_transposed']:d}, {plain['right_transposed']:d}" if wide else ""
                         yield f"add.u32 lo, left, {offset}; mov.b64 a, {{lo, hi}};"
                         yield (
