@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from warptune.kernels.common import stream_k
 from warptune.kernels.common.constants import plain
 from warptune.kernels.common.heuristics import GROUPS, usual_group
 from warptune.kernels.common.occupancy import STAGES, Tile
-from warptune.kernels.common.sizes import LARGEST_SIZE, ceil_div, covering_block
+from warptune.kernels.common.sizes import LARGEST_SIZE, ceil_div
 from warptune.kernels.common.wgmma import Mma
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
@@ -28,9 +28,23 @@ _HALVES = 2  # of a K tile of activations, each as wide as the swizzle
 _DECODING_REGISTERS = 40  # two batches of fragments, and the codes
 _SPLITS = 1, 2, 3, 4, 6, 8, 16
 _STARTS = 12
-_MOST_STAGES = 8  # of a start: with more, an SM's first loads queue behind the others' later ones
-# By the consumers and the programs on an SM: their registers, and the fewest and the most tokens that suit them.
-_TEAMS = {(1, 3): (104, 8, 32), (1, 2): (152, 40, 64), (2, 1): (232, 8, 256), (3, 1): (152, 80, 160)}
+
+
+class _Team(NamedTuple):
+    registers: int
+    stages: int  # with more, an SM's first loads queue behind the others' later ones
+    narrowest: int
+    widest: int
+
+
+# The starts, by their consumers and the programs on an SM. They are five builds. Wider tiles gain little, and take
+# several times as long to build.
+_TEAMS = {
+    (1, 3): _Team(104, 5, 8, 32),
+    (1, 2): _Team(152, 4, 40, 64),
+    (2, 1): _Team(232, 6, 80, 128),
+    (3, 1): _Team(152, 6, 80, 128),
+}
 
 
 def space(device: Device) -> Choices | None:
@@ -155,29 +169,29 @@ def starts(problem: BaseProblem, device: Device) -> Iterator[Config]:
 
 def _candidates(problem: BaseProblem) -> Iterator[Candidate]:
     rows = _most_rows(problem)
-    for (consumers, programs_per_sm), (_, narrowest, widest) in _TEAMS.items():
-        fewest = ceil_div(rows, widest)
-        counts = {*range(fewest, fewest + 4), ceil_div(rows, min(widest, 128))}
-        for width in sorted({_fitting_width(ceil_div(rows, count)) for count in counts}):
-            for spare, splits in product(range(0, SLAB_ROWS, ROW_GRAIN), _SPLITS) if width >= narrowest else ():
+    for (consumers, programs_per_sm), team in _TEAMS.items():
+        fewest = ceil_div(rows, team.widest)
+        widths = {_fitting_width(ceil_div(rows, count)) for count in range(fewest, fewest + 4)}
+        widths |= {team.widest} if problem.grouped and fewest > 1 else set()  # experts' tiles fit themselves
+        for width, spare, splits in product(sorted(widths), range(0, SLAB_ROWS, ROW_GRAIN), _SPLITS):
+            if width >= team.narrowest:
                 yield Candidate(width, consumers * SLAB_ROWS - spare, programs_per_sm, splits)
 
 
 def _config_of(problem: BaseProblem, candidate: Candidate) -> dict[str, Any]:
     block_m, block_n, programs_per_sm, splits = candidate
-    # The widest tiles have no room for staging beside three stages.
-    by_tma = 64 < block_m <= 208 and not problem.tma_store_obstacle()
+    team, by_tma = _TEAMS[candidate.consumers, programs_per_sm], block_m > 64 and not problem.tma_store_obstacle()
     config: dict[str, Any] = {
         "implementation": "weight_only",
         "block_m": block_m,
         "block_n": block_n,
-        "num_stages": _MOST_STAGES,
-        "consumer_registers": _TEAMS[candidate.consumers, programs_per_sm][0],
+        "num_stages": team.stages,
+        "consumer_registers": team.registers,
         "group_m": usual_group(_most_rows(problem), block_m),
         "split_k": splits,
         "store": "tma" if by_tma else "direct",
-        "store_chunks": min(8, covering_block(block_m) * problem.output_dtype.itemsize // 64) if by_tma else 1,
+        "store_chunks": 2 * problem.output_dtype.itemsize if by_tma else 1,
     }
     tile = tile_of(problem, config)
     stages = (tile.buffer_bytes(programs_per_sm) - ATOM_BYTES) // tile.stage_bytes
-    return config | {"num_stages": max(2, min(_MOST_STAGES, stages))}
+    return config | {"num_stages": max(2, min(team.stages, stages))}

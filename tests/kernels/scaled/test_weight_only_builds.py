@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import product
 
 import pytest
 from support.cases.matmul_builds import built, check_occupancy, drawn
@@ -60,6 +61,17 @@ def test_any_problem_that_tma_can_load_has_a_default_that_a_search_could_try(see
         space = space_of(**fields | options)
         config = space.kernel.default(space.problem, space.device)
         assert (config["implementation"], space.rejects(config), space.skips(config)) == ("weight_only", None, False)
+
+
+def test_the_defaults_of_all_sizes_are_five_builds():
+    builds = set()
+    for m, (n, k) in product([*range(1, 140, 6), 300, 1000, 8192], [(1024, 4096), (19456, 2560)]):
+        space = space_of("int4", m=m, n=n, k=k)
+        tile = configs.tile_of(space.problem, config := space.kernel.default(space.problem, space.device))
+        builds.add(
+            (tile.slabs, tile.padded, tile.programs_per_sm, config["consumer_registers"], config["store_chunks"])
+        )
+    assert len(builds) <= 5
 
 
 def test_the_portable_kernel_takes_a_k_that_tma_cannot_load():
