@@ -18,8 +18,8 @@ from warptune.records import Config, Scalar
 
 # The default is the first that can run the problem.
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
-    "portable": portable.IMPLEMENTATION,
     "hopper": hopper.IMPLEMENTATION,
+    "portable": portable.IMPLEMENTATION,
 }
 
 

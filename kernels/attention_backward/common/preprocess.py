@@ -13,8 +13,9 @@ from warptune.kernels.attention_backward.common.sequences import WORKSPACE_BLOCK
 from warptune.kernels.attention_backward.common.softmax import LOG2_E
 from warptune.kernels.attention_backward.problem import BackwardProblem
 from warptune.kernels.attention_backward.tensors import Gradients, Inputs
-from warptune.kernels.common.compat import FP_FUSION
+from warptune.kernels.common.dependent_launch import let_later_start, overlapping, wait_for_earlier
 from warptune.kernels.common.sizes import next_power_of_two
+from warptune.kernels.core.launching import device_of
 
 ROWS = tl.constexpr(64)
 _SUMMED_AT_ONCE = tl.constexpr(4096)
@@ -35,6 +36,8 @@ def attention_statistics(
     DIM: tl.constexpr, WIDTH: tl.constexpr, SUMS_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """It also zeroes `dq_sums`, if there are any."""
+    let_later_start()
+    wait_for_earlier()
     head, queries, rows = own_rows(q_tables, batch, q_rows, workspace_rows)
     real, columns = rows < queries.length, tl.arange(0, WIDTH)[None, :]
     inside, rows = real[:, None] & (columns < DIM), queries.base + rows
@@ -56,6 +59,8 @@ def attention_statistics(
 @triton.jit(do_not_specialize=["workspace_rows"])
 def attention_sink_gradients(d_sinks, sinks, statistics, workspace_rows):
     """A sink is a key whose value is zero, so its dS is -P * delta. One program sums a head's in a fixed order."""
+    let_later_start()
+    wait_for_earlier()
     head, total = tl.program_id(0), tl.zeros([_SUMMED_AT_ONCE], tl.float32)
     sink, statistics = tl.load(sinks + head) * LOG2_E, statistics + head * workspace_rows
     for first in range(0, workspace_rows, _SUMMED_AT_ONCE):
@@ -76,10 +81,15 @@ def preprocess(
         statistics, dq_sums, strided(forward.out), strided(inputs.d_out), forward.lse, inputs.d_lse,
         tables_of(forward)[0], sizes.batch, problem.heads, sizes.q_rows, sizes.workspace_rows,
         problem.v_head_dim, next_power_of_two(problem.v_head_dim), 0 if dq_sums is None else dq_sums.shape[1],
-        num_warps=8, **FP_FUSION,
+        num_warps=8, **overlapping(device_of(forward.q)),
     )  # fmt: skip
     if problem.sinks:
         attention_sink_gradients[(problem.heads,)](
-            gradients.sinks, forward.sinks, statistics, sizes.workspace_rows, num_warps=8, **FP_FUSION
+            gradients.sinks,
+            forward.sinks,
+            statistics,
+            sizes.workspace_rows,
+            num_warps=8,
+            **overlapping(device_of(forward.q)),
         )
     return statistics

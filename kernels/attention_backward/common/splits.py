@@ -14,8 +14,9 @@ import triton.language as tl
 from warptune.kernels.attention.common.strided import Strided, row_pointers, strided
 from warptune.kernels.attention_backward.common.sequences import rows_of
 from warptune.kernels.attention_backward.tensors import Gradients
-from warptune.kernels.common.compat import FP_FUSION
+from warptune.kernels.common.dependent_launch import let_later_start, overlapping, wait_for_earlier
 from warptune.kernels.common.sizes import ceil_div
+from warptune.kernels.core.launching import device_of
 
 _BLOCK = tl.constexpr(1024)
 
@@ -38,6 +39,8 @@ def store_rows(destination, values, indices, columns, span, head, split, DIM: tl
 
 @triton.jit(do_not_specialize=["vectors", "splits"])
 def attention_sum_splits(out, sums, vectors, splits):
+    let_later_start()
+    wait_for_earlier()
     size = 8 * tl.cast(vectors, tl.int64)
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     total = tl.zeros([_BLOCK], tl.float32)
@@ -57,4 +60,6 @@ def key_destinations(gradients: Gradients, splits: int) -> Iterator[list[Destina
     yield [Destination(strided(out)._replace(base=sums), 2 * out.numel()) for out, sums in pairs]
     for out, sums in pairs:
         programs = ceil_div(out.numel(), _BLOCK.value)
-        attention_sum_splits[(programs,)](out, sums, out.numel() // 8, splits, num_warps=4, **FP_FUSION)
+        attention_sum_splits[(programs,)](
+            out, sums, out.numel() // 8, splits, num_warps=4, **overlapping(device_of(out))
+        )

@@ -10,13 +10,9 @@ _DESCRIPTIONS = DESCRIPTIONS | {
     "it a pass of its own, which computes the scores again",
     "num_stages": "Blocks of Q and dO in shared memory",
     "kv_stages": "Tiles of K and V in shared memory. With 2, the next tile loads during this one",
-    "consumer_registers": "Registers for each consumer thread",
-    "early_dv": "The product for dV runs while dS is computed",
-    "early_dk": "The product for dK runs while dS is pooled",
-    "late_dq": "The product for dQ comes a step late, so that neither consumer waits for the other's dS",
-    "hold_kv": "K and V stay in registers, so the scores read only Q and dO from shared memory",
+    "late_dq": "A fused dQ comes a step late, so that neither consumer waits for the other's dS",
     "persistent": "One program for each SM, looping over tiles",
     "paired": "A program takes a long and then a short causal tile",
 }
 
-IMPLEMENTATION = Implementation(launch.launch, configs, descriptions=_DESCRIPTIONS)
+IMPLEMENTATION = Implementation(launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS)

@@ -1,5 +1,6 @@
 """Which configs exist, which are legal, which are worth a trial, and which come first."""
 
+from collections.abc import Iterator
 from itertools import product
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from warptune.records import Config, Device
 _WIDEST_FUSED = 128
 _PIECE_BYTES = 4 * 64 * 64
 _BOOKKEEPING_BYTES = 1024
-_STARTS, _SAMPLES = 4, 8
+_SCHEDULES, _SAMPLES = 3, 8
 # In the time of a step: writing a tile, starting a program or a kernel, and a split's sums on their way through memory.
 _TILE_STEPS, _START_STEPS, _SUM_STEPS = 1.5, 2.0, 6.0
 _RAGGED_SHARE = 0.6  # of the steps that a tile of the longest sequence has
@@ -36,13 +37,9 @@ def space(device: Device) -> Choices | None:
     return {
         "implementation": ["hopper"],
         "dq": ["fused", "separate"],
-        "num_stages": [2, 3, 4],
+        "num_stages": [2, 3],
         "kv_stages": [1, 2],
-        "consumer_registers": [232, 240],
-        "early_dv": [False, True],
-        "early_dk": [False, True],
         "late_dq": [False, True],
-        "hold_kv": [False, True],
         "persistent": [False, True],
         "paired": [False, True],
         "splits": SPLITS,
@@ -67,8 +64,10 @@ def of_queries(problem: BackwardProblem) -> Tiling:
 def shared_bytes(problem: BackwardProblem, config: dict[str, Any]) -> int:
     _, held, streamed, stages, held_stages = of_keys(problem, config)
     tiles = 2 * sum(widths_of(problem)) * (held * held_stages + streamed * stages) + 8 * streamed * stages
-    between = 4 * held * streamed + 2 * _PIECE_BYTES if config["dq"] == "fused" else 2 * _PIECE_BYTES * (held == 64)
-    return tiles + between + _BOOKKEEPING_BYTES
+    between = 4 * held * streamed * (config["dq"] == "fused") + 2 * _PIECE_BYTES * (
+        config["dq"] == "fused" or held == 64
+    )
+    return int(tiles + between + _BOOKKEEPING_BYTES)
 
 
 def rejects(problem: BackwardProblem, config: dict[str, Any], device: Device) -> str | None:
@@ -76,31 +75,31 @@ def rejects(problem: BackwardProblem, config: dict[str, Any], device: Device) ->
         return "a fused dQ is summed in no fixed order"
     if config["dq"] == "fused" and problem.head_dim > _WIDEST_FUSED:
         return f"shared memory has no room for a fused dQ of a head wider than {_WIDEST_FUSED}"
-    if config["hold_kv"] and problem.head_dim > 64:
-        return "the registers hold K and V only of a head of up to 64"
     return shared_memory_shortage(shared_bytes(problem, config), device)
 
 
 def skips(problem: BackwardProblem, config: dict[str, Any], device: Device) -> bool:
-    return wastes_splits(problem, config, device) or (config["paired"] and not problem.causal)
+    return bool(
+        wastes_splits(problem, config, device)
+        or (config["paired"] and not problem.causal)
+        or (config["late_dq"] and config["dq"] == "separate")
+    )
 
 
 def starts(problem: BackwardProblem, device: Device) -> list[Config]:
-    """Builds are slow, and the schedule needs none but for splits. So the best few schedules come first."""
-    usual: Config = {
-        "implementation": "hopper",
-        "dq": "separate" if problem.deterministic or problem.head_dim > _WIDEST_FUSED else "fused",
-        "consumer_registers": 232, "early_dv": False, "early_dk": False, "late_dq": False,
-        "hold_kv": problem.head_dim <= 64,
-    }  # fmt: skip
-    staged = (usual | {"num_stages": stages, "kv_stages": held} for stages, held in ((3, 2), (3, 1), (2, 2), (2, 1)))
-    first = next(config for config in staged if not rejects(problem, config, device))
-    schedules = (
-        first | {"persistent": persistent, "paired": paired, "splits": splits}
+    """Builds are slow, and a schedule needs none but for its splits. So the best few of those come first."""
+    ways: list[Config] = [
+        {"implementation": "hopper", "dq": dq, "late_dq": late, "num_stages": 2, "kv_stages": held}
+        for (dq, late), held in product([("fused", True), ("fused", False), ("separate", False)], (2, 1))
+    ]
+    first, *others = (config for config in ways if not rejects(problem, config, device))
+    schedules: Iterator[Config] = (
+        {"persistent": persistent, "paired": paired, "splits": splits}
         for persistent, paired, splits in product((True, False), (False, True), SPLITS)
     )
-    useful = (config for config in schedules if not skips(problem, config, device))
-    return sorted(useful, key=lambda config: _makespan(problem, config, device))[:_STARTS]
+    useful = (schedule for schedule in schedules if not skips(problem, first | schedule, device))
+    best = sorted(useful, key=lambda schedule: _makespan(problem, first | schedule, device))[:_SCHEDULES]
+    return [first | schedule for schedule in best] + [config | best[0] for config in others]
 
 
 def _steps(problem: BackwardProblem, tiling: Tiling, key: int) -> int:

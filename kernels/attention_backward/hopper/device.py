@@ -24,7 +24,10 @@ from warptune.kernels.attention_backward.hopper.steps import ROWS, Handover, Poo
 from warptune.kernels.common import pipeline
 from warptune.kernels.common.compat import tma_add, tma_load
 from warptune.kernels.common.constants import Constants
+from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.common.epilogue import gluon_axes
+
+_CONSUMER_REGISTERS, _HELPER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,7 @@ class Plan(Constants):
     v_dim: int
     stages: int
     held_stages: int
-    registers: int
-    early_dv: bool
-    early_dk: bool
     late_dq: bool
-    hold_kv: bool
     rounding: str  # the instruction that rounds two values
 
 
@@ -181,21 +180,26 @@ def _consume(WHO: gl.constexpr, shared, work, first_out, second_out, scale, fact
             sums += (steps.zeros(shared.held.second.shape[5]),)
         held = pipeline.wait(shared.held.ring, turn)
         count, heads, stride, first, real = pipeline.read_tile_info(shared.to_visit, held, 5)
-        first, next_block = first + TOP, position + heads
+        first, next_block = first + TOP, heads + 0
         if PLAN.holds_queries:
             kept = steps.row_statistics(WHO, shared.statistics, held, PLAN.streamed)
         else:
             real -= TOP
-            kept = steps.own_rows(WHO, steps.held_tile(shared.held, held, turn), True) if PLAN.hold_kv else None
+            # A head of 64 leaves registers for K and V, so that the scores read only Q and dO from shared memory.
+            kept = steps.own_rows(WHO, steps.held_tile(shared.held, held, turn), True) if PLAN.dim <= ROWS else None
         if PLAN.late_dq and count > 0:
             sums = _step(WHO, sums, held, kept, shared, position, Softmax(factor, cap, first, seeing, real), True, PLAN)
-        for at in range(position + PLAN.late_dq, position + count):
-            if at == next_block:
+            position += 1
+        # The position is counted here. Triton 3.6 takes what only bounds an inner loop for dead, and does not carry it.
+        for step in range(1 if PLAN.late_dq else 0, count):
+            if step == next_block:
                 first, next_block = first - stride, next_block + heads
                 if PLAN.holds_queries:
                     real -= stride
-            sums = _step(WHO, sums, held, kept, shared, at, Softmax(factor, cap, first, seeing, real), False, PLAN)
-        position += count
+            sums = _step(
+                WHO, sums, held, kept, shared, position, Softmax(factor, cap, first, seeing, real), False, PLAN
+            )
+            position += 1
         if PLAN.late_dq and count > 0:
             pending = steps.start_dq(WHO, steps.held_tile(shared.held, held, position)[0], shared.between, position - 1)
             steps.stage_dq(WHO, hopper.warpgroup_mma_wait(0, deps=[pending]), shared.between, position - 1)
@@ -248,7 +252,7 @@ def hopper_attention_backward(
     PLAN: gl.constexpr,
 ):  # fmt: skip
     """The names are those of the pass that holds keys. In the other, `sharing` held heads stream the same head."""
-    HELPERS: gl.constexpr = 1 if dq_sums is None else 2
+    HELPERS: gl.constexpr = 2 if PLAN.fused else 1
     QUERY_STAGES: gl.constexpr = PLAN.held_stages if PLAN.holds_queries else PLAN.stages
     shared = Shared(
         _side(k, v, PLAN.held_stages),
@@ -259,32 +263,17 @@ def hopper_attention_backward(
         _pooled(dq_sums, k.dtype, PLAN) if dq_sums is not None else _handover() if PLAN.held == ROWS else None,
     )
     hopper.fence_async_shared()  # the copy engine must see the barriers initialised
+    let_later_start()
+    wait_for_earlier()
     sizes = Sizes(batch, kv_heads, group, q_rows, kv_rows, workspace_rows, ahead, behind)
     work = schedule.Work(q_tables, kv_tables, sizes, slots, splits, paired)
     # One expression, as an assignment would turn the constants in the list into run-time values.
     gl.warp_specialize(
         [
-            (
-                _run_role,
-                (
-                    role,
-                    (k, v),
-                    (q, d_out),
-                    statistics,
-                    dq_sums,
-                    shared,
-                    work,
-                    sharing,
-                    dk,
-                    dv,
-                    scale,
-                    factor,
-                    cap,
-                    PLAN,
-                ),
-            )
+            (_run_role, (role, (k, v), (q, d_out), statistics, dq_sums, shared, work, sharing, dk, dv, scale, factor,
+                         cap, PLAN))
             for role in (0, 1, 2, 3)[: 2 + HELPERS]
         ],
         (4,) + (1,) * HELPERS,
-        (PLAN.registers,) + (504 - 2 * PLAN.registers,) * HELPERS,
-    )
+        (_CONSUMER_REGISTERS,) + (_HELPER_REGISTERS,) * HELPERS,
+    )  # fmt: skip

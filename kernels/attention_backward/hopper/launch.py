@@ -18,7 +18,7 @@ from warptune.kernels.attention_backward.hopper.loads import sequence_descriptor
 from warptune.kernels.attention_backward.hopper.postprocess import attention_round_dq
 from warptune.kernels.attention_backward.problem import BackwardProblem
 from warptune.kernels.attention_backward.tensors import Gradients, Inputs
-from warptune.kernels.common.compat import FP_FUSION
+from warptune.kernels.common.dependent_launch import overlapping
 from warptune.kernels.core.launching import device_of
 
 _REGISTERS_AT_LAUNCH = 168
@@ -29,7 +29,7 @@ _PIECE = [16, 256]
 def launch(problem: BackwardProblem, config: dict[str, Any], tensors: tuple[Gradients, Inputs]) -> None:
     gradients, inputs = tensors
     forward, sizes, widths = inputs.forward, sizes_of(problem, inputs.forward), widths_of(problem)
-    rows, fused = problem.heads * sizes.workspace_rows, config["dq"] == "fused"
+    rows, fused, device = problem.heads * sizes.workspace_rows, config["dq"] == "fused", device_of(forward.q)
     dq_sums = forward.q.new_empty(rows, widths[0], dtype=torch.float32) if fused else None
     statistics, dq = preprocess(problem, gradients, inputs, sizes, dq_sums), Destination(strided(gradients.q), None)
 
@@ -39,7 +39,7 @@ def launch(problem: BackwardProblem, config: dict[str, Any], tensors: tuple[Grad
         slots = slot_count(problem, sizes.kv_rows, tiling.held << config["paired"])
         programs = sizes.kv_heads * splits * slots
         if config["persistent"]:
-            programs = min(programs, device_of(forward.q).sm_count)
+            programs = min(programs, device.sm_count)
         hopper_attention_backward[(programs,)](
             *(sequence_descriptor(tensor, tiling.held, width) for tensor, width in zip(held, widths, strict=True)),
             *(sequence_descriptor(each, tiling.streamed, width) for each, width in zip(streamed, widths, strict=True)),
@@ -47,7 +47,7 @@ def launch(problem: BackwardProblem, config: dict[str, Any], tensors: tuple[Grad
             None if dq_sums is None else _plain_descriptor(dq_sums.view(-1, _PIECE[1]), _PIECE),
             *outputs, *tables_of(forward)[order], forward.scale, *score_factors(problem, forward),
             *sizes, slots, splits, int(config["paired"]), problem.group, _plan(problem, config, tiling),
-            num_warps=4, maxnreg=_REGISTERS_AT_LAUNCH, **FP_FUSION,
+            num_warps=4, maxnreg=_REGISTERS_AT_LAUNCH, **overlapping(device),
         )  # fmt: skip
 
     with key_destinations(gradients, splits := split_count(problem, config)) as destinations:
@@ -55,7 +55,7 @@ def launch(problem: BackwardProblem, config: dict[str, Any], tensors: tuple[Grad
     if fused:
         attention_round_dq[(rows // ROWS.value,)](
             dq, dq_sums, tables_of(forward)[0], forward.scale, sizes.batch, sizes.q_rows, sizes.workspace_rows,
-            problem.head_dim, widths[0], num_warps=8, **FP_FUSION,
+            problem.head_dim, widths[0], num_warps=8, **overlapping(device),
         )  # fmt: skip
     else:
         run(of_queries(problem), _transposed(sizes), 1, [dq, None])
@@ -74,10 +74,6 @@ def _plan(problem: BackwardProblem, config: dict[str, Any], tiling: Tiling) -> P
         fused=config["dq"] == "fused",
         dim=problem.head_dim,
         v_dim=problem.v_head_dim,
-        registers=config["consumer_registers"],
-        early_dv=config["early_dv"] and not tiling.holds_queries,
-        early_dk=config["early_dk"] and config["dq"] == "fused",
-        hold_kv=config["hold_kv"] and not tiling.holds_queries,
         late_dq=config["late_dq"] and config["dq"] == "fused",
         rounding=_ROUNDING[problem.dtype],
     )

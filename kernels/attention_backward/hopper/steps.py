@@ -100,6 +100,8 @@ def held_tile(held, stage, position):
 
 @gluon.jit
 def _queries(streamed, statistics, stage, PART: gl.constexpr):
+    # Hidden from LLVM, which would give each load of a statistic an induction variable of its own.
+    stage = gl.inline_asm_elementwise("", "=r,0", [stage], gl.int32, is_pure=True, pack=1)
     q, d_out = matrix(streamed.first, stage), matrix(streamed.second, stage)
     lse, delta = statistics.index(2 * stage), statistics.index(2 * stage + 1)
     return Block(
@@ -109,8 +111,8 @@ def _queries(streamed, statistics, stage, PART: gl.constexpr):
 
 
 @gluon.jit
-def _for_columns(statistic, scores):
-    return statistic.load(gl.SliceLayout(0, scores.type.layout))[None, :]
+def _for_columns(statistic):
+    return statistic.load(gl.SliceLayout(0, zeros(ROWS).type.layout))[None, :]
 
 
 @gluon.jit
@@ -145,15 +147,16 @@ def _softmax(scores, lse, first, softmax, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _probabilities(scores, block, softmax, PART: gl.constexpr, PLAN: gl.constexpr):
-    """Of transposed scores, with P as an operand."""
-    probs, weights = _softmax(scores, _for_columns(block.lse, scores), softmax.first - PART * ROWS, softmax, PLAN)
+def _probabilities(pending, LATER: gl.constexpr, block, softmax, PART: gl.constexpr, PLAN: gl.constexpr):
+    """Of transposed scores, with P as an operand. So many products were started after theirs."""
+    lse, scores = _for_columns(block.lse), hopper.warpgroup_mma_wait(LATER, deps=[pending])
+    probs, weights = _softmax(scores, lse, softmax.first - PART * ROWS, softmax, PLAN)
     return _operand(_rounded(probs, block.first, PLAN), block.second), weights
 
 
 @gluon.jit
 def _d_scores(d_probs, weights, block, PLAN: gl.constexpr):
-    return _rounded(weights * (d_probs - _for_columns(block.delta, d_probs)), block.first, PLAN)
+    return _rounded(weights * (d_probs - _for_columns(block.delta)), block.first, PLAN)
 
 
 @gluon.jit
@@ -199,8 +202,14 @@ def own_rows(WHO: gl.constexpr, tile, IN_REGISTERS: gl.constexpr):
 
 @gluon.jit
 def keys_step(WHO: gl.constexpr, sums, tile, kept, shared, position, softmax, FIRST: gl.constexpr, PLAN: gl.constexpr):
-    """dK and dV of 64 keys, and a piece of dQ. Each piece of arithmetic follows a product that does not need it."""
-    LAST: gl.constexpr = PLAN.streamed // ROWS - 1
+    """dK and dV of 64 keys, and a piece of dQ. Each piece of arithmetic follows a product that does not need it.
+
+    With `late_dq` the piece is the step's before, and the `FIRST` step of a tile has none.
+    """
+    LAST: gl.constexpr = PLAN.streamed // ROWS - 1  # of the stage's blocks, which are two where the head is 64 wide
+    LAG: gl.constexpr = 1 if PLAN.late_dq else 0
+    HAS_DQ: gl.constexpr = PLAN.fused and not FIRST
+    POOLS_LAST: gl.constexpr = PLAN.late_dq and LAST == 0  # after dK has been started
     dk, dv = sums
     keys, values = own_rows(WHO, tile, False) if kept is None else kept
     stage = pipeline.wait(shared.streamed.ring, position)
@@ -210,47 +219,32 @@ def keys_step(WHO: gl.constexpr, sums, tile, kept, shared, position, softmax, FI
     else:
         early = _queries(shared.streamed, shared.statistics, stage, 0)
         pending_scores, pending_d_probs = _start_by_rows(keys, early.first), _start_by_rows(values, early.second)
-        early_probs, weights = _probabilities(
-            hopper.warpgroup_mma_wait(1, deps=[pending_scores]), early, softmax, 0, PLAN
-        )
+        early_probs, weights = _probabilities(pending_scores, 1, early, softmax, 0, PLAN)
         pending_scores = _start_by_rows(keys, block.first)
         d_scores = _d_scores(hopper.warpgroup_mma_wait(1, deps=[pending_d_probs]), weights, early, PLAN)
         pending_d_probs, early_operand = _start_by_rows(values, block.second), _operand(d_scores, early.first)
         dv, dk = _add(dv, early_probs, early.second), _add(dk, early_operand, early.first)
         _pool(WHO, d_scores, shared.between, position, 0)
-    scores = hopper.warpgroup_mma_wait(1 + 2 * LAST, deps=[pending_scores])
-    probs, weights = _probabilities(scores, block, softmax, LAST, PLAN)
-    if LAST > 0:
-        d_probs, dk, dv, _, _ = hopper.warpgroup_mma_wait(0, deps=[pending_d_probs, dk, dv, early_probs, early_operand])
-    if PLAN.early_dv:
-        dv = _add(dv, probs, block.second)
+    probs, weights = _probabilities(pending_scores, 1 + 2 * LAST, block, softmax, LAST, PLAN)
     if LAST == 0:
-        d_probs = hopper.warpgroup_mma_wait(1 if PLAN.early_dv else 0, deps=[pending_d_probs])
-    d_scores = _d_scores(d_probs, weights, block, PLAN)
-    if not PLAN.early_dv:
-        dv = _add(dv, probs, block.second)
-    HAS_DQ: gl.constexpr = PLAN.fused and not (PLAN.late_dq and FIRST)
-    if HAS_DQ and PLAN.late_dq:
-        pending_dq = start_dq(WHO, tile[0], shared.between, position - 1)
-    if not PLAN.early_dk:
+        d_probs = hopper.warpgroup_mma_wait(0, deps=[pending_d_probs])
+    else:
+        d_probs, dk, dv, _, _ = hopper.warpgroup_mma_wait(0, deps=[pending_d_probs, dk, dv, early_probs, early_operand])
+    d_scores, dv = _d_scores(d_probs, weights, block, PLAN), _add(dv, probs, block.second)
+    if not PLAN.late_dq:
         _pool(WHO, d_scores, shared.between, position, LAST)
-        if HAS_DQ and not PLAN.late_dq:
-            pending_dq = start_dq(WHO, tile[0], shared.between, position)
+    if HAS_DQ:
+        pending_dq = start_dq(WHO, tile[0], shared.between, position - LAG)
+    if PLAN.late_dq and not POOLS_LAST:
+        _pool(WHO, d_scores, shared.between, position, LAST)
     operand = _operand(d_scores, block.first)
     dk = _add(dk, operand, block.first)
-    if PLAN.early_dk:
+    if POOLS_LAST:
         _pool(WHO, d_scores, shared.between, position, LAST)
-        if HAS_DQ and not PLAN.late_dq:
-            pending_dq = start_dq(WHO, tile[0], shared.between, position)
-    DQ_LAST: gl.constexpr = PLAN.early_dk and not PLAN.late_dq
-    if HAS_DQ and not DQ_LAST:
-        stage_dq(
-            WHO, hopper.warpgroup_mma_wait(1, deps=[pending_dq]), shared.between, position - (1 if PLAN.late_dq else 0)
-        )
-    dk, dv, _, _ = hopper.warpgroup_mma_wait(1 if HAS_DQ and DQ_LAST else 0, deps=[dk, dv, probs, operand])
+    if HAS_DQ:
+        stage_dq(WHO, hopper.warpgroup_mma_wait(1, deps=[pending_dq]), shared.between, position - LAG)
+    dk, dv, _, _ = hopper.warpgroup_mma_wait(0, deps=[dk, dv, probs, operand])
     pipeline.release(shared.streamed.ring, position)
-    if HAS_DQ and DQ_LAST:
-        stage_dq(WHO, hopper.warpgroup_mma_wait(0, deps=[pending_dq]), shared.between, position)
     return dk, dv
 
 
@@ -269,8 +263,7 @@ def wide_step(WHO: gl.constexpr, sums, tile, shared, position, softmax, PLAN: gl
         pending = _add(sums[0], operand, block.first)
         pipeline.release(handover.written, position)
     else:
-        scores = hopper.warpgroup_mma_wait(0, deps=[_start_by_rows(tile[0], block.first)])
-        operand, weights = _probabilities(scores, block, softmax, 0, PLAN)
+        operand, weights = _probabilities(_start_by_rows(tile[0], block.first), 0, block, softmax, 0, PLAN)
         pending = _add(sums[0], operand, block.second)
         slot = pipeline.wait_empty(handover.written, position)
         handover.weights.index(slot).store(_in_register_order(weights))

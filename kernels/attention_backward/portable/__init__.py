@@ -16,4 +16,4 @@ _DESCRIPTIONS = DESCRIPTIONS | {
     "dq_num_stages": "The depth to which Triton pipelines their loads of K and V",
 }
 
-IMPLEMENTATION = Implementation(launch.launch, configs, descriptions=_DESCRIPTIONS)
+IMPLEMENTATION = Implementation(launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS)

@@ -1,5 +1,7 @@
 """The backward pass, compiled only."""
 
+import re
+
 import pytest
 from support.cases.attention_backward import case
 from support.cases.matmul_builds import PINNED, serialises_products
@@ -26,17 +28,22 @@ def built(implementation, target, fields):
     "fields",
     [
         {"head_dim": 128},
-        {"head_dim": 64, "left_padding": True, "lengths": True},
+        {"head_dim": 64, "left_padding": True, "lengths": True, "softcap": 9.0, "batch": 1, "kv_heads": 1},
         {"head_dim": 96, "packed": True, "deterministic": True, "sinks": True, "dtype": "float16"},
         {"head_dim": 256, "softcap": 50.0},
     ],
     ids=str,
 )
-@pytest.mark.matrix(keep="128")
+@pytest.mark.matrix(keep="256")
 def test_hopper_overlaps_its_products_within_its_budget(fields):
     problem, config, binaries = built("hopper", "sm_90", fields)
     assert resources_of(binaries[:1]).shared_bytes <= hopper.shared_bytes(problem, config)
     assert ["cp.reduce.async.bulk" in binary.asm["ptx"] for binary in binaries] in ([True], [False, False])
+    # Each role's loop over tiles carries its ring's position. A role that lost it would hang, but not on the emulator.
+    for binary in binaries:
+        roles = re.split(r"\n +(?:default \{|partition\d\()", binary.asm["ttgir"])[1:]
+        assert len(roles) == 3 + (config["dq"] == "fused")
+        assert all("iter_args" in re.search(r"scf\.for .*", role)[0] for role in roles)
     assert not PINNED or not any(map(serialises_products, binaries))
 
 

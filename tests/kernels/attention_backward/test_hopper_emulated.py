@@ -12,10 +12,10 @@ from support.emulator.launch import CPU, small_device
 from warptune.tuner.measure.verify import Expectation
 
 ACTORS = [0, 1, 2, 3, "copies"]
-SEPARATE = {"dq": "separate"}
+SEPARATE = {"dq": "separate", "late_dq": False}
 _LONG = {"q_len": 200, "kv_len": 330, "head_dim": 72}
 TILED = {
-    "causal, paired": (case(**_LONG, causal=True), {"paired": True}),
+    "causal, paired": (case(**_LONG, causal=True), {"paired": True, "late_dq": False}),
     "a head of 64": (case(**_LONG | {"head_dim": 64}, causal=True, window=150), {}),
     "a head of 256": (case(**_LONG | {"head_dim": 256, "kv_len": 100}, causal=True), {}),
     "left padding, paired": (case(**_LONG | {"q_len": 70}, batch=3, causal=True, left_padding=True), {"paired": True}),

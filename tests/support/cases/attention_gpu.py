@@ -53,15 +53,15 @@ def errors_against_flash(each, config):
     for deviation in LOGIT_DEVIATIONS:
         tensors = drawn._replace(q=drawn.q * (deviation / float(drawn.q.std())))
         exact, _ = reference.attention(problem, tensors, torch.float64)
-        of_flash = _errors(baselines.baselines(problem, tensors)["sdpa flash"](), exact)
+        of_flash = errors(baselines.baselines(problem, tensors)["sdpa flash"](), exact)
         assert float(of_flash[0]) < 2**-4, "flash computes something else"
         out = kernel.output(problem, place)
         kernel.launch(problem, config, out, *tensors[2:])
-        ratios[deviation] = (_errors(out, exact) / of_flash).tolist()
+        ratios[deviation] = (errors(out, exact) / of_flash).tolist()
     return ratios
 
 
-def _errors(out, exact):
+def errors(out, exact):
     error = out.double() - exact
     return torch.stack([error.abs().max(), error.square().mean().sqrt()])
 

@@ -64,7 +64,7 @@ class Backward(Hopper):
             arange=lambda first, end, layout=None: value(torch.arange(first, end, dtype=torch.int32)),
             zeros=lambda shape, dtype, layout=None: value(torch.zeros(shape, dtype=dtype)),
         )  # fmt: skip
-        return common | {"tma_add": _add}
+        return common | {"tma_add": _add, "let_later_start": nothing, "wait_for_earlier": nothing}
 
 
 @contextmanager
