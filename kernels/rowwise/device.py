@@ -80,8 +80,8 @@ def _load_span(at, rows, start, WRITES_SUM: tl.constexpr, PLAN: tl.constexpr):
             parts += (tl.load(first + rows.k, inside, 0.0),)
         if at.residual is not None:
             parts += (tl.load(at.residual + rows.index * rows.residual_stride + columns, inside, 0.0),)
-        if at.weight is not None:
-            parts += (tl.load(at.weight + columns, columns < rows.k, 0.0),)
+        if at.weight is not None:  # for each row, or threads would exchange them through shared memory
+            parts += (tl.load(at.weight + tl.broadcast_to(columns, first.shape), inside, 0.0),)
         loaded += (parts,)
     span, weights = (), ()
     for chunk in tl.static_range(PLAN.chunks):
@@ -121,9 +121,10 @@ def _normalised(span, weights, inverse_rms, weight_offset, at, PLAN: tl.constexp
     if PLAN.fused == "rms_norm":
         result = ()
         for chunk in tl.static_range(PLAN.chunks):
-            values = span[chunk] * inverse_rms
-            if at.weight is not None:
-                values *= widened(weights[chunk], PLAN) + weight_offset
+            factors = inverse_rms
+            if at.weight is not None:  # one fused multiply-add
+                factors = widened(weights[chunk], PLAN) * inverse_rms + weight_offset * inverse_rms
+            values = span[chunk] * factors
             result += (values if at.scale is None else rounded(values, at.x.dtype.element_ty, PLAN),)
         return result
     else:

@@ -25,22 +25,27 @@ def _over_constant(values, DIVISOR: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _quotients(values, divisors, PLAN: tl.constexpr, MAY_BE_TINY: tl.constexpr = True):
-    """Correctly rounded, in four instructions for each value where a division takes ten and a branch.
+def _quotients(values, divisors, BOOSTS: tl.constexpr, PLAN: tl.constexpr):
+    """Correctly rounded, in three instructions for each value where a division takes ten and a branch.
 
-    With a correctly rounded reciprocal, one correction by the remainder is enough (Markstein's division). Tiny divisors
-    are scaled up so that the remainder is no subnormal, and the signs are arranged so that a zero keeps its own.
+    With a refined reciprocal, one correction by the remainder is enough (Markstein's division). The signs are arranged
+    so that a zero keeps its own. `BOOSTS` takes a fourth to scale up divisors whose remainders would be subnormal.
     """
     if PLAN.interpreted:  # It has no fused multiply-add.
         return values / divisors
     else:
-        boost = tl.where(divisors < 2.0**-60, 2.0**64, 1.0) if MAY_BE_TINY else 1.0
+        boost = tl.where(divisors < 2.0**-60, 2.0**64, 1.0) if BOOSTS else 1.0
         boosted = divisors * boost
-        minus_reciprocals = tl.div_rn(tl.full(boosted.shape, -1.0, tl.float32), boosted)
+        finite = tl.minimum(boosted, 2.0**127, propagate_nan=tl.PropagateNan.ALL)  # for no zero times infinity
+        if PLAN.has_ptx:
+            CODE: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+            rough = tl.inline_asm_elementwise(CODE, "=f,f", [finite * -1.0], tl.float32, is_pure=True, pack=1)
+            minus_reciprocals = tl.fma(rough, tl.fma(rough, finite, 1.0), rough)
+        else:
+            minus_reciprocals = tl.div_rn(tl.full(boosted.shape, -1.0, tl.float32), boosted)
         minus_values = values * -boost
         estimates = minus_values * minus_reciprocals
-        excess = tl.fma(estimates, tl.minimum(boosted, 2.0**127), minus_values)  # not zero times infinity
-        return tl.fma(excess, minus_reciprocals, estimates)
+        return tl.fma(tl.fma(estimates, finite, minus_values), minus_reciprocals, estimates)
 
 
 @triton.jit
@@ -99,17 +104,18 @@ def encoded(blocks, amax, tensor_scale, PLAN: tl.constexpr):
     """From [rows, blocks, values] and each block's largest magnitude: the data as [rows, bytes], and the scales."""
     exact = _over_constant(amax, PLAN.largest, PLAN)
     is_finite = bits(exact) < INFINITY_BITS
+    BOOSTS: tl.constexpr = PLAN.fused == "none"  # A fused value's own last place is less certain than its quotient's.
     if PLAN.scale == "fp32":
         scales = larger(exact, _SMALLEST_SCALE)
-        scaled = _quotients(blocks, scales[:, :, None], PLAN)
+        scaled = _quotients(blocks, scales[:, :, None], BOOSTS, PLAN)
     elif PLAN.scale == "e8m0":
         exponents = tl.where(bits(exact) > 1 << 22, (bits(exact) + 0x7FFFFF) >> 23, 0)
         scales = tl.where(is_finite, exponents, 255).to(tl.uint8)
         scaled = blocks * from_bits(tl.where(is_finite, (254 - exponents) << 23, 0x7FFFFFFF))[:, :, None]
     else:
         of_tensor = tl.full((1, 1), 1.0, tl.float32) * tensor_scale
-        codes, divisors = _nearest_e4m3(tl.maximum(_quotients(exact, of_tensor, PLAN), 2.0**-9))
+        codes, divisors = _nearest_e4m3(tl.maximum(_quotients(exact, of_tensor, True, PLAN), 2.0**-9))
         scales = tl.where(is_finite, codes, 0x7F).to(tl.uint8)
-        scaled = _quotients(_quotients(blocks, of_tensor[:, :, None], PLAN), divisors[:, :, None], PLAN, False)
+        scaled = _quotients(_quotients(blocks, of_tensor[:, :, None], BOOSTS, PLAN), divisors[:, :, None], False, PLAN)
     data = _e4m3(scaled, PLAN) if PLAN.element == "e4m3" else _e2m1(scaled, is_finite[:, :, None], PLAN)
     return data.reshape(data.shape[0], data.shape[1] * data.shape[2]), scales
