@@ -68,7 +68,9 @@ def starts(problem: RowProblem, device: Device) -> Iterator[Config]:
 def _usual_share(problem: RowProblem) -> int:
     """Values for each thread. SwiGLU loads two for each, and MXFP4 has the fewest bytes to pay for addressing."""
     if problem.needs_whole_rows:
-        return 32
+        if problem.fused == "none" and problem.dtype != "float32" and problem.k > _SM_VALUES // 2:
+            return 80  # They stay in 16 bits, so two programs then fit in an SM.
+        return 16 if problem.k <= _NARROWEST else 32
     if problem.fused == "swiglu":
         return 16
     return 64 if isinstance(problem.operand, Mxfp4) else 32
