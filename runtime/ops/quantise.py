@@ -28,13 +28,14 @@ def quantise(
     weights: bool = False,
     offsets: torch.Tensor | None = None,
     swizzled: bool = True,
+    group_size: int | None = None,
+    zero_points: bool = False,
     fused: str = "none",
     norm_weight: torch.Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     residual: torch.Tensor | None = None,
     config: Mapping[str, Scalar] | None = None,
-    **weight_options: Any,
 ) -> Any:
     """`warptune.kernels.quantise`, with the best known config and with what comes before it in a layer.
 
@@ -45,14 +46,15 @@ def quantise(
         _check_fusion(values, weights, fused, norm_weight is not None or residual is not None)
         check_numbers(eps, weight_offset)
     pair = format_named(format)
-    is_for_kernel = not weights and not weight_options and pair.activations.scale and _has_kernel(values, offsets)
+    layout: dict[str, Any] = {"swizzled": swizzled, "group_size": group_size, "zero_points": zero_points}
+    is_plain = not weights and group_size is None and not zero_points
+    is_for_kernel = is_plain and pair.activations.scale and _has_kernel(values, offsets)
     if fused != "none" and not (is_for_kernel and values.itemsize == 2):
         values, summed = _unfused(values, fused, norm_weight, eps, weight_offset, residual)
-        result = quantise(values, format, offsets=offsets, swizzled=swizzled, config=config, **weight_options)
+        result = quantise(values, format, offsets=offsets, config=config, **layout)
         return result if residual is None else (result, summed)
     if not is_for_kernel:
-        options = {"weights": weights, "offsets": offsets, "swizzled": swizzled, **weight_options}
-        return quantising.quantise_in_pytorch(values, format, **options)
+        return quantising.quantise_in_pytorch(values, format, weights=weights, offsets=offsets, **layout)
     data, scale, *others = _OP(
         (values if values.dtype in DTYPES else values.float(), residual, norm_weight, offsets),
         (pair.name, swizzled, fused, eps, weight_offset),

@@ -248,6 +248,8 @@ def what_has_no_kernel_is_left_to_pytorch(device):
     assert rms_norm(x[:0]).shape == (0, 64)
     assert torch.equal(quantise(x, "float16", fused="rms_norm").data, rms_norm(x))
     as_in_pytorch(x.T, "mxfp4", weights=True)
+    grouped = {"weights": True, "group_size": 32, "zero_points": True}
+    assert torch.equal(*(dequantise(each(x.T, "int4", **grouped)) for each in (quantise, quantise_in_pytorch)))
     as_in_pytorch(x, "mxfp8", offsets=torch.full((1025,), 4, dtype=torch.int32, device=device))
 
 
@@ -261,6 +263,8 @@ def bad_input_is_explained(device):
         (lambda: quantise(x[:, :5], "fp8_row", fused="swiglu"), "even number of columns"),
         (lambda: quantise(x[:, :6], "mxfp4", fused="swiglu"), "k must be even"),
         (lambda: quantise(x[None], "fp8_row"), "activations are"),
+        (lambda: quantise(x, "int4"), "for weights alone"),
+        (lambda: quantise(x, "fp8_row", group_size=32), "for int4 weights alone"),
         (lambda: quantise(x.int(), "fp8_row"), "must be floats"),
         (lambda: quantise(x, "fp8_row", swizzled=False), "only to MX and NVFP4"),
         (lambda: quantise(x, "mxfp8", offsets=torch.tensor([4], device=device)), "int32 vector"),
