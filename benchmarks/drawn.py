@@ -29,6 +29,7 @@ import torch
 import triton
 
 from warptune import runtime
+from warptune.kernels import Quantised
 from warptune.kernels.attention import suites as attention_suites
 from warptune.kernels.core.problems import parse_problem, suite
 from warptune.kernels.core.targets import nominal_device
@@ -58,7 +59,9 @@ def public_call(name: str, problem: Any, inputs: Any) -> Callable[[], torch.Tens
         torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
         fused = {"scale": scale, "bias": bias, "residual": residual, "epilogue": problem.epilogue}
         return partial(runtime.matmul, a, b, **fused, out_dtype=dtype)
-    a, b, scale_a, scale_b, tensor_scale_a, tensor_scale_b, bias, offsets = inputs
+    a, b, scale_a, scale_b, tensor_scale_a, tensor_scale_b, bias, offsets, *zero_points = inputs
+    if zero_points:
+        b, scale_b = Quantised(b, scale_b, None, problem.format, True, zero_points=zero_points[0], k=problem.k), None
     options = {"tensor_scale_a": tensor_scale_a, "tensor_scale_b": tensor_scale_b, "out_dtype": dtype}
     options |= {"format": problem.format, "swizzled": problem.swizzled}
     if name == "scaled_matmul":
@@ -99,7 +102,7 @@ def report(name: str, problems: list[Problem], rounds: int, skipped: list[str]) 
         ours, fastest = times.pop(OURS), min(times, key=times.__getitem__, default=None)
         against = "no baseline"
         if fastest:
-            against = f"{times[fastest] / ours:.3f}× {fastest}"
+            against = "  ".join(f"{times[rival] / ours:.3f}× {rival}" for rival in sorted(times, key=times.__getitem__))
             for rival, time_us in {**times, "the fastest": times[fastest]}.items():
                 ratios[rival].append((time_us / ours, label))
         config = " ".join(str(value) for value in answer.config.values())

@@ -1,7 +1,7 @@
 """Races `rms_norm` and `quantise` against a copy and `torch.compile`, and a quantised layer against bfloat16 cuBLAS.
 
 python benchmarks/quantised_layer.py rms_norm                   the suite `llm`
-python benchmarks/quantised_layer.py quantise --suite formats
+python benchmarks/quantised_layer.py quantise --suite large     every format, alone and fused
 python benchmarks/quantised_layer.py layer                      `quantise` and `scaled_matmul`, on the latter's `llm`
 
 With TRITON_INTERPRET=1, `--suite selftest --without torch.compile` needs no GPU.
@@ -94,8 +94,10 @@ def main() -> None:
     contest = layer_contest if is_layer else partial(row_contest, options.subject)
     timer = GpuTimer() if DEVICE.type == "cuda" else InterpreterTimer()
     print(f"{device_of(torch.empty(0, device=DEVICE)).name}, torch {torch.__version__}, Triton {triton.__version__}")
+    problems = suite(registry().get(kernel := "scaled_matmul" if is_layer else options.subject), options.suite)
+    runtime.warmup({kernel: problems})
     ratios: dict[str, list[tuple[float, str]]] = defaultdict(list)
-    for fields in suite(registry().get("scaled_matmul" if is_layer else options.subject), options.suite):
+    for fields in problems:
         calls, is_large = contest(fields)
         times = race({name: call for name, call in calls.items() if name not in options.without}, timer, options.rounds)
         ours, label = times.pop(OURS), " ".join(f"{name}={value}" for name, value in fields.items())

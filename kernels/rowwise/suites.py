@@ -26,6 +26,11 @@ BACKWARD_SUITES: dict[str, list[Problem]] = {
 QUANTISE_SUITES: dict[str, list[Problem]] = {
     "llm": [{"m": m, "k": 7168, **fused} for fused in _FUSIONS for m in _TOKENS],
     "formats": [{"m": m, "k": 7168, "format": name} for name in ACTIVATION_FORMATS for m in (16, 16384)],
+    "large": [
+        {"m": 16384, "k": 7168, "format": name, **fused}
+        for name in ACTIVATION_FORMATS
+        for fused in (*_FUSIONS, {"fused": "rms_norm"})
+    ],
     "selftest": [
         {"m": 3, "k": 144},
         {"m": 5, "k": 200, "format": "fp8_row", "fused": "rms_norm", "residual": True, "dtype": "float16"},
