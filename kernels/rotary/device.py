@@ -21,7 +21,7 @@ class Plan(Constants):
     block_heads: int
     inverse: bool
     interpreted: bool
-    has_ptx: bool
+    has_ptx: bool = False  # for `widened`, whose pairs a narrow head would not fill
 
 
 class Heads(NamedTuple):
@@ -39,11 +39,15 @@ class Table(NamedTuple):
     source: Any
     batch_stride: Any
     token_stride: Any
+    lane_stride: Any
 
 
 @triton.jit
-def _halves(start, lanes, inside, SECOND: tl.constexpr, PLAN: tl.constexpr):
-    first, second = tl.load(start + lanes, inside, 0.0), tl.load(start + SECOND + lanes, inside, 0.0)
+def _halves(start, lanes, stride, inside, SECOND: tl.constexpr, PLAN: tl.constexpr):
+    first, second = (
+        tl.load(start + lanes * stride, inside, 0.0),
+        tl.load(start + (SECOND + lanes) * stride, inside, 0.0),
+    )
     return widened(first, PLAN), widened(second, PLAN)
 
 
@@ -55,13 +59,13 @@ def _turn(x, block, COUNT: tl.constexpr, cos, sin, tokens, length, eps, weight_o
     lanes = tl.arange(0, PLAN.lanes)[None, :]
     inside = (token < tokens) & (lanes < PLAN.half)
     start = x.source + batch * x.batch_stride + position * x.token_stride + head * x.head_stride
-    x1, x2 = _halves(start, lanes, inside, PLAN.half, PLAN)
+    x1, x2 = _halves(start, lanes, 1, inside, PLAN.half, PLAN)
     cosines = cos.source + batch * cos.batch_stride + position * cos.token_stride
     sines = sin.source + batch * sin.batch_stride + position * sin.token_stride
-    cos1, cos2 = _halves(cosines, lanes, inside, PLAN.second_angles, PLAN)
-    sin1, sin2 = _halves(sines, lanes, inside, PLAN.second_angles, PLAN)
+    cos1, cos2 = _halves(cosines, lanes.to(tl.int64), cos.lane_stride, inside, PLAN.second_angles, PLAN)
+    sin1, sin2 = _halves(sines, lanes.to(tl.int64), sin.lane_stride, inside, PLAN.second_angles, PLAN)
     if x.weight is not None:
-        weight1, weight2 = _halves(x.weight, lanes, lanes < PLAN.half, PLAN.half, PLAN)
+        weight1, weight2 = _halves(x.weight, lanes, 1, lanes < PLAN.half, PLAN.half, PLAN)
         inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1) / (2 * PLAN.half) + eps)[:, None]
         x1, x2 = x1 * inverse_rms * (weight1 + weight_offset), x2 * inverse_rms * (weight2 + weight_offset)
     if PLAN.inverse:

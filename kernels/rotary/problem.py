@@ -36,7 +36,7 @@ class RotaryProblem(BaseModel, frozen=True, extra="forbid", title="rotary"):
 class Tensors(NamedTuple):
     """`q` and `k` are [batch, heads, length, dim], and the outputs lie in memory as [batch, length, heads, dim].
 
-    The tables are [batch or 1, length, dim or half of it]. Every last axis is contiguous.
+    The tables are [batch or 1, length, dim or half of it], with any strides. The others' last axes are contiguous.
     """
 
     q_out: torch.Tensor

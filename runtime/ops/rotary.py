@@ -8,7 +8,8 @@ import torch
 from warptune.errors import InvalidInput
 from warptune.records import Scalar
 from warptune.runtime.ops.op import LaunchArguments, Op
-from warptune.runtime.ops.operands import check, copied, dtype_name
+from warptune.runtime.ops.operands import check, dtype_name
+from warptune.runtime.ops.rms_norm import with_contiguous_rows
 
 
 def rotary(
@@ -49,13 +50,13 @@ def _arrange(
     batch, heads, length, dim = outputs[0].shape
     if 0 in (batch, length, dim):
         return None
-    inputs = [each if each is None or each.stride(-1) == 1 else copied(each) for each in tensors]
+    q, k, *weights = (with_contiguous_rows(each) for each in (*tensors[:2], *tensors[4:]))
     fields: dict[str, Scalar] = {
         **{"m": batch * length, "heads": heads, "kv_heads": outputs[1].shape[1], "head_dim": dim},
         **{"dtype": dtype_name(outputs[0].dtype), "half_tables": tensors[2].shape[2] != dim},
         **{"norm": tensors[4] is not None, "inverse": inverse},
     }
-    return LaunchArguments(fields, outputs, (*inputs, float(eps), float(weight_offset)))
+    return LaunchArguments(fields, outputs, (q, k, *tensors[2:4], *weights, float(eps), float(weight_offset)))
 
 
 _OP = Op(

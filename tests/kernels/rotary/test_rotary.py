@@ -20,7 +20,7 @@ def test_on_the_gpu():
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(("target", "head_dim"), [("sm_90", 128), ("sm_80", 1024), ("gfx942", 80)])
+@pytest.mark.parametrize(("target", "head_dim"), [("sm_90", 128), ("sm_80", 1024), ("gfx942", 80), ("sm_90", 2)])
 def test_the_default_builds_with_no_spills(target, head_dim):
     kernel, device = registry().get("rotary"), nominal_device(target)
     problem = parse_problem(kernel, {"m": 777, "heads": 32, "kv_heads": 8, "head_dim": head_dim, "norm": True})

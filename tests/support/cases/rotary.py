@@ -21,6 +21,7 @@ def any_heads_are_turned_and_turned_back(device):
         joint = torch.randn(batch, length, heads + 2 * kv_heads, dim).to(device, dtype).transpose(1, 2)
         q, k = joint[:, :heads], joint[:, heads : heads + kv_heads].contiguous()
         cos, sin = torch.randn(2, chance.choice([1, batch]), length, dim // chance.choice([1, 2])).to(device, dtype)
+        sin = sin.mT.contiguous().mT  # As gpt-oss has its tables.
         weights = torch.randn(2, dim).to(device, dtype)
         close = {"rtol": torch.finfo(dtype).eps, "atol": 2e-5, "check_dtype": False}
         for norm in (None, (*weights, 1e-6, 1.0)):
