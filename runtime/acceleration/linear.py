@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 from warptune.runtime.acceleration.patch import IN_TRAINING, NOT_JOINED, Patch, may_bypass, wants_gradient
-from warptune.runtime.acceleration.routed import EAGER, FUSED, attempt, obstacle_to_training, without_data
+from warptune.runtime.acceleration.routed import EAGER, FUSED, IN_HAND, attempt, obstacle_to_training, without_data
 from warptune.runtime.acceleration.weights import joined
 from warptune.runtime.ops.matmul import matmul
-from warptune.runtime.routing.route import LISTED, TRACED, Route, listeners, remembered
+from warptune.runtime.routing.route import TRACED, Route, listeners, remembered
 
 NOT_PLAIN = "a layer has a hook or an adapter, or is of another kind"
 # In a weight's gradient the sum runs over the tokens.
@@ -140,8 +140,7 @@ def epilogue_of(activation: Any) -> str | None:
 
 
 def unfused(outcome: str, layer: Any, x: Any) -> Any:
-    """A listing has had the fused problem, which stands for this layer's."""
-    return type(layer).forward(layer, x) if outcome is LISTED else layer(x)
+    return type(layer).forward(layer, x) if outcome in IN_HAND else layer(x)
 
 
 def project(patch: Patch, x: Any, *layers: Any) -> Any:

@@ -11,12 +11,12 @@ from warptune.kernels.rowwise.backward.kernel import LONGEST_ROW
 from warptune.kernels.rowwise.reference import gradients
 from warptune.runtime.acceleration.linear import NOT_PLAIN
 from warptune.runtime.acceleration.patch import IN_TRAINING, Patch, may_bypass, patch_of, wants_gradient
-from warptune.runtime.acceleration.routed import FUSED, attempt, obstacle_to_training, without_data
+from warptune.runtime.acceleration.routed import FUSED, IN_HAND, attempt, obstacle_to_training, without_data
 from warptune.runtime.acceleration.source import body_of, is_as_imported
 from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.rms_norm import rms_norm
 from warptune.runtime.ops.rotary import rotary
-from warptune.runtime.routing.route import LISTED, TRACED
+from warptune.runtime.routing.route import TRACED
 
 _WIDENED = """input_dtype = hidden_states.dtype
 hidden_states = hidden_states.to(torch.float32)
@@ -114,7 +114,7 @@ def add_and_norm(patch: Patch, norm: Any, x: Any, residual: Any) -> Any:
     if patch.took("residual and norm", outcome):
         return outcome
     total = residual + x
-    return type(norm).forward(norm, total) if outcome is LISTED else norm(total), total
+    return type(norm).forward(norm, total) if outcome in IN_HAND else norm(total), total
 
 
 def turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
@@ -133,12 +133,12 @@ def norm_and_turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any, 
             outcome = _turned(stock, q, k, cos, sin, (*weights, eps, form.weight_offset))
     if patch.took("norms and rotary", outcome):
         return outcome
-    is_listed = outcome is LISTED
-    calls = [partial(type(norm).forward, norm) if is_listed else norm for norm in norms]
+    is_in_hand = outcome in IN_HAND
+    calls = [partial(type(norm).forward, norm) if is_in_hand else norm for norm in norms]
     q, k = (
         call(x.transpose(1, 2)).transpose(1, 2) if by_token else call(x) for call, x in zip(calls, (q, k), strict=True)
     )
-    return stock(q, k, cos, sin) if is_listed else turn(patch, stock, q, k, cos, sin)
+    return stock(q, k, cos, sin) if is_in_hand else turn(patch, stock, q, k, cos, sin)
 
 
 def _turned(stock: Any, q: Any, k: Any, cos: Any, sin: Any, norm: Any) -> Any:

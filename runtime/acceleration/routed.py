@@ -6,11 +6,13 @@ from weakref import WeakSet
 
 import torch
 
-from warptune.runtime.routing.route import TRACED, Declined, Route, is_traced, listeners, remembered
+from warptune.runtime.routing.route import BUILDING, LISTED, TRACED, Declined, Route, is_traced, listeners, remembered
 
 EAGER, FUSED = Route("eager"), Route("fused")
 # In `remembered`, for a key that has been ours with a gradient.
 READY = ""
+# A fused problem that is declined for these stands for its parts, which are not asked for on their own.
+IN_HAND = BUILDING, LISTED
 
 
 def attempt(key: tuple[object, ...], route: Any, op: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -44,7 +46,7 @@ def obstacle_to_training(
         return None
     if (regions := remembered.get(("regions", key))) is None:
         remembered.put(("regions", key), regions := WeakSet())
-    reason = "it is being built"
+    reason = BUILDING
     if not regions:
         refusals = [_refusal(probe) for probe in probes()]
         if enough(refusal is None for refusal in refusals):

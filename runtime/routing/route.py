@@ -33,6 +33,7 @@ from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
 from warptune.runtime.routing.rule import choose, mode, nothing_tuned
 
 TRACED = "it is traced, has a tensor subclass, or runs under a mode"
+BUILDING = "it is being built"
 LISTED = "its problem is being listed"
 _MOST_BUCKETS = 16_384
 # The matmuls fit their tiles to the rows, so their buckets are at most 1/16 wide. Others' end at powers of two.
@@ -142,7 +143,7 @@ class Route(Planner):
         if refusal := notes.refusal or bucket.refusal:
             raise Declined(refusal)
         if bucket.config is None or (bucket.is_building and not self.waits):
-            raise Declined("it is being built", is_final=False)
+            raise Declined(BUILDING, is_final=False)
         if known.plan is None:
             kernel = registry().get(op.name)
             if reason := kernel.rejects(problem := parse_problem(kernel, notes.fields), bucket.config, device):
@@ -159,7 +160,7 @@ class Route(Planner):
                 raise Declined(notes.refusal) from None
             notes.was_built = True
             self._ask(bucket, Call.of(op, tensors, options, device))
-            raise Declined("it is being built", is_final=False) from None
+            raise Declined(BUILDING, is_final=False) from None
 
     def _notes(self, op: Op, tensors: Tensors, options: tuple[Any, ...], device: Device) -> _Notes:
         try:
