@@ -27,7 +27,7 @@ def record(
     server: options.Server = None,
     db: options.Database = None,
 ) -> None:
-    """Run a program, and save its autotuned calls for `tune --recording`. Nothing is timed."""
+    """Run a program, and save its layers' problems and autotuned calls for `tune --recording`. Nothing is timed."""
     require_triton()
     env = program_environment(server, db, scratch) | {
         "WARPTUNE_RECORD": str(folder.absolute()),
@@ -45,14 +45,15 @@ def record(
     out = Output(as_json=False)
     show_recording(out, manifest)
     if manifest.calls or manifest.problems:
-        total = len(manifest.calls) + sum(map(len, manifest.problems.values()))
-        out.line(f"Recorded {count(total, 'call')}. `warptune tune --recording {folder}` tunes them.")
+        totals = {"problem": sum(map(len, manifest.problems.values())), "call": len(manifest.calls)}
+        recorded = " and ".join(count(total, noun) for noun, total in totals.items() if total)
+        out.line(f"Recorded {recorded}. `warptune tune --recording {folder}` tunes them.")
     if status:
         tell("The program failed, so the recording has only the calls before that.")
         raise Exit(status if status > 0 else 128 - status)
     if not (manifest.calls or manifest.problems):
-        why = "" if manifest.skipped else ": the program called no autotuned kernel that has several configs"
-        raise WarptuneError(f"nothing was recorded{why}")
+        why = ": the program called no layer that `accelerate` takes, and no autotuned kernel that has several configs"
+        raise WarptuneError(f"nothing was recorded{'' if manifest.skipped else why}")
 
 
 def _run(command: list[str], env: dict[str, str]) -> int:

@@ -19,6 +19,7 @@ from warptune.records import Config, Digest, Problem, Record
 VERSION = 1
 _MANIFEST, _CALLS, _PARTS = "recording.json", "calls", "parts"
 MOST_CALLS = 10_000
+MOST_PROBLEMS = 50_000
 LARGEST_CALL_BYTES = 128 << 20  # unpacked
 _LARGEST_MANIFEST_BYTES = 64 << 20
 _MOST_MEMBERS = 10_000
@@ -59,7 +60,8 @@ class ListedCall(Record):
 
 class CountedProblem(Record):
     problem: Problem
-    count: Annotated[int, Field(gt=0)] = 1
+    count: Annotated[int, Field(gt=0, le=2**53)] = 1
+    estimated_us: Annotated[float, Field(ge=1e-3, le=1e12)] = 1.0  # for one call
 
 
 class Skipped(Record):
@@ -108,12 +110,21 @@ def start_recording(folder: Path) -> None:
 def gather_parts(folder: Path) -> Manifest:
     """Ends a recording. One that holds nothing leaves its folder empty, for another try."""
     whole = Manifest()
+    counted: dict[tuple[str, object], CountedProblem] = {}
     for file in sorted((folder / _PARTS).glob("*.json"), key=lambda file: file.stat().st_mtime_ns):
         part = Manifest.model_validate_json(file.read_bytes())
         whole.calls += part.calls
-        whole.skipped += part.skipped
+        whole.skipped += [each for each in part.skipped if each.problem or each not in whole.skipped]
         for kernel, problems in part.problems.items():
-            whole.problems.setdefault(kernel, []).extend(problems)
+            for each in problems:
+                if (first := counted.setdefault((kernel, tuple(each.problem.items())), each)) is not each:
+                    first.count += each.count
+    heaviest = sorted(counted.items(), key=lambda item: -item[1].count * item[1].estimated_us)
+    for (kernel, _), each in heaviest[:MOST_PROBLEMS]:
+        whole.problems.setdefault(kernel, []).append(each)
+    for kernel in dict.fromkeys(kernel for (kernel, _), _ in heaviest[MOST_PROBLEMS:]):
+        reason = f"a recording holds the {MOST_PROBLEMS:,} problems that take the most time"
+        whole.skipped.append(Skipped(kernel=kernel, reason=reason))
     full = f"a recording holds at most {MOST_CALLS:,} calls"
     whole.calls, beyond = whole.calls[:MOST_CALLS], whole.calls[MOST_CALLS:]
     whole.skipped += [Skipped(kernel=call.kernel, problem=call.problem, reason=full) for call in beyond]

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from warptune._format import format_fields
 from warptune._recordings import ListedCall, Manifest, header_of, read_call, read_manifest
 from warptune.cli._backend import Backend
+from warptune.cli._jobs.shares import budget_of, shares_of
 from warptune.cli._output import Output, tell
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import Job, Problem, RecordedJobRequest
@@ -33,14 +34,20 @@ def open_recording(folder: Path, kernel: str | None) -> Manifest:
 
 
 def problems_of(manifest: Manifest) -> dict[str, list[Problem]]:
-    problems = {kernel: [each.problem for each in listed] for kernel, listed in manifest.problems.items()}
+    """Those that are tuned."""
+    problems: dict[str, list[Problem]] = {}
+    for share in shares_of(manifest.problems):
+        problems.setdefault(share.kernel, []).append(share.problem)
     for call in manifest.calls:
         problems.setdefault(call.kernel, []).append(call.problem)
     return problems
 
 
 def show_recording(out: Output, manifest: Manifest) -> None:
-    if rows := [[name, format_fields(each)] for name, listed in problems_of(manifest).items() for each in listed]:
+    if shares := shares_of(manifest.problems):
+        rows = [[name, f"{time:.1%}", f"{budget:.0%}", format_fields(each)] for name, each, time, budget in shares]
+        out.table(["kernel", ">time", ">budget", "problem"], rows)
+    if rows := [[call.kernel, format_fields(call.problem)] for call in manifest.calls]:
         out.table(["kernel", "problem"], rows)
     show_skipped(manifest)
 
@@ -52,8 +59,12 @@ def show_skipped(manifest: Manifest) -> None:
 
 def submits_of(backend: Backend, folder: Path, manifest: Manifest, **options: Any) -> Iterator[Callable[..., Job]]:
     """Sends the calls, and gives for each job a function that queues it on a device."""
-    for kernel, listed in manifest.problems.items():
-        yield partial(backend.tune, kernel, [each.problem for each in listed], **options)
+    alike: defaultdict[tuple[str, float], list[Problem]] = defaultdict(list)
+    for share in shares_of(manifest.problems):
+        alike[share.kernel, share.of_budget].append(share.problem)
+    for (kernel, of_budget), problems in alike.items():
+        budget = budget_of(of_budget, options.get("trials"), options.get("seconds"))
+        yield partial(backend.tune, kernel, problems, **options | budget)
     # Ranks that prune differently make several calls for one key, and a job has a key once.
     seen: Counter[object] = Counter()
     jobs: defaultdict[tuple[str, int], list[ListedCall]] = defaultdict(list)

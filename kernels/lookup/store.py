@@ -62,6 +62,9 @@ class MemoryStore:
     def wrong_configs(self, query: Query, sizes: Mapping[str, int]) -> list[WrongConfig]:
         return self._wrong_by_sizes.get(tuple(sizes.items()), [])
 
+    def sizes_in_family(self, query: Query) -> list[dict[str, int]]:
+        return [dict(each) for each in self._families.get(query.family, ())]
+
     def problems(self) -> list[Problem]:
         """Of all its results and wrong configs."""
         return [each.problem for each in self._results] + [each.problem for each in self.all_wrong_configs]
@@ -87,10 +90,10 @@ class MemoryStore:
         return [each for each in self._read() if each.eligible and (each.kernel, device_key(each.device)) == ours]
 
     @cached_property
-    def _families(self) -> dict[str, dict[object, list[int]]]:
+    def _families(self) -> dict[str, dict[tuple[tuple[str, int], ...], list[int]]]:
         """The results' positions, by family and sizes."""
         assert isinstance(self._like, Query)
-        families: dict[str, dict[object, list[int]]] = defaultdict(dict)
+        families: dict[str, dict[tuple[tuple[str, int], ...], list[int]]] = defaultdict(dict)
         for number, result in enumerate(self._results):
             with suppress(InvalidInput):  # It names a field or an epilogue that this process does not have.
                 problem = parse_problem(self._like.kernel, result.problem)

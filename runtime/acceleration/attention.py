@@ -3,7 +3,6 @@
 import inspect
 import operator
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from types import SimpleNamespace
@@ -13,13 +12,14 @@ import torch
 
 from warptune.errors import InvalidInput
 from warptune.kernels.attention_backward.problem import WIDEST_HEAD
+from warptune.runtime.acceleration.listing import as_ours_lie
 from warptune.runtime.acceleration.masks import ARBITRARY, Pattern, pattern_of
 from warptune.runtime.acceleration.patch import Patch, wants_gradient
 from warptune.runtime.acceleration.routed import EAGER, FUSED, READY, attempt, obstacle_to_training, without_data
 from warptune.runtime.ops.attention import ATTENTION, Operands, Options, attention
 from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.operands import autocast
-from warptune.runtime.routing.route import TRACED, Declined, Route, is_traced, listeners, remembered
+from warptune.runtime.routing.route import LISTED, TRACED, Declined, Route, is_traced, listeners, remembered
 
 _DROPOUT = "it has dropout"
 _WAITING = {route: replace(route, waits=True) for route in (EAGER, FUSED)}
@@ -140,10 +140,24 @@ def _attended(layer: object, q: Any, k: Any, v: Any, mask: Any, causal: bool, op
 
 
 def _attempt(key: tuple[object, ...], trains: bool, route: Route, call: Any, *tensors: Any, **options: Any) -> Any:
-    outcome = attempt(key, route, call, _with_gradient if trains else attention, *tensors, **options)
+    op = _with_gradient if trains else attention
+    if listeners:
+        outcome = attempt(key, route, call, partial(_listed, op), *map(as_ours_lie, tensors), **options)
+        return outcome if type(outcome) is str else LISTED
+    outcome = attempt(key, route, call, op, *tensors, **options)
     if trains and type(outcome) is not str:  # Another mask's refusal must not reach a checkpoint's second pass.
         remembered.put(key, READY)
     return outcome
+
+
+def _listed(op: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
+    """It gives a blank, as a pattern may take a second call."""
+    try:
+        return op(q, k, v, **options)
+    except Declined as declined:
+        if declined.reason is not LISTED:
+            raise
+        return q.new_empty(*q.shape[:3], v.shape[3])
 
 
 def _by_pattern(pattern: Pattern, op: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
@@ -179,11 +193,6 @@ def _with_gradient(q: Any, k: Any, v: Any, *, config: Route, sinks: Any = None, 
     layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in given]
     key = "trained attention", q.is_cuda, config, scalars, *layouts
     try:
-        if listeners:
-            forward, backward = probes()
-            trained: Any = next(each for each in given if each is not None and each.requires_grad)
-            trained.register_hook(partial(_list, backward))
-            forward()
         reason = obstacle_to_training(key, given, probes, all)
     except InvalidInput as error:
         raise Declined(str(error)) from None
@@ -204,11 +213,6 @@ def _operands(q: Any, k: Any, v: Any, sinks: Any, kv_lengths: Any, kv_starts: An
 def _gradients(grad: Any, out: Any, lse: Any, given: Any, options: Options, config: Any) -> Any:
     scalars = *options, torch.are_deterministic_algorithms_enabled()
     return OPS["attention_backward"]((grad, None, out, lse, *given), scalars, config)
-
-
-def _list(probe: Any, gradient: object) -> None:
-    with suppress(Declined):
-        probe()
 
 
 def _surely(call: Any, route: Route) -> Any:

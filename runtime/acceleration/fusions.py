@@ -9,6 +9,7 @@ from torch import nn
 from warptune.runtime.acceleration import attention, linear, norms, weights
 from warptune.runtime.acceleration.patch import Patch, may_bypass, patch_of
 from warptune.runtime.acceleration.source import Rewritten, Rule, body_of, rewritten
+from warptune.runtime.routing.route import listeners
 
 _HEADS = r"self\.(?P<{}>\w+)\(hidden_states\)\.view\(\*?hidden_shape\)"
 _TURNED = r"query_states, key_states = apply_rotary_pos_emb\(query_states, key_states, cos, sin\)"
@@ -98,7 +99,7 @@ class Fusions(Patch):
         return self._function(self, module, *arguments, **options)
 
     def join_weights(self) -> None:
-        for names in self._joined:
+        for names in () if listeners else self._joined:
             layers: list[Any] = [getattr(self._module(), name, None) for name in names]
             if all(isinstance(patch_of(layer), linear.Linear) for layer in layers):
                 weights.join(layers)

@@ -117,8 +117,9 @@ def fused(x: Any, layers: tuple[Any, ...], epilogue: str | None = "none", residu
         return NOT_PLAIN
     if len(layers) == 1:
         weight, bias = weights[0].T, biases[0]
-    elif listeners:  # Off a GPU they are not moved.
-        weight, bias = torch.cat(weights).T, None if biases[0] is None else torch.cat(biases)
+    elif listeners and weights[0].itemsize == 2:  # As they would lie on a GPU. Only their layout is read.
+        weight = weights[0].new_empty(sum(map(len, weights)), weights[0].shape[1]).T
+        bias = None if biases[0] is None else torch.cat(biases)
     else:
         weight, bias = joined(weights), None if biases[0] is None else joined(biases)
         if weight is None or (bias is None and biases[0] is not None):

@@ -14,7 +14,7 @@ from warptune.runtime.acceleration.experts import Experts, is_experts
 from warptune.runtime.acceleration.fusions import RULES, Fusions
 from warptune.runtime.acceleration.linear import Conv1D, Linear
 from warptune.runtime.acceleration.norms import Norm, form_of
-from warptune.runtime.acceleration.patch import OVERRIDDEN, Patch, owner_of, patch_of
+from warptune.runtime.acceleration.patch import Patch, owner_of, patch_of
 from warptune.runtime.acceleration.source import rewritten
 from warptune.runtime.lookup.resolver import registry
 from warptune.runtime.routing.route import background, listeners
@@ -42,7 +42,7 @@ def accelerate(model: _Model, *, undo: bool = False) -> _Model:
     for module in modules:
         if patch := owner_of(module):
             patch.install()
-        elif "forward" not in vars(module) and (kind := _kind_of(module)):
+        elif "forward" not in vars(module) and (kind := kind_of(module)):
             kind(module).install()
     for patch in filter(None, map(patch_of, modules if is_wanted else ())):
         patch.join_weights()
@@ -56,7 +56,7 @@ def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, module) for name, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)]
 
 
-def _kind_of(module: nn.Module) -> type[Patch] | None:
+def kind_of(module: nn.Module) -> type[Patch] | None:
     forward = type(module).forward
     if forward is nn.Linear.forward:
         return Linear
@@ -70,10 +70,8 @@ def _kind_of(module: nn.Module) -> type[Patch] | None:
 
 
 def _restore(module: nn.Module) -> None:
-    for name in OVERRIDDEN:
-        found = vars(module).get(name)
-        if isinstance(getattr(found, "__self__", found), Patch):
-            del vars(module)[name]
+    if patch := owner_of(module) or patch_of(module):
+        patch.uninstall()
     weights.separate(module)
 
 
@@ -119,7 +117,7 @@ def acceleration_report(model: nn.Module) -> Report:
             reason = f"left: {kind}'s code is not of a known form"
             if "forward" in vars(module):
                 reason = "left: something else has replaced its forward"
-            elif _kind_of(module):
+            elif kind_of(module):
                 reason = "left: it has not been accelerated"
             counts[name, kind, reason] += 0
     return Report(Entry(name, part, calls, reason) for (name, part, reason), calls in counts.items())

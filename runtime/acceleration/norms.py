@@ -10,6 +10,7 @@ from warptune.kernels.rotary.kernel import rotated
 from warptune.kernels.rowwise.backward.kernel import LONGEST_ROW
 from warptune.kernels.rowwise.reference import gradients
 from warptune.runtime.acceleration.linear import NOT_PLAIN
+from warptune.runtime.acceleration.listing import note_turned
 from warptune.runtime.acceleration.patch import IN_TRAINING, Patch, may_bypass, patch_of, wants_gradient
 from warptune.runtime.acceleration.routed import FUSED, IN_HAND, attempt, obstacle_to_training, without_data
 from warptune.runtime.acceleration.source import body_of, is_as_imported
@@ -119,7 +120,7 @@ def add_and_norm(patch: Patch, norm: Any, x: Any, residual: Any) -> Any:
 
 def turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
     outcome = _turned(stock, q, k, cos, sin, None)
-    return outcome if patch.took("rotary", outcome) else stock(q, k, cos, sin)
+    return outcome if patch.took("rotary", outcome) else note_turned(outcome, stock(q, k, cos, sin))
 
 
 def norm_and_turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any, *norms: Any, by_token: bool) -> Any:
@@ -138,7 +139,7 @@ def norm_and_turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any, 
     q, k = (
         call(x.transpose(1, 2)).transpose(1, 2) if by_token else call(x) for call, x in zip(calls, (q, k), strict=True)
     )
-    return stock(q, k, cos, sin) if is_in_hand else turn(patch, stock, q, k, cos, sin)
+    return note_turned(outcome, stock(q, k, cos, sin)) if is_in_hand else turn(patch, stock, q, k, cos, sin)
 
 
 def _turned(stock: Any, q: Any, k: Any, cos: Any, sin: Any, norm: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as all_modules
 
+from warptune.runtime.acceleration.listing import run_listing
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.routing import route
 
@@ -43,6 +44,8 @@ class Patch:
         module: Any = self._module()
         if is_compiling():
             return type(module).forward(module, *arguments, **options)
+        if route.listeners:
+            return run_listing(self.run, module, *arguments, **options)
         x = arguments[0] if arguments else options.get("hidden_states")
         if type(x) is not torch.Tensor or x.is_nested:
             return self.run(module, *arguments, **options)
@@ -87,6 +90,12 @@ class Patch:
         attributes = vars(self._module())
         attributes.setdefault("forward", self)
         attributes.update(_replicate_for_data_parallel=self.replicate, _apply=self.apply)
+
+    def uninstall(self) -> None:
+        attributes = vars(self._module())
+        for name in OVERRIDDEN:
+            if getattr(found := attributes.get(name), "__self__", found) is self:
+                del attributes[name]
 
     def join_weights(self) -> None:
         """Of the layers that it fuses."""

@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 import torch
 
+from warptune.runtime.acceleration.listing import list_with_gradient
 from warptune.runtime.routing.route import BUILDING, LISTED, TRACED, Declined, Route, is_traced, listeners, remembered
 
 EAGER, FUSED = Route("eager"), Route("fused")
@@ -42,7 +43,9 @@ def obstacle_to_training(
         return str(reason)
     if is_traced(tensors):
         return TRACED
-    if reason == READY or listeners:
+    if listeners:
+        return list_with_gradient(probes())
+    if reason == READY:
         return None
     if (regions := remembered.get(("regions", key))) is None:
         remembered.put(("regions", key), regions := WeakSet())

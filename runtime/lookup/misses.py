@@ -7,10 +7,12 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 
+from warptune._buckets import token_fields
 from warptune.errors import WarptuneError
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.lookup.query import Query
@@ -20,8 +22,8 @@ from warptune.kernels.lookup.withheld import NothingLeft
 from warptune.records import Job, Problem
 from warptune.runtime.lookup.sources import Service, log, service, timeout_s
 
-# These change from call to call. The other sizes are mostly a model's, which are best tuned as they are.
-_COUNTS = ("m", "batch", "q_len", "kv_len")
+# No model has more shapes of weights than this. Beyond it, a kernel's other sizes evidently change too.
+MOST_SHAPES = 64
 _SIGNIFICANT_BITS = 3
 # In elements: 16 bytes of the narrowest format.
 _FULL_ALIGNMENT = 32
@@ -32,30 +34,44 @@ def wants_jobs() -> bool:
     return os.environ.get("WARPTUNE_TUNE_MISSES", "").strip().lower() in ("1", "true", "yes", "on")
 
 
-def report_miss(query: Query, stores: Sequence[Store]) -> None:
-    """The usual rounding can give a problem whose configs are illegal for ours, as k=128 is for k=127."""
-    for rounded in (representative, strict_representative):
-        try:
-            answer = best(Query(query.kernel, parse_problem(query.kernel, rounded(query)), query.device), stores)
-        except NothingLeft:  # A job would only find that again.
-            return
-        if not query.space.rejects(answer.config):
-            break
-    if answer.match != "exact":
-        ask_for_job(answer.kernel, answer.problem, answer.device)
+class Misses:
+    def __init__(self) -> None:
+        self._shapes: defaultdict[str, set[object]] = defaultdict(set)
+
+    def report(self, query: Query, stores: Sequence[Store]) -> None:
+        """The usual rounding can give a problem whose configs are illegal for ours, as m=128 is for m=127 in `tt`."""
+        changing = self._changing(query)
+        for rounded in (representative, strict_representative):
+            problem = parse_problem(query.kernel, rounded(query, changing))
+            try:
+                answer = best(Query(query.kernel, problem, query.device), stores)
+            except NothingLeft:  # A job would only find that again.
+                return
+            if not query.space.rejects(answer.config):
+                break
+        if answer.match != "exact":
+            ask_for_job(answer.kernel, answer.problem, answer.device)
+
+    def _changing(self, query: Query) -> Collection[str]:
+        """The sizes to round. A weight's are tuned as they are."""
+        tokens, known = token_fields(query.kernel_name, query.fields), self._shapes[query.kernel_name]
+        shape = tuple((name, size) for name, size in query.sizes.items() if name not in tokens)
+        if len(known) < MOST_SHAPES:
+            known.add(shape)
+        return query.sizes.keys() & tokens if shape in known else query.sizes
 
 
-def representative(query: Query) -> Problem:
+def representative(query: Query, changing: Collection[str]) -> Problem:
     """One problem for all that lie near it, and less than a doubling from each."""
+    tokens, sizes = token_fields(query.kernel_name, query.fields), query.sizes
     return query.fields | {
-        name: 1 << round(math.log2(size)) if name in _COUNTS else _rounded_up(size)
-        for name, size in query.sizes.items()
+        name: 1 << round(math.log2(sizes[name])) if name in tokens else _rounded_up(sizes[name]) for name in changing
     }
 
 
-def strict_representative(query: Query) -> Problem:
+def strict_representative(query: Query, changing: Collection[str]) -> Problem:
     """It stands for fewer problems, but no size is smaller or better aligned than theirs."""
-    return query.fields | {name: _rounded_up_as_aligned(size) for name, size in query.sizes.items()}
+    return query.fields | {name: _rounded_up_as_aligned(query.sizes[name]) for name in changing}
 
 
 def _rounded_up(size: int) -> int:

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import TYPE_CHECKING
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.kernel import Kernel
-from warptune.kernels.core.problems import parse_problem
+from warptune.kernels.core.problems import distance, parse_problem
 from warptune.kernels.core.space import config_key
 from warptune.kernels.lookup.query import Query
-from warptune.kernels.lookup.rank import best
+from warptune.kernels.lookup.rank import MAX_DISTANCE, best
 from warptune.kernels.lookup.store import MemoryStore
+from warptune.kernels.lookup.withheld import NothingLeft
 from warptune.records import Answer, Device, WrongConfig, device_key
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.lookup import misses
@@ -43,6 +45,7 @@ class Configs:
         self._of_rounded: BoundedCache[_Key, Answer] = BoundedCache(_MOST_ANSWERS)
         self._stored_sizes: dict[tuple[str, str], set[tuple[object, ...]]] = {}
         self._kernels: dict[str, type[Kernel]] = {}
+        self._misses = misses.Misses()
         self._lock = threading.Lock()
 
     def answer(self, kernel: Kernel, fields: Mapping[str, object], device: Device) -> tuple[Query, Answer]:
@@ -54,10 +57,29 @@ class Configs:
                 stores = self._stores_for(query)
                 answer = self._resolved(query, stores)
                 if self.snapshot is None and answer.match != "exact" and misses.wants_jobs():
-                    misses.report_miss(query, stores)
+                    self._misses.report(query, stores)
                 self._given.put(key, answer)
                 log.info("%s %s: %s, %s", kernel.name, answer.problem, answer.match, answer.config)
             return query, answer
+
+    def tuned_nearby(self, query: Query, differing: Collection[str]) -> Answer | None:
+        """The exact answer of the nearest problem within reach that differs only in these sizes."""
+
+        def away(sizes: Mapping[str, int]) -> float:
+            return distance(query.sizes, sizes)
+
+        fixed = [(name, size) for name, size in query.sizes.items() if name not in differing]
+        with self._lock:
+            stores = self._stores_for(query)
+            stored = (sizes for store in stores for sizes in store.sizes_in_family(query))
+            for sizes in sorted((each for each in stored if all(item in each.items() for item in fixed)), key=away):
+                if away(sizes) > MAX_DISTANCE:
+                    break
+                with suppress(InvalidInput, NothingLeft):
+                    near = Query(query.kernel, parse_problem(query.kernel, query.fields | sizes), query.device)
+                    if (answer := best(near, stores)).match == "exact":
+                        return answer
+        return None
 
     def is_stored(self, kernel: Kernel, sizes: Mapping[str, int], device: Device) -> bool:
         """Whether some result, wrong config or pinned answer has these sizes, which are in the fields' order.
@@ -101,7 +123,8 @@ class Configs:
         """For the next snapshot. The lookup may have been another process's."""
         with self._lock:
             self._choices.put(_choice_key(choice), (choice, device))
-            if choice.ours and (key := (answer.kernel, device.name, config_key(answer.problem))) not in self._given:
+            given = self._given.get(key := (answer.kernel, device.name, config_key(answer.problem)))
+            if choice.ours and (given is None or (answer.result and not given.result)):
                 self._given.put(key, answer)
 
     def choices(self) -> list[Choice]:

@@ -50,13 +50,14 @@ class Call(NamedTuple):
         return cls(op.name, layouts, options, device, torch.backends.cuda.matmul.fp32_precision, knobs.cache.dir)
 
     def dry_run(self, config: Config, handle: Handler) -> None:
-        """Its Triton launches go to `handle`."""
+        """Its Triton launches go to `handle`. A config that does not fit it has none."""
         op, kernel = OPS[self.op], registry().get(self.op)
         tensors = [layout and layout.without_data() for layout in self.layouts]
         with standing_in_for(self.device), diverted_launches(handle):
             if call := op.arrange(op.outputs(tensors, *self.options), tensors, *self.options):
                 problem = parse_problem(kernel, call.fields)
-                kernel.launch(problem, config, call.out, *kernel.prepare(problem, config, *call.inputs))
+                if not kernel.rejects(problem, config, self.device):
+                    kernel.launch(problem, config, call.out, *kernel.prepare(problem, config, *call.inputs))
 
 
 class NotBuilt(BaseException):

@@ -18,6 +18,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from triton import knobs
 
+from warptune._buckets import bucket_end
 from warptune.errors import InvalidInput
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.problems import parse_problem, problem_fields
@@ -36,8 +37,6 @@ TRACED = "it is traced, has a tensor subclass, or runs under a mode"
 BUILDING = "it is being built"
 LISTED = "its problem is being listed"
 _MOST_BUCKETS = 16_384
-# The matmuls fit their tiles to the rows, so their buckets are at most 1/16 wide. Others' end at powers of two.
-_FITTED, _FITTED_BITS = ("matmul", "grouped_matmul"), 5
 
 
 class Declined(Exception):
@@ -147,7 +146,10 @@ class Route(Planner):
         if known.plan is None:
             kernel = registry().get(op.name)
             if reason := kernel.rejects(problem := parse_problem(kernel, notes.fields), bucket.config, device):
-                notes.refusal = f"the config of its bucket does not fit it: {reason}"
+                if notes.fields != bucket.fields:  # As with multicast, which needs an even number of tiles.
+                    notes.bucket = self._bucket(notes.fields, op, tensors, options, device)
+                    return self._when_built(op, known, tensors, options, device, launch)
+                notes.refusal = f"its config does not fit it: {reason}"
                 raise Declined(notes.refusal)
             known.plan = problem, bucket.config
         guard: AbstractContextManager[None] = nullcontext() if self.waits or bucket.waits else never_compiling()
@@ -174,15 +176,23 @@ class Route(Planner):
                 for listener in listeners:
                     listener(op.name, problem)
                 raise Declined(LISTED, is_final=False)
-            fields = call.fields | {n: _rounded(op.name, call.fields[n]) for n in self.counts if n in call.fields}
-            if (bucket := _buckets.get(key := (op, device.name, self.setting, *fields.items()))) is None:
+            exact: dict[str, Any] = call.fields
+            fields = exact | {name: bucket_end(op.name, name, exact[name]) for name in self.counts if name in exact}
+            if self._key(fields, op, device) not in _buckets:
                 parse_problem(registry().get(op.name), fields)
         except InvalidInput as error:
             (refused := _Bucket({})).refuse(str(error))
             return _Notes(refused, {})
+        return _Notes(self._bucket(fields, op, tensors, options, device), call.fields)
+
+    def _key(self, fields: Problem, op: Op, device: Device) -> tuple[object, ...]:
+        return op, device.name, self.setting, *fields.items()
+
+    def _bucket(self, fields: Problem, op: Op, tensors: Tensors, options: tuple[Any, ...], device: Device) -> _Bucket:
+        bucket = _buckets.get(key := self._key(fields, op, device))
         if bucket is None or (self.waits and not (bucket.config or bucket.refusal)):
             _buckets.put(key, bucket := self._opened(_Bucket(fields), Call.of(op, tensors, options, device)))
-        return _Notes(bucket, call.fields)
+        return bucket
 
     def _opened(self, bucket: _Bucket, call: Call) -> _Bucket:
         name, device, asked = call.op, call.device, mode()
@@ -240,12 +250,6 @@ class Probe(Planner):
             return op.outputs(tensors, *options)
 
         return self.route._when_built(op, known, tensors, options, self.device, load)
-
-
-def _rounded(kernel: str, count: Any) -> int:
-    spare = (count - 1).bit_length() - (_FITTED_BITS if kernel in _FITTED else 0)
-    step = 1 << max(spare, 3 if count > 8 else 0)
-    return int(-(-count // step) * step)
 
 
 def is_traced(tensors: Iterable[torch.Tensor | None]) -> bool:

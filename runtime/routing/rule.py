@@ -8,9 +8,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from warptune._buckets import token_fields
 from warptune.errors import InvalidInput
 from warptune.kernels.core.kernel import Kernel
 from warptune.kernels.core.problems import size_fields
+from warptune.kernels.lookup.query import Query
 from warptune.records import Answer, Config, Device, Result, Scalar, device_key
 from warptune.runtime.lookup.resolver import configs, registry
 from warptune.runtime.lookup.snapshot_file import Choice, Setting
@@ -76,10 +78,28 @@ def choose(name: str, fields: Mapping[str, Scalar], device: Device, setting: Set
     elif pinned := configs().pinned_choice(answer, setting):
         return pinned, answer
     else:
+        answer = _with_evidence(query, answer)
         ours, reason = _verdict(kernel, query.problem, answer, device, setting)
     choice = Choice(kernel=name, problem=answer.problem, device=device.name, setting=setting, ours=ours, reason=reason)
     configs().note(choice, answer, device)
     return choice, answer
+
+
+def _with_evidence(query: Query, answer: Answer) -> Answer:
+    """The same layer's result at another token count tells the gain, even where the lookup passed over its config.
+
+    That holds within an implementation, where the cost model has only fitted the tile to this count.
+    """
+    if answer.match in ("exact", "nearest"):
+        return answer
+    if (near := configs().tuned_nearby(query, token_fields(answer.kernel, answer.problem))) is None:
+        return answer
+    is_alike = near.config.get("implementation") == answer.config.get("implementation")
+    if not is_alike and query.space.rejects(near.config):
+        return answer
+    return answer.model_copy(
+        update={"match": "nearest", "result": near.result, "config": (answer if is_alike else near).config}
+    )
 
 
 def _verdict(kernel: Kernel, problem: Any, answer: Answer, device: Device, setting: Setting) -> tuple[bool, str]:

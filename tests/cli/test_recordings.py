@@ -31,10 +31,12 @@ def test_a_dry_run_lists_the_problems_and_contacts_nothing(remote):
 
 def test_problems_alone_need_no_leave_to_run_code(remote, folder):
     assert "serve --accept-code" in remote("tune", f"--recording={folder}", status=1).stderr
-    problems = {"paced": [{"problem": {"n": 64}, "count": 7}]}
+    problems = {"paced": [{"problem": {"n": 32}, "count": 2}, {"problem": {"n": 64}, "count": 3, "estimated_us": 4}]}
     (folder / "recording.json").write_text(json.dumps({"warptune_recording": 1, "problems": problems}))
-    [job] = remote.json("tune", f"--recording={folder}", "--trials=1")["jobs"]
-    assert (job["kernel"], job["state"]) == ("paced", "succeeded")
+    printed = remote.json("tune", f"--recording={folder}", "--trials=2")
+    assert printed["problems"] == {"paced": [{"n": 64}, {"n": 32}]}
+    jobs = [(job["problems"][0]["n"], job["trials"], job["state"]) for job in printed["jobs"]]
+    assert jobs == [(64, 2, "succeeded"), (32, 1, "succeeded")]
 
 
 @pytest.mark.parametrize(

@@ -227,7 +227,7 @@ def test_many_clients_with_many_near_sizes_cause_few_jobs(tmp_path, monkeypatch)
     def client(number):
         own, kernel = resolver.Configs(), resolver.registry().get("matmul")
         for m in range(12 + number, 170, 13):
-            own.answer(kernel, SIZES | {"m": m, "n": 4096 - 64 * (m % 2)}, CARD)
+            own.answer(kernel, SIZES | {"m": m, "n": 4096}, CARD)
         sources._service.cache_clear()
 
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
@@ -242,16 +242,30 @@ def test_many_clients_with_many_near_sizes_cause_few_jobs(tmp_path, monkeypatch)
 def test_a_missed_problem_is_rounded_to_one_whose_winner_it_can_use(tmp_path, monkeypatch):
     monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
-        for k in (4001, 4003, 4088):
-            answer(m=1000, k=k)
-        assert asked(operations) == [(1016, 4096, 4095), (1024, 4096, 4096)]
+        for m in (1001, 1003, 1016):
+            answer(m=m, layout="tt")
+        assert asked(operations) == [(1023, 4096, 4096), (1024, 4096, 4096)]
+
+
+def test_a_weights_sizes_are_rounded_only_once_they_are_seen_to_change(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPTUNE_TUNE_MISSES", "1")
+    monkeypatch.setattr(misses, "MOST_SHAPES", 3)
+    with service(tmp_path, monkeypatch, tuned(4)) as operations:
+        answer(m=100, n=576, k=1544)
+        answer(m=576, n=1544, k=100, layout="tn")  # The weight's gradient.
+        answer(m=100, n=50_257, k=576)
+        assert asked(operations) == [(128, 576, 1544), (128, 50_257, 576), (576, 1544, 128)]
+        for n in (3000, 3008, 3016):
+            answer(m=1000, n=n)
+        answer(m=1000, n=576, k=1544)
+        assert asked(operations)[3:] == [(1024, 576, 1544), (1024, 3072, 4096)]
 
 
 @given(st.tuples(*[st.integers(1, 2**20)] * 3))
 def test_strict_rounding_stays_near_and_makes_no_size_smaller_or_better_aligned(extents):
     ours = dict(zip("mnk", extents, strict=True))
     kernel = resolver.registry().get("matmul")
-    rounded = misses.strict_representative(Query(kernel, parse_problem(kernel, ours), CARD))
+    rounded = misses.strict_representative(Query(kernel, parse_problem(kernel, ours), CARD), ours)
     assert distance(ours, {name: rounded[name] for name in ours}) <= MAX_DISTANCE
     for name, size in ours.items():
         assert rounded[name] >= size

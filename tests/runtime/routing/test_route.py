@@ -110,6 +110,16 @@ def test_new_sizes_take_few_lookups_and_at_most_one_pass_through_the_launcher(gp
     assert sorted(sizes) == [512, 512, 544, 1024]
 
 
+def test_a_count_that_its_buckets_config_does_not_fit_gets_its_own(gpu, monkeypatch):
+    kernel, rows = resolver.registry().get("matmul"), new(600, 64)
+    first = resolver.configs().answer(kernel, {"m": 512, "n": 600, "k": 64}, H200)[1].config
+    own, usual = first | {"group_m": 1 if first["group_m"] > 1 else 2}, kernel.rejects
+    monkeypatch.setattr(kernel, "rejects", lambda *given: (given[0].m, given[1]) == (500, first) or usual(*given))
+    monkeypatch.setattr(type(kernel), "leading_starts", lambda *given: [own])
+    assert len(outcome(gpu, matmul, rows[:500], rows.T, config=Route("fused", waits=True))) == 1
+    assert [answer.problem["m"] for answer in resolver.configs().answers()] == [512, 500]
+
+
 HASH_ALL = """
 import sys
 from triton.runtime.jit import JITFunction

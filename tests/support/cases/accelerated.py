@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from support.cases import pytorch_program
 from torch import nn
 
+from warptune.kernels.core.problems import problem_fields
 from warptune.runtime import accelerate, acceleration_report, wait_for_builds
 from warptune.runtime.lookup.resolver import registry
 from warptune.runtime.ops.op import forget_signatures
@@ -205,3 +207,18 @@ def the_real_smollm2(device):
         parameter.requires_grad_(parameter.dim() == 1 or "k_proj" in name)
     check_model(models, inputs, _LLAMA - {"linear"}, device)
     check_gradients(models, inputs, _LLAMA, device)
+
+
+def problems_launched(family):
+    """With their counts, for the program's work on an accelerated model."""
+    seen = Counter()
+
+    def counted(kernel, launch, problem, *arguments):
+        seen[kernel.name, *problem_fields(problem).items()] += 1
+        launch(problem, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for kernel in registry():
+            patch.setattr(kernel, "launch", partial(counted, kernel, kernel.launch))
+        pytorch_program.work(accelerate(pytorch_program.model_of(family)))
+    return seen
