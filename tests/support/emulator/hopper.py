@@ -51,19 +51,11 @@ def _wait_for_results(pending, deps):
 
 
 def _assembly(code, constraints, operands, dtype, is_pure, pack):
-    if code == "cp.async.bulk.wait_group 0;":  # the emulator's stores land in order
-        return None
-    if code == "mul.rp.f32 $0, $1, $2;":
-        exact = operands[0].double() * torch.as_tensor(operands[1], dtype=torch.float32).double()
-        return torch.where(exact.float() < exact, exact.float().nextafter(torch.tensor(torch.inf)), exact.float())
     [values] = operands
-    if "nanosleep" in code:
-        assert not (values < 0).any(), "the loop would never end"
-    elif code.startswith("cvt.rn"):
+    if code.startswith("cvt.rn"):
         assert code == f"cvt.rn.{'bf16' if dtype == torch.bfloat16 else 'f16'}x2.f32 $0, $2, $1;"
         return values.to(dtype)
-    else:
-        assert code == "", f"the emulator does not know {code!r}"
+    assert code == "", f"the emulator does not know {code!r}"
     return values + 0
 
 

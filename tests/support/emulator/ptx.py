@@ -36,7 +36,7 @@ _ARITHMETIC = {
 
 
 @cache
-def _parsed(text):
+def parsed(text):
     """The statements, and the place of each label."""
     statements, labels = [], {}
     for source in text.strip().removeprefix("{").removesuffix("}").split(";"):
@@ -62,7 +62,7 @@ class Warp:
         return int(operand) & _WORD if operand.lstrip("-").isdigit() else self.registers[operand]
 
     def run(self, text):
-        (statements, labels), place = _parsed(text), 0
+        (statements, labels), place = parsed(text), 0
         while place < len(statements):
             (guard, negated, name, operands), place = statements[place], place + 1
             if name in (".reg", ".branchtargets", ".pragma") or (guard and bool(self.registers[guard]) == negated):

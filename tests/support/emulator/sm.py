@@ -167,7 +167,7 @@ class Emulator:
 
     def _scope(self, names):
         if names["__name__"] not in self._modules:
-            scope = self._modules[names["__name__"]] = {"range": _range}
+            scope = self._modules[names["__name__"]] = {"range": self._builtins.get("range", _range)}
             scope.update({name: self._builtins.get(name) or self._lowered(thing) for name, thing in names.items()})
         return self._modules[names["__name__"]]
 

@@ -159,6 +159,9 @@ class Pointer:
     def __add__(self, offset):
         return Pointer(self.tensor, self.data, self.offset + torch.as_tensor(offset).as_subclass(torch.Tensor).long())
 
+    def __getitem__(self, index):
+        return Pointer(self.tensor, self.data, self.offset[index])
+
     def __sub__(self, offset):
         return self + -offset
 
@@ -230,9 +233,9 @@ OPERATIONS = dict.fromkeys(_LAYOUTS, nothing) | {
     "store": Pointer.store,
     "atomic_add": Pointer.atomic_add,
     "cdiv": lambda size, block: (size + block - 1) // block,
-    "arange": lambda first, end, layout: value(torch.arange(first, end, dtype=torch.int32)),
-    "zeros": lambda shape, dtype, layout: value(torch.zeros(shape, dtype=dtype)),
-    "full": lambda shape, fill, dtype, layout: value(torch.full(shape, fill, dtype=dtype)),
+    "arange": lambda first, end, layout=None: value(torch.arange(first, end, dtype=torch.int32)),
+    "zeros": lambda shape, dtype, layout=None: value(torch.zeros(shape, dtype=dtype)),
+    "full": lambda shape, fill, dtype, layout=None: value(torch.full(shape, fill, dtype=dtype)),
     "where": lambda chosen, a, b: torch.where(value(chosen), a, b),
     "minimum": lambda a, b: torch.fmin(_operand(a), _operand(b)),
     "maximum": _maximum,
