@@ -1,7 +1,7 @@
 """`attention` as a `Kernel`: its inputs, its reference and its implementations."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -32,6 +32,7 @@ class Attention(ImplementedKernel):
     name = "attention"
     Problem = AttentionProblem
     implementations = _IMPLEMENTATIONS
+    added_parameters: ClassVar = {"take_turns": True, "pack_heads": False, "sum_by_mma": False, "splits": 1}
 
     def inputs(self, problem: AttentionProblem, torch_device: torch.device) -> Sequence[Any]:
         """In the order of `Tensors`, after the outputs."""

@@ -112,15 +112,15 @@ class _BoxedFunction(gluon._runtime.GluonJITFunction):  # type: ignore[misc]
         return binder
 
 
-def jit_with_boxes(function: Callable[..., None]) -> Any:
-    """`gluon.jit` for a kernel with a parameter `BOXES`: the rows of the boxes of its first descriptors.
+def jit_with_boxes(function: Callable[..., None], first_size: str = "m") -> Any:
+    """`gluon.jit` for a kernel with a parameter `BOXES`: the boxes of its first descriptors, but for their columns.
 
     A box is in the descriptor and not in the binary, so all values of `BOXES` share a build. Nor is the kernel
-    specialised on its sizes, which are the parameters from `m` on. Under a `PLAN` with multicast, the grid counts
-    clusters of two programs. One that is `reassembled` goes through `reassemble`.
+    specialised on its sizes, which are the parameters from `first_size` on. Under a `PLAN` with multicast, the grid
+    counts clusters of two programs. One that is `reassembled` goes through `reassemble`.
     """
     names = [name for name in inspect.signature(function).parameters if name.islower()]
-    return _BoxedFunction(function, do_not_specialize=names[names.index("m") :])
+    return _BoxedFunction(function, do_not_specialize=names[names.index(first_size) :])
 
 
 def _compile_with_boxes(source: Any, **options: Any) -> Any:
@@ -134,10 +134,10 @@ def _compile_with_boxes(source: Any, **options: Any) -> Any:
     if any(f".b8 {name}[128]" not in ptx for name in re.findall(r"mov\.b64 at, (\w+);", ptx)):
         raise RuntimeError(f"{unexpected}: its first parameters are not its descriptors")
     # Each call of `compile` reads the metadata anew, so no other binary has these dictionaries.
-    for rows, descriptor in zip(boxes, binary.metadata.tensordesc_meta, strict=False):
-        if descriptor["block_size"][0] != 8:
+    for box, descriptor in zip(boxes, binary.metadata.tensordesc_meta, strict=False):
+        if descriptor["block_size"][-2] != 8:
             raise RuntimeError(f"{unexpected}: an operand's box is {descriptor['block_size']}")
-        descriptor["block_size"][0] = rows
+        descriptor["block_size"][:-1] = box if isinstance(box, tuple) else [box]
     plan = next((each for each in source.constants.values() if isinstance(each, Constants)), None)
     if ptx and plain(getattr(plan, "reassembled", False)):
         reassemble(binary)

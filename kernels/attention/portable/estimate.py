@@ -48,8 +48,6 @@ RATES = Rates()
 def estimate(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, float] | None:
     if "wgmma" not in target_of(device).features:
         return None
-    if problem.q_len * problem.group > 32:  # with an estimate it would beat the Hopper kernel, which has none
-        return None
     return parts(problem, config, device, tiling.split_count(problem, config, device))
 
 

@@ -6,6 +6,7 @@ from support.cases.attention import CASES, case, decode
 from support.cases.attention_check import LOAD_S, checking
 from support.cases.attention_gpu import MEASURED, REPLAYED
 
+from warptune.kernels.attention.hopper.configs import candidates
 from warptune.kernels.core.coverage import covering_configs
 
 pytestmark = pytest.mark.gpu
@@ -37,10 +38,39 @@ LARGE = {
     "a paged cache past 2**31 elements": decode(**_HUGE_CACHE, page_size=16),
     "queries past 2**31 elements": case(batch=1030, heads=32, kv_heads=1, q_len=512, kv_len=16, head_dim=128),
 }
+# Each has a sequence with no queries and one with no keys, unless all are whole.
+_UNEVEN = {"batch": 6, "heads": 8, "kv_heads": 2, "q_len": 500, "kv_len": 700}
+_ENDS, _PACKED = _UNEVEN | {"lengths": True}, _UNEVEN | {"packed": True}
+_HUGE = {"twist": "with_huge_logits", "heads": 2, "q_len": 200, "kv_len": 700, "causal": True, "lse": True}
+OF_HOPPER = {
+    "40, in a window": case(**_ENDS, head_dim=40, window=150, lse=True),
+    "64": case(**_ENDS, head_dim=64, causal=True, sinks=True, lse=True),
+    "80, padded on the left": case(**_ENDS, head_dim=80, left_padding=True, dtype="float16"),
+    "96, packed": case(**_PACKED, head_dim=96, causal=True, sinks=True),
+    "128, in sevens": case(**_ENDS | {"heads": 14}, head_dim=128, causal=True, left_padding=True, layout="bshd"),
+    "128, packed and capped": case(**_PACKED, head_dim=128, softcap=5.0, causal=True, window=300, lse=True),
+    "128, with few queries": case(**_ENDS | {"q_len": 13}, head_dim=128, causal=True, lse=True),
+    "192 with 128": case(**_ENDS, head_dim=192, v_head_dim=128, causal=True),
+    "256, capped": case(**_ENDS, head_dim=256, softcap=50.0, causal=True, lse=True),
+    "huge logits": case(**_HUGE, head_dim=128),
+    "huge logits in float16": case(**_HUGE, dtype="float16"),
+}
+SCHEDULED = case(**_MANY, causal=True, lengths=True, twist="with_large_logits", dtype="float16")
+_SCHEDULES = [
+    {"order": "paired", "hold_q": False, "q_stages": 2, "overlap": False, "sum_by_mma": False, "band": 8},
+    {"persistent": False, "take_turns": False, "block_n": 144, "hold_q": False, "sum_by_mma": False},
+]
 
 
 def configs_of(case, device):
     space = case.space(device)
+    if case in OF_HOPPER.values() or case == SCHEDULED:
+        if device.target != "sm_90":
+            return []
+        whole = [config for config in candidates(space.problem, device) if config["splits"] == 1]
+        if case == SCHEDULED:
+            whole = [whole[0] | change for change in _SCHEDULES]
+        return [config | {"splits": splits} for config in whole for splits in (1, 3)]
     configs = covering_configs(space, every_value=case in EVERY_VALUE.values())
     if case in CASES.values():
         return [case.portable_config(device), *(each for each in configs if each["implementation"] != "portable")]
@@ -62,6 +92,12 @@ def test_a_case(check, case):
 @pytest.mark.parametrize("case", EVERY_VALUE.values(), ids=EVERY_VALUE)
 def test_every_value_of_every_parameter(check, case):
     check(case)
+
+
+@pytest.mark.parametrize("case", [*OF_HOPPER.values(), SCHEDULED], ids=[*OF_HOPPER, "other schedules"])
+def test_each_build_of_a_hopper_head_whole_and_split(check, case):
+    if not check(case):
+        pytest.skip("needs sm_90")
 
 
 @pytest.mark.parametrize("case", MEASURED.values(), ids=MEASURED)

@@ -1,5 +1,6 @@
 """What attention's results are judged by, and its configs. Nothing here launches a kernel."""
 
+import heapq
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from support.cases.attention import CASES, case, decode, registry
 from warptune.errors import InvalidInput
 from warptune.kernels.attention import reference
 from warptune.kernels.attention.hopper import configs as hopper_space
+from warptune.kernels.attention.hopper import tiling
 from warptune.kernels.attention.inputs import random_tensors
 from warptune.kernels.attention.portable import configs as portable_space
 from warptune.kernels.attention.portable import configs as portable_starts
@@ -168,10 +170,9 @@ def test_decode_starts_with_many_candidates_that_occupy_the_sms(kernel):
 def test_prefill_starts_with_orders_that_keep_all_sms_equally_busy(kernel):
     for fields in kernel.suites()["prefill"][:3]:
         problem = parse_problem(kernel, fields)
-        for config in hopper_space.starts(problem, HOPPER):
-            if config["order"] == "longest_first":
-                rows, steps = problem.q_len // (64 * config["consumers"]), [0] * HOPPER.sm_count
-                for tile in range(hopper_space.tile_count(problem, config)):
-                    turn, slot = divmod(tile, len(steps))
-                    steps[-1 - slot if turn % 2 else slot] += rows - tile // config["band"] % rows
-                assert max(steps) < 1.02 * sum(steps) / len(steps), (fields, config)
+        config = next(hopper_space.starts(problem, HOPPER))
+        tiles, queries = tiling.tile_count(problem, config), tiling.tile_queries(problem, config)
+        rows, keys = -(-problem.q_len // queries), [0] * HOPPER.sm_count
+        for tile in range(tiles):  # each goes to the SM that is free first
+            heapq.heapreplace(keys, keys[0] + (rows - tile // config["band"] % rows) * queries)
+        assert max(keys) < 1.02 * sum(keys) / len(keys), (fields, config)
