@@ -166,7 +166,7 @@ _RDNA_PREFILL = [
 
 def starts(problem: AttentionProblem, device: Device) -> Iterator[Config]:
     found: list[Config] = []
-    for start in _usual(problem, target_of(device)):
+    for start in _usual(problem, device):
         smaller = _ever_smaller(_suited(problem, start, device))
         if config := next((each for each in smaller if rejects(problem, each, device) is None), None):
             config = _plainest(problem, config if found else _best_split(problem, config, device), device)
@@ -177,13 +177,14 @@ def starts(problem: AttentionProblem, device: Device) -> Iterator[Config]:
         yield _suited(problem, _PREFILL[0], device)
 
 
-def _usual(problem: AttentionProblem, target: Target) -> list[_Start]:
+def _usual(problem: AttentionProblem, device: Device) -> list[_Start]:
+    target = target_of(device)
     if target.backend == "hip":
         return _AMD_DECODE if _is_decode(problem) else _CDNA_PREFILL if "mfma" in target.features else _RDNA_PREFILL
     # Two programs then share an SM, and one's products run during the other's softmax.
     paired = _Start(64, 128 if problem.head_dim <= 64 else 64, 4, 3, loads="tma")
     if _is_decode(problem):
-        return [paired if _fills_warpgroup(problem, target) else _decode_default(problem, target), *_DECODE]
+        return [paired if _fills_warpgroup(problem, target) else _decode_default(problem, device), *_DECODE]
     return [paired, *_PREFILL] if "wgmma" in target.features else _PREFILL
 
 
@@ -200,28 +201,32 @@ def _tallest(problem: AttentionProblem, target: Target) -> int:
     return max(covering_block(problem.q_len * problem.group), 64 * _fills_warpgroup(problem, target))
 
 
-def _decode_default(problem: AttentionProblem, target: Target) -> _Start:
+def _decode_default(problem: AttentionProblem, device: Device) -> _Start:
     """Its stages are small enough for two or three programs to share an SM."""
     block_n = min((32, 64, 128), key=lambda keys: abs(math.log(keys * key_bytes(problem) / _STAGE_BYTES)))
-    tma = "tma" in target.features and not _against_tma(problem, {"block_n": min(block_n, 64)})
+    tma = "tma" in target_of(device).features and not _against_tma(problem, {"block_n": min(block_n, 64)})
     if tma and problem.page_size % block_n:
         block_n = 64
     start = _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2)
-    if not _streams(problem):
+    if not _streams(problem, device):
         # One program merges a small tile sooner than a second kernel starts, but not a large one.
         is_small = problem.q_len * problem.group * problem.v_head_dim <= _MOST_MERGED_BY_LAST
-        block_n = min(block_n, 64) if tma and problem.fp8 else block_n
+        block_n = min(block_n, 64) if problem.fp8 else block_n
         return start._replace(block_n=block_n, merge="last" if is_small else "kernel")
-    if problem.fp8 and not tma and block_n > 32:  # the addresses of more keys would spill
+    if problem.v_head_dim > 256 and not problem.fp8:  # one program on each SM, so the fewest large tiles are merged
+        start = _Start(32, 64, 8, 3)
+    elif problem.fp8 and not tma and block_n > 32:  # the addresses of more keys would spill
         start = start._replace(block_n=block_n // 2, num_warps=2, programs_per_sm=4)
     return start._replace(merge="stream_k")
 
 
-def _streams(problem: AttentionProblem) -> bool:
+def _streams(problem: AttentionProblem, device: Device) -> bool:
     """Stream-K takes some microseconds more, and repays them where long sequences would leave SMs idle."""
     cached = problem.batch * problem.kv_heads * keys_seen(problem, problem.q_len, problem.kv_len) * key_bytes(problem)
     is_large = problem.batch >= _FEWEST_STREAMED and cached >= _LEAST_STREAMED_BYTES
-    return is_large and not problem.packed and (problem.ragged or problem.latent)
+    programs = (units := problem.batch * problem.kv_heads) * max(1, device.sm_count // units)
+    leaves_idle = problem.ragged or (problem.latent and -programs % device.sm_count > programs // 10)
+    return is_large and leaves_idle and not problem.packed
 
 
 def _best_split(problem: AttentionProblem, config: dict[str, Any], device: Device) -> dict[str, Any]:
@@ -242,7 +247,8 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
     config["block_m"] = min(config["block_m"], _tallest(problem, target))
     rows_of_wide = 16 if "mfma" in target.features else 32
     outputs_of_a_thread = 64 if target.backend == "hip" else 128  # more spill
-    if problem.v_head_dim > 256:  # too wide for a warp's own rows, so the warps share a few
+    # Too wide for a warp's own rows, so the warps share a few. Stream-K's default is made for that.
+    if problem.v_head_dim > 256 and (start.merge != "stream_k" or problem.fp8):
         config |= {
             "block_m": min(config["block_m"], rows_of_wide),
             "block_n": min(config["block_n"], 32),
@@ -258,8 +264,8 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
         config["hold_q"] = True
     if "tma" not in target.features or _against_tma(problem, config):
         config["loads"] = "pointer"
-    elif problem.latent and config["loads"] == "tma" and dim > 256:  # fewer copies, and their padding is not read
-        config["block_d"] = max(config["block_d"], 128)
+    elif config["loads"] == "tma" and config["block_m"] == 16 and (64 < dim < 128 or dim > 512):
+        config["block_d"] = 128  # fewer copies, and their padding is not read
     return config
 
 

@@ -33,6 +33,7 @@ class Plan(Constants):
     block_m: int
     key_axis: int  # of the scores: 0 where K is the first operand, and all tiles are transposed
     hold_q: bool
+    chains: int  # sums of the strips' scores that do not wait for each other
     causal: bool
     window: int
     cuts_start: bool  # a block may hold keys before the first that a row sees
@@ -107,9 +108,13 @@ def _scores(scores, query, held, k, sequence, pages, start, PLAN: tl.constexpr):
     """With the strips of K, where they are all there at once."""
     strips = ()
     if PLAN.hold_q:
+        chains = (scores,) * PLAN.chains  # each may start from the mask, as that is 0 or -inf
         for strip in tl.static_range(PLAN.k.strips):
             strips += (load_strip(k, sequence, pages, start, strip * PLAN.k.strip, PLAN.k),)
-            scores = _add_scores(scores, held[strip], strips[strip], PLAN)
+            chains = chains[1:] + (_add_scores(chains[0], held[strip], strips[strip], PLAN),)  # noqa: RUF005
+        scores = chains[0]
+        for chain in tl.static_range(1, PLAN.chains):
+            scores += chains[chain]
     elif PLAN.k.strips == 1:
         # Q then travels with K, whose first loads need not wait for it. The condition keeps the load in the loop.
         count = tl.where(start < sequence.keys, query.count, 0)

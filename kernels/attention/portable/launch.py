@@ -65,6 +65,7 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         block_m=config["block_m"],
         key_axis=0 if config["swap"] else 1,
         hold_q=config["hold_q"],
+        chains=_chains(problem, config),
         causal=problem.causal and (problem.q_len > 1 or problem.packed),
         window=problem.window,
         cuts_start=problem.window > 0 or problem.left_padding or tma,
@@ -90,6 +91,12 @@ def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) 
         programs = units * ceil_div(rows, merged) if splits > 1 else 0
         options = {"num_warps": _MERGING_WARPS} | overlapping(device)
         merge_attention[(programs,)](results, q_len, splits, heads, merging, **options)
+
+
+def _chains(problem: AttentionProblem, config: dict[str, Any]) -> int:
+    """In a short tile of a wide head a warp has one block of scores, whose products would each wait for the last."""
+    is_serial = config["block_m"] == 16 and problem.head_dim > 256
+    return min(3, strips_of(problem, problem.head_dim, config)[1]) if is_serial else 1
 
 
 def _cache_scale(scale: torch.Tensor | None) -> tuple[object, ...] | None:
