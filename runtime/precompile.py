@@ -97,16 +97,16 @@ class _Schedule:
         try:
             reply = child.receive()
         except (Failure, WarptuneError) as error:
+            if method == "survey":  # First, as an invalid size is the caller's error and needs no warning.
+                lookups = self._lookups[subject : subject + _CHUNK]
+                self._chunks[subject] = [look_up().model_copy(deep=True) for look_up in lookups]
+                self._unloaded += [(answer, set()) for answer in self._chunks[subject]]
             if not self._has_warned:
                 log.warning("warmup is slower, as it repeats on one core what failed in a child: %s", error)
             self._has_warned = True
         if method == "build":
             self._built.add(subject)
-        elif reply is None:
-            lookups = self._lookups[subject : subject + _CHUNK]
-            self._chunks[subject] = [look_up().model_copy(deep=True) for look_up in lookups]
-            self._unloaded += [(answer, set()) for answer in self._chunks[subject]]
-        else:
+        elif reply is not None:
             self._chunks[subject], new = reply
             for answer, launches in new:
                 self._note(answer, launches)

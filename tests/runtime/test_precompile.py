@@ -129,3 +129,9 @@ def test_ranges_give_an_answer_for_each_combination_in_order():
 def test_a_bad_range_is_refused(fields, message):
     with pytest.raises(InvalidInput, match=message):
         warmup({"matmul": [{"n": 8, "k": 8, **fields}]})
+
+
+def test_an_invalid_size_inside_a_range_is_not_blamed_on_a_child(caplog):
+    with pytest.raises(InvalidInput, match="n must be even"):
+        warmed(registry().get("matmul"), {"m": 8, "n": range(64, 67), "k": 64, "epilogue": "swiglu"})
+    assert caplog.text == ""
