@@ -19,6 +19,7 @@ _NORMED_AND_TURNED = (
 )
 
 RULES = (
+    # This one alone changes the order of the statements.
     Rule(
         ("norms and rotary",),
         r"^query_states = self\.q_norm\((self\.q_proj\(hidden_states\)\.view\(hidden_shape\))\)(\.transpose\(1, 2\))\n"
@@ -91,11 +92,16 @@ class Fusions(Patch):
         super().__init__(module)
         self._stock = type(module).forward
         self._function, self.parts, self._joined = rewritten(self._stock, RULES) or Rewritten(None, (), ())
+        in_order = rewritten(self._stock, RULES[1:]) if "norms and rotary" in self.parts else None
+        self._in_order = in_order and in_order.function
         self.is_mlp = bool(_MLP.fullmatch(body_of(self._stock)))
 
     def run(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
         if type(module).forward is not self._stock or not self._function:  # Another library has patched the class.
             return type(module).forward(module, *arguments, **options)
+        # A checkpoint matches saved tensors by their order, and its second pass may run the stock code.
+        if self._in_order and torch._C._autograd._top_saved_tensors_default_hooks(True):
+            return self._in_order(self, module, *arguments, **options)
         return self._function(self, module, *arguments, **options)
 
     def join_weights(self) -> None:

@@ -14,7 +14,7 @@ from warptune.runtime.acceleration.weights import joined
 from warptune.runtime.ops.matmul import matmul
 from warptune.runtime.routing.route import TRACED, Route, listeners, remembered
 
-NOT_PLAIN = "a layer has a hook or an adapter, or is of another kind"
+NOT_PLAIN = "a layer has a hook, an adapter or a computed weight, or is of another kind"
 # In a weight's gradient the sum runs over the tokens.
 _OVER_TOKENS = Route("eager", counts=("k",))
 _PLAIN = torch.Tensor, nn.Parameter
@@ -115,6 +115,8 @@ def fused(x: Any, layers: tuple[Any, ...], epilogue: str | None = "none", residu
         return reason
     if any(type(weight) not in _PLAIN for weight in weights) or len({bias is None for bias in biases}) > 1:
         return NOT_PLAIN
+    if epilogue in _GATED.values() and weights[0].shape != weights[1].shape:
+        return "its gate is broadcast"
     if len(layers) == 1:
         weight, bias = weights[0].T, biases[0]
     elif listeners and weights[0].itemsize == 2:  # As they would lie on a GPU. Only their layout is read.

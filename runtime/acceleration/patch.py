@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.compiler import is_compiling
+from torch.fx import Proxy
 from torch.nn.modules import module as all_modules
 
 from warptune.runtime.acceleration.listing import run_listing
@@ -48,6 +49,8 @@ class Patch:
             return run_listing(self.run, module, *arguments, **options)
         x = arguments[0] if arguments else options.get("hidden_states")
         if type(x) is not torch.Tensor or x.is_nested:
+            if any(isinstance(each, Proxy) for each in (*arguments, *options.values())):
+                return type(module).forward(module, *arguments, **options)
             return self.run(module, *arguments, **options)
         if left := self._inputs.get(key := (x.shape, x.dtype, torch.is_grad_enabled(), route.epoch)):
             for outcome in left:
@@ -144,9 +147,10 @@ def owner_of(module: nn.Module) -> Any:
 
 
 def may_bypass(module: Any, kind: type[Patch]) -> bool:
-    """Whether calling the module would run a patch of this kind and no hook, so that a fused op may do its work."""
+    """Whether calling the module would run a patch of this kind and nothing else, so a fused op may do its work."""
     return isinstance(patch_of(module), kind) and not (
-        module._forward_hooks
+        "parametrizations" in module._modules
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

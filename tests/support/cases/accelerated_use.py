@@ -254,6 +254,52 @@ def a_build_may_arrive_between_a_checkpoints_two_passes(device):
         assert_within_rounding(*(each[key] for each in found), key)
 
 
+def the_patches_may_step_aside_between_a_checkpoints_two_passes(device):
+    """As on a card for which nothing is tuned. Qwen3's fusion moves its norms past a projection."""
+    ours, stock, _ = one_layer(device, "qwen3", num_key_value_heads=2)
+    batch = short(device)
+    for model in (ours, stock):
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    route.forget_choices()
+
+    def unbuilt(*arguments):
+        raise route.Declined(route.BUILDING, is_final=False)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(route.Route, "_when_built", unbuilt)
+        losses = [model(**batch).logits.float().square().sum() for model in (ours, stock)]
+    accelerate(ours, undo=True)
+    torch.testing.assert_close(*map(torch.autograd.grad, losses, ([*ours.parameters()], [*stock.parameters()])))
+
+
+class Gated(nn.Module):
+    def __init__(self, gates):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(32, gates), nn.Linear(32, 63), nn.Linear(63, 8)
+
+    def forward(self, x):
+        return self.down(functional.silu(self.gate(x)) * self.up(x))
+
+
+def a_gate_that_is_broadcast_and_a_computed_weight_are_not_fused(device):
+    x, computed, uses = torch.randn(4, 32, device=device).half(), Gated(63), []
+    nn.utils.parametrize.register_parametrization(computed.up, "weight", step := nn.Tanh())
+    step.register_forward_hook(lambda *_: uses.append(None))  # A spectral norm would iterate at each use.
+    for exact in (Gated(1), computed):
+        models = three_of(exact.half().float(), device)
+        with torch.no_grad():
+            built(device, partial(models[0], x))
+            uses.clear()
+            assert_within_rounding(models[0](x), models[1](x), models[2](x.float()), "out")
+        assert taken(models[0]) == {"linear"}
+    assert len(uses) == 3
+
+
+def fx_traces_the_stock_code(device):
+    stock = nn.Sequential(Gated(63)).to(device).half()
+    assert torch.fx.symbolic_trace(accelerate(copy.deepcopy(stock))).code == torch.fx.symbolic_trace(stock).code
+
+
 CASES = [
     the_weights_stay_what_they_were,
     new_weights_and_moves_reach_the_fused_ops,
@@ -268,4 +314,7 @@ CASES = [
     what_the_rule_leaves_is_remembered_until_the_choices_change,
     a_compiled_model_traces_the_stock_code,
     a_build_may_arrive_between_a_checkpoints_two_passes,
+    the_patches_may_step_aside_between_a_checkpoints_two_passes,
+    a_gate_that_is_broadcast_and_a_computed_weight_are_not_fused,
+    fx_traces_the_stock_code,
 ]
