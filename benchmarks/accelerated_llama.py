@@ -2,13 +2,12 @@
 
     python benchmarks/accelerated_llama.py [--layers 8] [--prompts 40] [--longest 2048] [--seed 0] [--report]
 
-A first pass runs in a new process with empty caches, and for ours it includes the call of `accelerate`. Warm, the two
-models take turns in one process. All times are the wall clock's, and each prompt waits for its logits.
+A first pass runs in a new process with empty caches, and for ours it includes the call of `accelerate`. Once its
+builds have arrived, the two models take turns in that process. All times are the wall clock's, and each prompt
+waits for its logits.
 """
 
 import argparse
-import copy
-import json
 import os
 import random
 import statistics
@@ -21,7 +20,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+import transformers
 
 from warptune.runtime import accelerate, acceleration_report, wait_for_builds
 
@@ -31,9 +30,10 @@ CACHES = "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME", "XDG_DATA_HOME
 
 
 def llama(layers: int) -> Any:
-    config = LlamaConfig(**WIDTHS, vocab_size=VOCABULARY, num_hidden_layers=layers, max_position_embeddings=8192)
+    sizes: Any = WIDTHS | {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "max_position_embeddings": 8192}
+    config = transformers.LlamaConfig(**sizes)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def prompts(options: argparse.Namespace, seed: int) -> list[torch.Tensor]:
@@ -64,41 +64,56 @@ def train(model: Any, batch: torch.Tensor) -> list[float]:
     return [seconds(lambda: model(batch, labels=batch, use_cache=False).loss.backward())]
 
 
-def first_pass(options: argparse.Namespace) -> dict[str, float]:
+def first_pass(options: argparse.Namespace, who: str) -> tuple[Any, float]:
     model, inputs = llama(options.layers), prompts(options, options.seed)
-    setup = seconds(partial(accelerate, model)) if options.first == "ours" else 0.0
+    setup = seconds(partial(accelerate, model)) if who == "ours" else 0.0
     times = one_pass(model, inputs)
-    found = {"seconds": setup + sum(times), "accelerate": setup, "longest after the first": max(times[1:])}
-    if options.first == "ours":  # The passes in which the builds arrive.
+    total = setup + sum(times)
+    print(f"first pass, {who}: {total:.3f} s; the longest prompt after the first {max(times[1:]):.3f} s", flush=True)
+    if who == "ours":
         started, later = time.perf_counter(), []
-        while not wait_for_builds(0) or not later:
+        while not wait_for_builds(1) or not later:
             later += one_pass(model, inputs)
-        found |= {"until built": time.perf_counter() - started, "longest meanwhile": max(later)}
-    return found
+        waited = time.perf_counter() - started
+        print(f"accelerate took {setup:.3f} s of that. Builds took {waited:.1f} s more", end="")
+        print(f", and the longest prompt meanwhile {max(later):.3f} s", flush=True)
+    return model, total
 
 
-def in_a_new_process(who: str) -> dict[str, float]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        environment = os.environ | {name: f"{folder}/{name}" for name in CACHES}
-        command = [sys.executable, *sys.argv, "--first", who]
-        printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    found: dict[str, float] = json.loads(printed.splitlines()[-1])
-    return found
+def empty_caches(folder: str) -> dict[str, str]:
+    return {name: f"{folder}/{name}" for name in CACHES}
+
+
+def cold(options: argparse.Namespace, folder: str) -> Any:
+    """The stock model's pass is another process's, which imports while this one does. It gives our model, built."""
+    command, environment = [sys.executable, *sys.argv, "--stock"], os.environ | empty_caches(f"{folder}/stock")
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
+        _ = transformers.LlamaForCausalLM
+        printed = child.communicate()[0]
+    if child.returncode:
+        sys.exit(child.returncode)
+    *lines, theirs = printed.splitlines()
+    print(*lines, sep="\n")
+    model, own = first_pass(options, "ours")
+    print(f"first pass: ours takes {own / float(theirs):.2f} times as long", flush=True)
+    return model
 
 
 def race(name: str, stock: Any, ours: Any, work: Callable[[Any], list[float]], rounds: int) -> None:
     work(stock)
-    for _ in range(3):
-        work(ours)
+    work(ours)
+    while not wait_for_builds(0):  # Some calls are only reached once others are ours.
         wait_for_builds()
+        work(ours)
+    work(ours)
     times = [[sum(work(model)) for model in (stock, ours)] for _ in range(rounds)]
     theirs, own = map(statistics.median, zip(*times, strict=True))
     print(f"{name}: stock {theirs * 1e3:.1f} ms, ours {own * 1e3:.1f} ms, {theirs / own:.3f} times as fast", flush=True)
 
 
-def warm(options: argparse.Namespace) -> None:
+def warm(options: argparse.Namespace, ours: Any) -> None:
     stock, inputs = llama(options.layers), prompts(options, options.seed)
-    ours = accelerate(copy.deepcopy(stock))
+    stock.load_state_dict(ours.state_dict())
     race("warm", stock, ours, partial(one_pass, inputs=inputs), options.rounds)
     with torch.no_grad():
         theirs, own = (model(inputs[0]).logits.float() for model in (stock, ours))
@@ -121,18 +136,17 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["cold", "warm"])
     parser.add_argument("--more", action="store_true", help="also new lengths, generation and a training step")
     parser.add_argument("--report", action="store_true", help="prints what was taken over")
-    parser.add_argument("--first", choices=["stock", "ours"], help=argparse.SUPPRESS)
+    parser.add_argument("--stock", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.first:
-        print(json.dumps(first_pass(given)))
+    if given.stock:
+        print(first_pass(given, "stock")[1])
         sys.exit()
-    if given.only != "warm":
-        cold = {who: in_a_new_process(who) for who in ("stock", "ours")}
-        for who, found in cold.items():
-            print(f"first pass, {who}: " + ", ".join(f"{name} {value:.3f}" for name, value in found.items()))
-        print(
-            f"first pass: ours takes {cold['ours']['seconds'] / cold['stock']['seconds']:.2f} times as long", flush=True
-        )
-    if given.only != "cold":
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if given.only == "warm":
+            accelerated = accelerate(llama(given.layers))
+        else:
+            os.environ.update(empty_caches(scratch))
+            accelerated = cold(given, scratch)
         print(torch.cuda.get_device_name())
-        warm(given)
+        if given.only != "cold":
+            warm(given, accelerated)

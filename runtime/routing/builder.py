@@ -4,8 +4,10 @@ It applies the rule itself, and forks a child for each distinct build. The binar
 cache.
 """
 
+import math
 import os
 import sys
+from collections import defaultdict
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -13,10 +15,13 @@ import joblib
 import torch
 from triton.runtime import driver
 
+from warptune._buckets import token_fields
+from warptune.kernels.core.estimates import estimated_seconds
 from warptune.kernels.core.faults import summary
+from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.targets import target_of
-from warptune.records import Config
-from warptune.runtime.lookup.resolver import Configs, use
+from warptune.records import Answer, Config, Device
+from warptune.runtime.lookup.resolver import Configs, registry, use
 from warptune.runtime.routing.background import Reply, Request
 from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
 from warptune.runtime.routing.rule import choose
@@ -26,6 +31,7 @@ from warptune.tuner.process.child import Cancelled, Child, Failure, first_ready,
 _MOST_CHILDREN = 8
 _ALLOWED_S = 300.0
 _IDLE_S = 30.0
+_AS_QUICK = 1.02
 
 
 class _Driver(StandInDriver):
@@ -55,6 +61,7 @@ class _Builder:
         # For each build that is queued or running, the calls that need it. The most needed goes first.
         self._waiting: dict[str, list[tuple[Call, Config, Reply]]] = {}
         self._running: dict[Child, str] = {}
+        self._configs: defaultdict[tuple[object, ...], list[Config]] = defaultdict(list)
 
     def serve(self) -> None:
         while True:
@@ -81,10 +88,29 @@ class _Builder:
                 choice, answer = choose(request.call.op, request.fields, request.call.device, request.setting)
             except Exception as error:
                 return self._program.send(reply._replace(fault=summary(error)))
+            if choice.ours and choice.kernel == "matmul" and answer.match != "exact":
+                answer = answer.model_copy(update={"config": self._shared(answer, request.call.device)})
             reply, config = reply._replace(choice=choice, answer=answer), answer.config
             if not choice.ours:
                 return self._program.send(reply)
         return self._advance(request.call, config, reply)
+
+    def _shared(self, answer: Answer, device: Device) -> Config:
+        """Each fitted tile is a build. One that the layer already has serves where it is expected to be as quick."""
+        kernel = registry().get(answer.kernel)
+        problem, tokens = parse_problem(kernel, answer.problem), token_fields(answer.kernel, answer.problem)
+        known = self._configs[device.name, *(item for item in answer.problem.items() if item[0] not in tokens)]
+
+        def seconds(config: Config) -> float:
+            is_fit = config["implementation"] == answer.config["implementation"]
+            is_fit = is_fit and not kernel.rejects(problem, config, device)
+            return (is_fit and estimated_seconds(kernel, problem, config, device, {})) or math.inf
+
+        if known and seconds(best := min(known, key=seconds)) < _AS_QUICK * seconds(answer.config):
+            return best
+        if answer.config not in known:
+            known.append(answer.config)
+        return answer.config
 
     def _advance(self, call: Call, config: Config, reply: Reply) -> None:
         """Replies once the cache has all that the call launches."""

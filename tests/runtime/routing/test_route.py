@@ -12,13 +12,16 @@ from hypothesis import strategies as st
 from support.emulator.driver import recording_driver
 from triton.runtime import driver
 
+from warptune.kernels.core.estimates import estimated_seconds
 from warptune.kernels.core.launching import standing_in_for
+from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.targets import target_of
 from warptune.records import Device
 from warptune.runtime import attention, load_snapshot, matmul, save_snapshot
 from warptune.runtime.lookup import resolver
 from warptune.runtime.ops.op import OPS
-from warptune.runtime.routing import route
+from warptune.runtime.routing import builder, route
+from warptune.runtime.routing.background import Request
 from warptune.runtime.routing.dry_run import Call, NotBuilt, never_compiling
 from warptune.runtime.routing.route import Declined, Route, listing, wait_for_builds
 from warptune.tuner.compile import StandInDriver
@@ -118,6 +121,22 @@ def test_a_count_that_its_buckets_config_does_not_fit_gets_its_own(gpu, monkeypa
     monkeypatch.setattr(type(kernel), "leading_starts", lambda *given: [own])
     assert len(outcome(gpu, matmul, rows[:500], rows.T, config=Route("fused", waits=True))) == 1
     assert [answer.problem["m"] for answer in resolver.configs().answers()] == [512, 500]
+
+
+def test_token_counts_share_a_tile_where_it_is_expected_to_be_as_quick(monkeypatch):
+    kernel, replies, layer = resolver.registry().get("matmul"), [], {"n": 28672, "k": 4096, "epilogue": "swiglu"}
+    monkeypatch.setattr(builder._Builder, "_advance", lambda self, call, config, reply: replies.append(reply))
+    building, call = builder._Builder(None), Call.of(OPS["matmul"], (), (), H200)
+    for m in range(2048, 0, -64):
+        building._take(Request(call, layer | {"m": m}, "fused", None))
+    shared = [reply.answer for reply in replies]
+    own = [resolver.configs().answer(kernel, each.problem, H200)[1] for each in shared]
+    assert len({str(each.config) for each in shared}) < 0.7 * len({str(each.config) for each in own})
+    for pair in zip(shared, own, strict=True):
+        problem = parse_problem(kernel, pair[0].problem)
+        assert not kernel.rejects(problem, pair[0].config, H200)
+        ours, best = (estimated_seconds(kernel, problem, each.config, H200, {}) for each in pair)
+        assert ours <= 1.02 * best
 
 
 HASH_ALL = """
