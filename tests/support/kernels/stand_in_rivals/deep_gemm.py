@@ -9,6 +9,12 @@ def get_mk_alignment_for_contiguous_layout():
     return TILE
 
 
+def get_mn_major_tma_aligned_tensor(scales):
+    """Column-major, with each column on 16 bytes."""
+    rows, columns = scales.shape
+    return scales.new_empty(columns, rows + -rows % 4).T[:rows].copy_(scales)
+
+
 def _activations(data, scales):
     assert data.dtype == torch.float8_e4m3fn
     assert data.stride(-1) == 1
