@@ -253,7 +253,7 @@ class CostModel:
             if usual > height / 4:
                 yield height, widest, 1
             return
-        for width in (16, 32, 64, 128, 160, 200, 256):
+        for width in (16, 32, 64, 128, 160 if product.m > 144 else 144, 200, 256):  # none may be far beyond m
             if min(3 * usual, product.m, 160, widest) <= width <= widest and width < 16 + 16 * usual:
                 yield height, width, 1
                 if may_split and width == 16 and 4 * self._busy * ceil_div(product.n, height) <= 2 * self._sms:

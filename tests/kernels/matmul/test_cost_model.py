@@ -5,6 +5,7 @@ import random
 import pytest
 
 from warptune.kernels.common.sizes import ceil_div
+from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.space import Space
 from warptune.kernels.core.targets import nominal_device
 from warptune.kernels.matmul import Matmul
@@ -26,6 +27,15 @@ def test_any_size_has_a_legal_start(seed):
         options = chance.choice([{}, {"out_dtype": "float32"}, {"epilogue": "swiglu"}, {"residual": True}])
         problem = KERNEL.Problem(m=m, n=2 * n, k=k, layout=chance.choice(["nt", "nn", "tn", "tt"]), **options)
         assert Space(KERNEL, problem, DEVICE).rejects(next(configs.starts(problem, DEVICE))) is None, problem
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8_block"])
+@pytest.mark.parametrize("experts", [1, 2, 8])
+def test_narrow_experts_have_a_hopper_default_at_every_m(experts, format):
+    kernel = Registry().get("grouped_matmul")
+    for m in range(1, 600, 4):
+        problem = kernel.Problem(experts=experts, m=m, n=128, k=1024, format=format)
+        assert kernel.default(problem, DEVICE)["implementation"] == "hopper", m
 
 
 @pytest.mark.parametrize("m", [777, 1059, 1500, 2300, 5001])
