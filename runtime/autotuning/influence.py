@@ -21,10 +21,15 @@ _ORDINARY = 4  # Sizes within this factor of 1 hide nothing.
 _MADE_UP_INTEGER = 16
 
 
+def computed_with(trials: Trials, buffers: Iterable[Buffer]) -> list[Buffer]:
+    """Those whose values reach what is stored, and no address."""
+    uses = trials.call.uses
+    return [each for each in buffers if each.arguments & uses.values and not each.arguments & uses.addresses]
+
+
 def revealing_data(trials: Trials, config: Any, usable: Iterable[Buffer]) -> Data:
     """The fewest changes under which some input affects an output that it did not. Empty if there are none."""
-    uses = trials.call.uses
-    buffers = [each for each in usable if each.arguments & uses.values and not each.arguments & uses.addresses]
+    uses, buffers = trials.call.uses, computed_with(trials, usable)
     data = _of_ordinary_size(trials, buffers)
     if not data:
         return {}
@@ -35,12 +40,12 @@ def revealing_data(trials: Trials, config: Any, usable: Iterable[Buffer]) -> Dat
 
     if not muted:
         return {}
-    usually_lost = _not_finite(trials, config)
+    usually_lost = not_finite(trials, config)
 
     def gaining(changes: Data, among: list[Input]) -> list[Input] | None:
         """None if the outputs overflow, as a recurrence's may on larger inputs."""
         with trials.holding(changes):
-            if _not_finite(trials, config) > usually_lost:
+            if not_finite(trials, config) > usually_lost:
                 return None
             after = _influences(trials, config, among, outputs)
         return [each for each in among if after[each] - before[each]]
@@ -78,7 +83,7 @@ def _of_ordinary_size(trials: Trials, buffers: list[Buffer]) -> Data:
     return data
 
 
-def _not_finite(trials: Trials, config: Any) -> int:
+def not_finite(trials: Trials, config: Any) -> int:
     """How many of the values that it writes."""
     written = trials.outputs(config).written.items()
     floats = ((bits != each.saved, bits.view(each.dtype)) for each, bits in written if each.dtype.is_floating_point)

@@ -201,14 +201,15 @@ class SpaceSearch:
     def _poll(self) -> None:
         """Tries one config for each vote that a list of the space would have, or a sample if those are many."""
         ran = set(self._ran())
-        by_vote = {vote_of(config): config for config in reversed(self._drawn)}
+        vote = partial(vote_of, parameters=self._trials.call.tuner.arg_names)
+        by_vote = {vote(config): config for config in reversed(self._drawn)}
         self._has_polled, self._search = True, None
         if len(by_vote) > _POLLED:
             self._voters = self._drawn[:_POLLED]
             self._queue.extend(self._voters)
         else:
-            self._voters, cast = None, set(map(vote_of, ran))
-            self._queue.extend(config for vote, config in by_vote.items() if vote not in cast)
+            self._voters, cast = None, set(map(vote, ran))
+            self._queue.extend(config for each, config in by_vote.items() if each not in cast)
         while self._queue or self._builders.under_way:
             self._start_queued()
             self._end_one(math.inf)

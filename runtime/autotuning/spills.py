@@ -9,7 +9,10 @@ _MOVERS = {"make_block_ptr", "advance", "make_tensor_descriptor"}
 
 
 def reads_back(kernel: FunctionType, argument: str) -> bool:
-    """Whether its source stores to the argument, then has a barrier, and then loads from the argument."""
+    """Whether its source stores to the argument, then has a barrier, and then loads from the argument.
+
+    The store and the load must each be in a branch, since a config that does not spill skips both.
+    """
     code = kernel.__code__
     if (definition := source_in(code.co_filename).function(code)) is None:
         return False
@@ -22,13 +25,15 @@ def reads_back(kernel: FunctionType, argument: str) -> bool:
             return _name(node) in _MOVERS and any(map(points_into_it, _operands(node)))
         return isinstance(node, ast.Name) and node.id in pointers
 
+    branches = (node for node in ast.walk(definition) if isinstance(node, ast.If | ast.IfExp))
+    conditional = {node for branch in branches for node in ast.walk(branch)}
     nodes = [node for node in ast.walk(definition) if isinstance(node, ast.Assign | ast.Call)]
     for node in sorted(nodes, key=lambda each: (each.lineno, each.col_offset)):
         if isinstance(node, ast.Assign):
             names = {target.id for target in node.targets if isinstance(target, ast.Name)}
             pointers = pointers | names if points_into_it(node.value) else pointers - names
         elif awaited[:1] == [name := _name(node)] and (
-            name == "debug_barrier" or any(map(points_into_it, _operands(node)))
+            name == "debug_barrier" or (node in conditional and any(map(points_into_it, _operands(node))))
         ):
             del awaited[0]
     return not awaited

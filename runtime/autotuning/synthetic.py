@@ -1,6 +1,6 @@
 """Synthetic data for trials, where the call's own could not tell a wrong config from a right one."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -11,6 +11,7 @@ from warptune.tuner.measure.jitter import jitter, uniform_like
 
 _SAMPLES = 4096
 _DEGENERATE_SHARE = 1 / 4
+_MASKS_BELOW = -1e3
 
 
 def repeated_value(buffer: Buffer) -> torch.Tensor | None:
@@ -65,14 +66,70 @@ def with_variety(buffers: Iterable[Buffer]) -> dict[Buffer, torch.Tensor]:
             data[buffer] = buffer.saved if repeated is None else nudged(buffer, seed)
             continue
         replaced = torch.ones_like(values, dtype=torch.bool) if repeated is None else buffer.saved == int(repeated)
-        others = values.flatten()[(~replaced & values.isfinite() & (values != 0)).flatten()]
-        scale = float(others.abs().median()) if len(others) else 1.0
-        fresh = scale * (uniform if len(others) and bool((others > 0).all()) else 2 * uniform - 1)
+        fresh = _like_the_rest(values, replaced, uniform)
         # An infinity among other values is a mask.
         is_blank = (values == 0) | values.isnan() | (values.isinf() & replaced.all())
         made_up = torch.where(is_blank, fresh, values * (1 - uniform / 2))
         data[buffer] = torch.where(replaced, made_up, values).to(buffer.dtype)
     return data
+
+
+def _like_the_rest(values: torch.Tensor, replaced: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+    others = values.flatten()[(~replaced & values.isfinite() & (values != 0)).flatten()]
+    scale = float(others.abs().median()) if len(others) else 1.0
+    return scale * (uniform if len(others) and bool((others > 0).all()) else 2 * uniform - 1)
+
+
+def without_repeats(buffers: Iterable[Buffer], sizes: Collection[int]) -> dict[Buffer, torch.Tensor]:
+    """Fills padding, which hides a missed last tile, and varies equal rows, which hide a wrong index.
+
+    Other patterns, such as symmetry or order, are left: a right kernel may rely on them. So it may on padding that
+    starts at one of the call's `sizes`.
+    """
+    data = {}
+    for seed, buffer in enumerate(buffers):
+        bits, is_float = buffer.saved, buffer.dtype.is_floating_point
+        axes = [axis for axis, size in enumerate(bits.shape) if size > 1]
+        if not axes or not bits.any():  # Zeros alone may be an accumulator's start.
+            continue
+        padding = [place for axis in axes if (place := _padding(buffer, axis, sizes))]
+        has_equal_rows = any(_has_equal_rows(bits, axis) for axis in axes)
+        if not (padding or has_equal_rows):
+            continue
+        values = nudged(buffer, seed) if has_equal_rows or not is_float else bits.view(buffer.dtype)
+        if padding and is_float:
+            replaced = torch.zeros_like(bits, dtype=torch.bool)
+            for place in padding:
+                replaced[place] = True
+            values = widened(values)
+            fresh = _like_the_rest(values, replaced, uniform_like(bits, seed))
+            values = torch.where(replaced, fresh, values).to(buffer.dtype)
+        data[buffer] = values
+    return data
+
+
+def _has_equal_rows(bits: torch.Tensor, axis: int) -> bool:
+    first = bits.narrow(axis, 0, 1)
+    return first.equal(bits.narrow(axis, -1, 1)) and bool(bits.eq(first).all())
+
+
+def _padding(buffer: Buffer, axis: int, sizes: Collection[int]) -> tuple[slice, ...] | None:
+    """The end of an axis, if it holds just one value, or just masks, and the start does not."""
+    bits = buffer.saved
+    last = bits[(-1,) * bits.dim()]
+    value = float(widened(last.view(buffer.dtype)))
+
+    def is_padding(part: torch.Tensor) -> torch.Tensor:
+        # A mask that was added to the data is not quite one value.
+        return widened(part.view(buffer.dtype)) <= value / 4 if value < _MASKS_BELOW else part == last
+
+    if not is_padding(bits.select(axis, -1)).all():
+        return None
+    filled = (~is_padding(bits)).movedim(axis, 0).reshape(bits.shape[axis], -1).any(1).nonzero()
+    if not len(filled) or (start := int(filled[-1]) + 1) in sizes:
+        return None
+    place = (*[slice(None)] * axis, slice(start, None))
+    return place if bits[place].numel() > 1 else None
 
 
 def nudged(buffer: Buffer, seed: int = 0) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Decides which configs are right: on the call's own data, and on synthetic data where that proves too little."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 from warptune.errors import WarptuneError
 from warptune.kernels.core.faults import summary
 from warptune.runtime.autotuning.checks import Check, ConsensusCheck, Group, ReferenceCheck
-from warptune.runtime.autotuning.influence import revealing_data
+from warptune.runtime.autotuning.influence import computed_with, not_finite, revealing_data
 from warptune.runtime.autotuning.sandbox import Buffer
-from warptune.runtime.autotuning.synthetic import can_replace, noise, repeated_value, with_variety
+from warptune.runtime.autotuning.synthetic import can_replace, noise, repeated_value, with_variety, without_repeats
 from warptune.runtime.autotuning.trials import Data, Trials
 
 _STANDARD_ERRORS = 2.5
@@ -81,8 +81,10 @@ class Verification:
                 if self._check.varied or len(groups) > 1 or self._check.wrong or attempt is attempts[-1]:
                     self._judge_synthetic(groups, must_agree)
                     break
-        if not self.doubt and not trials.has_pointers:
-            self._try_muted_inputs(usable, must_agree)
+        for stage in self._try_without_repeats, self._try_muted_inputs:
+            if not self.doubt and not trials.has_pointers:
+                with trials.holding(self._data):
+                    stage(usable, must_agree)
         if self.doubt:
             return
         if self._check.silent.issuperset(self.passed):
@@ -92,16 +94,28 @@ class Verification:
             names = ", ".join(sorted(buffer.label for buffer in blank))
             self.doubt, self.is_final = f"its data cannot tell configs apart, with one value throughout {names}", False
 
+    def _try_without_repeats(self, usable: list[Buffer], must_agree: bool) -> None:
+        trials, config = self._trials, self.passed[0]
+        inputs = [each for each in computed_with(trials, usable) if each in trials.compared]
+        sizes = {value for _, value in trials.call.leaves() if type(value) is int}
+        if changes := without_repeats(inputs, sizes):
+            usually_lost = not_finite(trials, config)
+            with trials.holding(changes):
+                overflows = not_finite(trials, config) > usually_lost
+            if not overflows:
+                self._try_changed(changes, must_agree)
+
     def _try_muted_inputs(self, usable: list[Buffer], must_agree: bool) -> None:
-        trials = self._trials
-        with trials.holding(self._data):
-            # A wrong config may leave out the very term that is muted, so two are asked.
-            asked = dict.fromkeys([self.passed[0], self.passed[-1]])
-            if changes := next(filter(None, (revealing_data(trials, config, usable) for config in asked)), None):
-                self._data, reference = {**self._data, **changes}, self._reference_for(changes)
-                with trials.holding(changes):
-                    self._check, groups = self._sort_again(reference)
-                    self._judge_synthetic(groups, must_agree)
+        # A wrong config may leave out the very term that is muted, so two are asked.
+        asked = dict.fromkeys([self.passed[0], self.passed[-1]])
+        if changes := next(filter(None, (revealing_data(self._trials, config, usable) for config in asked)), None):
+            self._try_changed(changes, must_agree)
+
+    def _try_changed(self, changes: Data, must_agree: bool) -> None:
+        self._data, reference = {**self._data, **changes}, self._reference_for(changes)
+        with self._trials.holding(changes):
+            self._check, groups = self._sort_again(reference)
+            self._judge_synthetic(groups, must_agree)
 
     def _reference_for(self, changes: Data) -> ReferenceCheck | None:
         """On the data now held, with these changes. None if it ignores any, as it would with a constant of its own."""
@@ -146,7 +160,8 @@ class Verification:
 
         def votes(group: Group) -> int:
             voters = set(self.passed) if self._sample is None else self._sample.intersection(self.passed)
-            return len({vote_of(config) for config in group.configs if config in voters})
+            parameters = self._trials.call.tuner.arg_names
+            return len({vote_of(config, parameters) for config in group.configs if config in voters})
 
         def leaders() -> list[Group]:
             counted = sorted(((votes(group), group) for group in still_standing()), key=lambda each: -each[0])
@@ -183,9 +198,9 @@ class Verification:
         self.passed = [other for other in self.passed if other != config]
 
 
-def vote_of(config: Any) -> str:
-    """Configs that differ only in launch options have one vote between them."""
-    return repr(sorted(config.kwargs.items()))
+def vote_of(config: Any, parameters: Collection[str]) -> str:
+    """Configs that differ only in launch options have one vote. A back end's own options are among `kwargs`."""
+    return repr(sorted((name, value) for name, value in config.kwargs.items() if name in parameters))
 
 
 def _difference(one: Group, other: Group) -> tuple[Buffer, str]:

@@ -51,10 +51,9 @@ def row_sum(x, out, n, case, B: tl.constexpr):
 
 
 def data_that_hides_errors_is_replaced_for_the_check():
-    padded = torch.zeros(2, 100)
-    padded[:, :20] = torch.rand(2, 20)
+    short = padded(torch.rand(2, 100), 20, 0)
     state = torch.get_rng_state()
-    for x in torch.zeros(2, 100), padded, torch.full((2, 100), torch.nan), -1 - torch.arange(200.0).view(2, 100):
+    for x in torch.zeros(2, 100), short, torch.full((2, 100), torch.nan), -1 - torch.arange(200.0).view(2, 100):
         for options in {}, {"reference": lambda args: {"out": args["x"].relu().sum(1)}}:
             if not (options and x.isnan().any()):  # `tl.maximum` treats NaN in its own way.
                 before, out = x.clone(), torch.zeros(2)
@@ -63,6 +62,56 @@ def data_that_hides_errors_is_replaced_for_the_check():
     assert torch.get_rng_state().equal(state)
     zeros = torch.zeros(2, 100, dtype=torch.int32)
     assert tried(row_sum, configs("B", 32, 128, 256), (2,), zeros, torch.ones(2).int(), 100) == ([128, 256], True)
+
+
+@triton.jit
+def doubled_rows(x, out, n, case, B: tl.constexpr):
+    """Reads row 0 for every row if B is 512, and is otherwise right where B >= n."""
+    row, at = tl.program_id(0), tl.arange(0, B)
+    tl.store(out + row * n + at, 2 * tl.load(x + row * n * (B != 512) + at, at < n), at < n)
+
+
+def padded(x, start, value):
+    x[:, start:] = value
+    return x
+
+
+def padding_and_equal_rows_hide_no_error():
+    with few_repeats():
+        for x in [
+            padded(torch.randn(2, 70), 60, 0),
+            padded(torch.randn(2, 70), 40, -1e9),
+            padded(torch.randn(2, 70), 64, -torch.inf),
+            padded(torch.randint(1, 9, (2, 70)), 30, 0),
+        ]:
+            for options in {}, {"reference": lambda args: {"out": args["x"].relu().sum(1)}}:
+                found = tried(row_sum, configs("B", 64, 128, 256), (2,), x, torch.zeros(2).to(x), 70, **options)
+                assert found == ([128, 256], True)
+        in_place, rows = padded(torch.randn(2, 70), 30, 0), torch.randn(70).repeat(2, 1)
+        assert tried(doubled_rows, configs("B", 64, 128, 256), (2,), in_place, in_place, 70) == ([128, 256], True)
+        assert tried(doubled_rows, configs("B", 512, 128, 256), (2,), rows, 0 * rows, 70) == ([128, 256], True)
+
+
+@triton.jit
+def unmasked_sum(x, out, n, case, B: tl.constexpr):
+    """Needs zeros from n to the end of its last block."""
+    total = tl.zeros((B,), tl.float32)
+    for start in tl.static_range(0, 128, B):
+        if start < n:
+            total += tl.load(x + start + tl.arange(0, B))
+    tl.store(out, tl.sum(total))
+
+
+def padding_that_the_kernel_is_told_of_is_left():
+    with few_repeats():
+        x = padded(torch.randn(1, 128), 110, 0)
+        assert tried(unmasked_sum, configs("B", 16, 64), (1,), x, torch.zeros(1), 110) == ([16, 64], True)
+
+
+def a_back_ends_own_options_add_no_votes():
+    candidates = [triton.Config({"B": 64, "enable_fp_fusion": each}) for each in (False, True)] + configs("B", 128)
+    with pytest.raises(WarptuneError, match="nothing tells which is right"):
+        tried(row_sum, candidates, (2,), torch.rand(2, 100), torch.zeros(2), 100)
 
 
 def what_made_up_data_cannot_settle_is_not_stored():
@@ -358,9 +407,9 @@ def scribbling(x, out, case, WAY: tl.constexpr):
     at = tl.arange(0, 64)
     values = tl.load(x + at)
     if WAY == 3:
-        tl.store(x + at, values + 1)
+        tl.store(x + 63, 0)
     tl.debug_barrier()
-    tl.store(out + at, values)
+    tl.store(out + at, values + tl.load(x))
 
 
 def a_store_that_is_not_read_back_is_no_spill():
