@@ -90,6 +90,7 @@ class _Code:
         self, kernel: Kernel | None, roots: tuple[object, ...], whole: bool = False, also: ModuleType | None = None
     ) -> None:
         self.modules: dict[str, Module] = {}
+        self._imports: dict[str, list[Module]] = {}
         self._kernel, self._whole = kernel, whole
         self._bases = type(kernel).__mro__ if kernel else ()
         self._own_packages = {package_of(base) for base in self._bases} | {package_of(root) for root in roots if whole}
@@ -104,9 +105,11 @@ class _Code:
         self._add_module(module_of(also))
         if self._module_words & {method.name for method in self._advisory}:
             self._parts += [Outline(method).digest for method in self._advisory]
+        derived: dict[str, frozenset[str]] = {}
         for module in self.modules.values():
             if not module.name.startswith("warptune."):
-                self._parts += [text for name, text in _settings(module, kernel) if name in self._function_words]
+                settings = _settings(module, kernel, self._imported_settings(module, derived))
+                self._parts += [text for name, text in settings if name in self._function_words]
         self.digest = hashlib.sha256("\n".join(self._parts).encode()).hexdigest()[:16]
         self._parts, self._seen = [], {}
 
@@ -188,7 +191,7 @@ class _Code:
         outline = _outline(node) if node else None
         self._parts.append(outline.digest if outline else bytecode_text(function.__code__))
         self._function_words |= outline.words if outline else set()
-        is_indirect = outline is None or bool(outline.imports)
+        is_indirect = outline is None or bool(outline.imports or outline.loads)
         if outline and not is_jitted:
             is_indirect |= bool(outline.words & _REFLECTION or vars(function))
         if not self._visit_variables(function, node, module, is_jitted) or is_indirect:
@@ -228,11 +231,23 @@ class _Code:
         self._advisory += advisory
         self._module_words |= outline.words
         self._parts.append(outline.digest)
+        is_users = not module.name.startswith("warptune.")
+        self._imports[module.file] = followed = []
         for statement in outline.imports:
             if statement.module.partition(".")[0] not in LIBRARIES:
-                for imported in module.imported_by(statement):
-                    if self._follows(imported):
-                        self._add_module(imported, is_for_user=not module.name.startswith("warptune."))
+                followed += filter(self._follows, module.imported_by(statement))
+        followed += filter(self._follows, module.may_load if is_users else ())
+        for imported in followed:
+            self._add_module(imported, is_for_user=is_users)
+
+    def _imported_settings(self, module: Module, derived: dict[str, frozenset[str]]) -> frozenset[str]:
+        """The names that come from the environment or a file in what it imports. `derived` has them by file."""
+        files = [each.file for each in self._imports[module.file] if not each.name.startswith("warptune.")]
+        for file in filter(self.modules.__contains__, files):
+            if file not in derived:
+                derived[file], other = frozenset(), self.modules[file]  # Imports may be circular.
+                derived[file] = frozenset(other.source.settings(self._imported_settings(other, derived)).derived)
+        return frozenset[str]().union(*(derived.get(file, ()) for file in files))
 
     def _follows(self, imported: Module) -> bool:
         package, last = imported.name.partition(".")[0], imported.name.rpartition(".")[2]
@@ -276,10 +291,10 @@ def _outline(node: Function) -> Outline:
 
 
 @cache
-def _settings(module: Module, kernel: Kernel | None) -> list[tuple[str, str]]:
+def _settings(module: Module, kernel: Kernel | None, imported: frozenset[str]) -> list[tuple[str, str]]:
     """Each name with a text of its value, as it was when first asked for."""
     variables = getattr(sys.modules.get(module.name), "__dict__", {})
-    (names, attributes), outline = module.source.settings(), module.source.outline()
+    (names, attributes, _), outline = module.source.settings(imported), module.source.outline()
     if "exec" in outline.words:  # Any variable may come from the text that it ran.
         names = names | {name for name in variables if not name.startswith("__")}
     found = [(name, variables.get(name)) for name in sorted(names - outline.rebound)]

@@ -3,6 +3,7 @@
 import importlib.util
 import linecache
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -38,6 +39,25 @@ class Module:
                 name = importlib.util.resolve_name(statement.module, self._package)
                 self._imported[statement] = list(filter(None, map(_located, _names_in(name, statement.names))))
         return self._imported[statement]
+
+    @cached_property
+    def may_load(self) -> list["Module"]:
+        """The modules in and below its folder that an import by a computed name or path may reach."""
+        folder, files = Path(self.file).parent, set[Path]()
+        for name in self.source.loaded_names():
+            words = re.findall(r"[^./]+", re.sub(r"\*+", "*", name.removesuffix(".py")))
+            if words and re.fullmatch(r"[\w*./-]{1,200}", name):
+                # It may start with the names of this folder and those above it.
+                while len(words) > 1 and (words[0] == "*" or words[0] in folder.parts[-self._package.count(".") - 1 :]):
+                    del words[0]
+                files.update(*(folder.glob("/".join(words) + end) for end in (".py", "/__init__.py")))
+        return [self._below(file.relative_to(folder)) for file in sorted(files)]
+
+    def _below(self, path: Path) -> "Module":
+        package, file = [*filter(None, [self._package]), *path.parent.parts], Path(self.file).parent / path
+        name = ".".join(package if path.stem == "__init__" else [*package, path.stem])
+        loaded = module_of(sys.modules.get(name))
+        return loaded if loaded and loaded.file == str(file) else Module(name, str(file), ".".join(package))
 
 
 def module_of(loaded: ModuleType | None) -> Module | None:

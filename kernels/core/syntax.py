@@ -2,7 +2,7 @@
 
 import ast
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 # Fields that differ between Python versions, or that say nothing about what runs.
 _IGNORED_FIELDS = {"type_comment", "type_ignores", "kind", "ctx"}
 _IMPORTERS = {"import_module", "__import__"}
-_READERS = {"environ", "getenv", "open", "read_text", "read_bytes", "load", "loadtxt"}
+_LOADERS = _IMPORTERS | {"spec_from_file_location", "SourceFileLoader", "run_path", "run_module"}
+_READERS = {
+    "environ", "getenv", "open", "read", "read_text", "read_bytes",
+    "load", "load_file", "loadtxt", "genfromtxt", "fromfile", "read_csv",
+}  # fmt: skip
+# What these make differs in each process, also where a setting gives its size.
+_UNREPEATABLE = {"empty", "empty_like", "rand", "rand_like", "randn", "randn_like", "randint", "randperm", "random"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -25,6 +31,7 @@ class Outline:
 
     def __init__(self, node: ast.AST, left_out: frozenset[ast.AST] = frozenset()) -> None:
         self.imports: list[Import] = []
+        self.loads: list[ast.Call] = []  # Those that import a module whose name or path is computed.
         self.words: set[str] = set()  # Its names, attributes and strings.
         self.rebound: set[str] = set()  # Declared `global` or `nonlocal`.
         self._left_out = left_out
@@ -64,9 +71,12 @@ class Outline:
         if kind is ast.Attribute:
             self.words.add(node.attr)
         elif kind is ast.Call:
-            if getattr(node.func, "attr", getattr(node.func, "id", None)) in _IMPORTERS:
-                named = (getattr(argument, "value", None) for argument in node.args[:1])
-                self.imports += [Import(name) for name in named if isinstance(name, str)]
+            if (called := getattr(node.func, "attr", getattr(node.func, "id", None))) in _LOADERS:
+                name = getattr(node.args[0], "value", None) if node.args else None
+                if called in _IMPORTERS and isinstance(name, str):
+                    self.imports.append(Import(name))
+                else:
+                    self.loads.append(node)
         elif kind is ast.Import:
             self.imports += [Import(alias.name) for alias in node.names]
         elif kind is ast.ImportFrom:
@@ -109,18 +119,39 @@ class Source:
                 found.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)
         return found
 
-    def settings(self) -> "Settings":
-        derived, variables = set(_READERS), set[str]()
+    def loaded_names(self) -> list[str]:
+        """What a computed import may name: any of its strings, or a pattern with `*` for the unknown parts."""
+        if not (loads := self.outline().loads):
+            return []
+        texts = (node for node in ast.walk(self.tree) if isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp))
+        patterns = {_pattern(node) for node in texts}
+        # One that may be any name at all counts only where it is given to the import.
+        given = {_pattern(argument) for call in loads for argument in call.args if isinstance(argument, ast.JoinedStr)}
+        return sorted({each for each in patterns if each.strip("*./")} | given)
+
+    @cached_property
+    def _words(self) -> Callable[[ast.AST], set[str]]:
+        return cache(lambda node: Outline(node).words)
+
+    def settings(self, imported: frozenset[str] = frozenset()) -> "Settings":
+        """`imported` are the names that are derived from a setting in the modules that it imports."""
+        derived, variables = {*_READERS, *imported}, set[str]()
         attributes, functions = set[str](), set[str]()
 
         def is_derived(*nodes: ast.AST | None) -> bool:
-            words = set[str]().union(*(Outline(node).words for node in nodes if node))
+            words = set[str]().union(*(self._words(node) for node in nodes if node))
+            if words & _UNREPEATABLE and any(map(_assigns_noise, nodes)):
+                return False
             # Workers with no GPU turn the interpreter on, and the service does not.
             return bool(words & derived) and "TRITON_INTERPRET" not in words
 
         for statement in self.tree.body:
             if isinstance(statement, Function | ast.ClassDef):
                 assigned = {statement.name}
+            elif isinstance(statement, ast.Import | ast.ImportFrom):
+                renamed = {each.asname for each in statement.names if each.asname and each.name in derived}
+                derived, variables = derived | renamed, variables | renamed
+                continue
             else:
                 assigned = _assigned(statement)
                 variables |= assigned
@@ -137,7 +168,7 @@ class Source:
                     elif member.name == "__init__":
                         nodes = (node for line in member.body if is_derived(line) for node in ast.walk(line))
                         attributes |= {n.attr for n in nodes if isinstance(n, ast.Attribute) and _is_stored(n)}
-        return Settings((derived & variables) | functions, attributes)
+        return Settings((derived & variables) | functions, attributes, derived - _READERS)
 
 
 class Settings(NamedTuple):
@@ -145,6 +176,7 @@ class Settings(NamedTuple):
 
     variables: set[str]  # Also the functions with such a default.
     attributes: set[str]  # Set in a class's body, or in its `__init__`.
+    derived: set[str]  # Also the functions and classes that read one.
 
 
 parsed = lru_cache(maxsize=1024)(Source)
@@ -161,7 +193,23 @@ def dotted_names(node: ast.AST) -> Iterator[list[str]]:
 
 
 def _assigned(statement: ast.stmt) -> set[str]:
-    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and _is_stored(node)}
+    nodes = list(ast.walk(statement))
+    imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    return imported | {node.id for node in nodes if isinstance(node, ast.Name) and _is_stored(node)}
+
+
+def _assigns_noise(node: ast.AST | None) -> bool:
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return False
+    return any(isinstance(each, ast.Attribute) and each.attr in _UNREPEATABLE for each in ast.walk(node))
+
+
+def _pattern(node: ast.AST) -> str:
+    if isinstance(node, ast.JoinedStr):
+        return "".join(map(_pattern, node.values))
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Div):
+        return ("/" if isinstance(node.op, ast.Div) else "").join(map(_pattern, (node.left, node.right)))
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else "*"
 
 
 def _is_stored(node: ast.Name | ast.Attribute) -> bool:

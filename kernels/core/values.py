@@ -1,18 +1,24 @@
 """What a fingerprint reads from live objects: the function in a wrapper, the values that it names, and constants."""
 
-import os
+import hashlib
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
+import torch
 
 from warptune.kernels.core.syntax import Function, dotted_names
 
 # Never part of a project, also where they are installed from source.
 LIBRARIES = {"torch", "triton", "numpy", "pydantic", "builtins", "abc", "typing"}
 _DEEPEST_VALUE = 8
+_PATH = re.compile(r"/([^/*\n].*)?")  # Not source text that starts with a comment.
 
 
 def named_globals(
@@ -64,7 +70,7 @@ def constant_text(value: Any, containers: bool = False, depth: int = 0) -> str |
         value = value.value
     if isinstance(value, Enum):
         return f"{type(value).__name__}.{value.name}"
-    if isinstance(value, str) and os.path.isabs(value):
+    if isinstance(value, str) and _PATH.fullmatch(value):
         return "a path"
     if value is None or isinstance(value, bool | int | float | str | bytes) or type(value).__name__ == "dtype":
         return ascii(value)
@@ -73,7 +79,26 @@ def constant_text(value: Any, containers: bool = False, depth: int = 0) -> str |
             constant_text(item, containers, depth + 1) for item in (value.items() if isinstance(value, dict) else value)
         ]
         return ascii(items) if containers or None not in items else None
+    return _contents_text(value, depth + 1) if containers and depth < _DEEPEST_VALUE else None
+
+
+def _contents_text(value: Any, depth: int) -> str | None:
+    if isinstance(value, set | frozenset):
+        return ascii(sorted(str(constant_text(item, True, depth)) for item in value))
+    if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+        value = value.detach().contiguous().flatten().view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if is_dataclass(value) and not isinstance(value, type):
+        return constant_text(
+            {name: getattr(value, name, None) for name in _public(value.__dataclass_fields__)}, True, depth
+        )
     return None
+
+
+def _public(names: Iterable[str]) -> list[str]:
+    """The others may be caches."""
+    return [name for name in names if not name.startswith("_")]
 
 
 def setting_text(value: Any) -> str | None:
@@ -85,7 +110,7 @@ def setting_text(value: Any) -> str | None:
     if hasattr(value, "__name__"):
         return str(value.__name__)
     fields = getattr(value, "__dict__", {})
-    public = {name: each for name, each in fields.items() if not name.startswith("_")}  # The others may be caches.
+    public = {name: fields[name] for name in _public(fields)}
     return constant_text(public, containers=True) if public else None
 
 

@@ -228,9 +228,10 @@ def test_a_setting_from_the_environment_changes_it(load, monkeypatch):
 
 
 WITH_SETTING = """
-import math, os, types
-import pydantic
+import dataclasses, importlib, math, os, pathlib, runpy, types
+import numpy, pydantic, torch
 from warptune.kernels import Kernel
+HERE = pathlib.Path(__file__).parent
 {}
 class Set(Kernel):
     name = "set"
@@ -255,14 +256,36 @@ class Set(Kernel):
         ("OPTIONS = types.SimpleNamespace(gain=int(os.environ['FP_GAIN']))", "", "OPTIONS.gain"),
         ("gain = math.sin if os.environ['FP_GAIN'] == '2' else math.cos", "", "gain(1)"),
         ("exec('GAIN = ' + os.environ['FP_GAIN'])", "", "GAIN"),
+        ("from fp_settings import GAIN as FACTOR", "", "FACTOR"),
+        ("from fp_settings import GAIN\nTWICE = 2 * GAIN", "", "TWICE"),
+        ("import fp_settings\nFACTOR = fp_settings.get('FP_GAIN')", "", "FACTOR"),
+        ("if os.environ['FP_GAIN'] == '2': from math import e\nelse: from math import pi as e", "", "e"),
+        ("TABLE = numpy.genfromtxt(HERE / 'gain.txt')", "", "TABLE"),
+        ("TABLE = torch.tensor(int(os.environ['FP_GAIN']))", "", "TABLE"),
+        ("NAMES = {'a', 'b', os.environ['FP_GAIN']}", "", "len(NAMES)"),
+        ("ASSEMBLY = '/* mul */ ' + (HERE / 'gain.txt').read_text()", "", "ASSEMBLY"),
+        ("OWN = dataclasses.make_dataclass('Own', ['gain'], slots=True)(os.getenv('FP_GAIN'))", "", "OWN.gain"),
+        ("GAIN = int(os.environ['FP_GAIN'])\nNOISE = torch.randn(GAIN)", "", "GAIN + NOISE"),
+        ("FACTOR = runpy.run_path(str(HERE / 'fp_gain.py'))['GAIN']", "", "FACTOR"),
+        ("OTHER_TEXTS = '.py', '**', '/', '['", "part = 'fp_gain'", "importlib.import_module(self.part).GAIN"),
+        ("", "", "importlib.import_module(f'fp_plugins.{config[0]}').GAIN"),
     ],
 )
-def test_a_setting_counts_wherever_it_is_kept(parts, tmp_path, monkeypatch):
+def test_a_setting_or_a_computed_import_counts_wherever_it_is_kept(parts, write, monkeypatch):
     digests = []
     for number, gain in enumerate("223"):
         monkeypatch.setenv("FP_GAIN", gain)
-        (path := tmp_path / f"set{number}.py").write_text(WITH_SETTING.format(*parts))
-        digests.append(digest(Registry([str(path)]).get("set")))
+        (folder := write()).joinpath("fp_plugins").mkdir()
+        for name, text in {
+            "fp_set.py": WITH_SETTING.format(*parts),
+            "fp_settings.py": "import os\ndef get(name): return int(os.environ[name])\nGAIN = get('FP_GAIN')",
+            "fp_gain.py": f"GAIN = {gain}",
+            "fp_plugins/one.py": f"GAIN = {gain}",
+            "fp_unrelated.py": f"UNUSED = {number}",
+            "gain.txt": f"1 {gain}",
+        }.items():
+            (folder / name).write_text(text)
+        digests.append(digest(Registry([str(folder / "fp_set.py")]).get("set")))
     assert digests[0] == digests[1] != digests[2]
 
 
