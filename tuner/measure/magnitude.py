@@ -91,6 +91,12 @@ def _polished(values: torch.Tensor, overall: float, keeps_small_lines: bool) -> 
         last = flat[whole - 1].clone()
         fit(values.reshape(-1)[:whole].view(-1, _RUN), flat[:whole].view(-1, _RUN), 1)
         flat[whole:] *= flat[whole - 1] / last
+        # The rest is too short for a factor of its own, unless it lies far below the run before it.
+        if len(rest := values.reshape(-1)[whole:]) and (peak := float(rest.max())):
+            gap = float(flat[whole:].min()) / peak
+            if gap >= max(_LEAST_GAP**2, _ODDS ** (1 / int(rest.count_nonzero()))):
+                has_small_lines = True
+                flat[whole:] = peak if keeps_small_lines else flat[whole:]
     return scale, has_small_lines
 
 

@@ -100,6 +100,16 @@ def test_an_error_is_caught_in_a_few_small_rows_or_columns_among_huge_ones(shape
             assert mismatch((out + error).to(dtype), expected).wrong_elements == int(is_small.sum())
 
 
+@pytest.mark.parametrize("count", [1, 8, 40])
+def test_an_error_is_caught_in_the_small_end_of_a_vector_unless_that_is_rounding_error(count):
+    torch.manual_seed(0)
+    is_small = torch.arange(512 + count) >= 512
+    expected = torch.randn(len(is_small)) * torch.where(is_small, 1, 1e6)
+    assert mismatch(expected * (1 + 5e-5), expected) is None
+    assert mismatch(expected + 0.01 * is_small, expected).wrong_elements == count
+    assert mismatch(expected + 0.01 * is_small, expected, lambda seed: expected + 9 * is_small) is None
+
+
 def attention(q, k, v, rounded):
     scores = (q @ k.mT / 8).masked_fill(torch.ones(128, 128).triu(1).bool(), -math.inf)
     return rounded(scores.softmax(-1)) @ v
