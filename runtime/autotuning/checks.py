@@ -117,12 +117,15 @@ class Judge:
 class _SameAs(Judge):
     """Expects the outputs of one trial."""
 
-    def __init__(self, trials: Trials, config: Any, anchor: Outputs, slack: Mapping[Buffer, torch.Tensor]) -> None:
+    def __init__(
+        self, trials: Trials, config: Any, anchor: Outputs, slack: Mapping[Buffer, torch.Tensor], compared: list[Buffer]
+    ) -> None:
         self._trials, self._config, self._anchor, self._slack = trials, config, anchor, slack
+        self._compared = compared
         self._made: dict[Buffer, Expected] = {}
 
     def mismatches(self, outputs: Outputs, but: Collection[Buffer] = ()) -> Iterator[tuple[Buffer, str]]:
-        for buffer in self._trials.compared:
+        for buffer in self._compared:
             ours, theirs = self._anchor.bits(buffer), outputs.bits(buffer)
             if buffer in but or ours is theirs or torch.equal(ours, theirs):
                 continue
@@ -149,6 +152,10 @@ class ReferenceCheck(Check):
             for buffer, name, values in self._references()
         }
         self._reference = Judge(self._expected)
+
+    @property
+    def named(self) -> list[Buffer]:
+        return list(self._expected)
 
     def expects_the_same_as(self, other: "ReferenceCheck") -> bool:
         pairs = ((each.values, other._expected.get(buffer)) for buffer, each in self._expected.items())
@@ -199,8 +206,9 @@ class ReferenceCheck(Check):
 
 
 class ConsensusCheck(Check):
-    def __init__(self, trials: Trials) -> None:
+    def __init__(self, trials: Trials, compared: list[Buffer]) -> None:
         super().__init__(trials)
+        self._compared = compared
         self._disputed: set[Buffer] = set()
         self._totals: dict[Buffer, dict[Any, int]] = {}  # for partial sums, the class of each config's totals
         self._spills: set[Buffer] = set()
@@ -243,7 +251,7 @@ class ConsensusCheck(Check):
         return groups
 
     def _judge(self, config: Any) -> Judge:
-        return _SameAs(self._trials, config, self._trials.outputs(config), self._slack)
+        return _SameAs(self._trials, config, self._trials.outputs(config), self._slack, self._compared)
 
     def _may_be_spill(self, buffer: Buffer, configs: Sequence[Any]) -> bool:
         tuner = self._trials.call.tuner
@@ -256,7 +264,7 @@ class ConsensusCheck(Check):
         groups: list[Group] = []
         self._disputed = set()
         while first := next(each := self._each_output(configs), None):
-            anchor, judge = first[0], _SameAs(self._trials, *first, self._slack)
+            anchor, judge = first[0], _SameAs(self._trials, *first, self._slack, self._compared)
             groups.append(group := Group([anchor], first[1].is_silent))
             for config, outputs in each:
                 found = list(judge.mismatches(outputs, but={*self._totals, *self._spills}))

@@ -12,6 +12,7 @@ from warptune.tuner.measure.jitter import jitter, uniform_like
 _SAMPLES = 4096
 _DEGENERATE_SHARE = 1 / 4
 _MASKS_BELOW = -1e3
+_LEAST_TRIANGLE = 16
 
 
 def repeated_value(buffer: Buffer) -> torch.Tensor | None:
@@ -22,7 +23,19 @@ def repeated_value(buffer: Buffer) -> torch.Tensor | None:
     if not buffer.dtype.is_floating_point:  # Indices and flags repeat by nature.
         return value if count == len(bits) and (count > 1 or value == 0) else None
     is_blank = value == 0 or not value.view(buffer.dtype).double().isfinite()
-    return value if count >= _DEGENERATE_SHARE * len(bits) and (count > 1 or is_blank) else None
+    is_degenerate = count >= _DEGENERATE_SHARE * len(bits) and (count > 1 or is_blank)
+    return value if is_degenerate and not _is_triangular(buffer) else None
+
+
+def _is_triangular(buffer: Buffer) -> bool:
+    """Whether it is square, with zeros on just one side of the diagonal. A right kernel may skip their tiles."""
+    bits = buffer.saved
+    if not buffer.dtype.is_floating_point or bits.dim() < 2 or not _LEAST_TRIANGLE <= bits.shape[-1] == bits.shape[-2]:
+        return False
+    first = widened(bits[(0,) * (bits.dim() - 2)].view(buffer.dtype))
+    empty, full = sorted((first.triu(1), first.tril(-1)), key=lambda side: int(side.count_nonzero()))
+    is_dense = 5 * int(full.count_nonzero()) > 2 * full.numel()
+    return not empty.any() and is_dense and len(full.unique()) > _LEAST_TRIANGLE  # type: ignore[no-untyped-call]
 
 
 def typical_size(buffer: Buffer) -> float | None:
@@ -90,7 +103,7 @@ def without_repeats(buffers: Iterable[Buffer], sizes: Collection[int]) -> dict[B
     for seed, buffer in enumerate(buffers):
         bits, is_float = buffer.saved, buffer.dtype.is_floating_point
         axes = [axis for axis, size in enumerate(bits.shape) if size > 1]
-        if not axes or not bits.any():  # Zeros alone may be an accumulator's start.
+        if not axes or not bits.any() or _is_triangular(buffer):  # Zeros alone may be an accumulator's start.
             continue
         padding = [place for axis in axes if (place := _padding(buffer, axis, sizes))]
         has_equal_rows = any(_has_equal_rows(bits, axis) for axis in axes)

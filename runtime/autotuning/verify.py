@@ -30,7 +30,7 @@ class Verification:
         self._data: Data = {}
         self._check: Check
         own = self._own = self._check = (
-            ReferenceCheck(trials, configs[0]) if trials.call.reference else ConsensusCheck(trials)
+            ReferenceCheck(trials, configs[0]) if trials.call.reference else ConsensusCheck(trials, trials.compared)
         )
         groups = own.sort(configs)
         self.wrong, self.unfit = dict(own.wrong), dict(own.unfit)
@@ -135,7 +135,9 @@ class Verification:
             return None
 
     def _sort_again(self, reference: ReferenceCheck | None) -> tuple[Check, list[Group]]:
-        check = reference or ConsensusCheck(self._trials)
+        # What a reference does not name may depend on the config.
+        compared = self._own.named if isinstance(self._own, ReferenceCheck) else self._trials.compared
+        check = reference or ConsensusCheck(self._trials, compared)
         return check, check.sort(self.passed)
 
     def _judge_synthetic(self, groups: list[Group], must_agree: bool) -> None:

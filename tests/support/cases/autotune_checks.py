@@ -102,10 +102,21 @@ def unmasked_sum(x, out, n, case, B: tl.constexpr):
     tl.store(out, tl.sum(total))
 
 
-def padding_that_the_kernel_is_told_of_is_left():
+@triton.jit
+def lower_sums(x, out, case, B: tl.constexpr):
+    """Skips the tiles above the diagonal."""
+    row, at = tl.arange(0, 16)[:, None], tl.arange(0, 16)
+    tl.store(out + at, tl.sum(tl.load(x + row * 16 + at, at // B <= row // B, 0), 1))
+
+
+def zeros_that_a_right_kernel_may_rely_on_are_left():
     with few_repeats():
         x = padded(torch.randn(1, 128), 110, 0)
         assert tried(unmasked_sum, configs("B", 16, 64), (1,), x, torch.zeros(1), 110) == ([16, 64], True)
+        call = lower_sums, configs("B", 4, 8), (1,)
+        for diagonal in 0, -1:
+            assert tried(*call, torch.randn(16, 16).tril(diagonal), torch.zeros(16)) == ([4, 8], True)
+        assert not tried(*call, torch.eye(16), torch.zeros(16))[1]
 
 
 def a_back_ends_own_options_add_no_votes():
@@ -366,6 +377,8 @@ def scratch_is_left_out_of_the_comparison():
     with pytest.raises(WarptuneError, match="--scratch with_workspace:work"):
         tried(*call)
     assert tried(*call, scratch=["work"]) == ([32, 64], True)
+    constant = {"reference": lambda args: {"out": torch.ones(64)}}  # The configs must then agree on made-up data.
+    assert tried(*call[:3], *torch.ones(3, 64) * torch.tensor([[1], [0], [9]]), **constant) == ([32, 64], True)
     with pytest.raises(InvalidInput, match="Did you mean 'work'"):
         tried(*call, scratch=["wrk"])
     with pytest.MonkeyPatch.context() as patch:
