@@ -24,6 +24,7 @@ from warptune.kernels.core.values import (
     bytecode_text,
     constant_text,
     defaults_of,
+    has_state,
     innermost,
     is_data,
     is_tritons,
@@ -58,9 +59,12 @@ def reached_modules(kernel: Kernel, problem: BaseModel, config: Config) -> set[s
     return {module.name for module in modules.values() if module.name in sys.modules}
 
 
-def code_digest(kernel: Kernel | None, roots: tuple[object, ...]) -> str:
-    """Of some functions and what they reach. With no `kernel`, one that stands alone counts without its module."""
-    return _Code(kernel, roots).digest
+def code_digest(kernel: Kernel | None, roots: tuple[object, ...], made_in: ModuleType | None = None) -> str:
+    """Of some functions and what they reach. With no `kernel`, one that stands alone counts without its module.
+
+    `made_in` counts if they hold state that is no constant, such as a list in a closure, as its source tells that.
+    """
+    return _Code(kernel, roots, made_in=made_in).digest
 
 
 @lru_cache(maxsize=1024)
@@ -87,7 +91,12 @@ class _Code:
     """The parts go into the digest in the order in which they are met, so no path or file name has to."""
 
     def __init__(
-        self, kernel: Kernel | None, roots: tuple[object, ...], whole: bool = False, also: ModuleType | None = None
+        self,
+        kernel: Kernel | None,
+        roots: tuple[object, ...],
+        whole: bool = False,
+        also: ModuleType | None = None,
+        made_in: ModuleType | None = None,
     ) -> None:
         self.modules: dict[str, Module] = {}
         self._imports: dict[str, list[Module]] = {}
@@ -100,9 +109,10 @@ class _Code:
         self._advisory: list[ast.FunctionDef] = []
         self._module_words: set[str] = set()
         self._function_words: set[str] = set()
+        self._has_state = False
         for root in roots:
             self._visit(root, by_value=True)
-        self._add_module(module_of(also))
+        self._add_module(module_of(made_in if made_in and self._has_state else also))
         if self._module_words & {method.name for method in self._advisory}:
             self._parts += [Outline(method).digest for method in self._advisory]
         derived: dict[str, frozenset[str]] = {}
@@ -118,6 +128,7 @@ class _Code:
             self._parts += [text] * (by_value and value is not None)
         elif id(value) not in self._seen:
             self._seen[id(value)] = len(self._parts), value
+            self._has_state |= by_value and has_state(value)
             self._visit_object(value, by_value)
         elif by_value and callable(value):  # Which of the known functions it is matters too.
             self._parts.append(f"part {self._seen[id(value)][0]}")
@@ -232,7 +243,7 @@ class _Code:
         self._module_words |= outline.words
         self._parts.append(outline.digest)
         is_users = not module.name.startswith("warptune.")
-        self._imports[module.file] = followed = []
+        followed = self._imports.setdefault(module.file, [])
         for statement in outline.imports:
             if statement.module.partition(".")[0] not in LIBRARIES:
                 followed += filter(self._follows, module.imported_by(statement))

@@ -118,6 +118,13 @@ def is_data(value: object) -> bool:
     return not isinstance(value, ModuleType | type) and not callable(innermost(value))
 
 
+def has_state(value: object) -> bool:
+    """For one that is no constant: whether it is data or an object's method, and not mere code or a wrapper of it."""
+    if isinstance(value, tuple | partial) or is_tritons(value):
+        return False
+    return isinstance(value, MethodType) or not hasattr(value, "__name__")
+
+
 def package_of(code: object) -> str:
     return str(code.__name__ if isinstance(code, ModuleType) else getattr(code, "__module__", "")).partition(".")[0]
 

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from functools import partial
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -64,10 +65,11 @@ def fingerprint_of(call: KernelCall, candidates: Candidates, zeros: Zeros = ()) 
     space = candidates.space
     hooks = [*space.values.get("pre_hook", ())] if space else [config.pre_hook for config in tuner.configs]
     hooks += [tuner.user_defined_pre_hook and tuner.pre_hook, tuner.user_defined_post_hook and tuner.post_hook]
-    code = code_digest(None, (tuner.fn, tuner.base_fn, *filter(None, hooks)))
-    reference = call.reference and _described(call.reference)
+    home = sys.modules.get(tuner.base_fn.__module__)
+    code = code_digest(None, (tuner.fn, tuner.base_fn, *filter(None, hooks)), home)
+    reference = call.reference and _described(call.reference, home)
     field = candidates.description
-    text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(tuner)])
+    text = json.dumps([code, field, reference, call.tolerance, *sorted(call.scratch), *_benchmark_of(tuner, home)])
     return _only_for(zeros, f"{_FORMAT}:{source_digest(tuner.fn)}:{_digest(text)}")
 
 
@@ -84,29 +86,29 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _benchmark_of(tuner: Any) -> list[object]:
+def _benchmark_of(tuner: Any, home: ModuleType | None) -> list[object]:
     if not has_own_benchmark(tuner):
         return []
     methods = [getattr(type(tuner), name) for name in ("_bench", "do_bench")]
     functions = [vars(tuner).get("do_bench", tuner._do_bench), *(getattr(each, "func", each) for each in methods)]
-    return [*map(_described, functions), tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph]
+    return [*(_described(each, home) for each in functions), tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph]
 
 
-def _described(value: Any) -> object:
+def _described(value: Any, home: ModuleType | None) -> object:
     """A reference or a benchmark, or an argument that `partial` binds to one."""
     if isinstance(value, partial):
-        keywords = {name: _described(each) for name, each in sorted(value.keywords.items())}
-        return [_described(each) for each in (value.func, *value.args)], keywords
+        keywords = {name: _described(each, home) for name, each in sorted(value.keywords.items())}
+        return [_described(each, home) for each in (value.func, *value.args)], keywords
     if str(getattr(value, "__module__", "")).startswith("triton.") and isinstance(value, FunctionType):
         return value.__name__  # The digest leaves out Triton's own functions.
     if callable(value):
         state = {} if isinstance(value, FunctionType) else getattr(getattr(value, "__self__", value), "__dict__", {})
         settings = [(name, each) for name, each in sorted(state.items()) if isinstance(each, int | float | str)]
-        return code_digest(None, (value,)), settings
+        return code_digest(None, (value,), home), settings
     try:
         return scalar("", value)
     except Nameless:
-        return type(value).__name__
+        return code_digest(None, (value,), home)
 
 
 class CacheEntry:

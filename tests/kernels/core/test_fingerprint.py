@@ -344,7 +344,8 @@ print(fingerprint(Registry(sys.argv[1:]).get("example"), None, {}))
 
 
 AUTOTUNED = """
-import triton, triton.language as tl
+import functools, operator, triton, triton.language as tl
+from fp_makers import Scaler, times
 UNRELATED, SCALE, TABLE = 1, tl.constexpr(2), {"n": 3}
 
 @triton.jit
@@ -360,6 +361,14 @@ def make(shift):
 plain = triton.heuristics({"EVEN": lambda a: a["n"] % 2 == 0, "ODD": lambda a: a["n"] % 2 == 1})(make(tl.constexpr(5)))
 with_table = triton.heuristics({"EVEN": lambda a: a["n"] % TABLE["n"] == 0})(make(tl.constexpr(6)))
 first, second = lambda: 10, lambda: 20
+enclosing, bound, method = times([30]), functools.partial(times, [40]), Scaler(50).scale
+getter, with_constant = operator.itemgetter("k60"), times((70,))
+"""
+MAKERS = """
+def times(factors): return lambda x: x * factors[0]
+class Scaler:
+    def __init__(self, factor): self.factor = factor
+    def scale(self, x): return x * self.factor
 """
 
 
@@ -376,6 +385,12 @@ first, second = lambda: 10, lambda: 20
         ("first", ": 10", ": 11", True),
         ("first", ": 20", ": 21", False),
         ("second", ": 20", ": 21", True),
+        ("enclosing", "[30]", "[31]", True),
+        ("bound", "[40]", "[41]", True),
+        ("method", "(50)", "(51)", True),
+        ("getter", "k60", "k61", True),
+        ("with_constant", "70", "71", True),
+        ("with_constant", "= 1,", "= 9,", False),
     ],
 )
 def test_a_function_that_stands_alone_counts_without_the_rest_of_its_script(
@@ -384,7 +399,9 @@ def test_a_function_that_stands_alone_counts_without_the_rest_of_its_script(
     def of(text):
         (folder := write()).joinpath("fp_script.py").write_text(text)
         monkeypatch.syspath_prepend(folder)
-        return code_digest(None, (getattr(importlib.import_module("fp_script"), name),))
+        (folder / "fp_makers.py").write_text(MAKERS)
+        script = importlib.import_module("fp_script")
+        return code_digest(None, (getattr(script, name),), script)
 
     assert (of(AUTOTUNED.replace(old, new)) != of(AUTOTUNED)) == changes
 
