@@ -1,5 +1,6 @@
 """A recording's files: a manifest, and a zip archive for each autotuned call. Reading them runs none of their code."""
 
+import codecs
 import hashlib
 import io
 import json
@@ -146,13 +147,16 @@ def gather_parts(folder: Path) -> Manifest:
 def read_manifest(folder: Path) -> Manifest:
     if not (file := folder / _MANIFEST).is_file():
         raise InvalidInput(f"{folder} is no recording: it has no {_MANIFEST}. `warptune record` makes one", "recording")
-    return _parsed(Manifest, _read(file, _LARGEST_MANIFEST_BYTES), str(file))
+    return _parsed(Manifest, _read(file, _LARGEST_MANIFEST_BYTES).removeprefix(codecs.BOM_UTF8), str(file))
 
 
 def read_call(folder: Path, listed: ListedCall) -> bytes:
     archive = _read(file := call_file(folder, listed.digest), LARGEST_CALL_BYTES)
     if digest_of(archive) != listed.digest:
         raise _damaged(str(file), "its SHA-256 is not the one in its name")
+    header = header_of(archive)
+    if (header.kernel, header.problem) != (listed.kernel, listed.problem):
+        raise _damaged(str(folder / _MANIFEST), f"it lists {file.name} under another kernel or key than that call's")
     return archive
 
 

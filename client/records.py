@@ -27,6 +27,7 @@ INTERPRETER = "cpu-interpreter"
 CODE_TOKEN_HEADER = "Warptune-Code-Token"
 MOST_PARTS = 48
 MOST_PUBLISHED_TRIALS = 2_000
+LONGEST_REASON = 2_000
 Item = TypeVar("Item")
 
 
@@ -354,10 +355,21 @@ class ResultBatch(Record):
     results: list[Result] = Field(max_length=1_000)
 
 
-class Tuning(Record):
-    """A winner that `autotune` found in a program, with the trials behind it."""
+class NoResult(Record):
+    """Why `autotune` has no winner to store for a key."""
 
-    result: Result
+    kernel: str
+    problem: Problem
+    device: Device
+    reason: str = Field(min_length=1, max_length=LONGEST_REASON)
+    ended_at: AwareDatetime
+
+
+class Tuning(Record):
+    """The trials that `autotune` made in a program for one key. It has either their `result` or a `failure`."""
+
+    result: Result | None = None
+    failure: NoResult | None = None
     trials: list[Trial] = Field(min_length=1, max_length=MOST_PUBLISHED_TRIALS)
     elapsed_s: float = Field(ge=0, le=30 * 86_400)
     most_trials: int | None = Field(default=None, gt=0, le=100_000, description="The search's budget")

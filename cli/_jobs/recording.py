@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from warptune._format import format_fields
-from warptune._recordings import ListedCall, Manifest, header_of, read_call, read_manifest
+from warptune._recordings import ListedCall, Manifest, read_call, read_manifest
 from warptune.cli._backend import Backend
 from warptune.cli._jobs.shares import budget_of, shares_of
 from warptune.cli._output import Output, tell
@@ -29,7 +29,7 @@ def open_recording(folder: Path, kernel: str | None) -> Manifest:
             skipped=[each for each in manifest.skipped if each.kernel == kernel],
         )
     for call in manifest.calls:
-        header_of(read_call(folder, call))
+        read_call(folder, call)
     return manifest
 
 

@@ -18,9 +18,11 @@ from warptune.kernels.core.fingerprint import code_digest
 from warptune.kernels.lookup.query import OpaqueQuery
 from warptune.kernels.lookup.rank import best_of, precedence
 from warptune.records import (
+    LONGEST_REASON,
     MOST_PUBLISHED_TRIALS,
     Device,
     Finalist,
+    NoResult,
     Problem,
     Provenance,
     Result,
@@ -146,6 +148,7 @@ class CacheEntry:
         # The caller's do_bench may give any figure, and a record holds only a time.
         best, *others = outcome.ranked
         if not 0 < best.time_us < math.inf:
+            self.publish_failure(f"its do_bench gave {best.time_us} µs, which is no time", outcome.tried, elapsed_s)
             return
         origin = Provenance(
             device=self._device,
@@ -176,14 +179,21 @@ class CacheEntry:
             runners_up=runners_up,
             notes=notes,
         )
+        self._publish(self._trials(outcome.tried, best.config), elapsed_s, result=result)
+
+    def publish_failure(self, reason: str, tried: dict[Any, Trial], elapsed_s: float) -> None:
+        subject = {"kernel": self._kernel, "problem": self._problem, "device": self._device}
+        failure = NoResult(**subject, reason=reason[:LONGEST_REASON], ended_at=datetime.now(UTC))
+        self._publish(self._trials(tried), elapsed_s, failure=failure)
+
+    def _publish(self, trials: list[Trial], elapsed_s: float, **ending: Any) -> None:
         space = self._candidates.space
         budget = {"most_trials": space.trials, "most_seconds": space.seconds} if space else {}
-        source().publish(Tuning(result=result, trials=self._trials(outcome), elapsed_s=elapsed_s, **budget))
+        source().publish(Tuning(trials=trials, elapsed_s=elapsed_s, **ending, **budget))
 
-    def _trials(self, outcome: Outcome) -> list[Trial]:
+    def _trials(self, tried: dict[Any, Trial], *winner: Any) -> list[Trial]:
         """The fastest, if they are more than a service takes."""
-        tried, winner = outcome.tried, outcome.ranked[0].config
-        fastest = sorted(tried, key=lambda config: (config != winner, tried[config].time_us or math.inf))
+        fastest = sorted(tried, key=lambda config: (config not in winner, tried[config].time_us or math.inf))
         kept = set(fastest[:MOST_PUBLISHED_TRIALS])
         return [
             trial.model_copy(update={"config": record_of(config), "detail": trial.detail and trial.detail[:500]})

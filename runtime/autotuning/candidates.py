@@ -1,15 +1,16 @@
 """The configs among which one call chooses: a pruned list, or a space that is too large to list."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from warptune.errors import InvalidInput
 from warptune.records import Config, Scalar
-from warptune.runtime.autotuning.standalone import ConfigSpace, Nameless, pruned, record_of
+from warptune.runtime.autotuning.standalone import LAUNCH_OPTIONS, ConfigSpace, Nameless, pruned, stored_form
 
 _MOST_PRUNED = 1_000_000
+_ABSENT = ...
 
 
 class Candidates:
@@ -34,37 +35,69 @@ class Candidates:
 
     @property
     def parameters(self) -> set[str]:
-        some = self.configs[:1] if self.configs is self.space else self.configs
-        return {name for config in some for name in config.kwargs}
+        return {*_names_in(self.configs[:1] if self.configs is self.space else self.configs)}
 
     @cached_property
     def records(self) -> list[Config] | None:
         """The stored form of each config. None for a whole space."""
-        return None if self.configs is self.space else [record_of(config) for config in self.configs]
+        if self.configs is self.space:
+            return None
+        columns = self._columns
+        return [
+            {name: value for name, value in zip(columns, row, strict=True) if value is not _ABSENT}
+            for row in zip(*columns.values(), strict=True)
+        ]
 
     @property
     def parts(self) -> list[dict[str, list[Scalar]]]:
         """With `records`, what `PlainSpace` takes."""
         from warptune.tuner.search.plain import parts_of  # Optuna and SciPy are slow to load.
 
-        return self.space.parts() if self.space and self.records is None else parts_of(self.records or ())
+        return self.space.parts() if self.space and self.configs is self.space else parts_of(self.records or ())
 
     def find(self, record: Config) -> Any:
         """The config with this stored form, or None."""
-        return self.space.find(record) if self.space and self.records is None else self._listed.get(_key(record))
-
-    @cached_property
-    def _listed(self) -> dict[frozenset[object], Any]:
-        return dict(zip(map(_key, reversed(self.records or ())), reversed(self.configs), strict=True))
+        if self.space and self.configs is self.space:
+            return self.space.find(record)
+        row = tuple(record.get(name, _ABSENT) for name in self._columns)
+        return self._by_row.get(row) if record.keys() <= self._columns.keys() else None
 
     @cached_property
     def description(self) -> list[object]:
-        """For the fingerprint. A larger budget must search again."""
-        listed = sorted(json.dumps(record, sort_keys=True) for record in self.records or ())
-        if self.space is None:
-            return [*listed]
-        return [listed or self.space.parts(), self.space.trials, self.space.seconds]
+        """For the fingerprint. The order of a list does not count, and a larger budget must search again."""
+        budget = [self.space.trials, self.space.seconds] if self.space else []
+        if self.space and self.configs is self.space:
+            return [self.space.parts(), *budget]
+        names = sorted(self._columns)
+        rows = zip(*(self._columns[name] for name in names), strict=True)
+        return [names, "".join(sorted(map(ascii, rows))), *budget]
+
+    @cached_property
+    def _columns(self) -> dict[str, list[Any]]:
+        """The stored forms by parameter, which is far quicker than by config for what pruning leaves of a space."""
+        columns = {}
+        for name in dict.fromkeys([*_names_in(self.configs), *LAUNCH_OPTIONS]):
+            values = _values_of(name, self.configs)
+            distinct = dict(zip(map(id, values), values, strict=True))
+            distinct.pop(id(_ABSENT), None)
+            if distinct:
+                stored = {at: stored_form(name, value) for at, value in distinct.items()}
+                columns[name] = [*map(stored.get, map(id, values), values)]
+        return columns
+
+    @cached_property
+    def _by_row(self) -> dict[tuple[Any, ...], Any]:
+        """Of configs with one stored form, the first."""
+        rows = zip(*map(reversed, self._columns.values()), strict=True)
+        return dict(zip(rows, reversed(self.configs), strict=True))
 
 
-def _key(record: Config) -> frozenset[object]:
-    return frozenset(record.items())
+def _names_in(configs: Sequence[Any]) -> list[str]:
+    return [*dict.fromkeys(chain.from_iterable(config.kwargs for config in configs))]
+
+
+def _values_of(name: str, configs: Sequence[Any]) -> list[Any]:
+    """As `Config.all_kwargs` has them, with the hook."""
+    if name not in LAUNCH_OPTIONS:
+        return [config.kwargs.get(name, _ABSENT) for config in configs]
+    return [each.kwargs.get(name, _ABSENT) if (value := getattr(each, name)) is None else value for each in configs]

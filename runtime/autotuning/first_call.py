@@ -16,14 +16,14 @@ from triton.runtime.autotuner import Autotuner
 from warptune.errors import InvalidInput, WarptuneError
 from warptune.kernels.core.launching import gpu_device
 from warptune.kernels.core.targets import INTERPRETER_DEVICE
-from warptune.records import Device, Problem
+from warptune.records import Device, Problem, Trial
 from warptune.runtime.autotuning.cache import CacheEntry, kernel_name, problem_of
 from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.compile import fits
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.standalone import Nameless, tensor_of
 from warptune.runtime.autotuning.timing import Timed
-from warptune.runtime.autotuning.tune import Outcome, tune
+from warptune.runtime.autotuning.tune import IfNoWinner, Outcome, tune
 from warptune.runtime.autotuning.zeros import Zeros, recall, remember, unproven_zeros
 from warptune.runtime.lookup.sources import log
 from warptune.runtime.recording.capture import record
@@ -127,21 +127,25 @@ def _without_timing(call: KernelCall, key: tuple[Any, ...], configs: Sequence[An
     return config
 
 
-def _search(call: KernelCall, candidates: Candidates, on_gpu: bool, earlier: Outcome | None) -> Outcome | None:
+def _search(
+    call: KernelCall, candidates: Candidates, on_gpu: bool, earlier: Outcome | None, if_no_winner: IfNoWinner
+) -> Outcome | None:
     # These load most of the tuner, which a list does not need.
     from warptune.runtime.autotuning.history import add_to_history, history_for
     from warptune.runtime.autotuning.search import SpaceSearch
 
     if earlier:  # No new search until the data can tell its configs apart.
         with suppress(WarptuneError):
-            if (outcome := tune(call, earlier.passed, on_gpu, earlier)) is None or not outcome.is_final:
+            outcome = tune(call, earlier.passed, on_gpu, earlier)
+            if outcome is None or not (outcome.is_final or outcome.wrong):  # They are no fair sample for a vote.
                 return outcome
     problem: Problem = {}
     with suppress(Nameless):
         problem = problem_of(call)
     device = _device(on_gpu)
     history = history_for(call.tuner, kernel_name(call), problem, device)
-    outcome = tune(call, (), on_gpu, search=partial(SpaceSearch, candidates=candidates, device=device, history=history))
+    search = partial(SpaceSearch, candidates=candidates, device=device, history=history)
+    outcome = tune(call, (), on_gpu, search=search, if_no_winner=if_no_winner)
     if outcome and not outcome.doubt:
         add_to_history(call.tuner, problem, device, outcome.tried.values())
     return outcome
@@ -153,11 +157,16 @@ def _tune(
     """The config for this call, and whether it is the one for later calls too."""
     started, name, configs = time.monotonic(), kernel_name(call), candidates.configs
     in_doubt: dict[tuple[Any, ...], Outcome] = vars(call.tuner).setdefault("warptune_in_doubt", {})
+
+    def store_trials(reason: str, tried: dict[Any, Trial]) -> None:
+        if entry:
+            entry.publish_failure(reason, tried, time.monotonic() - started)
+
     try:
-        earlier = in_doubt.get(key)
-        outcome = (
-            _search(call, candidates, on_gpu, earlier) if candidates.space else tune(call, configs, on_gpu, earlier)
-        )
+        if candidates.space:
+            outcome = _search(call, candidates, on_gpu, in_doubt.get(key), store_trials)
+        else:
+            outcome = tune(call, configs, on_gpu, in_doubt.get(key), if_no_winner=store_trials)
     except torch.OutOfMemoryError:
         if call.reference:
             raise
@@ -171,6 +180,8 @@ def _tune(
     if outcome.wrong:
         message = "%s: dropped %d of %d configs for their outputs. With %s: %s"
         log.warning(message, name, len(outcome.wrong), len(outcome.tried), *next(iter(outcome.wrong.items())))
+    if outcome.doubt:
+        store_trials(f"no config could be verified: {outcome.doubt}", outcome.tried)
     if not outcome.is_final:
         in_doubt[key] = outcome
         log.warning("%s: %s. Nothing is stored, and each call is checked until one can tell", name, outcome.doubt)

@@ -20,7 +20,8 @@ from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.standalone import CONFIG_ERRORS, record_of
 from warptune.runtime.autotuning.timing import by_own_benchmark, has_own_benchmark
 from warptune.runtime.autotuning.trials import Trials
-from warptune.runtime.autotuning.verify import Verification, vote_of
+from warptune.runtime.autotuning.verify import NoWinner, Verification
+from warptune.runtime.autotuning.votes import POLLED, Sample, poll_of
 from warptune.tuner.compile import Build
 from warptune.tuner.measure.diagnosis import failure_of
 from warptune.tuner.measure.timer import GpuTimer, InterpreterTimer
@@ -30,19 +31,18 @@ from warptune.tuner.search.stopping import DEFAULT_INTERPRETER_TRIALS, unbudgete
 from warptune.tuner.task import Precedent, Task
 
 if TYPE_CHECKING:
+    from warptune.tuner.search.plain import PlainSpace
     from warptune.tuner.search.study import Search
 
 _MOST_BUILDERS = 32
-_OPENING, _POLLED, _DRAWN = 8, 64, 2048  # configs
+_OPENING, _DRAWN = 8, 2048  # configs
+_FEWEST_FOR_CONSENSUS = 3
 _LEADERS = 4
 _CLOSE, _MORE_SAMPLES = 1.25, 4
 
 
 class SpaceSearch:
-    """`tried` has a trial of each config, in the order in which they ended.
-
-    A search gathers where configs are fast, as wrong ones often are. So only configs that were drawn at random vote.
-    """
+    """`tried` has a trial of each config, in the order in which they ended."""
 
     def __init__(self, trials: Trials, candidates: Candidates, device: Device, history: list[Precedent]) -> None:
         assert candidates.space
@@ -50,17 +50,19 @@ class SpaceSearch:
         self._trials, self._candidates, self._device, self._history = trials, candidates, device, history
         self._budget, on_gpu = candidates.space, device.name != INTERPRETER
         unbudgeted = unbudgeted_trials("auto") if on_gpu else DEFAULT_INTERPRETER_TRIALS
-        self._most = self._budget.trials or (math.inf if self._budget.seconds else unbudgeted)
+        self._fewest = 1 if trials.call.reference else _FEWEST_FOR_CONSENSUS
+        self._most = max(self._fewest, self._budget.trials or (math.inf if self._budget.seconds else unbudgeted))
         # A search learns nothing from the trials that are still under way, so a small budget is not spent all at once.
         width = int(min(len(os.sched_getaffinity(0)), _MOST_BUILDERS, max(2, self._most / 3)))
         self._builders = Builders(trials, candidates, device, width) if on_gpu else _NoBuilders()
         self._timer = GpuTimer() if on_gpu else InterpreterTimer()
         configs = candidates.configs
         self._drawn = [configs[at] for at in random.Random(0).sample(range(len(configs)), min(_DRAWN, len(configs)))]
-        self._voters: list[Any] | None = _covering(self._drawn, int(min(_OPENING, self._most, max(3, self._most / 4))))
-        self._queue = deque(self._voters)
+        self._queue = deque(_covering(self._drawn, int(min(_OPENING, max(self._fewest, self._most / 4)))))
+        self._sample: Sample | None = Sample([*self._queue])
         self._has_polled = False
         self._search: Search | None = None
+        self._space: PlainSpace | None = None
         self.tried: dict[Any, Trial] = {}
 
     def run(self) -> Verification:
@@ -73,7 +75,7 @@ class SpaceSearch:
             self._builders.stop()
             if not (ran := self._ran()):
                 counts = Counter(trial.status for trial in self.tried.values()).most_common()
-                raise WarptuneError(
+                raise NoWinner(
                     f"no config of {self._trials.call.tuner.base_fn.__name__} could run "
                     f"({', '.join(f'{count} {status}' for status, count in counts)}). "
                     f"The first: {next(iter(self.tried.values())).detail}"
@@ -87,7 +89,7 @@ class SpaceSearch:
         checked_at = 0
         while self._advance():
             is_due = len(ran := self._ran()) > 2 * checked_at
-            if is_due and all(config in self.tried for config in self._voters or ()):
+            if is_due and (self._sample is None or all(config in self.tried for config in self._sample.voters)):
                 checked_at, checked = len(ran), self._verify(ran[:_LEADERS])
                 if not checked.is_final:
                     return
@@ -96,14 +98,16 @@ class SpaceSearch:
 
     def _advance(self) -> bool:
         """Keeps the builders busy, and ends one trial. False once the search is over."""
-        # A time budget waits for one good trial, so that even a short one gives a result.
-        is_waiting = not self._ran() and len(self.tried) < PATIENCE
-        until = math.inf if is_waiting else self._started + (self._budget.seconds or math.inf)
+        # Even a small budget gives a result, and one that has been checked against other configs.
+        ran = len(self._ran())
+        lacking = max(0, self._fewest - ran) if len(self.tried) < PATIENCE else 0
+        until = math.inf if lacking else self._started + (self._budget.seconds or math.inf)
+        most = max(self._most, len(self.tried) + lacking) if ran else self._most
         search = self._search or self._make_search()
         if time.monotonic() >= until or search.has_converged:
             return False
         self._start_queued()
-        while self._builders.has_room and len(self.tried) + len(under_way := self._builders.under_way) < self._most:
+        while self._builders.has_room and len(self.tried) + len(under_way := self._builders.under_way) < most:
             if (record := search.ask()) is None:
                 break
             if record not in under_way and self._candidates.find(record) not in self.tried:
@@ -112,9 +116,8 @@ class SpaceSearch:
 
     def _start_queued(self) -> None:
         while self._queue and self._builders.has_room:
-            if (config := self._queue.popleft()) not in self.tried and record_of(
-                config
-            ) not in self._builders.under_way:
+            config = self._queue.popleft()
+            if config not in self.tried and record_of(config) not in self._builders.under_way:
                 self._builders.start(record_of(config))
 
     def _make_search(self) -> "Search":
@@ -126,7 +129,8 @@ class SpaceSearch:
         first = [*self._builders.under_way, *map(record_of, self._queue)]
         task = Task(kernel="", problem={}, configs=first, resumed=list(self.tried.values()), **given)
         verbosity = optuna.logging.get_verbosity()  # The program may use Optuna itself.
-        self._search = PlainSpace(self._candidates.parts, self._device, self._candidates.records).search(task)
+        self._space = self._space or PlainSpace(self._candidates.parts, self._device, self._candidates.records)
+        self._search = self._space.search(task)
         optuna.logging.set_verbosity(verbosity)
         for _ in first:  # so that it knows them to be under way
             self._search.ask()
@@ -180,9 +184,9 @@ class SpaceSearch:
     def _verify(self, configs: Sequence[Any]) -> Verification:
         """With the voters. Where they are too few to settle a dispute, more are drawn, whatever the budget."""
         ran = self._ran()
-        voters = ran if self._voters is None else [config for config in self._voters if config in ran]
+        voters = ran if self._sample is None else [config for config in self._sample.voters if config in ran]
         try:
-            checked = Verification(self._trials, [*dict.fromkeys([*voters, *configs])], self._voters)
+            checked = Verification(self._trials, [*dict.fromkeys([*voters, *configs])], self._sample)
         except WarptuneError:
             if self._has_polled:
                 raise
@@ -199,17 +203,11 @@ class SpaceSearch:
         return checked
 
     def _poll(self) -> None:
-        """Tries one config for each vote that a list of the space would have, or a sample if those are many."""
-        ran = set(self._ran())
-        vote = partial(vote_of, parameters=self._trials.call.tuner.arg_names)
-        by_vote = {vote(config): config for config in reversed(self._drawn)}
+        """Tries a larger sample. Where that is the whole space, it votes as a list does."""
+        poll = poll_of(self._drawn, self._trials.call.tuner.arg_names)
         self._has_polled, self._search = True, None
-        if len(by_vote) > _POLLED:
-            self._voters = self._drawn[:_POLLED]
-            self._queue.extend(self._voters)
-        else:
-            self._voters, cast = None, set(map(vote, ran))
-            self._queue.extend(config for each, config in by_vote.items() if each not in cast)
+        self._sample = poll if len(poll.voters) < len(self._candidates.configs) else None
+        self._queue.extend(poll.voters)
         while self._queue or self._builders.under_way:
             self._start_queued()
             self._end_one(math.inf)
@@ -237,7 +235,7 @@ class _NoBuilders:
 
 def _covering(drawn: list[Any], count: int) -> list[Any]:
     """Those that take each parameter's values most evenly, so that a fault of one value meets a config without it."""
-    left, uses = {config: tuple(record_of(config).items()) for config in drawn[: 4 * _POLLED]}, Counter[Any]()
+    left, uses = {config: tuple(record_of(config).items()) for config in drawn[: 4 * POLLED]}, Counter[Any]()
     chosen: list[Any] = []
     while left and len(chosen) < count:
         chosen.append(min(left, key=lambda config: sum(uses[value] for value in left[config])))

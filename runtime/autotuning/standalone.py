@@ -68,6 +68,7 @@ class ConfigSpace(Sequence[Any]):
             name: [*each] if isinstance(each, list | tuple | range) else [each] for name, each in values.items()
         }
         self.trials, self.seconds = trials, seconds
+        self._options = [name for name in values if name in LAUNCH_OPTIONS]
 
     def __len__(self) -> int:
         return math.prod(map(len, self.values.values()))
@@ -86,7 +87,7 @@ class ConfigSpace(Sequence[Any]):
 
     def _config(self, chosen: Iterable[Any]) -> Any:
         kwargs = dict(zip(self.values, chosen, strict=True))
-        return triton.Config(kwargs, **{name: kwargs.pop(name) for name in LAUNCH_OPTIONS if name in kwargs})
+        return triton.Config(kwargs, **{name: kwargs.pop(name) for name in self._options})
 
     def sample(self, configs: Sequence[Any]) -> list[Any]:
         """The first and some others, always the same, for a tuner that can only time a list."""
@@ -97,9 +98,9 @@ class ConfigSpace(Sequence[Any]):
     def _stored(self) -> dict[str, dict[Any, Any]]:
         """Each parameter's values by their stored form, with the launch options that Triton fills in."""
         values = {name: [value] for name, value in triton.Config({}).all_kwargs().items()} | self.values
-        stored = {name: {_stored_form(name, value): value for value in each} for name, each in values.items()}
+        stored = {name: {stored_form(name, value): value for value in each} for name, each in values.items()}
         for name, each in values.items():
-            if any(stored[name][_stored_form(name, value)] != value for value in each):
+            if any(stored[name][stored_form(name, value)] != value for value in each):
                 raise Nameless(f"two values of {name} have the same stored form")
         return stored
 
@@ -240,10 +241,10 @@ def stored_problem(keys: Iterable[str], arguments: dict[str, Any]) -> dict[str, 
 
 def record_of(config: Any) -> dict[str, Any]:
     values = config.all_kwargs() | ({"pre_hook": config.pre_hook} if config.pre_hook else {})
-    return {name: value if type(value) is int else _stored_form(name, value) for name, value in values.items()}
+    return {name: value if type(value) is int else stored_form(name, value) for name, value in values.items()}
 
 
-def _stored_form(name: str, value: Any) -> Any:
+def stored_form(name: str, value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__) if name == "pre_hook" and value else scalar(name, value)
 
 

@@ -1,7 +1,6 @@
 """Decides which configs are right: on the call's own data, and on synthetic data where that proves too little."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,18 +12,29 @@ from warptune.runtime.autotuning.influence import computed_with, not_finite, rev
 from warptune.runtime.autotuning.sandbox import Buffer
 from warptune.runtime.autotuning.synthetic import can_replace, noise, repeated_value, with_variety, without_repeats
 from warptune.runtime.autotuning.trials import Data, Trials
+from warptune.runtime.autotuning.votes import Sample, leading
 
-_STANDARD_ERRORS = 2.5
+
+class NoWinner(WarptuneError):
+    """No config is known to be right. `failed` has those that are known not to be, and why."""
+
+    def __init__(self, message: str, failed: dict[Any, str] | None = None) -> None:
+        super().__init__(message)
+        self.failed = failed or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Configs may hold functions, which cannot be sent to another process."""
+        return WarptuneError, self.args
 
 
 class Verification:
     """Raises if no config is right, or if nothing tells which is.
 
-    With a `sample` of a space, only its configs vote, and a lead must be more than chance would give.
+    With a `sample` of a space, only its configs vote.
     """
 
-    def __init__(self, trials: Trials, configs: Sequence[Any], sample: Sequence[Any] | None = None) -> None:
-        self._sample = None if sample is None else set(sample)
+    def __init__(self, trials: Trials, configs: Sequence[Any], sample: Sample | None = None) -> None:
+        self._sample = sample
         self.is_disputed = False
         self._trials, self._name = trials, trials.call.tuner.base_fn.__name__
         self._data: Data = {}
@@ -40,7 +50,8 @@ class Verification:
         self.is_final = True  # whether other data would tell no more
         if not groups and not own.hidden:
             config, mismatch = next(iter(own.wrong.items()))
-            raise WarptuneError(f"no config of {self._name} agrees with its reference. With {config}: {mismatch}")
+            message = f"no config of {self._name} agrees with its reference. With {config}: {mismatch}"
+            raise NoWinner(message, self.unfit | self.wrong)
         if not groups:
             self.passed, self.doubt = own.hidden, "its hooks send its outputs where they cannot be checked"
             return
@@ -160,15 +171,10 @@ class Verification:
     def _vote(self, groups: list[Group], check: Check) -> None:
         """Keeps the group with the most votes."""
 
-        def votes(group: Group) -> int:
-            voters = set(self.passed) if self._sample is None else self._sample.intersection(self.passed)
-            parameters = self._trials.call.tuner.arg_names
-            return len({vote_of(config, parameters) for config in group.configs if config in voters})
-
         def leaders() -> list[Group]:
-            counted = sorted(((votes(group), group) for group in still_standing()), key=lambda each: -each[0])
-            most, errors = counted[0][0], 0 if self._sample is None else _STANDARD_ERRORS
-            return [group for count, group in counted if most - count <= errors * math.sqrt(most + count)]
+            standing, passed = still_standing(), set(self.passed)
+            configs = [[config for config in group.configs if config in passed] for group in standing]
+            return [standing[place] for place in leading(configs, self._trials.call.tuner.arg_names, self._sample)]
 
         def still_standing() -> list[Group]:
             return [group for group in groups if not set(self.passed).isdisjoint(group.configs)]
@@ -187,9 +193,10 @@ class Verification:
         if rivals or winner.is_silent:
             rival = next(group for group in rivals or standing if group is not winner)
             buffer, mismatch = _difference(winner, rival)
-            raise WarptuneError(
+            raise NoWinner(
                 f"the configs of {self._name} disagree on {buffer.label}, and nothing tells which is right: "
-                f"({winner.configs[0]}) against ({rival.configs[0]}). {mismatch}. {self.remedies(buffer)}"
+                f"({winner.configs[0]}) against ({rival.configs[0]}). {mismatch}. {self.remedies(buffer)}",
+                self.unfit | self.wrong,
             )
         for group in standing:
             for config in group.configs if group is not winner else ():
@@ -198,11 +205,6 @@ class Verification:
     def drop(self, config: Any, why: str) -> None:
         self.wrong.setdefault(config, why)
         self.passed = [other for other in self.passed if other != config]
-
-
-def vote_of(config: Any, parameters: Collection[str]) -> str:
-    """Configs that differ only in launch options have one vote. A back end's own options are among `kwargs`."""
-    return repr(sorted((name, value) for name, value in config.kwargs.items() if name in parameters))
 
 
 def _difference(one: Group, other: Group) -> tuple[Buffer, str]:

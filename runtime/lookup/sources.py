@@ -28,7 +28,7 @@ from warptune.errors import InvalidInput, NotFound, Unavailable, WarptuneError
 from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import precedence
 from warptune.kernels.lookup.store import MemoryStore
-from warptune.records import Job, Problem, Result, Trial, Tuning, WrongConfig, device_key
+from warptune.records import Job, NoResult, Problem, Result, Trial, Tuning, WrongConfig, device_key
 
 if TYPE_CHECKING:
     from warptune.db.core.database import Database
@@ -76,7 +76,7 @@ class Source(ABC):
             except Unavailable:
                 raise
             except WarptuneError as refusal:
-                log.warning("%s did not store the result for %s: %s", self.name, tuning.result.kernel, refusal)
+                log.warning("%s did not store the result for %s: %s", self.name, _subject(tuning).kernel, refusal)
                 return False
             return True
 
@@ -151,7 +151,8 @@ class Service(Source):
         try:
             self.client.publish_tuning(tuning)
         except NotFound:  # It is of release 0.1.0.
-            self.client.publish(tuning.result)
+            if tuning.result:
+                self.client.publish(tuning.result)
 
 
 class LocalDatabase(Source):
@@ -216,10 +217,16 @@ class LocalDatabase(Source):
         from warptune.db.finished_jobs import add_tuning
         from warptune.db.problems import KeyedProblem
 
-        result = tuning.result
-        key = json.dumps(result.problem, sort_keys=True, separators=(",", ":"))
-        problem = KeyedProblem(result.kernel, result.problem, key, key, {})
+        subject = _subject(tuning)
+        key = json.dumps(subject.problem, sort_keys=True, separators=(",", ":"))
+        problem = KeyedProblem(subject.kernel, subject.problem, key, key, {})
         add_tuning(self._database, problem, tuning, precedence)
+
+
+def _subject(tuning: Tuning) -> Result | NoResult:
+    subject = tuning.result or tuning.failure
+    assert subject
+    return subject
 
 
 def source() -> Source:

@@ -77,7 +77,7 @@ def _archive(call: KernelCall, candidates: Candidates, problem: Problem, fingerp
     encoder = Encoder(all_values=bool(os.environ.get("WARPTUNE_RECORD_ALL_VALUES")))
     options = {
         "fn": tuner.fn,
-        "configs": None if space else candidates.configs,
+        "configs": _beyond_its_space(candidates) if space else candidates.configs,
         "key": list(tuner.keys),
         "reset_to_zero": tuner.reset_to_zero,
         "restore_value": tuner.restore_value,
@@ -105,6 +105,12 @@ def _archive(call: KernelCall, candidates: Candidates, problem: Problem, fingerp
         space=SearchBudget(trials=space.trials, seconds=space.seconds) if space else None,
     )
     return pack_call(header, {OBJECTS: json.dumps({**roots, "nodes": encoder.nodes}).encode(), **encoder.members})
+
+
+def _beyond_its_space(candidates: Candidates) -> list[Any]:
+    """A pruning function may change configs, or make others."""
+    space, listed = candidates.space, zip(candidates.records or (), candidates.configs, strict=False)
+    return [config for record, config in listed if space and space.find(record) is None]
 
 
 def _benchmark_of(tuner: Any) -> dict[str, Any]:

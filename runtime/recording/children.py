@@ -38,7 +38,6 @@ from warptune.tuner.task import Precedent, TaskFailed
 
 
 def rebuilt(archive: bytes, device: torch.device, seed: int) -> tuple[KernelCall, Candidates]:
-    """A space comes whole: the header says which of its configs pruning left."""
     try:
         members = members_of(archive)
         saved = json.loads(members[OBJECTS])
@@ -54,7 +53,10 @@ def rebuilt(archive: bytes, device: torch.device, seed: int) -> tuple[KernelCall
         raise TaskFailed(f"the recorded call is damaged, or needs what is not here: {summary(error)}") from None
     allow_none_in_hooks(tuner)
     tuner.nargs = call.positional
-    return call, Candidates(space or tuner.configs, space)
+    listed = Candidates(options["configs"] or [])
+    if space is None or (left := header_of(archive).configs) is None:
+        return call, Candidates(space, space) if space else listed
+    return call, Candidates([space.find(record) or _found(listed, record) for record in left], space)
 
 
 class RecordedBuilder:
@@ -105,9 +107,8 @@ class RecordedRunner(Runner):
 
     def first_that_fits(self, preferred: Sequence[Config]) -> Config:
         """Of these, or else of all that pruning left."""
-        call, offered, left = self._trials.call, self._offered, header_of(self._archive).configs
-        records = chain((each for each in preferred if left is None or each in left), left or ())
-        configs = chain(filter(None, map(offered.find, records)), () if left else offered.configs)
+        call, offered = self._trials.call, self._offered
+        configs = chain(filter(None, map(offered.find, preferred)), offered.configs)
         with _diagnosing():
             return record_of(next((config for config in configs if fits(call, config)), offered.configs[0]))
 
@@ -133,26 +134,27 @@ class RecordedRunner(Runner):
         call.on_launch = lambda config: journal.write(Entry(launching=record_of(config)))
         tried = {_found(offered, trial.config): trial for trial in trials}
         if space := offered.space:
-            header = header_of(self._archive)
-            own = header.space or SearchBudget()
+            own = header_of(self._archive).space or SearchBudget()
             space.trials, space.seconds = budget if any(budget) else (own.trials, own.seconds)
-            if header.configs:
-                offered = Candidates([_found(offered, record) for record in header.configs], space)
             search = partial(_ResumedSearch, tried, journal, offered, self._device, history)
         with _diagnosing():
             ran = [config for config, trial in tried.items() if trial.status == "ok"]
-            outcome = tune(call, ran, self._torch_device.type == "cuda", search=search)
+            on_gpu = self._torch_device.type == "cuda"
+            outcome = tune(call, ran, on_gpu, search=search, if_no_winner=lambda _, tried: self._note_failures(tried))
         if outcome is None:
             return None
-        for config, trial in outcome.tried.items():
-            if trial.status != "ok":
-                journal.write(Entry(trial=trial.model_copy(update={"config": record_of(config)})))
+        self._note_failures(outcome.tried)
         return {
             "ranked": [(record_of(timed.config), timed.time_us) for timed in outcome.ranked],
             "doubt": outcome.doubt,
             "method": outcome.method,
             "disturbances": self.disturbances(time.monotonic() - started),
         }
+
+    def _note_failures(self, tried: dict[Any, Trial]) -> None:
+        for config, trial in tried.items():
+            if trial.status != "ok":
+                self._journal.write(Entry(trial=trial.model_copy(update={"config": record_of(config)})))
 
 
 class _ResumedSearch(SpaceSearch):

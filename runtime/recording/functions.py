@@ -6,7 +6,7 @@ import dis
 import linecache
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
@@ -34,12 +34,13 @@ class Source:
         node = definition_of(jitted) if jitted is not None else source_in(code.co_filename).function(code)
         if node is None:
             raise InvalidInput(f"the source of {function.__qualname__} cannot be found")
-        self._node: Function = copy.copy(node)
+        self._node: Function = copy.deepcopy(node)
         if not isinstance(self._node, ast.Lambda):
             self._node.decorator_list = []
+        if name := next(_outer_writes(code, code.co_freevars), None):
+            raise InvalidInput(f"{function.__qualname__} assigns to {name}, which lies outside it")
+        self._node = _WithoutEnclosure(code.co_freevars).visit(self._node)
         for each in ast.walk(self._node):
-            if isinstance(each, ast.Global) or (isinstance(each, ast.Nonlocal) and {*each.names} & {*code.co_freevars}):
-                raise InvalidInput(f"{function.__qualname__} assigns to {each.names[0]}, which lies outside it")
             if isinstance(each, ast.Import | ast.ImportFrom) and not all(map(is_library, _imported_by(each))):
                 raise InvalidInput(f"{function.__qualname__} has `{ast.unparse(each)}`, which a worker may lack")
         self.text = ast.unparse(self._node) + "\n"
@@ -62,6 +63,27 @@ class Source:
 
     def uses_of_self(self) -> Uses:
         return self._uses[self._function.__code__.co_varnames[0]]
+
+
+class _WithoutEnclosure(ast.NodeTransformer):
+    """Enclosed variables become global ones, which no `nonlocal` may name."""
+
+    def __init__(self, enclosed: Collection[str]) -> None:
+        self._enclosed = enclosed
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
+        names = [name for name in node.names if name not in self._enclosed]
+        return ast.Nonlocal(names) if names else ast.Pass()
+
+
+def _outer_writes(code: CodeType, enclosed: Collection[str]) -> Iterator[str]:
+    for each in dis.get_instructions(code):
+        action, _, place = each.opname.partition("_")
+        if action in ("STORE", "DELETE") and (place == "GLOBAL" or (place == "DEREF" and each.argval in enclosed)):
+            yield each.argval
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _outer_writes(inner, {*enclosed} & {*inner.co_freevars})
 
 
 def make_function(text: str, file: str, scope: dict[str, Any]) -> FunctionType:

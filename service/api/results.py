@@ -108,7 +108,7 @@ def publish_result(
 
 @router.post("/tunings", status_code=201)
 def publish_tuning(service: Service, tuning: Tuning) -> Job:
-    """Stores a winner of `autotune` with its trials, as a finished job. The first winner of a key keeps its place."""
+    """Stores the trials of `autotune` for a key, as a finished job. The first winner of a key keeps its place."""
     return service.publish_tuning(tuning)
 
 

@@ -10,7 +10,19 @@ from warptune.db.problems import KeyedProblem
 from warptune.db.results import known_devices, publish_results, winners_of_all, yields_to_holder
 from warptune.db.wrong_configs import import_wrong_configs, wrong_for_sizes
 from warptune.errors import InvalidInput
-from warptune.records import INTERPRETER, Device, Published, Refused, Result, Source, Tuning, WrongConfig, device_key
+from warptune.records import (
+    INTERPRETER,
+    Device,
+    NoResult,
+    Problem,
+    Published,
+    Refused,
+    Result,
+    Source,
+    Tuning,
+    WrongConfig,
+    device_key,
+)
 from warptune.service.operations.catalog import Catalog, is_opaque, keyed, keyed_opaque
 from warptune.service.operations.devices import check_description
 from warptune.service.operations.lookup import LARGEST_PROBLEM_BYTES, query_for
@@ -54,17 +66,38 @@ def publish_all(
 
 def publish_tuning(database: Database, catalog: Catalog, tuning: Tuning) -> int:
     """The id of its job."""
-    with within("result"):
-        if not is_opaque(tuning.result.kernel):
-            raise InvalidInput("only the `triton:` kernels of autotune are published with their trials", "kernel")
-        problem, result = _checked(catalog, known_devices(database), tuning.result, "published")
+    if tuning.result and not tuning.failure:
+        with within("result"):
+            _check_autotuned(tuning.result.kernel)
+            problem, result = _checked(catalog, known_devices(database), tuning.result, "published")
+        if not any(trial.config == result.config and trial.status == "ok" for trial in tuning.trials):
+            raise InvalidInput("trials must hold one of the result's config that is ok", "trials")
+        tuning = tuning.model_copy(update={"result": result})
+    elif tuning.failure and not tuning.result:
+        with within("failure"):
+            problem = _checked_failure(known_devices(database), tuning.failure)
+    else:
+        raise InvalidInput("a tuning has either a result or a failure", "result")
     for place, trial in enumerate(tuning.trials):
         check_storable(trial.model_dump(), field := f"trials[{place}]", _LARGEST_RESULT_BYTES)
         if (trial.status == "ok") != (trial.time_us is not None) or (trial.time_us or 0) > _LONGEST_TIME_US:
             raise InvalidInput(f"{field} must have a time_us of less than a day if it is ok, and else none", field)
-    if not any(trial.config == result.config and trial.status == "ok" for trial in tuning.trials):
-        raise InvalidInput("trials must hold one of the result's config that is ok", "trials")
-    return add_tuning(database, problem, tuning.model_copy(update={"result": result}), catalog.precedence())
+    return add_tuning(database, problem, tuning, catalog.precedence())
+
+
+def _check_autotuned(kernel: str) -> None:
+    if not is_opaque(kernel):
+        raise InvalidInput("only the `triton:` kernels of autotune are published with their trials", "kernel")
+
+
+def _checked_failure(devices: dict[str, Device], failure: NoResult) -> KeyedProblem:
+    _check_autotuned(failure.kernel)
+    _check_subject(failure.kernel, failure.problem)
+    check_storable(failure.reason, "reason", _LARGEST_RESULT_BYTES)
+    failure.ended_at = _checked_date(failure.ended_at, "ended_at")
+    check_name(failure.device.name, "device.name", 200)
+    _check_device(devices, failure.device, "device")
+    return keyed_opaque(failure.kernel, failure.problem)
 
 
 def add_wrong_configs(
@@ -148,7 +181,10 @@ def _checked(
     with validating():
         result = Result.model_validate(given.model_dump(warnings=False))
     _check_record(result)
-    _check_device(devices, result)
+    device = result.provenance.device
+    if device_key(result.device) != device_key(device.name):
+        raise InvalidInput(f"device is {result.device[:200]!r}, but the provenance names {device.name!r}", "device")
+    _check_device(devices, device, "provenance.device")
     problem = _checked_problem(catalog, result)
     devices.setdefault(device_key(result.device), result.provenance.device)
     eligible = result.eligible and result.source != "bench"
@@ -158,24 +194,26 @@ def _checked(
     return problem, result.model_copy(update=own)
 
 
+def _check_subject(kernel: str, problem: Problem) -> None:
+    check_name(kernel, "kernel", 200)
+    if "/" in kernel:
+        raise InvalidInput("kernel must not contain '/', as its name goes into a URL's path", "kernel")
+    check_storable(problem, "problem", LARGEST_PROBLEM_BYTES)
+
+
 def _check_record(result: Result) -> None:
     origin = result.provenance
-    check_name(result.kernel, "kernel", 200)
-    if "/" in result.kernel:
-        raise InvalidInput("kernel must not contain '/', as its name goes into a URL's path", "kernel")
+    _check_subject(result.kernel, result.problem)
     check_name(origin.device.name, "provenance.device.name", 200)
     check_name(origin.triton, "provenance.triton", 128)
     check_name(origin.fingerprint, "provenance.fingerprint", 128)
-    check_storable(result.problem, "problem", LARGEST_PROBLEM_BYTES)
     check_storable(result.model_dump(exclude={"provenance": {"measured_at"}}), "the result", _LARGEST_RESULT_BYTES)
     if result.time_us > _LONGEST_TIME_US:
         raise InvalidInput("time_us must be less than a day", "time_us")
-    _check_date(origin.measured_at)
-    origin.measured_at = origin.measured_at.astimezone(UTC)
+    origin.measured_at = _checked_date(origin.measured_at, "provenance.measured_at")
 
 
-def _check_date(measured_at: datetime) -> None:
-    field = "provenance.measured_at"
+def _checked_date(measured_at: datetime, field: str) -> datetime:
     if measured_at.year < 2000:
         raise InvalidInput(f"{field} must lie in the year 2000 or later", field)
     # The newest stands, so this one would keep out all that are measured before its time comes.
@@ -185,13 +223,11 @@ def _check_date(measured_at: datetime) -> None:
             f"{present.isoformat(timespec='seconds')}. Check the clocks of both machines.",
             field,
         )
+    return measured_at.astimezone(UTC)
 
 
-def _check_device(devices: dict[str, Device], result: Result) -> None:
-    device = result.provenance.device
-    if device_key(result.device) != device_key(device.name):
-        raise InvalidInput(f"device is {result.device[:200]!r}, but the provenance names {device.name!r}", "device")
-    check_description(device, "provenance.device")
+def _check_device(devices: dict[str, Device], device: Device, field: str) -> None:
+    check_description(device, field)
     if device_key(device.name) == INTERPRETER:
         device.name = INTERPRETER
     known = devices.get(device_key(device.name))
@@ -199,7 +235,7 @@ def _check_device(devices: dict[str, Device], result: Result) -> None:
         raise InvalidInput(
             f"{known.name} has the target {known.target}, not {device.target}. If that is wrong, correct it with "
             "`warptune devices NAME --set target=TARGET`",
-            "provenance.device.target",
+            f"{field}.target",
         )
 
 

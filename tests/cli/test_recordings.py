@@ -46,6 +46,7 @@ def test_problems_alone_need_no_leave_to_run_code(remote, folder):
         ("*.json", lambda content: content[:40], r"recording\.json is damaged \(Invalid JSON"),
         ("*.json", lambda content: content.replace(b'recording": 1', b'recording": 2'), "has format 2.*Upgrade"),
         ("*.json", lambda content: content.replace(b'"digest": "', b'"digest": "../'), r"damaged \(calls\.0\.digest"),
+        ("*.json", lambda content: content.replace(b"gather", b"other"), "under another kernel or key"),
         ("calls/*", None, r"\.zip is damaged \(No such file"),
         ("calls/*", lambda content: content[:-1], r"\.zip is damaged \(its SHA-256"),
     ],
@@ -55,6 +56,12 @@ def test_damage_is_named(folder, pattern, change, message):
     file.write_bytes(change(file.read_bytes())) if change else file.unlink()
     with pytest.raises(InvalidInput, match=message):
         open_recording(folder, None)
+
+
+def test_a_manifest_may_be_saved_by_a_windows_editor(folder):
+    file = folder / "recording.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert open_recording(folder, None) == open_recording(SAMPLE, None)
 
 
 def test_a_call_that_would_unpack_past_the_limit_is_refused(folder):

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from warptune import InvalidInput, WarptuneError
 from warptune.runtime import autotune
 from warptune.runtime.autotuning import standalone
+from warptune.runtime.autotuning.candidates import Candidates
 from warptune.runtime.autotuning.standalone import ConfigSpace, record_of
 from warptune.runtime.lookup.sources import source
 
@@ -75,9 +76,10 @@ def a_stored_winner_of_a_space_is_found_without_listing_it():
         searched(3, space=huge, prune_configs_by={"early_config_prune": lambda configs, named, **_: configs})
 
 
-def a_time_budget_still_gives_a_result():
+def the_least_budget_still_gives_a_result_that_other_configs_confirm():
     searched(4, seconds=1e-3)
-    assert (job_of(4)[0].seconds, job_of(4)[0].progress[0].trials) == (1e-3, 1)
+    assert (job_of(4)[0].seconds, job_of(4)[0].progress[0].trials) == (1e-3, 3)
+    assert len(searched(12, trials=1)[1]) == 3
 
 
 def pruning_functions_see_the_whole_space():
@@ -107,6 +109,14 @@ def wrong_configs_that_are_fast_neither_win_nor_outvote():
     for halves in {"B": [32, 64], "U": [1, 2], "V": 1}, space | {"B": [32, 64]}:
         with pytest.raises(WarptuneError, match="nothing tells which is right"):
             searched(8, cost=cost, space=halves, trials=8)
+
+
+def a_wrong_launch_option_gains_no_votes_from_being_tried_more():
+    for wrong in 4, 8:
+        short = triton.heuristics({"B": lambda args, wrong=wrong: 32 if args["num_warps"] == wrong else 64})(total)
+        kernel = autotune(space={"U": [1, 2, 3], "V": 1, "num_warps": [4, 8]}, key=["n", "case"], trials=3)(short)
+        with pytest.raises(WarptuneError, match="nothing tells which is right"):
+            kernel[(1,)](torch.rand(50), torch.ones(1), 50, 13)
 
 
 def a_search_on_data_that_proves_nothing_waits_for_other_data():
@@ -144,7 +154,12 @@ def a_space_gives_each_config_once_in_every_way():
     assert len(set(configs)) == len(space) == 12
     assert space[:] == configs == [space.find(record_of(config)) for config in configs]
     assert sum(math.prod(map(len, part.values())) for part in space.parts()) == 12
-    assert not any(space.find(record_of(configs[0]) | change) for change in ({"A": 4}, {"D": 1}, {"num_stages": 9}))
+    listed, backwards, fewer = (Candidates(each, space) for each in (configs, configs[::-1], configs[1:]))
+    assert listed.records == [*map(record_of, configs)]
+    assert [*map(backwards.find, listed.records)] == configs
+    assert listed.description == backwards.description != fewer.description
+    for change in {"A": 4}, {"D": 1}, {"num_stages": 9}:
+        assert space.find(record := record_of(configs[0]) | change) is listed.find(record) is None
 
 
 def an_exported_autotune_takes_a_winner_from_a_space_or_times_a_sample():

@@ -84,8 +84,11 @@ class Layer:
 
 
 def a_rebuilt_call_computes_the_same(folder):
+    scale = 1
+
     def set_block(args, name):
-        args[name].block_shape = [args["BLOCK"]]
+        nonlocal scale  # It is only read.
+        args[name].block_shape = [scale * args["BLOCK"]]
 
     hook = functools.partial(set_block, name="source")
     configs = [triton.Config({"BLOCK": block}, pre_hook=hook) for block in (16, 32, 64)]
@@ -153,11 +156,13 @@ def a_key_is_recorded_again_until_a_call_has_data(folder):
 
 
 def recorded_space(folder):
-    """Of 20 configs that pruning leaves, 4 are wrong and 4 crash."""
+    """Of 20 configs that pruning leaves, 4 are wrong and 4 crash. It changes half of the others."""
 
     def prune(configs, *_, **__):
         sound = [config for config in configs if config.kwargs["BLOCK"] < 256 and config.kwargs["FAULT"] == ""]
         faulty = [config for config in configs if config.kwargs["BLOCK"] in (8, 128) and config.kwargs["FAULT"]]
+        for config in sound[::2]:
+            config.num_stages = 1
         return sound + faulty
 
     space = {"BLOCK": [4, 8, 16, 32, 64, 128, 256], "FAULT": ["", "wrong", "crash"], "num_warps": [2, 4]}

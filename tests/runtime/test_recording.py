@@ -1,9 +1,9 @@
-"""A real worker, on the sample recording and on variants of it."""
+"""Calls are recorded in one child, and tuned by a real worker."""
 
 from contextlib import closing
 
 import pytest
-from support.cases.recorded_calls import recorded_space
+from support.cases import recorded_calls
 from support.cases.recordings import repacked, sample_call, task_of, with_grid
 from support.services.child import child_python
 
@@ -20,6 +20,35 @@ def worker():
         yield started
 
 
+@pytest.fixture(scope="module")
+def run():
+    with child_python(TRITON_INTERPRET="1") as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        recorded_calls.a_rebuilt_call_computes_the_same,
+        recorded_calls.what_cannot_be_recorded_has_its_reason_and_still_runs,
+        recorded_calls.a_key_is_recorded_again_until_a_call_has_data,
+    ],
+)
+def test_calls(run, tmp_path, case):
+    run(case, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        recorded_calls.views_keep_their_layouts_and_indices_their_values,
+        recorded_calls.floats_keep_their_distribution_and_not_their_values,
+    ],
+)
+def test_tensors(run, case):
+    run(case)
+
+
 def test_resumed_trials_are_not_repeated_and_are_still_verified(worker):
     *trials, _ = worker.run(task_of(sample_call()))
     wrong, result = worker.run(task_of(sample_call(), resumed=trials[:4]))
@@ -32,14 +61,13 @@ def test_a_config_that_fails_only_in_the_final_round_costs_one_trial(worker, fau
     is_late = "any(frame.name == 'conclude' for frame in traceback.extract_stack())"
     statements = f"import os, time, traceback\nif meta['BLOCK'] == 32 and {is_late}: {fault}"
     archive = repacked(with_grid(sample_call(), statements), configs=SOUND)
-    *trials, result = worker.run(task_of(archive, trial_timeout_s=8 if status == "timeout" else None))
+    *trials, result = worker.run(task_of(archive, trial_timeout_s=4 if status == "timeout" else None))
     assert [(trial.config["BLOCK"], trial.status) for trial in trials] == [(32, "ok"), (64, "ok"), (32, status)]
     assert result.config["BLOCK"] == 64
 
 
-def test_a_space_is_searched_past_its_faults_and_resumed(worker, tmp_path):
-    with child_python(TRITON_INTERPRET="1") as run:
-        archive = run(recorded_space, tmp_path)
+def test_a_space_is_searched_past_its_faults_and_resumed(worker, run, tmp_path):
+    archive = run(recorded_calls.recorded_space, tmp_path)
     *events, result = worker.run(task_of(archive))
     trials = list({str(trial.config): trial for trial in events}.values())
     assert len(trials) >= 14
@@ -47,8 +75,10 @@ def test_a_space_is_searched_past_its_faults_and_resumed(worker, tmp_path):
     assert {(trial.config["FAULT"], trial.status) for trial in trials} == set(expected.items())
     assert 256 not in [trial.config["BLOCK"] for trial in trials]
     assert result.config["FAULT"] == ""
-    *more, result = worker.run(task_of(archive, resumed=trials, trials=len(trials) + 1))
-    assert len({str(trial.config) for trial in more} - {str(trial.config) for trial in trials}) == 1
+    left_out = [trial for trial in trials if trial.status == "ok"][-2:]
+    resumed = [trial for trial in trials if trial not in left_out]
+    [new, result] = worker.run(task_of(archive, resumed=resumed, trials=len(resumed) + 1))
+    assert new.config in [trial.config for trial in left_out]
     assert result.config["FAULT"] == ""
 
 
