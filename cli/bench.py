@@ -79,7 +79,9 @@ def bench(
         with started(Setup(seed, trial_timeout, _winners_at(server, db)), kernels, against) as versions:
             chosen = select_problems(cast(Backend, versions.new), kernel, sweep, suite, problems)[0][kernel]
             wanted: list[Config | None] = [*given] or [None]
-            races = [race(versions, kernel, problem, config, seed) for problem in chosen.problems for config in wanted]
+            races = [
+                race(versions, kernel, problem, (each, each), seed) for problem in chosen.problems for each in wanted
+            ]
         report(out, kernel, versions.device, races)
         return
     with connect(server, db, kernels, workers=True) as backend:

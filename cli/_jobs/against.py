@@ -5,6 +5,7 @@ Their modules may have the same names, so each version has a child process of it
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from warptune._format import count, format_fields, format_ratio, format_time
-from warptune._recordings import ListedCall, header_of, read_call, read_manifest
+from warptune._recordings import ListedCall, header_of, read_call
 from warptune.cli._jobs.recording import open_recording
 from warptune.cli._jobs.report import problem_labeller
 from warptune.cli._output import Cell, Output, device_label, tell, verdict_text
@@ -119,7 +120,7 @@ class _KernelsHost(_Host):
 
 
 class _RecordingHost(_Host):
-    def enter(self, name: str, fields: Problem, given: None) -> Entry:
+    def enter(self, name: str, fields: Problem, listed: ListedCall) -> Entry:
         """An edited kernel has no winner yet, so it takes that of its earlier version."""
         from warptune.kernels.core.registry import Registry
         from warptune.kernels.lookup.rank import precedence
@@ -127,9 +128,7 @@ class _RecordingHost(_Host):
         from warptune.runtime.recording.children import RecordedRunner
         from warptune.runtime.recording.journal import Journal
 
-        folder = Path(self._sources[0])
-        listed = next(call for call in read_manifest(folder).calls if (call.kernel, call.problem) == (name, fields))
-        fingerprint = header_of(archive := read_call(folder, listed)).fingerprint
+        fingerprint = header_of(archive := read_call(Path(self._sources[0]), listed)).fingerprint
         self._runner = RecordedRunner(archive, Registry(()), self._device, self._gpu, Journal())
         self._runner.load(name, fields, self._setup.seed)
         winners = sorted(source().results(name, self._device.name, fields) or (), key=precedence, reverse=True)
@@ -194,28 +193,47 @@ def started(
 
 
 def race_recordings(setup: Setup, new: Path, old: Path, kernel: str | None) -> tuple[str, list[Race]]:
-    """The device, and a race for each kernel and key that both have."""
-
-    def keys_of(folder: Path) -> dict[object, ListedCall]:
-        return {(call.kernel, frozenset(call.problem.items())): call for call in open_recording(folder, kernel).calls}
-
-    ours, theirs = keys_of(new), keys_of(old)
-    for folder, own, other in ((new, ours, theirs), (old, theirs, ours)):
-        for call in (call for key, call in own.items() if key not in other):
-            tell(f"Only {folder} has {call.kernel} {format_fields(call.problem)}")
-    if not (shared := [call for key, call in ours.items() if key in theirs]):
-        raise InvalidInput(f"{new} and {old} have no autotuned call in common", "against")
+    """The device, and a race for each call that both have."""
+    pairs = paired_calls(new, old, kernel)
     with started(setup, [str(new)], old, _RecordingHost) as versions:
-        return versions.device, [race(versions, call.kernel, call.problem, None, setup.seed) for call in shared]
+        return versions.device, [race(versions, pair[1].kernel, pair[1].problem, pair, setup.seed) for pair in pairs]
 
 
-def race(versions: Versions, kernel: str, problem: Problem, config: Config | None, seed: int) -> Race:
-    """Each version runs its own best config, and is verified against its own reference before and after."""
+def paired_calls(new: Path, old: Path, kernel: str | None) -> list[tuple[ListedCall, ListedCall]]:
+    """The old call first."""
+    ours, theirs, pairs = _calls_in(new, kernel), _calls_in(old, kernel), []
+    for key, calls in ours.items():
+        # A key may have several calls, as where a function makes kernels of one name. Unchanged ones pair up first.
+        rivals = theirs.get(key, {})
+        pairs += [(rivals.pop(each), calls.pop(each)) for each in [*calls] if each in rivals]
+        pairs += [(rivals.pop(one), calls.pop(other)) for one, other in [*zip(rivals, calls, strict=False)]]
+    for folder, unpaired in (new, ours), (old, theirs):
+        for call in (call for calls in unpaired.values() for call in calls.values()):
+            tell(f"Only {folder} has {call.kernel} {format_fields(call.problem)}")
+    if not pairs:
+        raise InvalidInput(f"{new} and {old} have no autotuned call in common", "against")
+    return pairs
+
+
+def _calls_in(folder: Path, kernel: str | None) -> dict[object, dict[str, ListedCall]]:
+    """By kernel and key, and then by fingerprint."""
+    calls: dict[object, dict[str, ListedCall]] = defaultdict(dict)
+    for call in open_recording(folder, kernel).calls:
+        calls[call.kernel, frozenset(call.problem.items())][header_of(read_call(folder, call)).fingerprint] = call
+    return calls
+
+
+def race(versions: Versions, kernel: str, problem: Problem, given: tuple[object, object], seed: int) -> Race:
+    """Each version runs its own best config, and is verified against its own reference before and after.
+
+    `given` is for the old host and the new: a config to run instead, or a recorded call.
+    """
     from warptune.db.reports.compare import LEAST_NOISE
     from warptune.tuner.measure.timer import Timing, time_in_rounds
 
     entries: dict[Version, Entry] = {
-        version: version.call(_LOAD_S, "enter", kernel, problem, config) for version in (versions.old, versions.new)
+        version: version.call(_LOAD_S, "enter", kernel, problem, own)
+        for version, own in zip((versions.old, versions.new), given, strict=True)
     }
 
     def run(version: Version, method: str, *arguments: object) -> Any:

@@ -131,9 +131,18 @@ def _checked_space(configs: Any, space: Any, trials: Any, seconds: Any) -> Confi
     return whole
 
 
+def _adopt(tuner: Any) -> None:
+    """An exported module's tuner becomes a plain one, so that a library which ships winners can be tuned again."""
+    tuner.__class__ = Autotuner
+    if (space := tuner.warptune_space) and not isinstance(space, ConfigSpace):
+        tuner.warptune_space = ConfigSpace(space.values, space.trials, space.seconds)
+
+
 def _call_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
     """With the scratch arguments that `warptune run --scratch` names."""
     _check_configs(tuner.configs)
+    if hasattr(tuner, "warptune_shipped"):
+        _adopt(tuner)
     call = KernelCall(tuner, args, kwargs, **getattr(tuner, "warptune_checks", {}))
     stored_name = kernel_name(call)
     for entry in os.environ.get("WARPTUNE_SCRATCH", "").split():

@@ -119,6 +119,8 @@ def _never_tunes() -> bool:
 
 def _without_timing(call: KernelCall, key: tuple[Any, ...], configs: Sequence[Any], entry: CacheEntry | None) -> Any:
     config = next((config for config in (entry.nearest() if entry else ()) if fits(call, config)), None)
+    if config is None and (shipped := getattr(call.tuner, "warptune_shipped", None)):
+        config = shipped(call.tuner, configs, call.kwargs)
     if config is None and os.environ.get("WARPTUNE_RECORD"):
         return _first_that_fits(call, configs)
     if config is None:

@@ -130,7 +130,7 @@ def pruned(tuner: Any, space: ConfigSpace, kwargs: dict[str, Any]) -> Sequence[A
 
 def find_config(configs: Sequence[Any], record: Mapping[str, Any]) -> Any:
     """The one with this stored form, or None."""
-    if isinstance(configs, ConfigSpace):
+    if hasattr(configs, "find"):  # a space, which may be warptune's where this is an exported module
         return configs.find(record)
     for name, value in record.items():  # far quicker than the stored form of each
         configs = [each for each in configs if type(own := each.kwargs.get(name)) is not int or own == value]
@@ -145,7 +145,7 @@ def autotune(
 
     def decorate(function: Any) -> Any:
         tuner = triton.autotune(whole.sample(whole) if whole else configs, *args, **kwargs)(function)
-        tuner.__class__, tuner.warptune_space = _KnowingAutotuner, whole
+        tuner.__class__, tuner.warptune_space, tuner.warptune_shipped = _KnowingAutotuner, whole, _known
         return tuner
 
     return decorate
@@ -160,7 +160,7 @@ class _KnowingAutotuner(Autotuner):  # type: ignore[misc]
         space = self.warptune_space
         configs = pruned(self, space, kwargs) if space else super().prune_configs(kwargs)
         # `Autotuner.warmup` builds every config, and gives no such option.
-        self._winner = self._known(configs, kwargs) if "warmup" in kwargs else None
+        self._winner = _known(self, configs, kwargs) if "warmup" in kwargs else None
         if self._winner is None:
             return space.sample(configs) if space else configs
         # Triton applies `reset_to_zero` after it has tuned, but since 3.8 not where only one config is left.
@@ -170,19 +170,20 @@ class _KnowingAutotuner(Autotuner):  # type: ignore[misc]
     def _bench(self, *args: Any, config: Any, **meta: Any) -> Any:
         return [0.0] * 3 if config is self._winner else super()._bench(*args, config=config, **meta)
 
-    def _known(self, configs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        def build(config: Any) -> Any:
-            return self.fn.run(*self.nargs.values(), **{**kwargs, "warmup": True}, **config.all_kwargs())
 
-        device = "cpu-interpreter" if triton.knobs.runtime.interpret else torch.cuda.get_device_name()
-        device = " ".join(device.replace("_", " ").split()).casefold()
-        winners = WINNERS.get((stored_name(self.base_fn), device, source_digest(self.fn)), ())
-        arguments = self.nargs | {name: value for name, value in kwargs.items() if name in self.arg_names}
-        try:
-            ranked = nearest_first(winners, stored_problem(self.keys, arguments), configs)
-            return next((config for config in ranked if builds(build, config)), None)
-        except Nameless:
-            return None
+def _known(tuner: Any, configs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def build(config: Any) -> Any:
+        return tuner.fn.run(*tuner.nargs.values(), **{**kwargs, "warmup": True}, **config.all_kwargs())
+
+    device = "cpu-interpreter" if triton.knobs.runtime.interpret else torch.cuda.get_device_name()
+    device = " ".join(device.replace("_", " ").split()).casefold()
+    winners = WINNERS.get((stored_name(tuner.base_fn), device, source_digest(tuner.fn)), ())
+    arguments = tuner.nargs | {name: value for name, value in kwargs.items() if name in tuner.arg_names}
+    try:
+        ranked = nearest_first(winners, stored_problem(tuner.keys, arguments), configs)
+        return next((config for config in ranked if builds(build, config)), None)
+    except Nameless:
+        return None
 
 
 def nearest_first(winners: Iterable[Winner], problem: Mapping[str, Any], configs: Sequence[Any]) -> Iterator[Any]:

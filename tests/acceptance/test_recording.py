@@ -40,7 +40,7 @@ def test_record_tune_look_up_export_edit_and_race(tmp_path, where):
 
         rounds = 100 if where == "interpreter" else 100_000
         slower = f"for _ in range({rounds}):\n        values = tl.where(values > 99, values * 3, values)"
-        (tmp_path / "program.py").write_text(PROGRAM.replace("return values", f"{slower}\n    return values"))
+        (tmp_path / "program.py").write_text(shipped.replace("return values", f"{slower}\n    return values"))
         warptune("record", "--out=after", *RUN)
         [race] = warptune.json("bench", "--recording=after", "--against=before", status=1)["items"]
         assert (race["verdict"], race["old"]["match"], race["new"]["match"]) == ("slower", "exact", "stale")

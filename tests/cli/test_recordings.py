@@ -7,12 +7,21 @@ import zipfile
 
 import pytest
 from support.cases.finished_jobs import run_job
-from support.cases.recordings import SAMPLE, sample_call
+from support.cases.recordings import SAMPLE, repacked, sample_call
 from support.cases.stored import CARD
 from support.services.command import Command
 
 from warptune import InvalidInput
-from warptune._recordings import LARGEST_CALL_BYTES, header_of
+from warptune._recordings import (
+    LARGEST_CALL_BYTES,
+    Manifest,
+    call_file,
+    digest_of,
+    header_of,
+    read_manifest,
+    start_recording,
+)
+from warptune.cli._jobs.against import paired_calls
 from warptune.cli._jobs.recording import open_recording
 from warptune.records import RecordedJobRequest
 from warptune.service.operations import Operations
@@ -62,6 +71,21 @@ def test_a_manifest_may_be_saved_by_a_windows_editor(folder):
     file = folder / "recording.json"
     file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert open_recording(folder, None) == open_recording(SAMPLE, None)
+
+
+def test_against_races_every_call_of_a_key_and_pairs_the_unchanged_ones(tmp_path):
+    [sample], names = read_manifest(SAMPLE).calls, {}
+    for age, versions in {"old": "ab", "new": "bcd"}.items():
+        start_recording(folder := tmp_path / age)
+        calls = []
+        for version in versions:
+            archive = repacked(sample_call(), fingerprint=f"autotune-{version}")
+            calls.append(sample.model_copy(update={"digest": digest_of(archive)}))
+            call_file(folder, calls[-1].digest).write_bytes(archive)
+            names[calls[-1].digest] = version
+        (folder / "recording.json").write_text(Manifest(calls=calls).model_dump_json())
+    pairs = paired_calls(tmp_path / "new", tmp_path / "old", None)
+    assert [names[old.digest] + names[new.digest] for old, new in pairs] == ["bb", "ac"]
 
 
 def test_a_call_that_would_unpack_past_the_limit_is_refused(folder):

@@ -108,6 +108,7 @@ def takes_the_nearest_winner(folder, exported):
         for old, new in [("constexpr(1)", "constexpr(2)"), ("value + STEP", "value + 1 * STEP"), ("at < n", "n > at")]:
             assert caller(PROGRAM.replace(old, new))(128, AWKWARD) == unknown
         if exported:
+            _under_warptune_run(folder, caller)
             winners = sys.modules["tuned_configs"].WINNERS
             for key in list(winners):
                 winners[key[0], "another gpu", key[2]] = winners.pop(key)
@@ -116,6 +117,19 @@ def takes_the_nearest_winner(folder, exported):
             patch.setenv("WARPTUNE_AUTOTUNE", "nevr")
             with pytest.raises(Exception, match="must be `never` or unset"):
                 call(3, AWKWARD)
+
+
+def _under_warptune_run(folder, caller):
+    from triton.runtime.autotuner import Autotuner
+
+    from warptune.runtime.autotuning.decorator import run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Autotuner, "run", run)
+        patch.setenv("WARPTUNE_DB", f"sqlite:///{folder}/empty.db")
+        assert caller()(256, AWKWARD) == (64, False)
+        patch.delenv("WARPTUNE_AUTOTUNE")
+        assert caller()(128, AWKWARD) == (32, True)
 
 
 def launches_with_the_tuned_config(folder):
