@@ -90,14 +90,13 @@ _MLP = re.compile(
 class Fusions(Patch):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._stock = type(module).forward
-        self._function, self.parts, self._joined = rewritten(self._stock, RULES) or Rewritten(None, (), ())
-        in_order = rewritten(self._stock, RULES[1:]) if "norms and rotary" in self.parts else None
+        self._function, self.parts, self._joined = rewritten(self.stock, RULES) or Rewritten(None, (), ())
+        in_order = rewritten(self.stock, RULES[1:]) if "norms and rotary" in self.parts else None
         self._in_order = in_order and in_order.function
-        self.is_mlp = bool(_MLP.fullmatch(body_of(self._stock)))
+        self.is_mlp = bool(_MLP.fullmatch(body_of(self.stock)))
 
     def run(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
-        if type(module).forward is not self._stock or not self._function:  # Another library has patched the class.
+        if not self._function:
             return type(module).forward(module, *arguments, **options)
         # A checkpoint matches saved tensors by their order, and its second pass may run the stock code.
         if self._in_order and torch._C._autograd._top_saved_tensors_default_hooks(True):
@@ -112,7 +111,7 @@ class Fusions(Patch):
 
     def add_mlp(self, mlp: Any, x: Any, residual: Any) -> Any:
         patch = patch_of(mlp)
-        if not (may_bypass(mlp, Fusions) and patch.is_mlp and type(mlp).forward is patch._stock):
+        if not (may_bypass(mlp, Fusions) and patch.is_mlp):
             self.took("down and residual", linear.NOT_PLAIN)
             return residual + mlp(x)
         inner, down = patch.gated(mlp.act_fn, mlp.gate_proj, mlp.up_proj, x), mlp.down_proj

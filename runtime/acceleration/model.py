@@ -21,6 +21,10 @@ from warptune.runtime.routing.route import background, listeners
 from warptune.runtime.routing.rule import mode
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_LINEAR: dict[object, type[Patch]] = {
+    ("torch.nn.modules.linear", "Linear.forward"): Linear,
+    ("transformers.pytorch_utils", "Conv1D.forward"): Conv1D,
+}
 # Classes that a reader of the report would look for.
 _EXPECTED = re.compile("Linear|Conv1D|Attention$|RMSNorm|Experts")
 
@@ -40,6 +44,8 @@ def accelerate(model: _Model, *, undo: bool = False) -> _Model:
         background()
     registry()  # The first call would load it.
     for module in modules:
+        if (patch := owner_of(module)) and type(module).forward is not patch.stock:
+            patch.uninstall()
         if patch := owner_of(module):
             patch.install()
         elif "forward" not in vars(module) and (kind := kind_of(module)):
@@ -58,10 +64,10 @@ def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def kind_of(module: nn.Module) -> type[Patch] | None:
     forward = type(module).forward
-    if forward is nn.Linear.forward:
-        return Linear
-    if getattr(forward, "__qualname__", "") == "Conv1D.forward" and forward.__module__ == "transformers.pytorch_utils":
-        return Conv1D
+    # Not by `__module__`, which another library's wrapper would have copied.
+    origin = getattr(forward, "__globals__", {}).get("__name__"), getattr(forward, "__qualname__", None)
+    if origin in _LINEAR:
+        return _LINEAR[origin]
     if is_experts(module):
         return Experts
     if form_of(forward, getattr(type(module), "_norm", None)):

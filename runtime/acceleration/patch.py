@@ -1,8 +1,8 @@
 """What stands in for a module's `forward`. The module keeps its class, its parameters and its hooks."""
 
-import inspect
 import weakref
 from collections import defaultdict
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Patch:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
+        # Another library may yet replace it, or the module's class.
+        self.stock: Any = type(module).forward
         # Calls by part, and by the reason for which PyTorch ran them. That is None for ours.
         self.calls: defaultdict[tuple[str, str | None], int] = defaultdict(int)
         self.aside: str | None = None
@@ -43,7 +45,7 @@ class Patch:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         module: Any = self._module()
-        if is_compiling():
+        if is_compiling() or type(module).forward is not self.stock:
             return type(module).forward(module, *arguments, **options)
         if route.listeners:
             return run_listing(self.run, module, *arguments, **options)
@@ -92,10 +94,12 @@ class Patch:
         self._inputs.clear()
         attributes = vars(self._module())
         attributes.setdefault("forward", self)
-        attributes.update(_replicate_for_data_parallel=self.replicate, _apply=self.apply)
+        attributes.update(_replicate_for_data_parallel=self.replicate, _apply=self.apply, __reduce_ex__=self.reduce)
 
     def uninstall(self) -> None:
-        attributes = vars(self._module())
+        self._remove_from(vars(self._module()))
+
+    def _remove_from(self, attributes: dict[str, Any]) -> None:
         for name in OVERRIDDEN:
             if getattr(found := attributes.get(name), "__self__", found) is self:
                 del attributes[name]
@@ -123,16 +127,31 @@ class Patch:
             vars(replica).pop(name, None)
         return replica
 
-    @property
-    def __signature__(self) -> inspect.Signature:
+    def reduce(self, protocol: int) -> Any:
+        """In place of `__reduce_ex__`. A copy gets a patch of its own, as this one would run the original's weights."""
         module: Any = self._module()
-        return inspect.signature(type(module).forward.__get__(module))
+        match reduced := type(module).__reduce_ex__(module, protocol):
+            case (make, arguments, dict(state), *rest):
+                self._remove_from(state := dict(state))
+                if type(module).forward is self.stock and not route.listeners:
+                    make, arguments = _with_patch, (type(self), make, arguments)
+                return make, arguments, state, *rest
+        return reduced
+
+    # `inspect` and `torch.export` read these of a `forward`.
+    __wrapped__ = property(lambda self: self.stock.__get__(self._module()))
+    __name__, __code__ = property(attrgetter("stock.__name__")), property(attrgetter("stock.__code__"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._module(),)
 
 
-OVERRIDDEN = "forward", "_replicate_for_data_parallel", "_apply"
+OVERRIDDEN = "forward", "_replicate_for_data_parallel", "_apply", "__reduce_ex__"
+
+
+def _with_patch(kind: type[Patch], make: Any, arguments: tuple[Any, ...]) -> Any:
+    kind(module := make(*arguments)).install()
+    return module
 
 
 def patch_of(module: object) -> Any:
@@ -148,8 +167,9 @@ def owner_of(module: nn.Module) -> Any:
 
 def may_bypass(module: Any, kind: type[Patch]) -> bool:
     """Whether calling the module would run a patch of this kind and nothing else, so a fused op may do its work."""
-    return isinstance(patch_of(module), kind) and not (
-        "parametrizations" in module._modules
+    return isinstance(patch := patch_of(module), kind) and not (
+        type(module).forward is not patch.stock
+        or "parametrizations" in module._modules
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

@@ -5,7 +5,7 @@ import io
 import tempfile
 import weakref
 from collections import Counter
-from functools import partial
+from functools import partial, wraps
 
 import peft
 import pytest
@@ -295,9 +295,33 @@ def a_gate_that_is_broadcast_and_a_computed_weight_are_not_fused(device):
     assert len(uses) == 3
 
 
-def fx_traces_the_stock_code(device):
-    stock = nn.Sequential(Gated(63)).to(device).half()
-    assert torch.fx.symbolic_trace(accelerate(copy.deepcopy(stock))).code == torch.fx.symbolic_trace(stock).code
+def tracers_get_the_stock_code(device):
+    stock, x = nn.Sequential(Gated(63)).to(device).half(), torch.randn(4, 32, device=device).half()
+    ours = accelerate(copy.deepcopy(stock))
+    assert torch.fx.symbolic_trace(ours).code == torch.fx.symbolic_trace(stock).code
+    assert torch.equal(torch.export.export(ours[0], (x,)).module()(x), stock(x))
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+def a_shallow_copy_and_a_class_that_is_changed_later_run_their_own_code(device):
+    x = torch.randn(4, 32, device=device).half()
+
+    def changed(model):
+        other = copy.copy(model)
+        other._modules = model._modules | {"gate": model.up, "up": model.gate}
+        model.up.__class__ = Doubled
+        return partial(other, x.to(model.up.weight.dtype))
+
+    with torch.no_grad():
+        runs = [changed(model) for model in three_of(Gated(63).half().float(), device)]
+        assert_within_rounding(*(built(device, run) for run in runs), "out")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nn.Linear, "forward", wraps(nn.Linear.forward)(lambda self, x: x))
+        assert accelerate(nn.Linear(32, 8).to(device).half())(x) is x
 
 
 CASES = [
@@ -316,5 +340,6 @@ CASES = [
     a_build_may_arrive_between_a_checkpoints_two_passes,
     the_patches_may_step_aside_between_a_checkpoints_two_passes,
     a_gate_that_is_broadcast_and_a_computed_weight_are_not_fused,
-    fx_traces_the_stock_code,
+    tracers_get_the_stock_code,
+    a_shallow_copy_and_a_class_that_is_changed_later_run_their_own_code,
 ]
