@@ -17,6 +17,8 @@ from warptune.runtime.routing.route import TRACED, Route, listeners, remembered
 NOT_PLAIN = "a layer has a hook, an adapter or a computed weight, or is of another kind"
 # In a weight's gradient the sum runs over the tokens.
 _OVER_TOKENS = Route("eager", counts=("k",))
+_CONVERTED = "autocast has to convert an operand"
+_ELIGIBLE = {torch.float32, torch.float16, torch.bfloat16}
 _PLAIN = torch.Tensor, nn.Parameter
 _GATED = {"silu": "swiglu", "gelu_tanh": "geglu_tanh"}
 _ACTIVATIONS: dict[object, str] = {functional.silu: "silu", functional.gelu: "gelu", functional.relu: "relu"}
@@ -29,7 +31,7 @@ class Linear(Patch):
 
     def run(self, module: Any, /, input: torch.Tensor) -> Any:
         weight, bias = module.weight, module.bias
-        outcome = _obstacle(input, weight) or _linear(input, weight, bias)
+        outcome = _alone(input, weight, bias)
         return outcome if self.took("linear", outcome) else functional.linear(input, weight, bias)
 
 
@@ -39,7 +41,7 @@ class Conv1D(Patch):
     parts = ("linear",)
 
     def run(self, module: Any, /, x: torch.Tensor) -> Any:
-        outcome = _obstacle(x, module.weight) or _linear(x, module.weight.T, module.bias)
+        outcome = _alone(x, module.weight, module.bias, is_transposed=True)
         return outcome if self.took("linear", outcome) else type(module).forward(module, x)
 
 
@@ -49,19 +51,38 @@ def _obstacle(x: Any, weight: Any) -> str | None:
     if x.is_nested or not x.layout is weight.layout is torch.strided:
         return "it has a nested or sparse tensor"
     if torch._C._is_any_autocast_enabled() and not x.dtype == weight.dtype == torch.get_autocast_dtype(x.device.type):
-        return "autocast has to convert an operand"
+        return _CONVERTED
     return None
 
 
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+def _alone(x: Any, weight: Any, bias: Any, is_transposed: bool = False) -> Any:
+    if (reason := _obstacle(x, weight)) and reason is not _CONVERTED:
+        return reason
     if not wants_gradient(x, weight, bias):
-        key = "linear", x.shape, weight.stride(), weight.shape, x.dtype, x.is_cuda, bias is None
-        return remembered.get(key) or attempt(key, EAGER, matmul, x, weight.T, bias=bias)
+        return reason or _linear(x, weight.T if is_transposed else weight, bias)
+    if reason and not (torch.is_autocast_enabled(x.device.type) and {x.dtype, weight.dtype} <= _ELIGIBLE):
+        return reason
+    return _trained(x, weight, bias, is_transposed, torch.get_autocast_dtype(x.device.type) if reason else None)
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+    key = "linear", x.shape, weight.stride(), weight.shape, x.dtype, x.is_cuda, bias is None
+    return remembered.get(key) or attempt(key, EAGER, matmul, x, weight.T, bias=bias)
+
+
+def _trained(x: Any, weight: Any, bias: Any, is_transposed: bool, converted: torch.dtype | None) -> Any:
+    """`converted` is autocast's type, if an operand has another."""
+
+    def operands(*given: Any) -> tuple[Any, ...]:
+        if converted:  # On a GPU `einsum` takes a weight's conversion from autocast's cache.
+            given = tuple(each if each is None else torch.einsum("...", each).to(converted) for each in given)
+        return given[0], given[1].T if is_transposed else given[1], given[2]
 
     def probes() -> Iterator[Callable[[], object]]:
-        rows, matrix = without_data(x).reshape(-1, x.shape[-1]), without_data(weight)
-        grad = rows.new_empty(len(rows), len(weight))
-        yield partial(matmul, rows, matrix.T, bias=without_data(bias), config=EAGER.probing(x))
+        rows, matrix, added = operands(*map(without_data, (x, weight, bias)))
+        rows = rows.reshape(-1, x.shape[-1])
+        grad = rows.new_empty(len(rows), len(matrix))
+        yield partial(matmul, rows, matrix.T, bias=added, config=EAGER.probing(x))
         if x.requires_grad:
             yield partial(matmul, grad, matrix, config=EAGER.probing(x))
         if weight.requires_grad:
@@ -69,8 +90,9 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) ->
 
     if x.dim() == 0 or x.numel() == 0:
         return "it is empty"
-    trained = "trained", x.shape, weight.shape, x.dtype, x.is_cuda, bias is None, x.requires_grad, weight.requires_grad
-    return obstacle_to_training(trained, (x, weight, bias), probes, any) or _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    kinds = x.dtype, converted, x.is_cuda, is_transposed, bias is None, x.requires_grad, weight.requires_grad
+    obstacle = obstacle_to_training(("trained", x.shape, weight.shape, kinds), (x, weight, bias), probes, any)
+    return obstacle or _Linear.apply(*operands(x, weight, bias))  # type: ignore[no-untyped-call]
 
 
 def _product(route: Route, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -302,6 +302,19 @@ def tracers_get_the_stock_code(device):
     assert torch.equal(torch.export.export(ours[0], (x,)).module()(x), stock(x))
 
 
+def float32_weights_train_under_autocast(device):
+    exact, batch = small_model("llama", num_hidden_layers=1, mlp_bias=True).to(device), short(device)
+    models = accelerate(copy.deepcopy(exact)), copy.deepcopy(exact)
+    for model in models:
+        model.forward = torch.autocast(device, torch.float16)(model.forward)
+    built(device, partial(gradients_of, models[0], batch))
+    forget_calls(models[0].model)
+    found = [gradients_of(model, batch) for model in (*models, exact)]
+    assert reasons(models[0].model, "linear") == {None}
+    for key in found[0]:
+        assert_within_rounding(found[0][key].half(), found[1][key], found[2][key], key)
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return super().forward(x) * 2
@@ -341,5 +354,6 @@ CASES = [
     the_patches_may_step_aside_between_a_checkpoints_two_passes,
     a_gate_that_is_broadcast_and_a_computed_weight_are_not_fused,
     tracers_get_the_stock_code,
+    float32_weights_train_under_autocast,
     a_shallow_copy_and_a_class_that_is_changed_later_run_their_own_code,
 ]
