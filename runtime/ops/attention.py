@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -15,6 +16,7 @@ from warptune.runtime.ops.operands import autocast, check, copied, dense, dtype_
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _WIDEST_PLAIN_HEAD = 256
+_LARGEST_SCALE = 1e30  # over any soft cap, float32 still holds it and its inverse
 
 
 class Operands(NamedTuple):
@@ -59,7 +61,7 @@ def attention(  # type: ignore[misc]
     v: torch.Tensor,
     *,
     causal: bool = False,
-    window: int = 0,
+    window: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
@@ -80,6 +82,9 @@ def attention(  # type: ignore[misc]
     The last query lines up with the last key. With `lse` it also returns each row's log-sum-exp. With offsets, the
     tensors are packed: [tokens, heads, dim].
     """
+    for name, number in ("window", window), ("scale", scale), ("softcap", softcap), ("max_length", max_length):
+        if isinstance(number, torch.Tensor):  # A replay would keep its first value, and it would get no gradient.
+            raise InvalidInput(f"{name} must be a number on the host, not a tensor", name)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     if isinstance(sinks, torch.Tensor) and sinks.is_floating_point():
@@ -89,13 +94,13 @@ def attention(  # type: ignore[misc]
     tensors: Any = q, k, v, q_lengths, kv_lengths, pages, kv_starts, q_offsets, kv_offsets, sinks, k_scale, v_scale
     # The gradient, which attention_backward.py registers, needs the log-sum-exp.
     trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (q, k, v, sinks))
-    outputs = ATTENTION(tensors, (causal, window, scale, lse or trains, softcap or 0.0, max_length), config)
+    outputs = ATTENTION(tensors, (causal, window or 0, scale, lse or trains, softcap or 0.0, max_length), config)
     return (outputs[0], outputs[1]) if lse else outputs[0]
 
 
 def _as_scale(scale: Any, q: object) -> Any:
-    if isinstance(scale, int | float) and isinstance(q, torch.Tensor):
-        return q.new_full((), scale, dtype=torch.float32)
+    if isinstance(scale, Real) and isinstance(q, torch.Tensor):
+        return q.new_full((), float(scale), dtype=torch.float32)
     return scale
 
 
@@ -126,8 +131,6 @@ def _check_packing(given: Operands, options: Options) -> None:
     for name in "q_lengths", "kv_starts", *(["kv_lengths"] if given.pages is None else []):
         if getattr(given, name) is not None:
             raise InvalidInput(f"{name} cannot go with offsets, which say where each sequence lies", name)
-    if isinstance(options.max_length, torch.Tensor):
-        raise InvalidInput("max_length must be an integer on the host, not a tensor", "max_length")
     if options.max_length is not None and options.max_length < 0:
         raise InvalidInput(f"max_length must not be negative, as {options.max_length} is", "max_length")
 
@@ -152,9 +155,15 @@ def _outputs(tensors: Sequence[Any], *rest: Any) -> list[torch.Tensor]:
         raise InvalidInput(f"q must be bfloat16 or float16, not {q.dtype}", "q")
     if options.scale is not None and not options.scale > 0:
         raise InvalidInput(f"scale must be positive, not {options.scale}", "scale")
+    if options.scale is not None and not 1 / _LARGEST_SCALE <= options.scale <= _LARGEST_SCALE:
+        raise InvalidInput(
+            f"scale must be from {1 / _LARGEST_SCALE:g} to {_LARGEST_SCALE:g}, not {options.scale}", "scale"
+        )
     heads, width, is_batch = q.shape[1], v.shape[-1], given.pages is None and given.q_offsets is None
     k_shape = batch if is_batch else k.shape[0], *k.shape[1:-1], q.shape[-1]
-    check("k", k, k_shape, k.dtype if k.dtype in _FP8 else q.dtype)
+    if k.dtype not in (q.dtype, *_FP8):
+        raise InvalidInput(f"k must be {q.dtype} as q is, or float8_e4m3fn or float8_e5m2, not {k.dtype}", "k")
+    check("k", k, k_shape, k.dtype)
     check("v", v, (*k.shape[:-1], width), k.dtype)
     for name in "q_lengths", "kv_lengths", "kv_starts":
         check(name, getattr(given, name), (batch,), torch.int32)

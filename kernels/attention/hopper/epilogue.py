@@ -56,7 +56,8 @@ def _row(context, output, tile, acc, rows, ROW: gl.constexpr, PLAN: gl.constexpr
     stored = (query < context.tile_queries) & (tile.top + query < tile.stored)
     query, head = tile.top + query, tile.head + head
     if output.sinks is not None:
-        sink = gl.where(tile.split == 0, gl.minimum(gl.load(output.sinks + head) / LN_2, -NO_MAX), float("-inf"))
+        sink = gl.where(tile.split == 0, gl.load(output.sinks + head) / LN_2, float("-inf"))
+        sink = gl.where(sink > -NO_MAX, -NO_MAX, sink)  # a minimum would drop NaN
         kept, shift = gl.exp2(gl.minimum(shift - sink, 0.0)), gl.maximum(shift, sink)
         total, unrounded = total * kept + gl.exp2(sink - shift), unrounded * kept + gl.exp2(sink - shift)
     real = query < tile.queries

@@ -1,15 +1,17 @@
 """The Hopper attention's launcher and source, on the emulator."""
 
+import math
 import random
 
 import pytest
 import torch
-from support.emulator.launch import check_attention, emulating, small_device
+from support.emulator.launch import CPU, check_attention, emulating, small_device
 from support.emulator.sm import Emulator
 from support.emulator.warps import WarpHopper
 from support.kernels.attention import with_huge_logits
 
 from warptune.kernels.attention.hopper import launch as hopper
+from warptune.kernels.attention.inputs import empty_outputs, random_tensors
 from warptune.kernels.attention.kernel import Attention
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.core.space import Space
@@ -95,6 +97,16 @@ def test_float16_weights_stay_in_range(logit_gain):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_huge_logits_give_the_mean_of_the_top_keys(dtype, changes):
     check({"dtype": dtype, "q_len": 64, "kv_len": 200, "causal": True}, changes, twist=with_huge_logits)
+
+
+def test_a_sink_that_is_nan_shows_in_its_head_alone():
+    problem = parse_problem(Attention(), SMALL | {"heads": 2, "q_len": 3, "kv_len": 5, "sinks": True})
+    out, lse = empty_outputs(problem, CPU)
+    tensors = random_tensors(problem, CPU)._replace(out=out, lse=lse, sinks=torch.tensor([math.nan, -math.inf]))
+    with emulating(hopper, "hopper_attention", WarpHopper, ACTORS, small_device("sm_90", 1)):
+        hopper.launch(problem, USUAL, tensors)
+    assert out[0, 0].isnan().all()
+    assert out[0, 1].isfinite().all()
 
 
 def test_a_rows_bits_do_not_depend_on_the_rows_that_make_its_warp_rescale():
