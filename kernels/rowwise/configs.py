@@ -8,7 +8,7 @@ from warptune.kernels.common.sizes import ceil_div, next_power_of_two
 from warptune.kernels.core.kernel import Choices
 from warptune.kernels.core.targets import target_of
 from warptune.kernels.rowwise.problem import RowProblem
-from warptune.kernels.scaled.formats.microscaled import Mxfp4
+from warptune.kernels.scaled.formats.elements import E2M1
 from warptune.records import Config, Device
 
 _MOST_THREADS = 1024
@@ -66,14 +66,15 @@ def starts(problem: RowProblem, device: Device) -> Iterator[Config]:
 
 
 def _usual_share(problem: RowProblem) -> int:
-    """Values for each thread. SwiGLU loads two for each, and MXFP4 has the fewest bytes to pay for addressing."""
+    """Values for each thread. SwiGLU loads two for each, and 4 bits leave the fewest bytes to pay for addressing."""
     if problem.needs_whole_rows:
         if problem.fused == "none" and problem.dtype != "float32" and problem.k > _SM_VALUES // 2:
             return 80  # They stay in 16 bits, so two programs then fit in an SM.
         return 16 if problem.k <= _NARROWEST else 32
     if problem.fused == "swiglu":
         return 16
-    return 64 if isinstance(problem.operand, Mxfp4) else 32
+    is_vectorised = problem.dtype != "float32" and problem.k % _VECTOR == 0  # Otherwise 64 take too many registers.
+    return 64 if problem.operand and problem.operand.element is E2M1 and is_vectorised else 32
 
 
 def _part_of_rows(problem: RowProblem, warp_size: int, share: int, warps: int) -> Config:

@@ -26,6 +26,7 @@ class Plan(Constants):
     block_k: int
     chunks: int
     streams: bool
+    whole_chunks: int  # of each span, those that never pass the end of a row
     alignment: int  # a power of two that divides k and the rows' strides
     fused: str
     interpreted: bool
@@ -56,6 +57,7 @@ class _Rows(NamedTuple):
     """A program's rows as a column, and what addresses them."""
 
     index: Any
+    read: Any  # Past the last row, that row again: such loads need no mask.
     inside: Any
     k: Any
     x_stride: Any
@@ -63,8 +65,42 @@ class _Rows(NamedTuple):
 
 
 @triton.jit
-def _columns(start, CHUNK: tl.constexpr, PLAN: tl.constexpr):
-    return start + CHUNK * PLAN.block_k + tl.arange(0, PLAN.block_k)[None, :]
+def _load_columns(starts, columns, k):
+    return tl.load(starts + columns) if k is None else tl.load(starts + columns, columns < k, 0.0)
+
+
+@triton.jit
+def _load(starts, left, k, PLAN: tl.constexpr):
+    """A chunk of the rows that begin at `starts`, with zeros past `k`, if that is given.
+
+    A thread gets as many neighbours as its widest access has, which with 4-bit codes is a load. Several loads make that
+    16 values, so that fewer threads work out each scale.
+    """
+    if PLAN.element == "e2m1" and PLAN.alignment >= 8:
+        RUN: tl.constexpr = 128 // starts.dtype.element_ty.primitive_bitwidth
+        places = tl.arange(0, PLAN.block_k // 16 * RUN)
+        columns = left + tl.multiple_of(tl.max_contiguous(places // RUN * 16 + places % RUN, RUN), RUN)[None, :]
+        runs = ()
+        for run in tl.static_range(16 // RUN):  # Joined in 16 bits, they would be paired anew.
+            runs += (widened(_load_columns(starts, columns + run * RUN, k), PLAN),)
+        if RUN == 4:
+            runs = tl.join(runs[0], runs[2]), tl.join(runs[1], runs[3])
+        joined = tl.join(runs[0], runs[1]).reshape(PLAN.block_m, PLAN.block_k // 16, RUN, 16 // RUN)
+        return joined.trans(0, 1, 3, 2).reshape(PLAN.block_m, PLAN.block_k)
+    else:
+        return _load_columns(starts, left + tl.arange(0, PLAN.block_k)[None, :], k)
+
+
+@triton.jit
+def _load_chunk(at, rows, left, k, PLAN: tl.constexpr):
+    parts = (_load(at.x + rows.read * rows.x_stride, left, k, PLAN),)
+    if PLAN.fused == "swiglu":
+        parts += (_load(at.x + rows.read * rows.x_stride + rows.k, left, k, PLAN),)
+    if at.residual is not None:
+        parts += (_load(at.residual + rows.read * rows.residual_stride, left, k, PLAN),)
+    if at.weight is not None:  # for each row, or threads would exchange them through shared memory
+        parts += (_load(at.weight + tl.zeros_like(rows.read), left, k, PLAN),)
+    return parts
 
 
 @triton.jit
@@ -72,17 +108,8 @@ def _load_span(at, rows, start, WRITES_SUM: tl.constexpr, PLAN: tl.constexpr):
     """In float32, with SwiGLU or the residual applied, and the weights beside it. All loads come before any store."""
     loaded = ()
     for chunk in tl.static_range(PLAN.chunks):
-        columns = _columns(start, chunk, PLAN)
-        inside = rows.inside & (columns < rows.k)
-        first = at.x + rows.index * rows.x_stride + columns
-        parts = (tl.load(first, inside, 0.0),)
-        if PLAN.fused == "swiglu":
-            parts += (tl.load(first + rows.k, inside, 0.0),)
-        if at.residual is not None:
-            parts += (tl.load(at.residual + rows.index * rows.residual_stride + columns, inside, 0.0),)
-        if at.weight is not None:  # for each row, or threads would exchange them through shared memory
-            parts += (tl.load(at.weight + tl.broadcast_to(columns, first.shape), inside, 0.0),)
-        loaded += (parts,)
+        left = start + chunk * PLAN.block_k
+        loaded += (_load_chunk(at, rows, left, None if chunk < PLAN.whole_chunks else rows.k, PLAN),)
     span, weights = (), ()
     for chunk in tl.static_range(PLAN.chunks):
         values = widened(loaded[chunk][0], PLAN)
@@ -103,8 +130,8 @@ def _load_span(at, rows, start, WRITES_SUM: tl.constexpr, PLAN: tl.constexpr):
 @triton.jit
 def _store(matrix, values, rows, start, PACKING: tl.constexpr):
     columns, width = start // PACKING + tl.arange(0, values.shape[1]), rows.k // PACKING
-    if PACKING == 2:  # Wider stores would have threads exchange their bytes.
-        columns = tl.max_contiguous(columns, 4)
+    if PACKING == 8:  # Wider stores would have threads exchange their words of 4-bit codes.
+        columns, matrix = tl.max_contiguous(columns, 2), matrix.to(tl.pointer_type(tl.uint32))
     tl.store(matrix + rows.index * width + columns[None, :], values, rows.inside & (columns < width)[None, :])
 
 
@@ -222,7 +249,14 @@ def transform_rows(
         program, start = program // spans, program % spans * SPAN
     index = program * PLAN.block_m + tl.arange(0, PLAN.block_m)[:, None]
     strides = x_stride // ALIGNED * ALIGNED, residual_stride // ALIGNED * ALIGNED
-    rows = _Rows(index.to(tl.int64), index < m, k // ALIGNED * ALIGNED, strides[0], strides[1])
+    rows = _Rows(
+        index.to(tl.int64),
+        tl.minimum(index, m - 1).to(tl.int64),
+        index < m,
+        k // ALIGNED * ALIGNED,
+        strides[0],
+        strides[1],
+    )
 
     wait_for_earlier()
     inverse_rms, row_amax, tensor_scale = 1.0, 0.0, 1.0

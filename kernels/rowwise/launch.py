@@ -37,9 +37,10 @@ def _row_stride(rows: torch.Tensor | None) -> int:
 def launch(problem: RowProblem, config: dict[str, Any], tensors: tuple[Outputs, Inputs]) -> None:
     (outputs, inputs), operand, m, k = tensors, problem.operand, problem.m, problem.k
     strides, device = (_row_stride(inputs.x), _row_stride(inputs.residual)), device_of(inputs.x)
-    spans = ceil_div(k, config["chunks"] * config["block_k"])
+    spans = ceil_div(k, span := config["chunks"] * config["block_k"])
     plan: dict[str, Any] = {name: config[name] for name in ("block_m", "block_k", "chunks")} | {
         "streams": problem.needs_whole_rows and spans > 1,
+        "whole_chunks": (k - (spans - 1) * span) // config["block_k"],
         "alignment": math.gcd(_WIDEST_VECTOR, k, *strides),
         "fused": problem.fused,
         **conversions(device),

@@ -50,6 +50,14 @@ def rounded(values, DTYPE: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
+def absolute(values, PLAN: tl.constexpr):
+    if PLAN.has_ptx:  # After `widened`, the compiler's is a mask. This one costs nothing: it modifies an operand.
+        return tl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", [values], tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.abs(values)
+
+
+@triton.jit
 def larger(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -61,4 +69,4 @@ def absmax(values, PLAN: tl.constexpr):
     if PLAN.interpreted:
         return from_bits(tl.max(bits(tl.abs(values)), AXIS))
     else:
-        return tl.reduce(tl.abs(values), AXIS, larger)
+        return tl.reduce(absolute(values, PLAN), AXIS, larger)

@@ -3,19 +3,11 @@
 import triton
 import triton.language as tl
 
-from warptune.kernels.rowwise.common.conversions import INFINITY_BITS, bits, from_bits, larger
+from warptune.kernels.rowwise.common.conversions import INFINITY_BITS, absolute, bits, from_bits, larger
 
 _SMALLEST_SCALE = tl.constexpr(2.0**-126)
-# A float32 of this size has no fraction, so adding it rounds to an integer, with ties to even.
-_ROUNDER = tl.constexpr(2.0**23)
-# Four bytes from eight values and their codes: each sign, and then each code, is shifted into one word. The last step
-# takes off the rounders' exponents, which came in with the codes.
-_PACK_E2M1 = tl.constexpr(
-    "{.reg .b32 w; mov.b32 w, 0;"
-    + "".join(f"shf.l.wrap.b32 w, ${at}, w, 1; mad.lo.u32 w, w, 8, ${at + 8};" for at in (8, 4, 7, 3, 6, 2, 5, 1))
-    + "sub.u32 w, w, 0xFB000000; and.b32 $0, w, $17;}"
-)
-_PACK_OPERANDS = tl.constexpr("=r" + ",r" * 17)
+# A float32 of this size counts halves in its last bits, so adding it rounds to one, with ties to even.
+_ROUNDER, _ROUNDER_BITS = tl.constexpr(2.0**22), tl.constexpr(0x4A800000)
 
 
 @triton.jit
@@ -25,27 +17,71 @@ def _over_constant(values, DIVISOR: tl.constexpr, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _quotients(values, divisors, BOOSTS: tl.constexpr, PLAN: tl.constexpr):
-    """Correctly rounded, in three instructions for each value where a division takes ten and a branch.
+def _fma(a, b, c, PLAN: tl.constexpr):
+    if PLAN.interpreted:  # Its own rounds the product.
+        return (a.to(tl.float64) * b.to(tl.float64) + c).to(tl.float32)
+    else:
+        return tl.fma(a, b, c)
 
-    With a refined reciprocal, one correction by the remainder is enough (Markstein's division). The signs are arranged
-    so that a zero keeps its own. `BOOSTS` takes a fourth to scale up divisors whose remainders would be subnormal.
+
+@triton.jit
+def _rough_reciprocals(divisors, PLAN: tl.constexpr):
+    """Within a last place."""
+    if PLAN.has_ptx:
+        CODE: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(CODE, "=f,f", [divisors], tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.div_rn(tl.full(divisors.shape, 1.0, tl.float32), divisors)
+
+
+@triton.jit
+def _bounded(divisors):
+    """An infinity would meet its reciprocal, zero, in a product."""
+    return tl.minimum(divisors, 2.0**127, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _quotients(values, divisors, PLAN: tl.constexpr):
+    """Correctly rounded, in four instructions for each value where a division takes ten and a branch.
+
+    With a refined reciprocal, one correction by the remainder is enough (Markstein's division). Tiny divisors are
+    scaled up so that the remainder is no subnormal, and the signs are arranged so that a zero keeps its own.
     """
-    if PLAN.interpreted:  # It has no fused multiply-add.
+    if PLAN.interpreted:  # Even in float64 its multiply-add would round twice.
         return values / divisors
     else:
-        boost = tl.where(divisors < 2.0**-60, 2.0**64, 1.0) if BOOSTS else 1.0
-        boosted = divisors * boost
-        finite = tl.minimum(boosted, 2.0**127, propagate_nan=tl.PropagateNan.ALL)  # for no zero times infinity
+        boost = tl.where(divisors < 2.0**-60, 2.0**64, 1.0)
+        bounded, minus_reciprocals = _bounded(divisors * boost), _rough_reciprocals(divisors * -boost, PLAN)
         if PLAN.has_ptx:
-            CODE: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
-            rough = tl.inline_asm_elementwise(CODE, "=f,f", [finite * -1.0], tl.float32, is_pure=True, pack=1)
-            minus_reciprocals = tl.fma(rough, tl.fma(rough, finite, 1.0), rough)
-        else:
-            minus_reciprocals = tl.div_rn(tl.full(boosted.shape, -1.0, tl.float32), boosted)
+            minus_reciprocals = tl.fma(minus_reciprocals, tl.fma(minus_reciprocals, bounded, 1.0), minus_reciprocals)
         minus_values = values * -boost
         estimates = minus_values * minus_reciprocals
-        return tl.fma(tl.fma(estimates, finite, minus_values), minus_reciprocals, estimates)
+        return tl.fma(tl.fma(estimates, bounded, minus_values), minus_reciprocals, estimates)
+
+
+@triton.jit
+def close_quotients(values, divisors, PLAN: tl.constexpr):
+    """In two instructions, by a reciprocal in two parts. Before it is rounded, a quotient is good to 44 bits.
+
+    That gives the codes of a true division if the values or the divisors have few bits, as such quotients keep further
+    than that from where a code changes. The first part is rounded down: a negative second one would turn -0 into 0.
+    """
+    high = _rough_reciprocals(divisors, PLAN) * (1 - 2.0**-22)
+    low = _fma(high, _bounded(divisors) * -1.0, 1.0, PLAN) * high
+    return _fma(values, high, values * low, PLAN)
+
+
+@triton.jit
+def over_scales(values, tensor_scale, block_scales, PLAN: tl.constexpr):
+    """NVFP4's two divisions. The first is by a reciprocal in two parts too, and both of these are correctly rounded.
+
+    It then rounds as a true division does next to every number of 7 bits, which a midpoint times a block's scale is.
+    """
+    boost = tl.where(tensor_scale > 1.0, 2.0**64, 1.0)  # for a second part that is no subnormal
+    divisor = tensor_scale * tl.where(tensor_scale > 1.0, 2.0**-64, 1.0)
+    high = _quotients(tl.full(divisor.shape, 1.0, tl.float32), divisor, PLAN)
+    low = _quotients(_fma(high, divisor * -1.0, 1.0, PLAN), divisor, PLAN)
+    return close_quotients(_fma(values, high, values * low, PLAN), block_scales * boost, PLAN)
 
 
 @triton.jit
@@ -69,24 +105,44 @@ def _e4m3(values, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _pairs(values):
-    return values.reshape(values.shape[0], values.shape[1], values.shape[2] // 2, 2).split()
+def _eights(values):
+    """From [rows, blocks, values]: a tensor for each place in a run of eight."""
+    even, odd = values.reshape(values.shape[0], values.shape[1], values.shape[2] // 8, 2, 2, 2).split()
+    at0, at4 = even.split()[0].split()
+    at1, at5 = odd.split()[0].split()
+    at2, at6 = even.split()[1].split()
+    at3, at7 = odd.split()[1].split()
+    return at0, at1, at2, at3, at4, at5, at6, at7
 
 
 @triton.jit
-def _e2m1(values, is_finite, PLAN: tl.constexpr):
-    """Two to a byte. The code is the least of three lines in the magnitude, each of them rounded once."""
-    size = tl.abs(values)
-    if PLAN.scale != "e8m0":  # which is rounded up
-        size = tl.minimum(size, 6.0)
-    codes = tl.minimum(size * 2.0 + _ROUNDER, tl.minimum(size + (_ROUNDER + 2.0), size * 0.5 + (_ROUNDER + 4.0)))
-    kept = tl.where(is_finite, -1, 0)
-    if PLAN.has_ptx:
-        operands = _pairs(values) + _pairs(codes) + (kept.to(tl.int8),)
-        return tl.inline_asm_elementwise(_PACK_E2M1, _PACK_OPERANDS, operands, tl.uint8, is_pure=True, pack=4)
+def _least(a, b, c, PLAN: tl.constexpr):
+    if PLAN.has_ptx:  # Side by side, the two become one instruction.
+        CODE: tl.constexpr = "{.reg .s32 t; min.s32 t, $1, $2; min.s32 $0, t, $3;}"
+        return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [bits(a), bits(b), bits(c)], tl.int32, is_pure=True, pack=1)
     else:
-        low, high = _pairs(bits(codes) | (bits(values) >> 28 & 8))
-        return ((low + high * 16) & kept).to(tl.uint8)
+        return tl.minimum(tl.minimum(bits(a), bits(b)), bits(c))
+
+
+@triton.jit
+def _e2m1(values, magnitudes, factors, is_finite, PLAN: tl.constexpr):
+    """Eight to a word: the signs of `values`, and `magnitudes * factors`. The factors are powers of two.
+
+    A code is the least of three lines in the magnitude, each of them rounded once. The rounders' bits are added up with
+    the codes, and taken off at the end. A word lies in one block, so what NaN carries into it stays there.
+    """
+    steep, flat = magnitudes * factors + _ROUNDER, magnitudes * (factors * 0.25) + (_ROUNDER + 2.0)
+    codes = _least(steep, magnitudes * (factors * 0.5) + (_ROUNDER + 1.0), flat, PLAN)
+    if PLAN.scale != "e8m0":  # which is rounded up
+        codes = tl.minimum(codes, _ROUNDER_BITS + 7)
+    signed, codes = _eights(values.to(tl.uint32, bitcast=True)), _eights(codes.to(tl.uint32))
+    signs, words = signed[7] >> 28, codes[7]
+    for place in tl.static_range(6, -1, -1):  # a funnel shift and a multiply-add
+        signs, words = signs << 4 | signed[place] >> 28, words * 16 + codes[place]
+    words = tl.where(is_finite[:, :, None], words - _ROUNDER_BITS * 0x11111111 % 2**32 | signs & 0x88888888, 0)
+    if PLAN.alignment < 8:  # Rows may end inside a word, so these are bytes.
+        words = (words[:, :, :, None] >> tl.arange(0, 4) * 8).to(tl.uint8)
+    return words
 
 
 @triton.jit
@@ -101,21 +157,26 @@ def tensor_scale_of(largest, PLAN: tl.constexpr):
 
 @triton.jit
 def encoded(blocks, amax, tensor_scale, PLAN: tl.constexpr):
-    """From [rows, blocks, values] and each block's largest magnitude: the data as [rows, bytes], and the scales."""
+    """From [rows, blocks, values] and each block's largest magnitude: rows of bytes or words, and the scales."""
     exact = _over_constant(amax, PLAN.largest, PLAN)
     is_finite = bits(exact) < INFINITY_BITS
-    BOOSTS: tl.constexpr = PLAN.fused == "none"  # A fused value's own last place is less certain than its quotient's.
     if PLAN.scale == "fp32":
         scales = larger(exact, _SMALLEST_SCALE)
-        scaled = _quotients(blocks, scales[:, :, None], BOOSTS, PLAN)
+        if PLAN.fused == "none":
+            data = _e4m3(_quotients(blocks, scales[:, :, None], PLAN), PLAN)
+        else:  # These have 16 bits. With scales past 2¹⁰⁰ a tie may go either way, as their own last place may.
+            data = _e4m3(close_quotients(blocks, scales[:, :, None], PLAN), PLAN)
     elif PLAN.scale == "e8m0":
         exponents = tl.where(bits(exact) > 1 << 22, (bits(exact) + 0x7FFFFF) >> 23, 0)
-        scales = tl.where(is_finite, exponents, 255).to(tl.uint8)
-        scaled = blocks * from_bits(tl.where(is_finite, (254 - exponents) << 23, 0x7FFFFFFF))[:, :, None]
+        scales, factors = tl.where(is_finite, exponents, 255).to(tl.uint8), from_bits((254 - exponents) << 23)
+        if PLAN.element == "e4m3":
+            data = _e4m3(blocks * from_bits(tl.where(is_finite, bits(factors), 0x7FFFFFFF))[:, :, None], PLAN)
+        else:
+            data = _e2m1(blocks, absolute(blocks, PLAN), factors[:, :, None], is_finite, PLAN)
     else:
         of_tensor = tl.full((1, 1), 1.0, tl.float32) * tensor_scale
-        codes, divisors = _nearest_e4m3(tl.maximum(_quotients(exact, of_tensor, True, PLAN), 2.0**-9))
+        codes, divisors = _nearest_e4m3(tl.maximum(_quotients(exact, of_tensor, PLAN), 2.0**-9))
         scales = tl.where(is_finite, codes, 0x7F).to(tl.uint8)
-        scaled = _quotients(_quotients(blocks, of_tensor[:, :, None], BOOSTS, PLAN), divisors[:, :, None], False, PLAN)
-    data = _e4m3(scaled, PLAN) if PLAN.element == "e4m3" else _e2m1(scaled, is_finite[:, :, None], PLAN)
-    return data.reshape(data.shape[0], data.shape[1] * data.shape[2]), scales
+        scaled = over_scales(blocks, of_tensor[:, :, None], divisors[:, :, None], PLAN)
+        data = _e2m1(blocks, tl.abs(scaled), 1.0, is_finite, PLAN)
+    return data.reshape(PLAN.block_m, data.numel // PLAN.block_m), scales

@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 from support.cases.ops import close, compiled, random, thrice
+from support.kernels.division import divided
 from torch.nn import functional
 
 from warptune import InvalidInput
@@ -66,6 +67,28 @@ def ties_round_to_even(device):
         as_in_pytorch(blocks.view(-1, 256).to(device), name)
 
 
+def _next(values, places):
+    return (values.view(torch.int32) + places.to(values.device, torch.int32)).view(FP32)
+
+
+def shortened_divisions_change_no_code(device):
+    """FP8: every two mantissas of 16 bits. NVFP4: both sides of each tie, under the scales that come closest to one."""
+    mantissas = torch.arange(1024, 2048, device=device) / 1024
+    scales = (mantissas / 448)[:, None]
+    found, expected = (
+        each.to(torch.float8_e4m3fn) for each in (divided(mantissas / 2, scales), mantissas / 2 / scales)
+    )
+    assert torch.equal(bits_of(found), bits_of(expected))
+    assert divided(-mantissas * 0, scales[::8]).signbit().all()
+
+    binades = torch.tensor([2.0**-110, 0.5, 1, 2.0**115], device=device)
+    tensor_scales = _next(binades[:, None, None] * mantissas[::32, None], torch.arange(-4, 5)).view(-1, 1, 1, 1)
+    block_scales, ties = mantissas[::128, None, None], torch.tensor([0.25, 0.75, 1.25, 3.5], device=device)[:, None]
+    values = _next(tensor_scales * (block_scales * ties), torch.arange(-2, 3))
+    found, expected = divided(values, tensor_scales, block_scales), values / tensor_scales / block_scales
+    assert torch.equal((found - ties).sign(), (expected - ties).sign())
+
+
 def zero_and_subnormal_blocks_are_kept(device):
     for name, dtype in product(FORMATS, DTYPES):
         limits = torch.finfo(dtype)
@@ -92,6 +115,7 @@ def nan_and_infinity_stay_in_their_rows(device):
         assert found[[1, 3, 4]].isnan().any(1).all()
     for name in FORMATS:
         as_in_pytorch(spoilt, name)
+    as_in_pytorch(spoilt[:, :258], "mxfp4")  # Rows that end inside a word are spread over the threads in other ways.
     expected = functional.rms_norm(spoilt.cpu().double(), (512,), weight.cpu().double(), 1e-6).half()
     torch.testing.assert_close(rms_norm(spoilt, weight).cpu(), expected, equal_nan=True)
 
@@ -287,6 +311,7 @@ def bad_input_is_explained(device):
 CASES = [
     any_size_gets_pytorchs_bits,
     ties_round_to_even,
+    shortened_divisions_change_no_code,
     zero_and_subnormal_blocks_are_kept,
     nan_and_infinity_stay_in_their_rows,
     experts_may_be_empty,
