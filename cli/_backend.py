@@ -40,8 +40,7 @@ def connect(
     """With `workers` and no server, this machine's devices are attached, and run the jobs that this process submits."""
     if server and db:
         raise InvalidInput("give --server or --db, not both")
-    # A flag wins over the environment.
-    if server := server or (None if db else os.environ.get("WARPTUNE_SERVER")):
+    if server := server_of(server, db):
         if kernels and workers:
             return _ClientWithCode(server, kernels)
         if kernels:
@@ -52,6 +51,11 @@ def connect(
     from warptune.service.operations import Operations
 
     return Operations(db, kernels or ())
+
+
+def server_of(server: str | None, db: str | None) -> str | None:
+    """A flag wins over the environment."""
+    return server or (None if db else os.environ.get("WARPTUNE_SERVER"))
 
 
 def attach_workers(db: str | None, kernels: list[str] | None) -> "AbstractContextManager[Operations]":

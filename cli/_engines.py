@@ -3,6 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
+from warptune.cli._output import tell
 from warptune.errors import InvalidInput, unknown_name
 
 if TYPE_CHECKING:
@@ -19,3 +20,14 @@ def load_engine(name: str) -> "Engine":
     require_triton()
     engine: Engine = pkgutil.resolve_name(ENGINES[name])()
     return engine
+
+
+def require_engine(name: str, only_tell: bool) -> None:
+    """A plan can be listed without the engine."""
+    engine = load_engine(name)
+    try:
+        engine.check_installed()
+    except InvalidInput as error:
+        if not only_tell:
+            raise
+        tell(str(error))

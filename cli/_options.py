@@ -29,7 +29,9 @@ JobId = Annotated[int, Argument(metavar="JOB", min=1, help="One of `warptune job
 Suite = Annotated[str | None, Option("--suite", metavar="NAME", help="A named list of problems.")]
 ProblemFile = Annotated[
     Path | None,
-    Option("--problems", metavar="FILE", help="CSV, JSON, JSON Lines or a TunableOp file; - is standard input."),
+    Option(
+        "--problems", metavar="FILE", help="CSV, JSON, an export, a snapshot or a TunableOp file; - is standard input."
+    ),
 ]
 Recording = Annotated[Path | None, Option("--recording", metavar="FOLDER", help="One that `warptune record` wrote.")]
 Devices = Annotated[

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -10,8 +9,8 @@ from typer import Argument, Option
 from warptune._arguments import parse_assignments, parse_config
 from warptune._format import format_fields
 from warptune.cli import _options as options
-from warptune.cli._backend import Backend, connect
-from warptune.cli._engines import ENGINES
+from warptune.cli._backend import Backend, connect, server_of
+from warptune.cli._engines import ENGINES, require_engine
 from warptune.cli._jobs.recording import open_recording, problems_of, show_recording, show_skipped, submits_of
 from warptune.cli._jobs.submit import run_jobs
 from warptune.cli._output import Output
@@ -32,7 +31,11 @@ def tune(
     problems: options.ProblemFile = None,
     recording: options.Recording = None,
     model: Annotated[
-        Path | None, Option(metavar="CONFIG", help="A Hugging Face config.json, or its folder: tune its layers.")
+        str | None,
+        Option(metavar="NAME|CONFIG", help="A model's name on the Hugging Face Hub, its config.json, or its folder."),
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="The type that the model is loaded in. Default: its config's.")
     ] = None,
     tp: Annotated[int | None, Option(metavar="N", min=1, help="The model's tensor-parallel GPUs. Default: 1.")] = None,
     ep: Annotated[int | None, Option(metavar="N", min=1, help="The model's expert-parallel GPUs. Default: 1.")] = None,
@@ -70,12 +73,14 @@ def tune(
     as_json: options.AsJson = False,
 ) -> None:
     """Find and store the fastest correct configs, for a kernel's problems, a recorded program or a whole model."""
+    if engine is not None and (dry_run or not server_of(server, db)):  # A server runs the engine that it has.
+        require_engine(engine, only_tell=dry_run)
     if kernel and "=" in kernel:
         raise InvalidInput(f"name the kernel before its fields, as in `warptune tune matmul {kernel}`", "kernel")
     out, sweep, restriction = Output(as_json), read_sweep(fields), parse_assignments(only)
     given = [parse_config(config) for config in configs or ()]
     if model is None:
-        _refuse("needs --model", tp=tp, ep=ep, tokens=tokens, context=context, engine=engine)
+        _refuse("needs --model", dtype=dtype, tp=tp, ep=ep, tokens=tokens, context=context, engine=engine)
     else:
         _refuse("cannot go with --model", suite=suite, problems=problems)
     if engine:
@@ -125,7 +130,7 @@ def tune(
             submits = [submit(backend, name, each) for name, each in chosen.items()]
             run_jobs(out, backend, submits, devices, detach, beside=None if kernel else listing)
         return
-    plan = plan_model(model, tp, ep, tokens, context, engine)
+    plan = plan_model(model, tp, ep, tokens, context, engine, dtype)
     plan = plan.narrowed(kernel, sweep) if kernel else plan
     plan.show(out)
     if dry_run:

@@ -1,41 +1,45 @@
-"""`--problems FILE`: JSON, JSON Lines, CSV and TunableOp files, also as people and spreadsheets save them."""
+"""`--problems FILE`: JSON, CSV, TunableOp files, exports and snapshots, also as people and spreadsheets save them."""
 
-import csv
-import io
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
 from warptune._arguments import flat_object, unique_names
 from warptune._text import read_text
-from warptune.cli._json_lines import file_line, is_json, json_records, without_json_title
+from warptune.cli._json_lines import file_line, is_json, without_json_title
 from warptune.cli._problems import totals
+from warptune.cli._problems.cells import DELIMITERS, ROWS_ABOVE_HEADER, csv_rows, ungrouped
+from warptune.cli._problems.exported import CsvExport, with_snapshots_opened
 from warptune.cli._problems.tunableop import Untunable, is_tunableop, tunableop_rows
 from warptune.errors import InvalidInput, unknown_name
 from warptune.records import KernelInfo, Problem
 
 _MOST_MIB = 16
-_ROWS_ABOVE_HEADER = 100
+_DECORATED = "only its own program can tune a kernel of the autotune decorator"
+_Row = tuple[str | None, Problem] | Untunable | ValueError
 # Columns for the reader. Any other unknown column is refused: it may be a field under a wrong name.
 _COMMENTARY = re.compile(r"(name|label|layer|(?P<prose>note|comment|remark|description))s?", re.IGNORECASE)
-# A spreadsheet's #N/A or #DIV/0! is a bad value, and no comment.
-_COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$|#*$)|#$")
-# Under the header of a Markdown or a printed table.
-_RULE = re.compile(r"(?=.*---)[-:+]+")
-_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(?:\1\d{3})*")  # noqa: RUF001
 
 
 class ProblemFile:
-    """The rows of TunableOp and of `export` name their kernel. With `kernel`, those of others are skipped."""
+    """The rows of TunableOp, exports and snapshots name their kernel. With `kernel`, those of others are skipped."""
 
     def __init__(self, path: Path, kernel: str | None) -> None:
         self._path, self._text = path, without_json_title(read_text(path, _MOST_MIB))
         self.skipped: dict[int, str] = {}
         self._rows: list[tuple[int, str | None, Problem]] = []
-        self._is_csv = not (is_json(self._text) or is_tunableop(self._text))
-        rows = _from_json(self._text) if is_json(self._text) else () if self._is_csv else tunableop_rows(self._text)
+        self._export, self._is_csv = None, False
+        rows: Iterable[tuple[int, _Row]] = ()
+        if is_json(self._text):
+            rows = _from_json(self._text)
+        elif is_tunableop(self._text):
+            rows = tunableop_rows(self._text)
+        elif export := CsvExport.of(path, self._text):
+            self._export, rows = export, _from_export(export)
+        else:
+            self._is_csv = True
         for line, row in rows:
             if isinstance(row, ValueError):
                 raise InvalidInput(f"{file_line(path, line)}: {row}")
@@ -76,8 +80,10 @@ class ProblemFile:
         schemas = kernel.problem_schema.get("properties", {})
         if totals.is_labelled(value for name, value in problem.items() if _is_label(name, schemas)):
             return None
-        named = zip(_field_names(problem, schemas), problem.values(), strict=True)
+        named = list(zip(_field_names(problem, schemas), problem.values(), strict=True))
         try:
+            if self._export:
+                return {name: self._export.typed(name, str(cell), schemas.get(name, {})) for name, cell in named}
             return unique_names([(name, value) for name, value in named if not _is_commentary(name, schemas)])
         except ValueError as error:
             raise InvalidInput(f"{file_line(self._path, line)}: {error}") from None
@@ -86,8 +92,16 @@ class ProblemFile:
         return InvalidInput(f"{self._path} holds no problems{' but those skipped' if self.skipped else ''}")
 
 
-def _from_json(text: str) -> Iterator[tuple[int, tuple[str | None, Problem] | Untunable | ValueError]]:
-    for line, record in json_records(text):
+def _from_export(export: CsvExport) -> Iterator[tuple[int, _Row]]:
+    for line, kernel, problem in export.rows():
+        if kernel and kernel.startswith("triton:"):
+            yield line, Untunable(_DECORATED)
+        else:
+            yield line, Untunable(totals.REASON) if totals.is_labelled([kernel]) else (kernel, problem)
+
+
+def _from_json(text: str) -> Iterator[tuple[int, _Row]]:
+    for line, record in with_snapshots_opened(text):
         try:
             match record:
                 case ValueError():
@@ -95,7 +109,7 @@ def _from_json(text: str) -> Iterator[tuple[int, tuple[str | None, Problem] | Un
                 case {"warptune_export": _, "wrong_config": dict()}:
                     pass  # An export's problems are those of its results.
                 case {"kernel": str(kernel), "problem": dict()} if kernel.startswith("triton:"):
-                    yield line, Untunable("only its own program can tune a kernel of the autotune decorator")
+                    yield line, Untunable(_DECORATED)
                 case {"kernel": str(kernel), "problem": dict(problem)}:
                     yield line, (kernel, flat_object(problem))
                 case _:
@@ -108,12 +122,12 @@ def _header(path: Path, text: str, kernel: KernelInfo) -> tuple[int, str, list[s
     """The line, delimiter and names of the first row that names the most fields, with whichever delimiter."""
     fields = kernel.problem_schema.get("properties", {})
     # Spaces are the last resort, as they would find fields among the words of a title.
-    for delimiters in (",;\t|", " "):
+    for delimiters in (DELIMITERS, " "):
         rows = [
             (line, delimiter, _header_names(cells, fields))
             for delimiter in delimiters
             for line, cells in itertools.islice(
-                _rows(path, text, delimiter, _numbers_its_rows if delimiter != " " else None), _ROWS_ABOVE_HEADER
+                csv_rows(path, text, delimiter, _numbers_its_rows if delimiter != " " else None), ROWS_ABOVE_HEADER
             )
         ]
         if named := [row for row in rows if fields.keys() & row[2]]:
@@ -151,7 +165,7 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
     def is_numbered_name(cells: list[str]) -> bool:
         return header[0] in ignored and bool(re.match(r"#\d", cells[0]))
 
-    for line, cells in _rows(path, text, delimiter, is_numbered_name, checked=True):
+    for line, cells in csv_rows(path, text, delimiter, is_numbered_name, checked=True):
         if line < header_line and sum(cell.isdigit() for cell in cells) > max(1, len(cells) // 2):
             fault = f"these numbers stand above the header on line {header_line}; make it one table"
             raise InvalidInput(f"{file_line(path, line)}: {fault}")
@@ -169,32 +183,12 @@ def _from_csv(path: Path, text: str, kernel: KernelInfo) -> Iterator[tuple[int, 
             yield line, {name: value for name, value in problem.items() if name not in ignored}
 
 
-def _rows(
-    path: Path, text: str, delimiter: str, is_no_comment: Callable[[list[str]], bool] | None, checked: bool = False
-) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are neither empty nor comments. `checked` is for when the delimiter is known to be right."""
-    # Only an open quote reads on into the two empty lines.
-    reader = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=delimiter, skipinitialspace=True)
-    first_line, last_line = 1, text.count("\n") + 2
-    try:
-        for row in reader:
-            if checked and row and reader.line_num == last_line:
-                raise InvalidInput(f'{file_line(path, first_line)}: a " is never closed, and would hide the later rows')
-            cells, first_line = [cell.strip().strip("\ufeff\u200b") for cell in row], reader.line_num + 1
-            if not any(cells) or _RULE.fullmatch("".join(cells)):
-                continue
-            if not _COMMENT.match(cells[0]) or (is_no_comment and is_no_comment(cells)):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InvalidInput(f"{file_line(path, reader.line_num)}: {error}") from None
-
-
 def _problem(header: list[str], cells: list[str], integers: set[str], delimiter: str) -> Problem:
     """An empty cell leaves its field at the default."""
     problem: Problem = {}
     for column, (name, cell) in enumerate(itertools.zip_longest(header, cells)):
         if cell and name:
-            problem[name] = _ungrouped(name, cell, delimiter) if name in integers else cell
+            problem[name] = ungrouped(name, cell, delimiter) if name in integers else cell
         elif cell and column > 0:  # pandas and R number the rows in a first column with no name.
             raise ValueError(f"{cell[:80]!r} stands in a column with no name")
     return problem
@@ -206,19 +200,6 @@ def _refuse_shifted(problem: Problem, integers: set[str], prose: set[str]) -> No
     for name in prose:
         if str(problem.get(name, "")).isdigit() and (cut := re.search(r"\b\d{1,3},\d{3}\b", sizes)):
             raise ValueError(f"{name} is {problem[name]}, as if {cut[0]} were one number that its comma has cut")
-
-
-def _ungrouped(name: str, cell: str, delimiter: str) -> str:
-    """`4,096` and `4.096` can only be 4096 in a column of integers. `4.000` could also be 4."""
-    if delimiter == "," and re.fullmatch(r"0\d\d", cell):
-        raise ValueError(f"{name} is {cell}, like the end of a number that its comma has cut; write 4,096 as 4096")
-    if not (grouped := _GROUPED_DIGITS.fullmatch(cell)):
-        return cell
-    mark = grouped[1]
-    digits = cell.replace(mark, "")
-    if mark in ",." and mark != delimiter and cell.count(mark) == 1 and cell.endswith("000"):
-        raise ValueError(f"{name} is {cell}, which could be {digits[:-3]} or {digits}; write it without the {mark!r}")
-    return digits
 
 
 def _field_names(names: Iterable[str], fields: Collection[str]) -> list[str]:

@@ -59,7 +59,13 @@ class ModelPlan(NamedTuple):
 
 
 def plan_model(
-    path: Path, tp: int | None, ep: int | None, tokens: str | None, context: int | None, engine: str | None
+    source: str | Path,
+    tp: int | None,
+    ep: int | None,
+    tokens: str | None,
+    context: int | None,
+    engine: str | None,
+    dtype: str | None = None,
 ) -> ModelPlan:
     from warptune.tuner.process.platform import require_triton
 
@@ -68,10 +74,13 @@ def plan_model(
     from warptune.kernels.models.architectures import read_model
     from warptune.kernels.models.workload import Workload, problems_of
 
-    model, usual = read_model(path, tp or 1, ep or 1), Workload()
+    model, usual = read_model(source, tp or 1, ep or 1, dtype), Workload()
     if engine is not None:
         return ModelPlan(model, load_engine(engine).plan(model, counts))
-    return ModelPlan(model, problems_of(model, Workload(counts or usual.tokens, context or usual.context)))
+    from warptune.cli._problems.accelerated import accelerated_plans
+
+    entries = problems_of(model, workload := Workload(counts or usual.tokens, context or usual.context))
+    return ModelPlan(model, entries + accelerated_plans(model, workload, entries))
 
 
 def _parse_tokens(text: str | None) -> tuple[int, ...]:

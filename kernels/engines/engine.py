@@ -27,6 +27,9 @@ class Export:
 
 
 class Engine(ABC):
+    def check_installed(self) -> None:  # noqa: B027 (an engine may need nothing)
+        """Raises `InvalidInput` if its kernels cannot be had here. It is called before anything else is looked at."""
+
     @abstractmethod
     def plan(self, model: Model, tokens: Sequence[int]) -> list[LayerPlan]:
         """Each layer's problems for the engine's kernels, at these batch sizes or, if there are none, at its own."""

@@ -1,10 +1,11 @@
 """A model as one GPU sees it. Every size is that GPU's share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from warptune.errors import InvalidInput
-from warptune.kernels.models.quantisation import Quantisation
+from warptune.kernels.models.meta_model import MetaModel
+from warptune.kernels.models.quantisation import Quantisation, QuantisationConfig
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,13 @@ class Linear(Layer):
     k: int
     bias: bool = False
     quantisation: Quantisation | None = None
-    # The gate's activation, as the config names it, if n counts a gate and its partner.
-    gate: str | None = None
+    # As `matmul` names it. With a gated one, n counts a gate and its partner.
+    epilogue: str = "none"
     residual: bool = False
     # Which rows reach it: all, each sequence's last, or a prompt's alone.
     rows: str = "all"
+    # Its rows for each of those, as where it is applied to each head.
+    times: int = 1
     # Which of n and k tensor parallelism cuts in a decoder layer.
     sharded: Literal["n", "k"] | None = None
     # The n of each projection, if several are fused.
@@ -66,7 +69,10 @@ class Experts(Layer):
     top_k: int
     hidden: int
     intermediate: int
+    # Without a gate there is only the up projection.
+    is_gated: bool = True
     quantisation: Quantisation | None = None
+    down_quantisation: Quantisation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +84,18 @@ class Attention(Layer):
     window: int = 0
     # Multi-head latent attention decodes against one compressed head: these are its keys' and its values' widths.
     latent: tuple[int, int] | None = None
+    causal: bool = True
+    softcap: float = 0.0
+    sinks: bool = False
+    # Which rows are its queries, as for a `Linear`.
+    rows: str = "all"
+    # In a model that is only an encoder, every step is whole sequences.
+    decodes: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uncovered(Layer):
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -86,3 +104,8 @@ class Model:
     dtype: str
     parallelism: Parallelism
     layers: tuple[Layer, ...]
+    # The most tokens of a sequence, where learnt positions limit them. 0 for no limit.
+    longest: int = 0
+    # With transformers, what builds the model.
+    meta: MetaModel | None = field(default=None, compare=False)
+    quantisation: QuantisationConfig | None = field(default=None, compare=False)

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from warptune.kernels.models.hf_config import HfConfig
@@ -13,6 +13,12 @@ from warptune.records import Problem
 _FP8_BLOCK = (FORMATS["fp8_block"].weights.block_rows, FORMATS["fp8_block"].weights.block_k)
 _IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _REORDERING = "activation reordering"
+# What engines call the projections that they fuse.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
 # These treat the output layer as any other. The rest leave it alone.
 _REACH_THE_HEAD = ("compressed-tensors", "modelopt")
 # Weights, activations and block of each `quant_algo`.
@@ -93,13 +99,42 @@ class QuantisationConfig:
         rules = sorted(_rules(method, fields), key=lambda rule: "Linear" in rule[0]) if method else []
         self._rules = [(_patterns(names, config), found) for names, found in [(ignored, None), *rules]]
 
-    def of(self, module: str) -> Quantisation | None:
-        """`module` is named as in a text-only checkpoint. A multimodal one has either of two prefixes."""
-        names = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
+    def of(self, *paths: str) -> Quantisation | None:
+        """Of one module, by its paths. A rule may also name what it is fused into, or all that it is fused from."""
+        parent, dot, leaf = paths[0].rpartition(".")
+        whole = [parent + dot + name for name, parts in _FUSED.items() if leaf in parts]
+        names, parts = (
+            _spellings([*paths, *whole]),
+            [_spellings([parent + dot + each]) for each in _FUSED.get(leaf, ())],
+        )
         for patterns, quantisation in self._rules:
-            if any(pattern.match(name) for pattern in patterns for name in names):
+            if _match(patterns, names) or (parts and all(_match(patterns, part) for part in parts)):
                 return quantisation
         return None
+
+    def of_experts(self, path: str, first: str) -> tuple[Quantisation | None, Quantisation | None]:
+        """Of the first product, whose projection is `first`, and of the down projection. The first expert decides."""
+        stacked = f"{path}.{'gate_up_proj' if first == 'gate_proj' else first}"
+        down = self.of(f"{path}.0.down_proj", f"{path}.down_proj", f"{path}.0.w2")
+        return self.of(f"{path}.0.{first}", stacked, f"{path}.0.w1"), down
+
+
+def fused_name(parts: Sequence[str]) -> str:
+    return next((name for name, own in _FUSED.items() if own == tuple(parts)), "+".join(parts))
+
+
+def _spellings(paths: Iterable[str]) -> list[str]:
+    """A multimodal checkpoint has either of two prefixes, and transformers renames some checkpoints' MoE blocks."""
+    names = [path.replace("language_model.", "") for path in paths]
+    for name in list(names):
+        if ".experts." in name:
+            names += [name.replace(".mlp.", ".block_sparse_moe."), name.replace(".block_sparse_moe.", ".mlp.")]
+    forms = [(name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)) for name in names]
+    return list(dict.fromkeys(name for form in forms for name in form))
+
+
+def _match(patterns: list[re.Pattern[str]], names: list[str]) -> bool:
+    return any(pattern.match(name) for pattern in patterns for name in names)
 
 
 def _set(fields: HfConfig) -> set[str]:

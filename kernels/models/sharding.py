@@ -20,13 +20,11 @@ class Blocks:
     def attention(self, at: str, qkv_bias: bool, out_bias: bool, window: int) -> Iterator[Layer]:
         config, tp = self._config, self._parallelism.tp
         all_heads, heads = config.size("num_attention_heads"), self._share("num_attention_heads")
-        all_kv_heads = config.size("num_key_value_heads", all_heads)
-        # With more GPUs than key heads, each holds a copy of one.
-        kv_heads = 1 if tp % all_kv_heads == 0 else _divided("num_key_value_heads", all_kv_heads, tp, f"--tp {tp}")
+        kv_heads = kv_share(config.size("num_key_value_heads", all_heads), tp)
         width = config.size("head_dim", self._hidden // all_heads)
         parts = {"q_proj": heads * width, "k_proj": kv_heads * width, "v_proj": kv_heads * width}
-        fused = Linear(name="self_attn.qkv_proj", n=0, k=self._hidden, bias=qkv_bias, sharded="n")
-        yield from self._fused(at, fused, parts)
+        whole = Linear(name="self_attn.qkv_proj", n=0, k=self._hidden, bias=qkv_bias, sharded="n")
+        yield from self._fused(at, whole, parts)
         yield Attention(
             name="self_attn", heads=heads, kv_heads=kv_heads, head_dim=width, v_head_dim=width, window=window
         )
@@ -50,27 +48,22 @@ class Blocks:
 
     def mlp(self, at: str, name: str, size_field: str, times: int = 1, residual: bool = True) -> Iterator[Layer]:
         config, size = self._config, self._share(size_field, times)
-        bias, gate = config.get("mlp_bias", False), config.get("hidden_act", "silu")
-        fused = Linear(name=f"{name}.gate_up_proj", n=0, k=self._hidden, bias=bias, gate=gate, sharded="n")
-        yield from self._fused(at, fused, {"gate_proj": size, "up_proj": size})
+        bias = config.get("mlp_bias", False)
+        epilogue = "swiglu" if config.get("hidden_act", "silu") in ("silu", "swish") else "none"
+        whole = Linear(name=f"{name}.gate_up_proj", n=0, k=self._hidden, bias=bias, epilogue=epilogue, sharded="n")
+        yield from self._fused(at, whole, {"gate_proj": size, "up_proj": size})
         yield self._back_to_hidden(at, f"{name}.down_proj", size, bias, residual)
 
-    def experts(self, at: str, name: str, count_field: str, size_field: str, gate: str) -> Iterator[Layer]:
-        """`gate` is what the checkpoint calls an expert's gate projection."""
-        config, split = self._config, self._parallelism
+    def experts(self, at: str, name: str, count_field: str, size_field: str) -> Iterator[Layer]:
+        config, name_of_all = self._config, f"{name}.experts"
         total, top_k = config.size(count_field), config.size("num_experts_per_tok")
         if top_k > total:
             raise config.error(f"num_experts_per_tok is {top_k}, but there are only {total} experts")
         yield self.router(f"{name}.gate", total)
-        yield Experts(
-            name=f"{name}.experts",
-            experts=_divided(count_field, total, split.ep, f"--ep {split.ep}"),
-            all_experts=total,
-            top_k=top_k,
-            hidden=self._hidden,
-            intermediate=_divided(size_field, config.size(size_field), split.expert_tp, f"--tp {split.tp}"),
-            quantisation=self._quantisation.of(f"{at}.{name}.experts.0.{gate}"),
-        )
+        sizes = total, top_k, self._hidden, config.size(size_field)
+        experts = experts_share(name_of_all, *sizes, self._parallelism, fields=(count_field, size_field))
+        first, down = self._quantisation.of_experts(f"{at}.{name_of_all}", "gate_proj")
+        yield replace(experts, quantisation=first, down_quantisation=down)
 
     def router(self, name: str, n: int) -> Linear:
         """Engines neither cut nor quantise one."""
@@ -81,14 +74,9 @@ class Blocks:
         return Linear(name="lm_head", n=n, k=self._hidden, quantisation=self._quantisation.of("lm_head"), rows="last")
 
     def _fused(self, at: str, whole: Linear, parts: Mapping[str, int]) -> list[Linear]:
-        """Projections of one input are one matmul, unless they are quantised differently."""
         parent = whole.name.rpartition(".")[0]
-        each = [
-            self._quantised(at, replace(whole, name=f"{parent}.{name}", n=n, gate=None)) for name, n in parts.items()
-        ]
-        if len(each) == 1 or len({part.quantisation for part in each}) > 1:
-            return each
-        return [replace(whole, n=sum(parts.values()), parts=tuple(parts.values()), quantisation=each[0].quantisation)]
+        each = [replace(whole, name=f"{parent}.{name}", n=n, epilogue="none") for name, n in parts.items()]
+        return fused(whole.name, [self._quantised(at, part) for part in each], whole.epilogue)
 
     def _back_to_hidden(self, at: str, name: str, k: int, bias: bool, residual: bool = True) -> Linear:
         """Across GPUs the products are summed first, so the bias and the residual cannot be fused."""
@@ -101,11 +89,39 @@ class Blocks:
         return replace(linear, quantisation=self._quantisation.of(f"{at}.{linear.name}"))
 
     def _share(self, field: str, times: int = 1) -> int:
-        tp = self._parallelism.tp
-        return _divided(field, times * self._config.size(field), tp, f"--tp {tp}")
+        return divided(field, times * self._config.size(field), self._parallelism.tp)
 
 
-def _divided(field: str, size: int, parts: int, option: str) -> int:
+def fused(name: str, parts: list[Linear], epilogue: str) -> list[Linear]:
+    """Projections of one input are one matmul, unless they are quantised differently."""
+    if len(parts) == 1 or len({part.quantisation for part in parts}) > 1:
+        return parts
+    sizes, bias = tuple(part.n for part in parts), any(part.bias for part in parts)
+    return [replace(parts[0], name=name, n=sum(sizes), parts=sizes, bias=bias, epilogue=epilogue)]
+
+
+def experts_share(
+    name: str,
+    total: int,
+    top_k: int,
+    hidden: int,
+    width: int,
+    split: Parallelism,
+    fields: tuple[str, str] = ("count of experts", "experts' width"),
+) -> Experts:
+    """One GPU's share of them. `fields` name `total` and `width` in an error."""
+    own = divided(fields[0], total, split.ep, f"--ep {split.ep}")
+    width = divided(fields[1], width, split.expert_tp, f"--tp {split.tp}")
+    return Experts(name=name, experts=own, all_experts=total, top_k=top_k, hidden=hidden, intermediate=width)
+
+
+def kv_share(kv_heads: int, tp: int) -> int:
+    """With more GPUs than key heads, each holds a copy of one."""
+    return 1 if tp % kv_heads == 0 else divided("num_key_value_heads", kv_heads, tp)
+
+
+def divided(field: str, size: int, parts: int, option: str | None = None) -> int:
     if size % parts:
-        raise InvalidInput(f"{option} does not fit this model: its {field}, {size}, cannot be cut in {parts}", "model")
+        fault = f"its {field}, {size}, cannot be cut in {parts}"
+        raise InvalidInput(f"{option or f'--tp {parts}'} does not fit this model: {fault}", "model")
     return size // parts

@@ -1,7 +1,7 @@
 """The problems that a model's layers pose to the built-in kernels, as a caller of the tuned ops would pose them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel, ValidationError
 
@@ -9,7 +9,7 @@ from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.core.problems import essential_fields
 from warptune.kernels.matmul.problem import MatmulProblem
-from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Model
+from warptune.kernels.models.layers import Attention, Experts, Layer, Linear, Model, Uncovered
 from warptune.kernels.models.quantisation import Quantisation
 from warptune.kernels.scaled.problem import GroupedProblem, ScaledProblem
 from warptune.records import Problem, Scalar
@@ -40,6 +40,9 @@ class Workload:
     def prompts(self) -> list[int]:
         return [tokens for tokens in self.tokens if tokens > MOST_SEQUENCES]
 
+    def keys(self, model: Model) -> int:
+        return min(self.context, model.longest or self.context)
+
     def routed_rows(self, model: Model, layer: Experts) -> list[int]:
         """For each step, the rows that even routing sends to this GPU's experts."""
         split = model.parallelism
@@ -57,6 +60,12 @@ class LayerPlan:
     skipped: str | None = None
 
 
+def sequences(model: Model, tokens: int) -> tuple[int, int]:
+    """A prompt's batch and length. It is one sequence, unless the model's positions are too few for that."""
+    batch = ceil_div(tokens, model.longest or tokens)
+    return batch, ceil_div(tokens, batch)
+
+
 def problems_of(model: Model, workload: Workload) -> list[LayerPlan]:
     entries: list[LayerPlan] = []
     for layer in model.layers:
@@ -66,6 +75,8 @@ def problems_of(model: Model, workload: Workload) -> list[LayerPlan]:
             entries += _experts(model, layer, workload)
         elif isinstance(layer, Attention):
             entries += _attention(model, layer, workload)
+        elif isinstance(layer, Uncovered):
+            entries.append(LayerPlan(layer.name, layer.count, skipped=layer.reason))
     return entries
 
 
@@ -74,38 +85,45 @@ def _linear(model: Model, layer: Linear, workload: Workload) -> LayerPlan:
     rows = {"all": workload.tokens, "last": last, "prompt": workload.prompts}[layer.rows]
     shape: Problem = {"n": layer.n, "k": layer.k, "bias": layer.bias}
     if layer.quantisation is None:
-        epilogue = "swiglu" if layer.gate in ("silu", "swish") else "none"
-        kernel, options = "matmul", dict[str, Scalar](dtype=model.dtype, epilogue=epilogue, residual=layer.residual)
+        kernel = "matmul"
+        options = dict[str, Scalar](dtype=model.dtype, epilogue=layer.epilogue, residual=layer.residual)
     elif layer.quantisation.format:
         kernel, options = "scaled_matmul", layer.quantisation.fields(model.dtype)
     else:
         return _unsupported(layer, layer.quantisation)
-    return _entry(layer.name, layer, kernel, [{"m": m, **shape, **options} for m in rows])
+    return _entry(layer.name, layer, kernel, [{"m": m * layer.times, **shape, **options} for m in rows])
 
 
 def _experts(model: Model, layer: Experts, workload: Workload) -> Iterator[LayerPlan]:
-    if layer.quantisation and not layer.quantisation.format:
+    if layer.quantisation and not layer.quantisation.format and layer.quantisation == layer.down_quantisation:
         yield _unsupported(layer, layer.quantisation)
         return
-    shared: Problem = {"experts": layer.experts, "out_dtype": model.dtype, "format": model.dtype}
-    shared |= layer.quantisation.fields(model.dtype) if layer.quantisation else {}
-    shapes = {"gate_up_proj": (2 * layer.intermediate, layer.hidden), "down_proj": (layer.hidden, layer.intermediate)}
-    for name, (n, k) in shapes.items():
-        problems = [{"m": m, "n": n, "k": k, **shared} for m in workload.routed_rows(model, layer)]
-        yield _entry(f"{layer.name}.{name}", layer, "grouped_matmul", problems)
+    first = ("gate_up_proj", 2 * layer.intermediate) if layer.is_gated else ("up_proj", layer.intermediate)
+    down = "down_proj", layer.hidden, layer.intermediate, layer.down_quantisation
+    for part, n, k, quantisation in (*first, layer.hidden, layer.quantisation), down:
+        name = f"{layer.name}.{part}"
+        if quantisation and not quantisation.format:
+            yield _unsupported(replace(layer, name=name), quantisation)
+            continue
+        shared: Problem = {"n": n, "k": k, "experts": layer.experts, "out_dtype": model.dtype, "format": model.dtype}
+        shared |= quantisation.fields(model.dtype) if quantisation else {}
+        yield _entry(name, layer, "grouped_matmul", [{"m": m, **shared} for m in workload.routed_rows(model, layer)])
 
 
 def _attention(model: Model, layer: Attention, workload: Workload) -> Iterator[LayerPlan]:
-    shared: Problem = {name: getattr(layer, name) for name in ("heads", "kv_heads", "head_dim", "v_head_dim", "window")}
-    shared["dtype"] = model.dtype
-    # A prompt's tensors are views of the projection's output. A cache keeps each head's keys together.
-    prompt: Problem = shared | {"batch": 1, "causal": True, "layout": "bshd"}
-    prefill = [prompt | {"q_len": tokens, "kv_len": tokens} for tokens in workload.prompts]
-    yield _entry(f"{layer.name} (prefill)", layer, "attention", prefill)
+    fields = "heads", "kv_heads", "head_dim", "v_head_dim", "window", "softcap", "sinks"
+    shared: Problem = {name: getattr(layer, name) for name in fields} | {"dtype": model.dtype}
+    if layer.rows != "last":
+        # A prompt's tensors are views of the projection's output. A cache keeps each head's keys together.
+        prompt: Problem = shared | {"causal": layer.causal, "layout": "bshd"}
+        steps = [sequences(model, tokens) for tokens in (workload.prompts if layer.decodes else workload.tokens)]
+        prefill = [prompt | {"batch": batch, "q_len": length, "kv_len": length} for batch, length in steps]
+        yield _entry(f"{layer.name} (prefill)", layer, "attention", prefill)
     if layer.latent:
-        shared |= {"kv_heads": 1, "head_dim": layer.latent[0], "v_head_dim": layer.latent[1]}
-    decode = [shared | {"batch": batch, "q_len": 1, "kv_len": workload.context} for batch in workload.batches]
-    yield _entry(f"{layer.name} (decode)", layer, "attention", decode)
+        shared |= {"kv_heads": 1, "head_dim": layer.latent[0], "v_head_dim": layer.latent[1], "latent": True}
+    if layer.decodes and layer.rows != "prompt":
+        decode = [shared | {"batch": batch, "q_len": 1, "kv_len": workload.keys(model)} for batch in workload.batches]
+        yield _entry(f"{layer.name} (decode)", layer, "attention", decode)
 
 
 def _unsupported(layer: Layer, quantisation: Quantisation) -> LayerPlan:

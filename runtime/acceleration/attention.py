@@ -19,7 +19,16 @@ from warptune.runtime.acceleration.routed import EAGER, FUSED, READY, attempt, o
 from warptune.runtime.ops.attention import ATTENTION, Operands, Options, attention
 from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.operands import autocast
-from warptune.runtime.routing.route import LISTED, TRACED, Declined, Route, is_traced, listeners, remembered
+from warptune.runtime.routing.route import (
+    LISTED,
+    TRACED,
+    Declined,
+    Route,
+    is_listed_on_meta,
+    is_traced,
+    listeners,
+    remembered,
+)
 
 _DROPOUT = "it has dropout"
 _WAITING = {route: replace(route, waits=True) for route in (EAGER, FUSED)}
@@ -126,9 +135,13 @@ def _attended(layer: object, q: Any, k: Any, v: Any, mask: Any, causal: bool, op
     if mask is None:
         route = EAGER if len(options) == 1 else FUSED
         return _attempt(key, trains, route, operator.call, q, k, v, causal=causal, **options)
-    if type(mask) is not torch.Tensor or mask.requires_grad or is_traced((q, mask)) or not (q.numel() and keys):
+    if type(mask) is not torch.Tensor or mask.requires_grad or mask.is_meta or not (q.numel() and keys):
         return TRACED
-    if mask.shape not in ((batch, 1, queries, keys), (1, 1, queries, keys)) or mask.device != q.device:
+    if is_traced((q, mask)) and not is_listed_on_meta(q):
+        return TRACED
+    if mask.shape not in ((batch, 1, queries, keys), (1, 1, queries, keys)) or not (
+        q.is_meta or mask.device == q.device
+    ):
         return ARBITRARY
     if not (mask.dtype == torch.bool or mask.is_floating_point()):
         return ARBITRARY

@@ -22,6 +22,7 @@ from warptune._buckets import bucket_end
 from warptune.errors import InvalidInput
 from warptune.kernels.core.launching import device_of
 from warptune.kernels.core.problems import parse_problem, problem_fields
+from warptune.kernels.core.targets import INTERPRETER_DEVICE
 from warptune.records import INTERPRETER, Answer, Config, Device, Problem
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.lookup.resolver import configs, registry
@@ -106,6 +107,8 @@ class Route(Planner):
 
     def __call__(self, op: Op, tensors: Tensors, options: tuple[Any, ...]) -> list[torch.Tensor]:
         if needs_dispatcher(tensors) or forward_ad._current_level >= 0:
+            if is_listed_on_meta(tensors[0]):
+                raise Declined(str(self._notes(op, tensors, options, INTERPRETER_DEVICE).bucket.refusal))
             if not _only_sets_the_device():
                 raise Declined(TRACED, is_final=False)
             with torch._C.DisableTorchFunction():
@@ -167,7 +170,7 @@ class Route(Planner):
     def _notes(self, op: Op, tensors: Tensors, options: tuple[Any, ...], device: Device) -> _Notes:
         try:
             op.check_types(tensors)
-            if len({tensor.device for tensor in tensors if tensor is not None}) > 1:
+            if len({each.device for each in tensors if each is not None}) > 1 and not is_listed_on_meta(tensors[0]):
                 raise InvalidInput("its tensors are on several devices")
             if (call := op.arrange(op.outputs(tensors, *options), tensors, *options)) is None:
                 raise InvalidInput("it is empty")
@@ -256,6 +259,11 @@ def is_traced(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether a route would decline these tensors even if they needed no gradient."""
     with torch.no_grad(), torch._C.DisableTorchFunction() if _only_sets_the_device() else nullcontext():
         return needs_dispatcher(tuple(tensors)) or forward_ad._current_level >= 0
+
+
+def is_listed_on_meta(tensor: torch.Tensor | None) -> bool:
+    """A listing also takes the calls of a model that has no weights, under whatever mode runs it."""
+    return bool(listeners) and type(tensor) is torch.Tensor and tensor.is_meta
 
 
 def _only_sets_the_device() -> bool:

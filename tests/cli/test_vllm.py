@@ -1,6 +1,7 @@
 """`tune --engine vllm` and `export --format vllm`, on a stand-in for vLLM."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,7 @@ def test_a_model_in_block_fp8_also_has_its_linear_layers_tuned(tmp_path):
     [
         ({}, 2, "expert parallelism"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, "int4"),
+        ({"quantization_config": FP8["quantization_config"] | {"ignore": ["w2"]}}, 1, "quantised differently"),
         ({"intermediate_size": 48, **FP8}, 1, "no whole number of FP8 blocks"),
     ],
 )
@@ -115,6 +117,26 @@ def test_an_amd_cards_files_have_the_name_that_vllm_gives_it(name, pci_id, label
     [file] = config_files([won(mixtral(16), device=device)])
     assert file.name == f"E=8,N=7168,device_name={label}.json"
     assert f"device_name={label}," in DENSE.file_name(parse_problem(DENSE, {"m": 1, "n": 128, "k": 128}), device)
+
+
+def test_a_model_from_transformers_has_its_experts_and_linear_layers(tmp_path):
+    text = {"model_type": "llama4_text", "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama4", "text_config": text} | FP8))
+    problems = plan_of(tmp_path, tp=2).problems
+    assert problems[MOE.name][0] == {"m": 1, "n": 4096, "k": 5120, "experts": 16, "top_k": 1, "format": "fp8_block"}
+    expected = {(3584, 5120), (5120, 2560), (8192, 5120), (5120, 4096)}
+    assert {(each["n"], each["k"]) for each in problems[DENSE.name]} == expected
+
+
+def test_a_missing_vllm_is_named_before_any_other_fault(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    monkeypatch.delenv("WARPTUNE_SERVER", raising=False)
+    with pytest.raises(InvalidInput, match="vLLM is not installed"):
+        tune(model="./nowhere", engine="vllm", tokens="0", context=5)
+    tune(model=str(EXAMPLES / "mixtral-8x7b.json"), engine="vllm", dry_run=True)
+    said = capsys.readouterr()
+    assert "vLLM is not installed" in said.err
+    assert MOE.name in said.out
 
 
 def test_an_engine_needs_a_model():

@@ -1,88 +1,22 @@
-"""From a Hugging Face config to layers and problems."""
+"""From a Hugging Face config to layers and problems, for the families that need no transformers."""
 
 import json
 import re
+import sys
 
 import pytest
+from support.cases.models import DEEPSEEK_V2_LITE, DEEPSEEK_V3, LLAMA, MIXTRAL, QWEN2_MOE, QWEN3_MOE
 
 from warptune import InvalidInput
 from warptune.kernels.models.architectures import read_model
 from warptune.kernels.models.layers import Experts, Linear
 from warptune.kernels.models.workload import Workload, problems_of
 
-LLAMA = {
-    "model_type": "llama",
-    "torch_dtype": "bfloat16",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32000}
-QWEN2_MOE = {
-    "model_type": "qwen2_moe",
-    "num_hidden_layers": 24,
-    "hidden_size": 2048,
-    "intermediate_size": 5632,
-    "moe_intermediate_size": 1408,
-    "shared_expert_intermediate_size": 5632,
-    "num_experts": 60,
-    "num_experts_per_tok": 4,
-    "num_attention_heads": 16,
-    "sliding_window": 32768,
-    "use_sliding_window": False,
-    "vocab_size": 151936,
-}
-QWEN3_MOE = QWEN2_MOE | {
-    "model_type": "qwen3_moe",
-    "num_hidden_layers": 48,
-    "moe_intermediate_size": 768,
-    "shared_expert_intermediate_size": None,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-}
-DEEPSEEK_V3 = {
-    "model_type": "deepseek_v3",
-    "num_hidden_layers": 61,
-    "first_k_dense_replace": 3,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "moe_intermediate_size": 2048,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "num_attention_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "vocab_size": 129280,
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-}
-DEEPSEEK_V2_LITE = DEEPSEEK_V3 | {
-    "model_type": "deepseek_v2",
-    "num_hidden_layers": 27,
-    "first_k_dense_replace": 1,
-    "hidden_size": 2048,
-    "intermediate_size": 10944,
-    "moe_intermediate_size": 1408,
-    "n_routed_experts": 64,
-    "n_shared_experts": 2,
-    "num_attention_heads": 16,
-    "q_lora_rank": None,
-    "vocab_size": 102400,
-    "quantization_config": None,
-}
-
 
 @pytest.fixture
-def model(tmp_path):
+def model(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+
     def model(config, **split):
         (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
         return read_model(tmp_path, **split)
@@ -156,7 +90,7 @@ def test_deepseek_has_latent_attention_and_leaves_its_router_and_head_unquantise
     assert found["self_attn.fused_qkv_a_proj"].problems[0] == {"m": 16, "n": 2112, "k": 7168}
     assert found["self_attn.kv_b_proj"].problems == [{"m": 512, "n": 4096, "k": 512}]
     assert found["self_attn (prefill)"].problems[0].items() >= {("heads", 16), ("head_dim", 192), ("v_head_dim", 128)}
-    assert "head_dim=576" in found["self_attn (decode)"].skipped
+    assert found["self_attn (decode)"].problems[0].items() >= {("head_dim", 576), ("kv_heads", 1), ("latent", True)}
     assert {name for name, entry in found.items() if entry.kernel == "matmul"} == {"mlp.gate", "lm_head"}
 
 
@@ -265,12 +199,30 @@ def test_a_scheme_with_no_kernel_is_skipped_with_the_reason(entries, quantisatio
         ("model.language_model.layers.3.mlp.down_proj", {"mlp.down_proj": 1}),
         (r"re:.*layers\.[01]\..*k_proj$", {"self_attn.k_proj": 2}),
         ("mlp.gate", {}),
+        ("model.layers.2.self_attn.qkv_proj", {"self_attn.qkv_proj": 1}),
+        ("re:.*gate_up_proj", {"mlp.gate_up_proj": 32}),
     ],
 )
 def test_ignored_modules_stay_unquantised(model, pattern, plain):
     quantisation = compressed(floats(8), floats(8), ignore=[pattern])
     linears = [each for each in model(LLAMA | {"quantization_config": quantisation}).layers if isinstance(each, Linear)]
     assert {layer.name: layer.count for layer in linears if layer.quantisation is None} == plain
+
+
+@pytest.mark.parametrize(
+    ("config", "patterns", "plain"),
+    [
+        (QWEN3_MOE, ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], {"gate_up_proj", "down_proj"}),
+        (QWEN3_MOE, ["re:.*experts.*down_proj$"], {"down_proj"}),
+        (MIXTRAL, ["model.layers.*.mlp.experts.gate_up_proj"], {"gate_up_proj"}),
+        (MIXTRAL, ["w2"], {"down_proj"}),
+        (DEEPSEEK_V3, ["fused_qkv_a_proj"], {"fused_qkv_a_proj"}),
+    ],
+)
+def test_a_module_may_be_ignored_under_its_fused_name(entries, config, patterns, plain):
+    found = entries(config | {"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": patterns}})
+    products = [entry for entry in found.values() if entry.layer.endswith("_proj") and entry.problems]
+    assert {entry.layer.rpartition(".")[2] for entry in products if "format" not in entry.problems[0]} == plain
 
 
 def test_a_multimodal_config_with_its_quantisation_in_a_file_beside_it(entries, tmp_path):
@@ -290,6 +242,7 @@ def test_a_multimodal_config_with_its_quantisation_in_a_file_beside_it(entries, 
         ("[]", {}, "expected a JSON object"),
         ({}, {}, "model_type is missing"),
         (LLAMA | {"model_type": "lama"}, {}, "Did you mean 'llama'?"),
+        ({"model_type": "gemma2"}, {}, "pip install 'warptune[transformers]'"),
         (LLAMA | {"hidden_size": None}, {}, "the field hidden_size is missing"),
         (LLAMA | {"hidden_size": "4096"}, {}, "hidden_size must be a whole number"),
         (LLAMA | {"num_attention_heads": 0}, {}, "num_attention_heads must be at least 1"),
