@@ -65,9 +65,13 @@ class MemoryStore:
     def sizes_in_family(self, query: Query) -> list[dict[str, int]]:
         return [dict(each) for each in self._families.get(query.family, ())]
 
+    def records(self) -> list[Result | WrongConfig]:
+        """All that its lookups can depend on."""
+        return [*self._results, *self.all_wrong_configs]
+
     def problems(self) -> list[Problem]:
         """Of all its results and wrong configs."""
-        return [each.problem for each in self._results] + [each.problem for each in self.all_wrong_configs]
+        return [each.problem for each in self.records()]
 
     @cached_property
     def all_wrong_configs(self) -> list[WrongConfig]:

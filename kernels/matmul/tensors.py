@@ -16,6 +16,13 @@ from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.records import Device
 
 
+class Halves(NamedTuple):
+    """A gated product's `b` as two matrices of [k, n / 2], with equal strides. Only a launch takes it."""
+
+    gate: torch.Tensor
+    partner: torch.Tensor
+
+
 class Tensors(NamedTuple):
     """`b` is [k, n]. What the problem does not ask for is None."""
 
@@ -60,7 +67,8 @@ def b_arguments(
 
     They are separate arguments because Triton 3.6 compiles a descriptor inside a tuple, but cannot launch it.
     """
-    halves, transposed = _halves(problem, tensors.b.T), not problem.b_transposed
+    b, transposed = tensors.b, not problem.b_transposed
+    halves = [half.T for half in b] if isinstance(b, Halves) else _halves(problem, b.T)
     halves = on_cache_lines(halves, transposed) if repack else halves
     matrices, access = kernel_arguments(halves, transposed, block, describe)
     return matrices[0], matrices[1] if problem.gated else None, access

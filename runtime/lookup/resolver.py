@@ -17,7 +17,7 @@ from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import MAX_DISTANCE, best
 from warptune.kernels.lookup.store import MemoryStore
 from warptune.kernels.lookup.withheld import NothingLeft
-from warptune.records import Answer, Device, WrongConfig, device_key
+from warptune.records import Answer, Device, Result, WrongConfig, device_key
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.lookup import misses
 from warptune.runtime.lookup.snapshot_file import Choice, Setting, Snapshot, read_snapshot
@@ -115,6 +115,12 @@ class Configs:
         with self._lock:
             stores = self._stores_for(Query(kernel, parse_problem(kernel, like), device))
             return any(each.ours for each in self.pinned_choices.values()) or any(store.problems() for store in stores)
+
+    def records(self, kernel: Kernel, like: Mapping[str, object], device: Device) -> list[Result | WrongConfig]:
+        """All that the sources have for this kernel and device. `like` is any of its problems."""
+        with self._lock:
+            stores = self._stores_for(Query(kernel, parse_problem(kernel, like), device))
+            return [record for store in stores for record in store.records()]
 
     def pinned_choice(self, answer: Answer, setting: Setting) -> Choice | None:
         return self.pinned_choices.get((answer.kernel, device_key(answer.device), config_key(answer.problem), setting))

@@ -11,7 +11,7 @@ from warptune.kernels.core.epilogue import Epilogue
 from warptune.kernels.core.problems import parse_problem
 from warptune.kernels.matmul.problem import MatmulProblem
 from warptune.kernels.matmul.reference import activated, finished
-from warptune.kernels.matmul.tensors import Tensors
+from warptune.kernels.matmul.tensors import Halves, Tensors
 from warptune.records import Scalar
 from warptune.runtime.lookup.resolver import registry
 from warptune.runtime.ops.op import LaunchArguments, Op
@@ -108,6 +108,26 @@ def _arrange(
     return LaunchArguments(fields, out, (*operands, scale, bias, residual))
 
 
+def _gated_outputs(tensors: Sequence[Any], epilogue: str) -> list[torch.Tensor]:
+    a, gate, partner = tensors
+    check("partner", partner, gate.shape, gate.dtype)
+    if not _placeholder_problem(epilogue).gated or gate.stride() != partner.stride() or 0 in gate.shape:
+        raise InvalidInput("gated_matmul takes a gated epilogue, and two matrices of one layout that are not empty")
+    return _outputs((a, gate, None, None, None), "none", None)
+
+
+def _arrange_gated(outputs: list[torch.Tensor], tensors: Sequence[Any], epilogue: str) -> LaunchArguments | None:
+    a, *halves = tensors
+    gate, partner = (_arrange(outputs, (a, half, None, None, None), epilogue, None) for half in halves)
+    if gate is None or partner is None:
+        return None
+    fields = gate.fields | {
+        "n": 2 * halves[0].shape[1],
+        "aligned": gate.fields["aligned"] and partner.fields["aligned"],
+    }
+    return LaunchArguments(fields, gate.out, (gate.inputs[0], Halves(gate.inputs[1], partner.inputs[1]), *[None] * 3))
+
+
 def _by_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if has_rows(tensor) else copied(tensor)
 
@@ -152,3 +172,8 @@ _OP = Op(
     _arrange,
 )
 torch.library.register_autograd(_OP.full_name, _backward, setup_context=_setup_context)
+# For the compile back end, which cannot move two layers' weights side by side.
+GATED = Op(
+    "matmul", "Tensor a, Tensor gate, Tensor partner, str epilogue", _gated_outputs, _arrange_gated, None, "gated_"
+)
+GATED.refuse_gradient()

@@ -62,6 +62,7 @@ class Op:
     `outputs(tensors, *options)` checks the shapes and allocates; it also runs on fake tensors with symbolic sizes.
     `arrange(outputs, tensors, *options)` gives the `LaunchArguments`, or None if no work is left for a kernel.
     `aliases` are two of the leading, required tensors, if `arrange` asks whether they start at one address.
+    `name` is the kernel's. A further op of one kernel has a `prefix` to it.
     """
 
     def __init__(
@@ -71,8 +72,10 @@ class Op:
         outputs: Callable[..., list[torch.Tensor]],
         arrange: Callable[..., LaunchArguments | None],
         aliases: tuple[int, int] | None = None,
+        prefix: str = "",
     ) -> None:
         self.name, self.outputs, self.arrange, self._aliases = name, outputs, arrange, aliases
+        self.key = name = prefix + name
         OPS[name] = self
         self._tensors = [each.split() for each in parameters.split(",") if "Tensor" in each]
         self.full_name, count = f"warptune::{name}", len(self._tensors)

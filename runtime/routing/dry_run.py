@@ -34,6 +34,7 @@ class Call(NamedTuple):
     """All that Triton specialises on."""
 
     op: str
+    key: str  # In `OPS`.
     layouts: tuple[_Layout | None, ...]
     options: tuple[Any, ...]
     device: Device
@@ -47,11 +48,13 @@ class Call(NamedTuple):
             return _Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, offset)
 
         layouts = tuple(None if tensor is None else layout(tensor) for tensor in tensors)
-        return cls(op.name, layouts, options, device, torch.backends.cuda.matmul.fp32_precision, knobs.cache.dir)
+        return cls(
+            op.name, op.key, layouts, options, device, torch.backends.cuda.matmul.fp32_precision, knobs.cache.dir
+        )
 
     def dry_run(self, config: Config, handle: Handler) -> None:
         """Its Triton launches go to `handle`. A config that does not fit it has none."""
-        op, kernel = OPS[self.op], registry().get(self.op)
+        op, kernel = OPS[self.key], registry().get(self.op)
         tensors = [layout and layout.without_data() for layout in self.layouts]
         with standing_in_for(self.device), diverted_launches(handle):
             if call := op.arrange(op.outputs(tensors, *self.options), tensors, *self.options):

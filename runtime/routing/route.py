@@ -130,6 +130,10 @@ class Route(Planner):
         """A `config` that asks about `meta` tensors, for this tensor's device."""
         return Probe(self, device_of(like))
 
+    def bucket_of(self, op: Op, tensors: Tensors, options: tuple[Any, ...], device: Device) -> _Bucket:
+        """Of such `meta` tensors. A route that waits has then chosen, and has built nothing."""
+        return self._notes(op, tensors, options, device).bucket
+
     def _when_built(
         self,
         op: Op,

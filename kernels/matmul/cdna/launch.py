@@ -23,7 +23,7 @@ from warptune.kernels.matmul.cdna.configs import (
 )
 from warptune.kernels.matmul.cdna.device import Plan, Side, cdna_matmul
 from warptune.kernels.matmul.problem import MatmulProblem
-from warptune.kernels.matmul.tensors import Tensors, a_argument, b_arguments, output_arguments, tile_count
+from warptune.kernels.matmul.tensors import Halves, Tensors, a_argument, b_arguments, output_arguments, tile_count
 
 _VECTOR = VECTOR_BYTES // ELEMENT_BYTES
 _TRANSPOSED_DEPTH = 4  # a lane that transposes holds this much of K, to write 8 bytes at a time
@@ -33,7 +33,9 @@ def launch(problem: MatmulProblem, config: dict[str, Any], tensors: Tensors) -> 
     device = device_of(tensors.a)
     generation, size = GENERATIONS[device.target], config["matrix_instr_nonkdim"]
     _check_reach("A", tensors.a, config["block_m"], config["block_k"])
-    _check_reach("B", tensors.b, config["block_k"], config["block_n"])
+    _check_reach(
+        "B", tensors.b.gate if isinstance(tensors.b, Halves) else tensors.b, config["block_k"], config["block_n"]
+    )
     a, a_access = a_argument(problem, tensors)
     b, partner, b_access = b_arguments(problem, tensors)
     out, epi_args, epilogue = output_arguments(problem, config, tensors)

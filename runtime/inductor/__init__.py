@@ -1,0 +1,1 @@
+"""`torch.compile(backend="warptune")`: Inductor, with passes that put our ops into its graphs."""
