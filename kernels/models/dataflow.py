@@ -1,6 +1,6 @@
 """A trial run's products, attention and experts, and which of them feeds which. No module's name is relied on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,7 +16,7 @@ _SAME_VALUES = {"view", "reshape", "contiguous", "to", "type", "type_as", "float
 _SAME_VALUES |= {"flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "t", "__get__", "view_as"}
 _PIECES = {"chunk", "split", "split_with_sizes", "narrow", "__getitem__"}
 _SUMS, _PRODUCTS = {"add", "add_", "__add__", "__radd__", "__iadd__"}, {"mul", "mul_", "__mul__", "__imul__"}
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -191,8 +191,9 @@ class _Tracer(Weightless):
         (path, module, _), given, parameter = self._stack[-1], self._value(x), str(self._value(weight).parameter)
         if all(self._value(own).parameter != parameter for own in module.parameters(recurse=False)):
             path = parameter.removesuffix(".weight")
-        sizes = {"rows": x.numel() // k, "n": weight.numel() // k, "k": k}
-        self.flow.nodes.append(node := Product(path=path, sources=given.sources, bias=bias, input=given, **sizes))
+        rows, n = x.numel() // k, weight.numel() // k
+        node = Product(path=path, sources=given.sources, rows=rows, n=n, k=k, bias=bias, input=given)
+        self.flow.nodes.append(node)
         return Value(frozenset({node}), product=node)
 
     def _attend(self, module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any) -> Any:

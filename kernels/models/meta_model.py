@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import itertools
+import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ def has_transformers() -> bool:
 def known_types() -> list[str]:
     from transformers import CONFIG_MAPPING
 
-    return list(CONFIG_MAPPING.keys())  # type: ignore[no-untyped-call]
+    return list(CONFIG_MAPPING.keys())
 
 
 def cause(error: Exception) -> str:
@@ -49,15 +50,15 @@ def cause(error: Exception) -> str:
 @contextmanager
 def quietly() -> Iterator[None]:
     """transformers' advice is for those who run the model."""
-    from transformers.utils import logging
+    from transformers.utils.logging import get_verbosity, set_verbosity
 
-    level = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
+    level = get_verbosity()
+    set_verbosity(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.set_verbosity(level)
+        set_verbosity(level)
 
 
 class MetaModel:
@@ -98,7 +99,8 @@ class MetaModel:
 
         text, whole = self.config, self._whole
         names = whole.architectures if isinstance(whole.architectures, list) else []
-        named = [getattr(transformers, name, None) for name in names if re.fullmatch(r"[A-Z]\w+", str(name))]
+        names = [name for name in names if re.fullmatch(r"[A-Z]\w+", str(name))]
+        named: list[Any] = [getattr(transformers, name, None) for name in names]
         tasks = ["SEQ_TO_SEQ_CAUSAL_LM"] * bool(text.is_encoder_decoder)
         tasks += ["MASKED_LM"] * (not getattr(text, "is_decoder", False)) + ["CAUSAL_LM"]
 

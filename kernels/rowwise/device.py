@@ -80,7 +80,7 @@ def _load(starts, left, k, PLAN: tl.constexpr):
         RUN: tl.constexpr = 128 // starts.dtype.element_ty.primitive_bitwidth
         places = tl.arange(0, PLAN.block_k // 16 * RUN)
         columns = left + tl.multiple_of(tl.max_contiguous(places // RUN * 16 + places % RUN, RUN), RUN)[None, :]
-        runs = ()
+        runs = ()  # type: tuple[Any, ...]
         for run in tl.static_range(16 // RUN):  # Joined in 16 bits, they would be paired anew.
             runs += (widened(_load_columns(starts, columns + run * RUN, k), PLAN),)
         if RUN == 4:

@@ -5,6 +5,7 @@ from warptune.records import Problem
 
 _TOKENS = 1, 64, 1024, 16384
 _FUSIONS: list[Problem] = [{}, {"fused": "rms_norm", "residual": True}, {"fused": "swiglu"}]
+_NORM_ALONE: Problem = {"fused": "rms_norm"}
 _HIDDEN: list[Problem] = [
     {"m": m, "n": n, "residual": added} for n in (4096, 7168) for added in (False, True) for m in _TOKENS
 ]
@@ -29,7 +30,7 @@ QUANTISE_SUITES: dict[str, list[Problem]] = {
     "large": [
         {"m": 16384, "k": 7168, "format": name, **fused}
         for name in ACTIVATION_FORMATS
-        for fused in (*_FUSIONS, {"fused": "rms_norm"})
+        for fused in (*_FUSIONS, _NORM_ALONE)
     ],
     "selftest": [
         {"m": 3, "k": 144},

@@ -130,10 +130,11 @@ class Patch:
     def reduce(self, protocol: int) -> Any:
         """In place of `__reduce_ex__`. A copy gets a patch of its own, as this one would run the original's weights."""
         module: Any = self._module()
-        match reduced := type(module).__reduce_ex__(module, protocol):
+        kind: Any = type(module)
+        match reduced := kind.__reduce_ex__(module, protocol):
             case (make, arguments, dict(state), *rest):
                 self._remove_from(state := dict(state))
-                if type(module).forward is self.stock and not route.listeners:
+                if kind.forward is self.stock and not route.listeners:
                     make, arguments = _with_patch, (type(self), make, arguments)
                 return make, arguments, state, *rest
         return reduced

@@ -110,7 +110,7 @@ def _route(node: Any, choices: Choices, tables: dict[object, tuple[Any, Any]]) -
 def _outputs(node: fx.Node, count: int) -> tuple[list[list[fx.Node]], list[fx.Node]]:
     """The nodes that take each of its first outputs, and those that take any other. Unused ones are erased."""
     first: list[list[fx.Node]] = [[] for _ in range(count)]
-    others = []
+    others: list[fx.Node] = []
     for user in list(node.users):
         place: Any = user.args[1] if is_call(user, operator.getitem) else count
         if user.users:

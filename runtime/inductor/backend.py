@@ -57,7 +57,7 @@ class _Backend:
         patches = torch._TorchCompileInductorWrapper(mode, options, None).config  # type: ignore[no-untyped-call]
         may_overlap = _PLACE_WAITS is not None and _PDL not in patches
         choices = Choices(module, may_overlap)
-        rewrites = {
+        rewrites: dict[str, Callable[[fx.Graph, Choices], None]] = {
             "joint_custom_post_pass": route_attention,
             "post_grad_custom_pre_pass": partial(_post_grad, may_overlap=may_overlap),
         }

@@ -88,7 +88,7 @@ def _source(node: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
             if not isinstance(start := given["start"] or 0, int) or start < 0 or given["step"] != 1:
                 break
             # The memory-efficient kernel wants rows that are padded and cut again.
-            is_padded = is_call(source, aten.constant_pad_nd.default) and list(source.args[1][:-1]) == [0]
+            is_padded = is_call(source, aten.constant_pad_nd.default) and list(arguments_of(source)["pad"][:-1]) == [0]
             if is_padded and start == 0 and same(value(source.args[0]).shape, value(node).shape):
                 source = source.args[0]
             indices = [index + start * (axis == given["dim"] % len(indices)) for axis, index in enumerate(indices)]
