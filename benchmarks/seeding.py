@@ -135,7 +135,8 @@ def _family(device: int, options: int) -> _Family:
     space, chance, found = Space(KERNEL, problem, DEVICES[device]), random.Random(2), {}
     while len(found) < _CONFIGS_PER_FAMILY:
         config = {name: chance.choice(values) for name, values in chance.choice(space.parts).items()}
-        if space.rejects_member(config) is None:
+        # Multicast needs an even number of tiles, so it would not fit all of the family's sizes.
+        if space.rejects_member(config) is None and config.get("multicast", "none") == "none":
             found[config_key(config)] = config, fingerprint(KERNEL, problem, config)
     return _Family(problem_fields(problem), essential_fields(problem), family_key(problem), list(found.values()))
 

@@ -38,7 +38,7 @@ def test_each_kernel_of_a_model_gets_a_job(service, tmp_path):
     report = command.json("tune", "--model", ".", "--tokens", 2, "--context", 16, "--trials", 1)
     results = {job["kernel"]: len(job["results"]) for job in report["jobs"]}
     # The router and the head are one problem.
-    assert results == {"attention": 1, "matmul": 1, "grouped_matmul": 2}
+    assert results == {"attention": 1, "matmul": 1, "grouped_matmul": 2, "rms_norm": 2, "rotary": 1}
     assert [layer["layer"] for layer in report["layers"] if "awq" in (layer["skipped"] or "")] == [
         "self_attn.qkv_proj",
         "self_attn.o_proj",

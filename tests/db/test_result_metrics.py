@@ -177,8 +177,8 @@ def test_an_upgrade_gives_stored_results_their_metrics(database, database_url, s
     everything = select(result_metrics).order_by(result_metrics.c.id)
     with database.write() as connection:
         before = connection.execute(everything).all()
-        connection.execute(text("DROP TABLE figures"))
-        connection.execute(text("DROP TABLE wrong_configs"))
+        for table in "figures", "wrong_configs", "recorded_calls":
+            connection.execute(text(f"DROP TABLE {table}"))
         connection.execute(text("DROP INDEX trials_failed"))
         # SQLite 3.34 drops a column only by copying the table, which this does.
         with Operations(MigrationContext.configure(connection)).batch_alter_table("winners") as winners:

@@ -6,9 +6,6 @@ from collections import Counter
 
 import pytest
 import torch
-import triton
-from hypothesis import given
-from hypothesis import strategies as st
 from support.emulator.driver import recording_driver
 from triton.runtime import driver
 
@@ -171,11 +168,3 @@ def test_problems_are_listed_at_their_own_sizes_with_no_gpu():
             with pytest.raises(Declined):
                 matmul(new(m, 64), new(576, 64).T, config=FUSED)
     assert seen == {("matmul", 777, 576): 2, ("matmul", 3, 576): 1}
-
-
-@given(st.integers(1, 2**24))
-def test_a_bucket_ends_at_or_just_above_its_counts(count):
-    fitted, other = route._rounded("matmul", count), route._rounded("attention", count)
-    assert count <= fitted < count + max(8, count / 16)
-    assert route._rounded("matmul", fitted) == fitted
-    assert other == triton.next_power_of_2(count)

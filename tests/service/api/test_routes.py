@@ -30,6 +30,8 @@ ROUTES = {
     "post /v1/results",
     "post /v1/results/batch",
     "post /v1/tunings",
+    "post /v1/recordings/calls",
+    "post /v1/recordings/jobs",
 }
 
 

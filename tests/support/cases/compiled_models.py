@@ -20,7 +20,8 @@ _CHANGES = {
     "llama": {"num_attention_heads": 4, "num_key_value_heads": 2},
     "qwen3_moe": _ALL_EXPERTS,
     "gemma3_text": _WINDOWED,
-    "gpt_oss": _WINDOWED | _ALL_EXPERTS,
+    # Each head has a sink, and the rounding errors of only two gradients would compare by chance.
+    "gpt_oss": _WINDOWED | _ALL_EXPERTS | {"num_attention_heads": 16, "head_dim": 8},
     "deepseek_v3": _ALL_EXPERTS | {"first_k_dense_replace": 0},
     "bert": {},
 }

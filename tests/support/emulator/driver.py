@@ -45,7 +45,7 @@ class RecordingDriver:
             assert (function, packed) == (binary.function, binary.packed_metadata)
             self.started.append(Started(binary, (x, y, z), stream, arguments, metadata is not None))
 
-        binary = SimpleNamespace(run=run, function=object(), packed_metadata=object(), name=source.name)
+        binary = SimpleNamespace(run=run, function=object(), packed_metadata=(4, 1, object()), name=source.name)
         binary.launch_metadata, binary._init_handles = lambda *given: {}, lambda: None
         blocks = re.findall(r"tensordesc<\w+\[([\d, ]+)\]", str(source.signature))
         descriptors = [{"block_size": list(map(int, block.split(",")))} for block in blocks]
