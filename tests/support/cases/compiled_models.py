@@ -30,7 +30,10 @@ FAMILIES = list(_CHANGES)
 
 def models(family, device):
     """Of one layer, in 16 bits and in 32. PyTorch compiles experts only in bfloat16."""
-    exact = accelerated.small_model(family, num_hidden_layers=1, **_CHANGES[family]).to(device)
+    changes = _CHANGES[family]
+    if (family, device) == ("deepseek_v3", "cpu"):  # There PyTorch spells attention out unless v is as wide as k.
+        changes = changes | {"v_head_dim": 48}
+    exact = accelerated.small_model(family, num_hidden_layers=1, **changes).to(device)
     stock = copy.deepcopy(exact).to(torch.bfloat16 if _has_experts(family) else torch.float16)
     exact.load_state_dict(stock.state_dict())
     return stock, exact
