@@ -108,3 +108,9 @@ def empty_matrix(
 def fill_normal(tensor: torch.Tensor, deviation: float = 1.0) -> torch.Tensor:
     # Any arithmetic on a meta tensor first imports torch's compiler, which takes seconds.
     return tensor if tensor.is_meta else tensor.normal_(0.0, deviation)
+
+
+@triton.jit
+def only_if(condition, mask):
+    """Not `&`: Triton 3.9's interpreter broadcasts a comparison of scalars as integers, which no mask may be."""
+    return tl.where(condition, mask, False)

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from warptune.kernels.common.activations import silu
+from warptune.kernels.common.addressing import only_if
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.rowwise.common.conversions import absmax, bits, larger, narrowed, rounded, widened
@@ -229,7 +230,7 @@ def _write_span(at, span, rows, start, row_amax, tensor_scale, places, height, P
         for chunk in tl.static_range(PLAN.chunks):
             _store_scales(at, scales[chunk], rows, start + chunk * PLAN.block_k, places, height, PLAN)
     elif at.scale is not None:
-        tl.store(at.scale + rows.index, scales[0], rows.inside & (start == 0))
+        tl.store(at.scale + rows.index, scales[0], only_if(start == 0, rows.inside))
 
 
 @triton.jit(do_not_specialize=["m", "k", "x_stride", "residual_stride", "spans", "scale_height", "experts"])

@@ -18,6 +18,7 @@ from warptune.kernels.attention.portable.rows import (
     unit_pointers,
     write_tile,
 )
+from warptune.kernels.common.addressing import only_if
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 
@@ -245,7 +246,7 @@ def _take(operands, tile, splits, counter, stretch, PLAN: tl.constexpr):
         of_values = _cache_scale(v_scale, index, sequence.head)
         strips = [each * of_values for each in strips]
     if sinks is not None:
-        sink = tl.load(sinks + heads_of(unit, rows, HEADS), asked & (splits.own == 0), float("-inf"))
+        sink = tl.load(sinks + heads_of(unit, rows, HEADS), only_if(splits.own == 0, asked), float("-inf"))
         sink = tl.minimum(sink, 2e38, tl.PropagateNan.ALL) * (1 / LN_2)
         higher = tl.maximum(row_max, sink)
         kept = tl.exp2(row_max - higher)

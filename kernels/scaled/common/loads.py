@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from warptune.kernels.common.addressing import Access, addressed, kernel_arguments
+from warptune.kernels.common.addressing import Access, addressed, kernel_arguments, only_if
 from warptune.kernels.common.constants import Constants
 from warptune.kernels.common.tile_scheduler import blocks_before
 from warptune.kernels.core.launching import device_of
@@ -135,9 +135,7 @@ def load_scales(tile, depth, k, LOAD: tl.constexpr):
     """Bytes for each block of the load. Float scales are a column, or one number if the tile's rows share it."""
     if not LOAD.microscaled:
         pointers = tile.scales + tl.cast(depth // LOAD.block_k, tl.int64) * tile.scale_stride
-        # Not `&`: Triton 3.9's interpreter broadcasts a comparison of scalars as integers, and refuses those as a mask.
-        mask = tl.where(depth < k, tile.mask, False) if len(pointers.shape) > 0 else depth < k
-        return tl.load(pointers, mask, 0.0)
+        return tl.load(pointers, only_if(depth < k, tile.mask) if len(pointers.shape) > 0 else depth < k, 0.0)
     else:
         COUNT: tl.constexpr = LOAD.load_k // LOAD.block_k
         columns, width = depth // LOAD.load_k * COUNT + tl.arange(0, COUNT)[None, :], tl.cdiv(k, LOAD.block_k)
