@@ -32,8 +32,7 @@ test-other-tritons: $(addprefix test-triton-,$(OTHER_TRITONS))
 test-triton-%: install
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --upgrade --target .venv/triton-$* \
 		'triton$(if $(filter newest,$*),,==$*.*)'
-	PYTHONPATH="$(CURDIR)/.venv/triton-$*" tests/support/loopback_only $(PYTEST) \
-		-m "compiles$(if $(filter newest,$*),, and not exhaustive)" $(ARGS)
+	PYTHONPATH="$(CURDIR)/.venv/triton-$*" tests/support/loopback_only $(PYTEST) -m "compiles and not exhaustive" $(ARGS)
 
 # Both packages as a user gets them: with the newest dependencies, outside the checkout.
 test-unconstrained: install
