@@ -139,7 +139,7 @@ class _SameAs(Judge):
 
 
 def _on_jittered(trials: Trials, config: Any, buffer: Buffer, seed: int) -> torch.Tensor:
-    with trials.holding(jittered(trials.sandbox.buffers, seed)):
+    with trials.holding(jittered(trials.sandbox.buffers, trials.call.uses, seed)):
         return trials.outputs(config).bits(buffer).view(buffer.dtype)
 
 
@@ -174,7 +174,7 @@ class ReferenceCheck(Check):
         return self._reference
 
     def _again(self, buffer: Buffer, seed: int) -> torch.Tensor:
-        with self._trials.holding(jittered(self._trials.sandbox.buffers, seed)):
+        with self._trials.holding(jittered(self._trials.sandbox.buffers, self._trials.call.uses, seed)):
             return next(values for each, _, values in self._references() if each is buffer)
 
     def _references(self) -> Iterator[tuple[Buffer, str, torch.Tensor]]:
@@ -294,7 +294,7 @@ class ConsensusCheck(Check):
         usual = values()
         spread = {buffer: torch.zeros_like(each) for buffer, each in usual.items()}
         for seed in range(_JITTERED_LAUNCHES if floats else 0):
-            with trials.holding(jittered(trials.sandbox.buffers, seed)):
+            with trials.holding(jittered(trials.sandbox.buffers, trials.call.uses, seed)):
                 for buffer, each in values().items():
                     spread[buffer] = spread[buffer].maximum((each - usual[buffer]).abs_().nan_to_num_(posinf=0.0))
         return spread

@@ -6,6 +6,7 @@ analysis ignores the order of statements and takes every branch, so it errs towa
 
 import ast
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ _NONE: Sources = frozenset()
 _READS = {"load", "load_tensor_descriptor", "gather"}
 _WRITES = {"store", "store_tensor_descriptor", "scatter"}
 _CHECKS = {"assume", "device_assert", "static_assert", "multiple_of", "max_contiguous", "max_constancy"}
+_TO_INTEGER = re.compile(r"(float|double)2u?(int|ll)\w*|ll?(rint|round)")  # of libdevice
+_FLOAT_TYPE = re.compile(r"float|\.dtype|\.element_ty")
 _MOST_NESTED = 16
 
 
@@ -32,6 +35,12 @@ class Uses:
     conditions: set[str] = field(default_factory=set)  # They reach a mask, a branch or an assertion.
     values: set[str] = field(default_factory=set)  # They reach what is stored.
     written: set[str] = field(default_factory=set)
+    converted: set[str] = field(default_factory=set)  # They reach what may be a conversion to an integer.
+
+    @property
+    def coordinates(self) -> set[str]:
+        """Even floats among these may be indices, as a histogram's values are."""
+        return self.addresses & self.converted
 
     def steers(self, name: str) -> bool:
         return name in self.addresses or name in self.conditions
@@ -67,7 +76,8 @@ class _Analysis:
         uses = self.uses
         if self.has_raw_pointers:  # A trial's writes through them cannot be undone.
             uses.addresses.update(names)
-        for steering in uses.addresses, uses.conditions:  # A value may be stored, and then loaded as an index.
+        # A value may be stored, and then loaded as an index.
+        for steering in uses.addresses, uses.conditions, uses.converted:
             while more := _union(self.stored[name] for name in steering) - steering:
                 steering |= more
         return uses
@@ -145,6 +155,8 @@ class _Function:
             return self._access(name, receiver, given, named)
         elif module.startswith("triton.language") or not pointers or (receiver and name in ("to", "advance")):
             self._analysis.has_raw_pointers |= name == "pointer_type"
+            if _may_give_integers(name, node):
+                self._uses.converted |= everything
             if name in _CHECKS:
                 self._uses.conditions |= everything
             return everything
@@ -181,6 +193,13 @@ class _Function:
         if isinstance(node, ast.Attribute) and isinstance(module := self._look_up(node.value), ModuleType):
             return getattr(module, node.attr, None)
         return self._scope.get(node.id) if isinstance(node, ast.Name) and not self._variables.get(node.id) else None
+
+
+def _may_give_integers(name: str, call: ast.Call) -> bool:
+    if name not in ("to", "cast"):
+        return bool(_TO_INTEGER.fullmatch(name))
+    types = [each.value for each in call.keywords if each.arg == "dtype"] or call.args[-1:]
+    return not any(_FLOAT_TYPE.search(ast.unparse(each)) for each in types)
 
 
 def _union(sets: Iterable[Iterable[str]]) -> Sources:

@@ -12,7 +12,8 @@ from warptune.tuner.measure.jitter import jitter, uniform_like
 _SAMPLES = 4096
 _DEGENERATE_SHARE = 1 / 4
 _MASKS_BELOW = -1e3
-_LEAST_TRIANGLE = 16
+_MASKS_GAP = 100
+_LEAST_TRIANGLE = _LEAST_ORDERED = 16
 
 
 def repeated_value(buffer: Buffer) -> torch.Tensor | None:
@@ -39,12 +40,25 @@ def _is_triangular(buffer: Buffer) -> bool:
 
 
 def typical_size(buffer: Buffer) -> float | None:
-    """The median magnitude of a float buffer's finite values other than zero."""
+    """The median magnitude of a float buffer's finite values other than zeros and masks."""
     if not buffer.dtype.is_floating_point:
         return None
-    sizes = _sample(buffer).view(buffer.dtype).double().abs()
-    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    values = _sample(buffer).view(buffer.dtype).double()
+    sizes = values[_is_ordinary(values)].abs()
     return float(sizes.median()) if len(sizes) else None
+
+
+def _is_ordinary(values: torch.Tensor) -> torch.Tensor:
+    return values.isfinite() & (values != 0) & ~_is_mask(values)
+
+
+def _is_mask(values: torch.Tensor) -> torch.Tensor:
+    """Values such as -1e9 that stand for minus infinity: they lie far below all the rest."""
+    finite = values.nan_to_num(0.0, 0.0, 0.0)
+    lowest = float(finite.min())
+    is_low = finite <= lowest / 4
+    stands_apart = lowest < _MASKS_BELOW and not is_low.all()
+    return is_low & bool(stands_apart and (is_low | (finite.abs_() < -lowest / _MASKS_GAP)).all())
 
 
 def _sample(buffer: Buffer) -> torch.Tensor:
@@ -55,9 +69,9 @@ def _sample(buffer: Buffer) -> torch.Tensor:
 
 
 def can_replace(buffer: Buffer, uses: Uses) -> bool:
-    """Other integers may be indices, lengths or locks, and made-up ones could crash the process."""
+    """Others may be indices, lengths or locks, and made-up ones could crash the process."""
     if buffer.dtype.is_floating_point:
-        return True
+        return buffer.arguments.isdisjoint(uses.coordinates)
     is_data = buffer.dtype == torch.int8 or not buffer.arguments.isdisjoint(uses.values)
     return is_data and not any(map(uses.steers, buffer.arguments))
 
@@ -83,12 +97,12 @@ def with_variety(buffers: Iterable[Buffer]) -> dict[Buffer, torch.Tensor]:
         # An infinity among other values is a mask.
         is_blank = (values == 0) | values.isnan() | (values.isinf() & replaced.all())
         made_up = torch.where(is_blank, fresh, values * (1 - uniform / 2))
-        data[buffer] = torch.where(replaced, made_up, values).to(buffer.dtype)
+        data[buffer] = _in_its_order(buffer, torch.where(replaced, made_up, values).to(buffer.dtype))
     return data
 
 
 def _like_the_rest(values: torch.Tensor, replaced: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
-    others = values.flatten()[(~replaced & values.isfinite() & (values != 0)).flatten()]
+    others = values.flatten()[(~replaced & _is_ordinary(values)).flatten()]
     scale = float(others.abs().median()) if len(others) else 1.0
     return scale * (uniform if len(others) and bool((others > 0).all()) else 2 * uniform - 1)
 
@@ -117,8 +131,20 @@ def without_repeats(buffers: Iterable[Buffer], sizes: Collection[int]) -> dict[B
             values = widened(values)
             fresh = _like_the_rest(values, replaced, uniform_like(bits, seed))
             values = torch.where(replaced, fresh, values).to(buffer.dtype)
-        data[buffer] = values
+        data[buffer] = _in_its_order(buffer, values)
     return data
+
+
+def _in_its_order(buffer: Buffer, made_up: torch.Tensor) -> torch.Tensor:
+    """Sorted, if the buffer's rows are. A search through them may stop early."""
+    if not buffer.dtype.is_floating_point or not made_up.dim():
+        return made_up
+    own = widened(buffer.saved.view(buffer.dtype))
+    rises, falls = own[..., 1:] > own[..., :-1], own[..., 1:] < own[..., :-1]
+    steps_in_first_row = int((rises | falls)[(0,) * (own.dim() - 1)].sum())
+    if steps_in_first_row < _LEAST_ORDERED or (rises.any() and falls.any()):
+        return made_up
+    return widened(made_up).sort(descending=bool(falls.any())).values.to(buffer.dtype)
 
 
 def _has_equal_rows(bits: torch.Tensor, axis: int) -> bool:
@@ -154,8 +180,8 @@ def nudged(buffer: Buffer, seed: int = 0) -> torch.Tensor:
     return factors.mul_(widened(buffer.saved.view(buffer.dtype))).to(buffer.dtype)
 
 
-def jittered(buffers: Iterable[Buffer], seed: int) -> dict[Buffer, torch.Tensor]:
+def jittered(buffers: Iterable[Buffer], uses: Uses, seed: int) -> dict[Buffer, torch.Tensor]:
     """The saved values of the private arguments, with some moved by about as much as a kernel's own rounding."""
-    inputs = [buffer for buffer in buffers if buffer.is_private and not buffer.is_margin]
+    inputs = [buffer for buffer in buffers if buffer.is_private and not buffer.is_margin and can_replace(buffer, uses)]
     moved = ((each, jitter(each.saved.view(each.dtype), seed << 16 | place)) for place, each in enumerate(inputs))
     return {buffer: values for buffer, values in moved if values is not None}

@@ -28,7 +28,8 @@ def unproven_zeros(call: KernelCall) -> Zeros:
             if argument in call.tuner.keys or not _is_zero(value):
                 return False
             return name not in call.free_scalars and (call.uses.steers(argument) or argument in call.uses.values)
-        if tensor.is_floating_point() or tensor.is_complex() or not tensor.numel() or _is_capturing(tensor):
+        may_be_index = not tensor.is_floating_point() or argument in call.uses.coordinates
+        if not may_be_index or tensor.is_complex() or not tensor.numel() or _is_capturing(tensor):
             return False
         return _is_zero(value) and call.uses.steers(argument) and argument not in call.uses.written
 

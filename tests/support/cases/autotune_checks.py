@@ -119,6 +119,55 @@ def zeros_that_a_right_kernel_may_rely_on_are_left():
         assert not tried(*call, torch.eye(16), torch.zeros(16))[1]
 
 
+@triton.jit
+def causal_softmax(x, bias, out, case, B: tl.constexpr):
+    """Skips the tiles above the diagonal."""
+    row, at = tl.arange(0, 16)[:, None], tl.arange(0, 16)
+    scores = tl.where(at // B <= row // B, tl.load(x + row * 16 + at) + tl.load(bias + row * 16 + at), -1e30)
+    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    tl.store(out + row * 16 + at, weights / tl.sum(weights, 1)[:, None])
+
+
+@triton.jit
+def count_below(x, out, case, B: tl.constexpr):
+    """Stops after the first block that has a value of at least a half."""
+    count = 0
+    for start in tl.static_range(0, 64, B):
+        count += tl.sum((tl.load(x + start + tl.arange(0, B)) < 0.5).to(tl.int32)) * (count == start)
+    tl.store(out, count + 0.0)
+
+
+def finite_masks_and_order_survive_in_made_up_data():
+    with few_repeats():
+        for value, window in itertools.product((-1e4, -1e9, -3e38), (16, 3)):
+            mask = torch.full((16, 16), value)
+            args = torch.randn(16, 16), mask.triu(1) + mask.tril(-window), torch.zeros(16, 16)
+            assert tried(causal_softmax, configs("B", 4, 8), (1,), *args) == ([4, 8], True)
+        rising = torch.linspace(0, 1, 64).clamp(max=0.6)
+        assert tried(count_below, configs("B", 16, 64), (1,), rising, torch.zeros(1)) == ([16, 64], True)
+
+
+@triton.jit
+def look_up(table, shares, out, case, B: tl.constexpr):
+    """Takes row 0 for any other if B is 16."""
+    at = tl.program_id(0) * B + tl.arange(0, B)
+    row = (tl.load(shares + at) * 2).to(tl.int32)
+    tl.store(out + at, tl.load(table + row * (B != 16) * 64 + at))
+
+
+def floats_that_become_indices_are_not_made_up():
+    table, out, seen = torch.randn(2, 64), torch.zeros(64), []
+    kernel = autotune(configs("B", 16, 32, 64), key=["case"], pre_hook=lambda args, **_: seen.append(+args["shares"]))
+    kernel = kernel(look_up)
+    favouring(kernel, B=16)
+    with few_repeats():
+        for shares in torch.zeros(64), padded(torch.rand(1, 64), 32, 0)[0]:
+            seen.clear()
+            kernel[lambda meta: (64 // meta["B"],)](table, shares, out, 0)
+            assert out.equal(table.gather(0, (2 * shares).long()[None])[0])
+            assert set(map(shares.equal, seen)) == {True}
+
+
 def a_back_ends_own_options_add_no_votes():
     candidates = [triton.Config({"B": 64, "enable_fp_fusion": each}) for each in (False, True)] + configs("B", 128)
     with pytest.raises(WarptuneError, match="nothing tells which is right"):
