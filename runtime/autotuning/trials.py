@@ -2,12 +2,15 @@
 
 import copy
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import InterpreterError
 
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.sandbox import Buffer, Sandbox
@@ -92,7 +95,10 @@ class Trials:
 
         def run(**options: Any) -> None:
             kwargs = sandbox.translate(call.kwargs) | options
-            call.tuner.fn.run(*sandbox.translate(call.args), **kwargs, **config.all_kwargs())
+            try:
+                call.tuner.fn.run(*sandbox.translate(call.args), **kwargs, **config.all_kwargs())
+            except InterpreterError as error:
+                raise _as_if_compiled(error) from error.__cause__
 
         with sandbox.redirected():
             if config.pre_hook:
@@ -154,6 +160,16 @@ class Trials:
 
     def _snapshot(self, but: set[Buffer] | None = None) -> dict[Buffer, torch.Tensor]:
         return {buffer: buffer.live.clone() for buffer in self.sandbox.changed() if buffer not in (but or ())}
+
+
+def _as_if_compiled(error: InterpreterError) -> Exception:
+    """A `tl.static_assert` rules out one config, but the interpreter raises it like any other error."""
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    is_static = any("static_assert" in frame.name for frame in traceback.extract_tb(cause.__traceback__, -1))
+    failure: Exception = CompileTimeAssertionFailure(None, None, str(cause)) if is_static else error
+    return failure
 
 
 def _summed_into(buffer: Buffer, workspace: torch.Tensor) -> dict[Buffer, torch.Tensor]:

@@ -168,6 +168,17 @@ def floats_that_become_indices_are_not_made_up():
             assert set(map(shares.equal, seen)) == {True}
 
 
+@triton.jit
+def whole_row_sum(x, out, case, B: tl.constexpr):
+    tl.static_assert(B >= 100, "too narrow")
+    tl.store(out, tl.sum(tl.load(x + tl.arange(0, B), tl.arange(0, B) < 100, 0)))
+
+
+def a_static_assertion_rules_out_one_config():
+    with few_repeats():
+        assert tried(whole_row_sum, configs("B", 64, 128), (1,), torch.rand(100), torch.zeros(1)) == ([128], True)
+
+
 def a_back_ends_own_options_add_no_votes():
     candidates = [triton.Config({"B": 64, "enable_fp_fusion": each}) for each in (False, True)] + configs("B", 128)
     with pytest.raises(WarptuneError, match="nothing tells which is right"):
