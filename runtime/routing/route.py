@@ -207,9 +207,9 @@ class Route(Planner):
             bucket.refuse("WARPTUNE_ROUTING is never", is_hopeless=True)
         elif device.name == INTERPRETER and not knobs.runtime.interpret:
             bucket.refuse("its tensors are not on a GPU", is_hopeless=True)
-        elif self.waits or knobs.runtime.interpret or self._must_repeat(name, bucket.fields, device):
+        elif (waits := knobs.runtime.interpret or self._must_repeat(name, bucket.fields, device)) or self.waits:
             bucket.decide(*choose(name, bucket.fields, device, self.setting))
-            bucket.waits = not self.waits
+            bucket.waits = waits
         else:
             self._ask(bucket, call)
         return bucket

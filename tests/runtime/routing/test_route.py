@@ -98,6 +98,21 @@ def test_a_pinned_choice_runs_from_the_first_call_with_no_other_process(gpu, tmp
     assert not route._running
 
 
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_bucket_that_must_repeat_waits_also_if_a_graphs_pass_opened_it(gpu, tmp_path, monkeypatch, is_pinned):
+    a, b = new(40, 512), new(256, 512).T
+    call = OPS["matmul"], (a, b, None, None, None), ("none", None), H200
+    if is_pinned:
+        Route("fused", waits=True).bucket_of(*call)
+        save_snapshot(tmp_path / "pins.json")
+        load_snapshot(tmp_path / "pins.json")
+    else:
+        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert Route("fused", waits=True).bucket_of(*call).config
+    monkeypatch.setattr(route, "never_compiling", lambda: pytest.fail("PyTorch's op would run until ours is built"))
+    assert len(outcome(gpu, matmul, a, b)) == 1
+
+
 def test_new_sizes_take_few_lookups_and_at_most_one_pass_through_the_launcher(gpu):
     q, cache, rows, waiting = new(1, 8, 1, 128), new(2, 1, 2, 600, 128), new(600, 64), Route("fused", waits=True)
     passes = Counter()
