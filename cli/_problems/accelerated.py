@@ -18,6 +18,8 @@ from warptune.kernels.models.workload import LayerPlan, Workload, sequences
 from warptune.records import Problem
 from warptune.runtime import accelerate
 from warptune.runtime.acceleration.experts import is_experts
+from warptune.runtime.acceleration.linear import Conv1D
+from warptune.runtime.acceleration.model import kind_of
 from warptune.runtime.acceleration.patch import patch_of
 from warptune.runtime.lookup.resolver import registry
 from warptune.runtime.routing import route
@@ -94,7 +96,8 @@ def _is_quantised(model: Any, path: str, module: Any, quantisation: Quantisation
     if is_experts(module):
         return any(quantisation.of_experts(path, "gate_proj" if module.has_gate else "up_proj"))
     is_head = module is model.get_output_embeddings()
-    return isinstance(module, torch.nn.Linear) and quantisation.of("lm_head" if is_head else path) is not None
+    is_linear = isinstance(module, torch.nn.Linear) or kind_of(module) is Conv1D
+    return is_linear and quantisation.of("lm_head" if is_head else path) is not None
 
 
 def _at_size(call: _Call, model: Model, workload: Workload, generates: bool) -> Iterator[Problem]:

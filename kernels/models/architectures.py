@@ -17,9 +17,9 @@ from warptune.kernels.models.quantisation import QuantisationConfig
 from warptune.kernels.models.sharding import Blocks
 from warptune.kernels.models.traced import traced_layers
 
-_MOST_LAYERS = 4096
 _DTYPES = ("bfloat16", "float16", "float32")
-_DEPTH = re.compile(r"(n|num|num_\w+|encoder|decoder)_(layers?|blocks)")
+# Fields for which a trial run takes time and memory, though the model has no weights.
+_LIMITS = {r"(n|num|num_\w+|encoder|decoder)_(layers?|blocks)": 4096, r"(moe_)?(n|num)(_\w+)?_experts": 65_536}
 _Architecture = Callable[[HfConfig, Blocks, int], Iterator[Layer]]
 
 
@@ -31,7 +31,8 @@ def read_model(source: str | Path, tp: int = 1, ep: int = 1, dtype: str | None =
     if not (model_type := config.get("model_type", "")):
         raise config.error("the field model_type is missing, so this is no Hugging Face config")
     for values in config.as_written:
-        _refuse_too_deep(config, values)
+        _refuse_too_large(config, values)
+    config.size("num_hidden_layers", 1)  # transformers would build a model with no layers.
     meta = _meta_model(config, is_needed=_architecture_of(model_type) is None)
     if meta:
         own = {name: value for name, value in meta.config.to_dict().items() if value is not None}
@@ -71,12 +72,13 @@ def _meta_model(config: HfConfig, is_needed: bool) -> MetaModel | None:
         return None
 
 
-def _refuse_too_deep(config: HfConfig, values: dict[str, object]) -> None:
+def _refuse_too_large(config: HfConfig, values: dict[str, object]) -> None:
     for name, value in values.items():
         if isinstance(value, dict):
-            _refuse_too_deep(config, value)
-        elif isinstance(value, int) and value > _MOST_LAYERS and _DEPTH.fullmatch(name):
-            raise config.error(f"{name} may be at most {_MOST_LAYERS}")
+            _refuse_too_large(config, value)
+        for pattern, most in _LIMITS.items():
+            if isinstance(value, int) and value > most and re.fullmatch(pattern, name):
+                raise config.error(f"{name} may be at most {most}")
 
 
 def _unknown(model_type: str, config: HfConfig) -> str:

@@ -150,7 +150,7 @@ class _Tracer(Weightless):
     def _value_after(self, name: str, tensors: list[torch.Tensor], options: Any, output: torch.Tensor) -> Value:
         values = [self._value(tensor) for tensor in tensors]
         first = values[0]
-        if name in _SAME_VALUES:
+        if name in _SAME_VALUES or (first.parameter and output is tensors[0]):  # RWKV rescales its weights in place.
             return first
         if name.startswith("new_") or name.endswith("_like"):
             return Value()
@@ -177,7 +177,7 @@ class _Tracer(Weightless):
                     if one.is_whole == other.is_whole == (one.product is not other.product):
                         one.product.gate = one.activation, other.product
                 elif one.product and name in _SUMS and one.is_whole and not one.activation:
-                    if other.parameter and tensor.shape == (one.product.n,):
+                    if other.parameter and tensor.shape == (one.product.n,) and tensors[0].dtype == tensors[1].dtype:
                         one.product.bias = True
                         return one
                     one.product.is_added_to_stream |= STREAM in other.sources

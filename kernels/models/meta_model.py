@@ -174,7 +174,8 @@ def short_name(path: str) -> str:
 def _configured(model_type: str, values: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
-    config = CONFIG_MAPPING[model_type].from_dict(_harmless(values))
+    kind = CONFIG_MAPPING[model_type]
+    config = kind.from_dict(kind._decode_special_floats(_harmless(values)))  # Infinity is saved as an object.
     text, given = config if config.is_encoder_decoder else _text_part(config), values.get("text_config") or values
     # A class's default counts the key heads of one particular model. Where they cannot be this one's, none are shared.
     heads, kv_heads = (getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads"))

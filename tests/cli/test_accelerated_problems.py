@@ -79,6 +79,12 @@ def test_accelerate_leaves_quantised_and_sharded_layers(tmp_path):
     assert not any("accelerate" in entry.layer for entry in plan_of(config, tmp_path, tp=2).entries)
 
 
+def test_accelerate_leaves_gpt2s_quantised_layers(tmp_path):
+    config = small_model("gpt2").config.to_dict() | {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    plan = plan_of(config, tmp_path, dtype="fp16")
+    assert [entry.layer for entry in plan.entries if entry.kernel == "matmul"] == ["lm_head", "lm_head (accelerate)"]
+
+
 def test_float32_weights_are_not_fused_under_accelerate(tmp_path):
     plan = plan_of(small_model("llama").config.to_dict(), tmp_path, dtype="float32")
     assert {"self_attn.k_proj (accelerate)", "mlp.gate_proj (accelerate)"} <= {entry.layer for entry in plan.entries}

@@ -104,6 +104,20 @@ def test_what_no_kernel_does_is_skipped_with_the_reason(plan):
     assert found["linear_attn.out_proj"] == {"m": 16, "n": 2048, "k": 2048}
 
 
+def test_a_config_that_transformers_saved_with_an_infinity_is_read(tmp_path):
+    transformers.Mamba2Config(num_hidden_layers=1).save_pretrained(tmp_path)
+    assert "__float__" in (tmp_path / "config.json").read_text()
+    assert read_model(tmp_path).layers[0].name == "mixer.in_proj"
+
+
+def test_a_vector_that_is_added_in_another_type_is_no_bias(plan):
+    assert plan("qwen3_5_text", num_hidden_layers=4)["linear_attn.in_proj_a"] == {"m": 16, "n": 32, "k": 4096}
+
+
+def test_a_weight_that_is_rescaled_in_place_is_still_one(plan):
+    assert plan("rwkv")["feed_forward.value"] == {"m": 16, "n": 4096, "k": 16384}
+
+
 def test_a_model_that_does_not_run_still_has_its_linear_layers(plan, monkeypatch):
     monkeypatch.setattr(transformers.PhiModel, "forward", lambda *_, **__: 1 / 0)
     found = plan("phi")
@@ -156,6 +170,8 @@ def test_no_code_that_a_checkpoint_names_is_run(model, tmp_path):
         ({"model_type": "gemma2", "hidden_size": "wide"}, {}, "hidden_size"),
         ({"model_type": "gemma2", "hidden_size": -8}, {}, "transformers cannot build this gemma2 model"),
         ({"model_type": "gpt2", "n_layer": 10**9}, {}, "n_layer may be at most 4096"),
+        ({"model_type": "granitemoe", "num_hidden_layers": 0}, {}, "num_hidden_layers must be at least 1"),
+        ({"model_type": "granitemoe", "num_local_experts": 10**5}, {}, "num_local_experts may be at most 65536"),
         ({"model_type": "vit"}, {}, "no model that takes text"),
         ({"model_type": "gpt2", "n_layer": 1}, {"tp": 8}, "--tp 8 does not fit this model: its num_attention_heads"),
         ({"model_type": "gpt2", "n_layer": 1}, {"ep": 2}, "no experts"),
