@@ -50,7 +50,8 @@ class Routed:
         try:
             return route_of(*given[-3:])(op, tensors, options)
         except Declined:
-            out = self._fallback(*given[:-3])
+            with torch._C._DisableAutocast():  # A backward pass may run under it, and the graph's types are fixed.
+                out = self._fallback(*given[:-3])
         return op(tensors, options, None) if out is None else [out]
 
     def _outputs(self, *given: Any) -> list[torch.Tensor]:

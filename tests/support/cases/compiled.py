@@ -153,6 +153,39 @@ def attention_that_ours_can_and_cannot_express(device):
     assert len(in_pytorch(left)) == 4
 
 
+def the_ops_that_attention_is_on_a_gpu(device):
+    """A CPU can trace them, and has no kernel for any that is left in the graph."""
+
+    def in_parts(x):
+        q, k, v = (each.transpose(1, 2) for each in x.split([2, 1, 1], 2))
+        return q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+
+    def calls(x):
+        places, aten = torch.arange(12, device=device), torch.ops.aten
+        bias = torch.where(places[:, None] >= places, 0.0, torch.scalar_tensor(-65504, dtype=x.dtype, device=device))
+        padded = functional.pad(bias, (0, 4))[:, :12].expand(1, 2, 12, 12)
+        found = [
+            aten._scaled_dot_product_flash_attention(*in_parts(x), is_causal=True),
+            aten._scaled_dot_product_cudnn_attention(*in_parts(x), bias[None, None], True),
+            aten._scaled_dot_product_efficient_attention(*in_parts(x), padded, True),
+        ]
+        return torch.cat([each[0] for each in found])
+
+    def usual(x):
+        return sdpa(*in_parts(x), is_causal=True).repeat(3, 1, 1, 1)
+
+    def run(function, dtype):
+        (out := function(x := given.to(dtype).requires_grad_())).backward(grad.to(dtype))
+        return out.detach(), x.grad
+
+    given, grad = (torch.randn(each, device=device).half().float() for each in ((1, 12, 4, 32), (3, 2, 12, 32)))
+    with launches() as seen:
+        found = run(compiled(calls, device)[0], torch.float16)
+    for number, results in enumerate(zip(found, run(usual, torch.float16), run(usual, torch.float32), strict=True)):
+        assert_within_rounding(*results, number)
+    assert set(seen) == {"attention", "attention_backward"}
+
+
 @contextmanager
 def routing(mode):
     use(Configs())
@@ -210,6 +243,16 @@ def a_declined_call_runs_in_pytorch(device):
         for results in zip(ours(*given), fused(*given), fused(*(each.float() for each in given)), strict=True):
             assert_within_rounding(*results, "declined")
     assert not seen
+
+
+def a_declined_gradient_keeps_its_type_under_autocast(device):
+    (x, w), grad = operands(device)[1:3], torch.randn(48, 48, device=device).half()
+    ours, _ = compiled(torch.mm, device)
+    torch.autograd.grad(ours(x.requires_grad_(), w.T), x, grad)  # This compiles the backward graph, with ours in it.
+    out = ours(x, w.T)
+    with routing("never"), torch.autocast(device, torch.bfloat16):
+        out.backward(grad)
+    torch.testing.assert_close(x.grad, grad @ w)
 
 
 @torch.no_grad()
@@ -277,9 +320,11 @@ CASES = [
     epilogues,
     experts,
     attention_that_ours_can_and_cannot_express,
+    the_ops_that_attention_is_on_a_gpu,
     the_caches_follow_the_routing,
     results_are_in_the_caches_key,
     a_declined_call_runs_in_pytorch,
+    a_declined_gradient_keeps_its_type_under_autocast,
     a_size_that_depends_on_data_is_left_alone,
     modes_and_options_pass_through,
 ]

@@ -71,7 +71,8 @@ def a_family(family, trains, is_padded, device):
     ours, left = compiled(stock, device, dynamic=False)
     attends = not is_padded and family != "gpt_oss"  # That model spells its attention out.
     wanted = {"grouped_matmul": _has_experts(family), "attention": attends, "attention_backward": attends and trains}
-    for side in ("left", "right") if is_padded else ("whole",):
+    sides = ("left", "right") if family == "llama" else ("left",)  # Both run one graph, in which PyTorch has the mask.
+    for side in sides if is_padded else ("whole",):
         seen = _compare(gradients_of if trains else logits_of, ours, stock, exact, batches(device)[side])
         assert seen == {"matmul", *filter(wanted.get, wanted)}
     assert not {"aten.mm.default", "aten.addmm.default"} & set(left)
