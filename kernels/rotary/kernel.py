@@ -19,7 +19,7 @@ _DESCRIPTIONS = {
     "num_warps": "Warps in each program",
 }
 _IMPLEMENTATIONS: dict[Scalar, Implementation] = {
-    "portable": Implementation(launch.launch, configs, descriptions=_DESCRIPTIONS)
+    "portable": Implementation(launch.launch, configs, ran_on=("sm_90",), descriptions=_DESCRIPTIONS)
 }
 
 
