@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from warptune.kernels.models.hf_config import HfConfig
 from warptune.kernels.scaled.formats import FORMATS
@@ -164,7 +165,11 @@ def _rules(method: str, fields: HfConfig) -> list[tuple[list[str], Quantisation 
     if method == "modelopt" and "quantized_layers" in fields:
         layers = fields.section("quantized_layers")
         return [([name], _modelopt(layers.section(name))) for name in layers.values]
-    return [(["Linear"], _modelopt(fields) if method == "modelopt" else _uniform(method, fields))]
+    steps = fields.get("modules_in_block_to_quantize", list[Any]())  # GPTQ's
+    if not all(isinstance(step, list) for step in steps):
+        raise fields.error("modules_in_block_to_quantize must be a list of lists")
+    targets = [str(name) for step in steps for name in step] or ["Linear"]
+    return [(targets, _modelopt(fields) if method == "modelopt" else _uniform(method, fields))]
 
 
 def _uniform(method: str, fields: HfConfig) -> Quantisation:

@@ -156,6 +156,13 @@ def test_4_bit_weights_keep_their_groups_and_the_models_type(entries, quantisati
         assert options == {"format": "int4", "a_dtype": "float16"} | fields
 
 
+def test_gptq_quantises_only_the_modules_that_it_lists(entries):
+    listed = [[f"self_attn.{name}_proj" for name in "kvq"], ["block_sparse_moe.experts.0.w2"]]
+    found = entries(MIXTRAL | {"quantization_config": GPTQ | {"modules_in_block_to_quantize": listed}})
+    quantised = {name for name, layer in found.items() if any("format" in each for each in layer.problems)}
+    assert quantised == {"self_attn.qkv_proj", "block_sparse_moe.experts.down_proj"}
+
+
 def test_a_compression_config_counts_as_a_quantization_config(entries):
     scheme = compressed(floats(8), floats(8))
     assert entries(MIXTRAL | {"compression_config": scheme}) == entries(MIXTRAL | {"quantization_config": scheme})
