@@ -40,9 +40,13 @@ def test_every_folder_of_the_package_has_a_layer():
     assert {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"tests", "benchmarks"} <= set(LAYERS)
 
 
-@pytest.mark.parametrize("module", ["warptune", "warptune.cli.main"])
-def test_the_client_and_the_command_import_nothing_heavy(module, tmp_path):
+HEAVY = {"torch", "triton", "fastapi", "sqlalchemy", "optuna", "numpy"}
+UNWANTED = {"warptune": HEAVY, "warptune.cli.main": HEAVY, "warptune.runtime": {"torch._dynamo", "transformers"}}
+
+
+@pytest.mark.parametrize("module", UNWANTED)
+def test_an_entry_point_imports_nothing_slow_that_it_can_do_without(module, tmp_path):
     listing = [sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"]
     loaded = set(subprocess.check_output(listing, cwd=tmp_path, text=True).split())
     assert module in loaded
-    assert not loaded & {"torch", "triton", "fastapi", "sqlalchemy", "optuna", "numpy"}
+    assert not loaded & UNWANTED[module]

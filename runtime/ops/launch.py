@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.kernel import Kernel
@@ -22,7 +23,6 @@ _plans: BoundedCache[tuple[object, ...], tuple[Kernel, Any, Config]] = BoundedCa
 _planning = threading.Lock()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def launch(
     kernel: type[Kernel],
     problem: Mapping[str, Scalar],
@@ -34,6 +34,9 @@ def launch(
 
     `config` takes the lookup's place. Parameters that it leaves out follow the default.
     """
+    # As a decorator, `disable` would have every program import the compiler, which takes seconds.
+    if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback():
+        return torch.compiler.disable(launch)(kernel, problem, out, *inputs, config=config)  # type: ignore[no-untyped-call]
     if not (isinstance(kernel, type) and issubclass(kernel, Kernel) and hasattr(kernel, "name")):
         raise InvalidInput(
             f"kernel must be a subclass of warptune.kernels.Kernel with a `name`, not {kernel!r}", "kernel"

@@ -147,6 +147,14 @@ def launches_with_the_tuned_config(folder):
     scale = load(folder, "scale", KERNEL).Scale
     assert [block(scale), block(scale, 7), block(scale, config={"block": 16})] == [32, 32, 16]
     assert [answer.match for answer in configs().answers()] == ["exact", "nearest"]
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph.code) or graph)
+    def around(x):
+        return launch(scale, {"n": 8}, torch.empty_like(x), x.sin()).cos()
+
+    assert torch.equal(around(x), (2 * x.sin()).cos())
+    assert [("sin" in code, "cos" in code) for code in graphs] == [(True, False), (False, True)]
     save_snapshot(Path(folder, "pins.json"))
     assert block(load(folder, "scale", KERNEL.replace("[16, 32]", "[4]")).Scale) == 4
     for kernel, problem, why in [
