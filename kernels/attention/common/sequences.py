@@ -1,7 +1,20 @@
 """Where a sequence lies, read on the device. Whatever the tables hold, what comes out is inside the tensors."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
+
+
+class Tables(NamedTuple):
+    """Each may be None."""
+
+    q_lengths: Any
+    kv_lengths: Any
+    kv_starts: Any
+    q_offsets: Any
+    kv_offsets: Any
+    pages: Any
 
 
 @triton.jit

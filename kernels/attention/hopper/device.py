@@ -6,11 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from warptune.kernels.attention.common.sequences import Tables
 from warptune.kernels.attention.hopper import ptx
 from warptune.kernels.attention.hopper.consumer import consume
 from warptune.kernels.attention.hopper.epilogue import Output
 from warptune.kernels.attention.hopper.plan import init_ring, write_ones
-from warptune.kernels.attention.hopper.producer import Tables, Work, produce
+from warptune.kernels.attention.hopper.producer import Work, produce
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.common.tma import jit_with_boxes
 
@@ -18,7 +19,7 @@ from warptune.kernels.common.tma import jit_with_boxes
 @gluon.jit
 def _producer(work, q_lengths, kv_lengths, kv_starts, q_offsets, kv_offsets, counter, PLAN: gl.constexpr):
     if ptx.warp() == 0:
-        produce(work, Tables(q_lengths, kv_lengths, kv_starts, q_offsets, kv_offsets), counter, PLAN)
+        produce(work, Tables(q_lengths, kv_lengths, kv_starts, q_offsets, kv_offsets, None), counter, PLAN)
 
 
 @gluon.jit

@@ -34,14 +34,6 @@ class Work(NamedTuple):
     window: Any
 
 
-class Tables(NamedTuple):
-    q_lengths: Any
-    kv_lengths: Any
-    kv_starts: Any
-    q_offsets: Any
-    kv_offsets: Any
-
-
 @gluon.jit
 def _head_and_row(index, heads, work, PLAN: gl.constexpr):
     """Bands of heads follow each other, so that their keys stay in the L2. In each, the longest tiles go first."""

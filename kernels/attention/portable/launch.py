@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from warptune.kernels.attention.common.sequences import packed_slots
+from warptune.kernels.attention.common.sequences import Tables, packed_slots
 from warptune.kernels.attention.common.strided import Strided, strided
 from warptune.kernels.attention.portable.caches import Reading, e4m3_widening
 from warptune.kernels.attention.portable.device import Plan, portable_attention
 from warptune.kernels.attention.portable.rows import Heads, Merging, Results, merge_attention
-from warptune.kernels.attention.portable.schedule import Tables
 from warptune.kernels.attention.portable.tiling import (
     MERGED_BY_A_THREAD,
     lane_count,

@@ -19,17 +19,6 @@ _OVERHEAD = tl.constexpr(3)
 _SCANNED = tl.constexpr(256)  # sequences at once
 
 
-class Tables(NamedTuple):
-    """Where the sequences lie. Each may be None."""
-
-    q_lengths: Any
-    kv_lengths: Any
-    kv_starts: Any
-    q_offsets: Any
-    kv_offsets: Any
-    pages: Any
-
-
 class Sizes(NamedTuple):
     """Where sequences are packed, `q_len` and `kv_len` count all tokens. `tiles` are those of a unit."""
 
