@@ -135,11 +135,7 @@ def _nibbles(words: torch.Tensor) -> torch.Tensor:
 
 def _group_size(k: int, groups: int, given: int | None) -> int:
     """The checkpoint's, where the last group may be short. One for a whole row counts as whole K tiles."""
-    size = given
-    if given is None or given == -1:
-        size = next_power_of_two(ceil_div(k, groups)) if given is None else k
-        if groups > 1 and given is None and (k % groups == 0 and size != k // groups):
-            raise InvalidInput(f"give group_size: {groups} groups of k = {k} could be of several sizes", "group_size")
+    size = _evident_group_size(k, groups) if given is None else k if given == -1 else given
     if not isinstance(size, int) or size < 1 or ceil_div(k, size) != groups:
         raise InvalidInput(f"a group_size of {size!r} does not give the {groups} scales of k = {k}", "group_size")
     if groups == 1:
@@ -147,6 +143,15 @@ def _group_size(k: int, groups: int, given: int | None) -> int:
     if size % GROUP_SIZES[0]:
         raise InvalidInput(f"groups of {size} are not supported, only multiples of {GROUP_SIZES[0]}", "group_size")
     return size
+
+
+def _evident_group_size(k: int, groups: int) -> int:
+    """A power of two that divides k, or that is the only supported size to give so many groups."""
+    size, step = next_power_of_two(ceil_div(k, groups)), GROUP_SIZES[0]
+    fitting = [each for each in range(step, k, step) if ceil_div(k, each) == groups]
+    if groups == 1 or size * groups == k or (k % groups and fitting == [size]):
+        return size
+    raise InvalidInput(f"give group_size: {groups} groups of k = {k} could be of several sizes", "group_size")
 
 
 def _check_order(name: str, groups: Any, k: int, size: int) -> None:

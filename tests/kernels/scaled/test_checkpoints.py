@@ -51,7 +51,17 @@ def test_a_gptq_zero_point_of_0_is_stored_as_15():
     assert not from_gptq(**GPTQ | {"qzeros": torch.full_like(GPTQ["qzeros"], -1)}).zero_points.any()
 
 
-@pytest.mark.parametrize(("k", "size", "given"), [(512, 256, None), (192, 96, 96), (192, 128, 128), (200, 200, -1)])
+def test_zero_points_that_borrowed_from_each_other_are_restored_as_the_docs_say():
+    wanted = torch.tensor([0, 5, 0, 0, 15, 1, 9, 0])
+    stored = ((wanted << torch.arange(0, 32, 4)).sum() - 0x11111111).int().expand_as(GPTQ["qzeros"])
+    converted = from_gptq(**GPTQ | {"qzeros": stored + 0x11111111}, checkpoint_format="gptq_v2")
+    assert converted.zero_points[0, :8, 0].tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize(
+    ("k", "size", "given"),
+    [(512, 256, None), (522, 128, None), (520, 192, 192), (192, 96, 96), (192, 128, 128), (200, 200, -1)],
+)
 def test_longer_groups_and_a_short_last_one_keep_their_scales(k, size, given):
     scales = torch.arange(1.0, 1 + -(-k // size))[:, None].expand(-1, 8).half()
     ones, zeros = torch.full((k, 1), 0x11111111, dtype=torch.int32), torch.zeros(len(scales), 1, dtype=torch.int32)
@@ -77,6 +87,8 @@ def test_group_indices_that_reorder_nothing_are_taken(unset):
         (from_awq, AWQ | {"scales": AWQ["scales"].float()}, "not torch.float32"),
         (from_awq, AWQ | {"qweight": AWQ["qweight"][:48]}, "groups of 16 are not supported"),
         (from_awq, AWQ | {"qweight": AWQ["qweight"].repeat(3, 1)}, "give group_size"),
+        (from_awq, AWQ | {"qweight": AWQ["qweight"].repeat(6, 1)[:520]}, "give group_size"),  # 192, 224 or 256
+        (from_awq, AWQ | {"qweight": AWQ["qweight"].repeat(3, 1)[:200]}, "give group_size"),
         (from_awq, AWQ | {"qzeros": None}, "qzeros must be a tensor"),
         (from_compressed_tensors, INTEGERS | {"weight_g_idx": torch.arange(128) % 2}, "activation reordering"),
         (from_compressed_tensors, INTEGERS | {"weight_shape": [12, 64]}, "in 4 bits"),
