@@ -8,7 +8,7 @@ from triton import knobs
 
 from warptune.errors import InvalidInput, unknown_name
 from warptune.kernels.rowwise.problem import MOST_EXPERTS
-from warptune.kernels.rowwise.reference import swiglu
+from warptune.kernels.rowwise.reference import outputs_of, swiglu
 from warptune.kernels.rowwise.tensors import Inputs
 from warptune.kernels.scaled import quantising
 from warptune.kernels.scaled.formats import format_named
@@ -42,9 +42,10 @@ def quantise(
     `fused="rms_norm"` first applies `rms_norm(values, norm_weight, eps, …)`. With a `residual` the result is a pair:
     the `Quantised`, and `values + residual`. `fused="swiglu"` takes [m, 2k]: each row's gate, then its partner.
     """
-    if fused != "none" or norm_weight is not None or residual is not None:
-        _check_fusion(values, weights, fused, norm_weight is not None or residual is not None)
-        check_numbers(eps, weight_offset)
+    check_numbers(eps, weight_offset)
+    has_norm_options = norm_weight is not None or residual is not None or weight_offset != 0
+    if fused != "none" or has_norm_options:
+        _check_fusion(values, weights, fused, has_norm_options)
     pair = format_named(format)
     layout: dict[str, Any] = {"swizzled": swizzled, "group_size": group_size, "zero_points": zero_points}
     is_plain = not weights and group_size is None and not zero_points
@@ -67,13 +68,14 @@ def quantise(
     return result if residual is None else (result, others[-1])
 
 
-def _check_fusion(values: object, weights: bool, fused: str, has_norm_tensors: bool) -> None:
+def _check_fusion(values: Any, weights: bool, fused: str, has_norm_options: bool) -> None:
     if fused not in _FUSED:
         raise InvalidInput(unknown_name("fused step", str(fused), _FUSED), "fused")
-    if has_norm_tensors and fused != "rms_norm":
-        raise InvalidInput('norm_weight and residual apply only with fused="rms_norm"', "fused")
-    if weights or not isinstance(values, torch.Tensor) or values.dim() != 2 or not values.is_floating_point():
-        raise InvalidInput(f"{fused} is fused only with activations, which are a matrix of floats", "values")
+    if has_norm_options and fused != "rms_norm":
+        raise InvalidInput('norm_weight, weight_offset and residual apply only with fused="rms_norm"', "fused")
+    is_floats = isinstance(values, torch.Tensor) and values.is_floating_point() and values.itemsize > 1
+    if weights or not is_floats or values.dim() != 2:
+        raise InvalidInput(f"{fused} is fused only with activations: a matrix of floats of 16 bits or more", "values")
     if fused == "swiglu" and values.shape[1] % 2:
         raise InvalidInput("swiglu needs an even number of columns: the gate's, then its partner's", "values")
 
@@ -94,6 +96,11 @@ def _unfused(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     if fused == "swiglu":
         return swiglu(values).to(values.dtype), None
+    if values.is_cpu and not _INTERPRETS:
+        _OP.check_types((values, residual, weight, None))
+        check_norm(values, residual, weight, eps, weight_offset)
+        outputs = outputs_of(fused, None, Inputs(values, residual, weight, None, eps, weight_offset))
+        return outputs.values, outputs.summed
     result: Any = rms_norm(values, weight, eps, residual=residual, weight_offset=weight_offset)
     return (result, None) if residual is None else result
 

@@ -120,6 +120,21 @@ def nan_and_infinity_stay_in_their_rows(device):
     torch.testing.assert_close(rms_norm(spoilt, weight).cpu(), expected, equal_nan=True)
 
 
+def a_product_keeps_odd_rows_to_themselves(device):
+    """NaN, an infinity, zeros and subnormals, in a k that ends inside a block."""
+    clean, weights = random(device, 6, 272, dtype=BF16), random(device, 272, 24)
+    clean[0] *= 8  # NVFP4's tensor scale follows this row
+    odd = clean.clone()
+    odd[1, 271], odd[2, 0], odd[3], odd[4] = math.nan, -math.inf, 0, 2.0**-130
+    for name in FORMATS:
+        b = quantise(weights, name, weights=True)
+        found, expected = (scaled_matmul(quantise(x, name), b, out_dtype=FP32) for x in (odd, clean))
+        assert torch.equal(found[[0, 5]], expected[[0, 5]]), name
+        assert not found[1:3].isfinite().any(), name
+        assert not found[3].any(), name
+        assert (found[4].abs() < 2.0**-120).all(), name
+
+
 def experts_may_be_empty(device):
     values = random(device, 140, 64)
     for ends, name in zip(
@@ -283,6 +298,8 @@ def bad_input_is_explained(device):
         (lambda: quantise(x, "fp8_blok"), "Did you mean 'fp8_block'"),
         (lambda: quantise(x, "fp8_row", fused="rmsnorm"), "Did you mean 'rms_norm'"),
         (lambda: quantise(x, "fp8_row", residual=x), 'only with fused="rms_norm"'),
+        (lambda: quantise(x, "fp8_row", weight_offset=1.0), 'only with fused="rms_norm"'),
+        (lambda: quantise(x.to(torch.float8_e4m3fn), "fp8_row", fused="swiglu"), "floats of 16 bits or more"),
         (lambda: quantise(x, "fp8_row", fused="swiglu", weights=True), "only with activations"),
         (lambda: quantise(x[:, :5], "fp8_row", fused="swiglu"), "even number of columns"),
         (lambda: quantise(x[:, :6], "mxfp4", fused="swiglu"), "k must be even"),
@@ -314,6 +331,7 @@ CASES = [
     shortened_divisions_change_no_code,
     zero_and_subnormal_blocks_are_kept,
     nan_and_infinity_stay_in_their_rows,
+    a_product_keeps_odd_rows_to_themselves,
     experts_may_be_empty,
     inputs_may_have_any_strides,
     fusing_changes_no_more_than_rounding,
