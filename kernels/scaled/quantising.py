@@ -1,17 +1,27 @@
 """`quantise` and `dequantise`: between real matrices and the operands of `scaled_matmul` and `grouped_matmul`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch.nn.functional import pad
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.tensors import has_tangent
 from warptune.kernels.scaled.formats import Format, format_named
 from warptune.kernels.scaled.formats.elements import E8M0, bits_of
 from warptune.kernels.scaled.formats.operand import OperandFormat
-from warptune.kernels.scaled.formats.packed import Packed, PackedWeights, Plain, checked_layout, layout_for
+from warptune.kernels.scaled.formats.packed import (
+    MIDDLE,
+    Int4,
+    Packed,
+    PackedWeights,
+    Plain,
+    checked_layout,
+    layout_for,
+)
 
 
 class Quantised(NamedTuple):
@@ -105,13 +115,29 @@ def _packed(pair: Format, layout: PackedWeights, values: torch.Tensor) -> Quanti
 
 def packed_from(format: str, layout: PackedWeights, plain_of: Callable[[Any], Plain]) -> Quantised:
     """`plain_of` takes an expert's index, or `...` for a single matrix. All of them unpacked might not fit."""
-    matrices = [layout.pack(plain_of(index)) for index in range(layout.experts) or [...]]
+    matrices = [_pack_whole_groups(layout, plain_of(index)) for index in range(layout.experts) or [...]]
     data, scale, zero_points = (
         torch.stack(parts) if layout.experts and parts[0] is not None else parts[0]
         for parts in zip(*matrices, strict=True)
     )
     scale = scale.view(E8M0.dtype) if layout.scale is E8M0 else scale
     return Quantised(data, scale, None, format, True, zero_points=zero_points, k=layout.k)
+
+
+def _pack_whole_groups(layout: PackedWeights, plain: Plain) -> Packed:
+    """A short group of int4 is filled with its zero point. Another code may overflow, and that times zero is NaN."""
+    if isinstance(layout, Int4) and (missing := -layout.k % layout.group_size):
+        codes = pad(plain.codes, (0, missing), value=MIDDLE)
+        if plain.zero_points is not None:
+            codes[:, layout.k :] = plain.zero_points[:, -1:]
+        layout, plain = replace(layout, k=layout.k + missing), plain._replace(codes=codes)
+    return layout.pack(plain)
+
+
+def k_of_packed(operand: Quantised) -> int:
+    if operand.k is None:
+        raise InvalidInput(f"a Quantised of {operand.format} needs its k, which the packed tensors do not show", "k")
+    return operand.k
 
 
 def format_of_values(
@@ -154,7 +180,7 @@ def dequantise(operand: Quantised, dtype: torch.dtype = torch.float32) -> torch.
 
 def _unpacked(pair: Format, operand: Quantised, dtype: torch.dtype) -> torch.Tensor:
     parts: Any = operand.data, operand.scale, operand.zero_points
-    layout = checked_layout(pair.name, pair.weights, Packed(*parts), operand.k)
+    layout = checked_layout(pair.name, pair.weights, Packed(*parts), k_of_packed(operand))
     values = operand.data.new_empty(*operand.data.shape[:-3], layout.rows, layout.k, dtype=dtype)
     for index in product(*map(range, values.shape[:-2])):
         values[index] = layout.values(Packed._make(None if part is None else part.detach()[index] for part in parts))

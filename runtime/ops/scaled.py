@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from warptune.errors import InvalidInput
-from warptune.kernels.scaled.formats import Format, format_named
+from warptune.kernels.scaled.formats import WEIGHT_ONLY_FORMATS, Format, format_named
 from warptune.kernels.scaled.formats.operand import OperandFormat
 from warptune.kernels.scaled.formats.packed import Packed, PackedWeights, checked_layout
-from warptune.kernels.scaled.quantising import Quantised, check_dtypes, check_scale_shape
+from warptune.kernels.scaled.quantising import Quantised, check_dtypes, check_scale_shape, k_of_packed
 from warptune.records import Scalar
 from warptune.runtime.ops.op import LaunchArguments, Op
 from warptune.runtime.ops.operands import check, copied, dense, dtype_name, has_rows, is_aligned
@@ -77,10 +77,12 @@ def _unpacked(
         return (a, b, *scales, None), format, swizzled
     if any(scale is not None for scale in scales):
         raise InvalidInput("what `quantise` made has its scales with it, so give no others")
-    if isinstance(b, Quantised) and b.k is not None:
+    if isinstance(b, Quantised) and b.format in WEIGHT_ONLY_FORMATS:
         if not isinstance(a, torch.Tensor) or format not in (None, b.format):
             raise InvalidInput(f"b is {b.format}, which takes a as a tensor of 16 bits, and no other format", "a")
-        if a.dim() == 2 and a.shape[1] != b.k:
+        if a.dim() != 2:
+            raise InvalidInput(f"a must be [m, k], not {list(a.shape)}: give it one axis of tokens", "a")
+        if a.shape[1] != k_of_packed(b):
             raise InvalidInput(f"a [m, k] and b [k, n] must have the same k, not {a.shape[1]} and {b.k}")
         return (a, b.data, None, b.scale, None, None, b.zero_points), b.format, True
     if not isinstance(a, Quantised) or not isinstance(b, Quantised) or a.weights or not b.weights:

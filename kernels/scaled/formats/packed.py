@@ -2,7 +2,7 @@
 
 Everything is cut into K tiles of 128 values, which are the outer axis: the codes are [K tiles, n, 64 bytes], and the
 scales and zero points [K tiles, n rounded up to 16, groups in a K tile]. So any columns of one K tile are one run of
-memory, and programs that work at about the same depth read next to each other. What pads k or n is zero.
+memory, and programs that work at about the same depth read next to each other. What pads k or n decodes to zero.
 
 A row's 64 bytes are 16 words. An MMA's left fragment gives each of a row's four threads two neighbouring values in
 every 8, so `k = 32 * word + 8 * pair + 2 * thread + half` is nibble `pair + 4 * half` of word `4 * thread + word`.

@@ -6,7 +6,7 @@ from support.cases.scaled import registry
 from support.cases.weight_only import VARIANTS
 
 from warptune.errors import InvalidInput
-from warptune.kernels import dequantise, quantise
+from warptune.kernels import Quantised, dequantise, quantise
 from warptune.kernels.core.problems import parse_problem, problem_key
 from warptune.kernels.scaled.formats.packed import Int4, Plain
 from warptune.kernels.scaled.tensors import Tensors
@@ -69,6 +69,13 @@ def test_mxfp4_weights_hold_the_values_of_mxfp4(k):
 def test_an_empty_matrix_stays_empty(options):
     for shape in [(0, 64), (4, 0), (0, 0), (0, 64, 8), (3, 0, 8), (3, 64, 0)]:
         assert dequantise(quantise(torch.ones(shape), weights=True, **options)).shape == shape
+
+
+@variants
+def test_packed_weights_are_saved_as_a_dictionary(options, tmp_path):
+    weights = quantise(torch.randn(40, 3), weights=True, **options)
+    torch.save(weights._asdict(), tmp_path / "weights.pt")
+    assert torch.equal(dequantise(Quantised(**torch.load(tmp_path / "weights.pt"))), dequantise(weights))
 
 
 def test_a_gradient_is_refused_and_not_taken_for_zero():

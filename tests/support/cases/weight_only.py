@@ -53,6 +53,12 @@ def sizes_may_end_inside_a_group(device):
         x = random(device, 3, k)
         for weights, config in each_variant(device, random(device, k, n)):
             close(scaled_matmul(x, weights, config=config), product(x, weights))
+    # What fills such a group meets zeros, so it must not overflow under the largest scales.
+    x, values = random(device, 3, 40, deviation=2**-6), random(device, 40, 2)
+    values[39, 0], values[39, 1] = 60000, -65504
+    for weights, config in each_variant(device, values):
+        if weights.format == "int4":
+            close(scaled_matmul(x, weights, config=config), product(x, weights))
 
 
 def zero_and_denormal_blocks_keep_their_values(device):
@@ -122,7 +128,9 @@ def what_is_wrong_is_named(device):
     for call, reason in [
         (lambda: scaled_matmul(x[:, :112], weights), "the same k, not 112 and 120"),
         (lambda: scaled_matmul(x.float(), weights), "not torch.float32"),
-        (lambda: scaled_matmul(x[None], weights), r"takes a \[m, k\]"),
+        (lambda: scaled_matmul(x[None], weights), r"a must be \[m, k\], not \[1, 4, 120\]"),
+        (lambda: scaled_matmul(x, weights._replace(k=None)), "needs its k"),
+        (lambda: dequantise(weights._replace(k=None)), "needs its k"),
         (lambda: scaled_matmul(quantise(x, "fp8_row"), weights), "a tensor of 16 bits"),
         (lambda: scaled_matmul(x, weights, format="mxfp4_weights"), "no other format"),
         (lambda: scaled_matmul(x, x.T, format="int4"), "are packed"),
