@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch._inductor import config
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn import functional
 
 from warptune.runtime.inductor.choices import Choices
 from warptune.runtime.inductor.graphs import (
@@ -34,6 +36,25 @@ _BACKWARD_OF = {
     for name in _NAMES
 }
 _LAYOUTS = (0, 1, 2, 3), (0, 2, 1, 3)
+
+
+def unbroadcast_masks(module: fx.GraphModule) -> None:
+    """In Dynamo's graph. On a GPU PyTorch spells attention out unless a mask's last stride is 1, which BERT's is not.
+
+    A boolean mask is written out as a bias in any case, and Inductor fuses this copy into that.
+    """
+    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for node in part.graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
+            given: Any = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+            mask = given.meta.get("example_value") if given else None
+            if not isinstance(mask, FakeTensor) or mask.dtype != torch.bool or not mask.dim():
+                continue
+            if not (same(mask.stride(-1), 1) or same(mask.shape[-1], 1)):
+                with part.graph.inserting_before(node):
+                    dense = part.graph.call_method("contiguous", (given,))
+                dense.meta = node.meta | {"example_value": mask.contiguous()}
+                node.replace_input_with(given, dense)
+                part.recompile()
 
 
 def route_attention(graph: fx.Graph, choices: Choices) -> None:

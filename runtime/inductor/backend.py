@@ -14,7 +14,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from triton import knobs
 
-from warptune.runtime.inductor.attention import route_attention
+from warptune.runtime.inductor.attention import route_attention, unbroadcast_masks
 from warptune.runtime.inductor.choices import Choices
 from warptune.runtime.inductor.matmuls import route_matmuls
 from warptune.runtime.inductor.ops import NAMESPACE
@@ -56,6 +56,7 @@ class _Backend:
         os.environ.setdefault("TRITON_CACHE_DIR", knobs.cache.dir)
         patches = torch._TorchCompileInductorWrapper(mode, options, None).config  # type: ignore[no-untyped-call]
         may_overlap = _PLACE_WAITS is not None and _PDL not in patches
+        unbroadcast_masks(module)
         choices = Choices(module, may_overlap)
         rewrites: dict[str, Callable[[fx.Graph, Choices], None]] = {
             "joint_custom_post_pass": route_attention,
