@@ -11,11 +11,13 @@ import torch
 import transformers
 from support.cases import pytorch_program
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from warptune.kernels.core.problems import problem_fields
 from warptune.runtime import accelerate, acceleration_report, wait_for_builds
 from warptune.runtime.lookup.resolver import registry
-from warptune.runtime.ops.op import forget_signatures
+from warptune.runtime.ops import op
+from warptune.runtime.ops.launch_replay import LaunchReplay
 
 SMOL = Path(__file__).parents[3] / ".venv/SmolLM2-135M"
 _SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -69,18 +71,33 @@ def batches(device, tokens=None):
 
 
 @contextmanager
-def launches():
-    """Counts the calls of the kernels' launchers."""
-    seen = Counter()
+def launches(label=lambda kernel, problem: kernel.name):
+    """Counts the calls that run our kernels: through a launcher or a replay, and not as a dry run that loads them."""
+    seen, record, replay = Counter(), op.record, LaunchReplay.__call__
 
-    def counted(kernel, launch, *arguments):
-        seen[kernel.name] += 1
-        launch(*arguments)
+    def counted(kernel, launch, problem, config, *tensors):
+        launch(problem, config, *tensors)
+        if not any(isinstance(each, torch.Tensor) and each.is_meta for each in tree_leaves(tensors)):
+            seen[label(kernel, problem)] += 1
 
-    forget_signatures()  # A replay would skip them.
+    def recorded(*arguments):
+        before = seen.copy()
+        outputs, made = record(*arguments)
+        if made:
+            made.counts = seen - before
+        return outputs, made
+
+    def replayed(made, addresses):
+        if outputs := replay(made, addresses):
+            seen.update(made.counts)
+        return outputs
+
+    op.forget_signatures()  # Earlier replays have no counts.
     with pytest.MonkeyPatch.context() as patch:
         for kernel in registry():
             patch.setattr(kernel, "launch", partial(counted, kernel, kernel.launch))
+        patch.setattr(op, "record", recorded)
+        patch.setattr(LaunchReplay, "__call__", replayed)
         yield seen
 
 

@@ -22,8 +22,7 @@ from transformers.activations import NewGELUActivation
 from warptune.records import Device
 from warptune.runtime import load_snapshot, save_snapshot
 from warptune.runtime.inductor import choices
-from warptune.runtime.lookup.resolver import Configs, configs, registry, use
-from warptune.runtime.ops.op import forget_signatures
+from warptune.runtime.lookup.resolver import Configs, configs, use
 from warptune.runtime.routing.route import forget_choices
 
 sdpa = functional.scaled_dot_product_attention
@@ -45,18 +44,8 @@ def in_pytorch(left):
     return [name for name in left if name.startswith(("aten.mm", "aten.addmm", "aten._scaled_dot", "aten._grouped"))]
 
 
-@contextmanager
-def products():
-    """Counts the matmuls that are launched, by what their epilogues have."""
-    seen, kernel = Counter(), registry().get("matmul")
-
-    def counted(launch, problem, *arguments):
-        seen[" ".join([problem.epilogue, *(name for name in ("bias", "residual") if getattr(problem, name))])] += 1
-        launch(problem, *arguments)
-
-    forget_signatures()
-    with mock.patch.object(kernel, "launch", partial(counted, kernel.launch)):
-        yield seen
+def _epilogue(kernel, problem):
+    return " ".join([problem.epilogue, *(name for name in ("bias", "residual") if getattr(problem, name))])
 
 
 def _used_twice(x, w, u, b, r):
@@ -94,12 +83,12 @@ def epilogues(device):
 
     given = [operands(device) for _ in EPILOGUES]
     exact = each_on_its_own([[each.float() for each in tensors] for tensors in given])
-    with products() as seen:
+    with launches(_epilogue) as seen:
         found = compiled(each_on_its_own, device)[0](given)
     for number, results in enumerate(zip(found, each_on_its_own(given), exact, strict=True)):
         assert results[0].dtype == results[1].dtype
         assert_within_rounding(*results, number)
-    assert seen == Counter(name for _, names in EPILOGUES for name in names)
+    assert seen == Counter(name for _, names in EPILOGUES for name in names), seen
 
 
 def experts(device):
@@ -120,7 +109,7 @@ def experts(device):
         found = run(ours, torch.bfloat16)
     for results in zip(found, run(by_expert, torch.bfloat16), run(by_expert, torch.float32), strict=True):
         assert_within_rounding(*results, "experts")
-    assert seen == {"grouped_matmul": 2}
+    assert seen == {"grouped_matmul": 2}, seen
 
 
 def attention_that_ours_can_and_cannot_express(device):
@@ -149,8 +138,8 @@ def attention_that_ours_can_and_cannot_express(device):
         found = run(ours, torch.float16)
     for number, results in enumerate(zip(found, run(calls, torch.float16), run(calls, torch.float32), strict=True)):
         assert_within_rounding(*results, number)
-    assert seen == {"attention": 3, "attention_backward": 2}  # The checkpoint runs again.
-    assert len(in_pytorch(left)) == 4
+    assert seen == {"attention": 3, "attention_backward": 2}, seen  # The checkpoint runs again.
+    assert len(in_pytorch(left)) == 4, in_pytorch(left)
 
 
 def the_ops_that_attention_is_on_a_gpu(device):
@@ -183,7 +172,28 @@ def the_ops_that_attention_is_on_a_gpu(device):
         found = run(compiled(calls, device)[0], torch.float16)
     for number, results in enumerate(zip(found, run(usual, torch.float16), run(usual, torch.float32), strict=True)):
         assert_within_rounding(*results, number)
-    assert set(seen) == {"attention", "attention_backward"}
+    assert set(seen) == {"attention", "attention_backward"}, seen
+
+
+@torch.no_grad()
+def a_mask_that_is_broadcast_over_the_keys(device):
+    """As BERT's is. Given it so, PyTorch spells attention out on a GPU, though not on a CPU."""
+
+    def calls(q):
+        mask = (torch.arange(12, device=device) >= 0)[:, None].expand(12, 12)
+        return sdpa(q, q, q, mask) + checkpoint(partial(sdpa, attn_mask=mask), 2 * q, q, q, use_reentrant=False)
+
+    def note(graph):
+        for node in (node for module in graph.owning_module.modules() for node in module.graph.nodes):
+            if node.target is sdpa:
+                strides.append(node.kwargs.get("attn_mask", node.args[-1]).meta["example_value"].stride())
+
+    strides, q = [], torch.randn(1, 2, 12, 32, device=device).half()
+    ours, left = compiled(calls, device, options={"pre_grad_custom_pass": note})
+    with launches() as seen:
+        assert_within_rounding(ours(q), calls(q), calls(q.float()), "attention")
+    assert set(strides) == {(12, 1)}, strides
+    assert seen == {"attention": 2}, (seen, left)
 
 
 @contextmanager
@@ -238,11 +248,11 @@ def a_declined_call_runs_in_pytorch(device):
 
     (ours, left), given = compiled(fused, device), operands(device)
     ours(*given)
-    assert not in_pytorch(left)
+    assert not in_pytorch(left), in_pytorch(left)
     with routing("never"), launches() as seen:
         for results in zip(ours(*given), fused(*given), fused(*(each.float() for each in given)), strict=True):
             assert_within_rounding(*results, "declined")
-    assert not seen
+    assert not seen, seen
 
 
 def a_declined_gradient_keeps_its_type_under_autocast(device):
@@ -321,6 +331,7 @@ CASES = [
     experts,
     attention_that_ours_can_and_cannot_express,
     the_ops_that_attention_is_on_a_gpu,
+    a_mask_that_is_broadcast_over_the_keys,
     the_caches_follow_the_routing,
     results_are_in_the_caches_key,
     a_declined_call_runs_in_pytorch,

@@ -74,8 +74,8 @@ def a_family(family, trains, is_padded, device):
     sides = ("left", "right") if family == "llama" else ("left",)  # Both run one graph, in which PyTorch has the mask.
     for side in sides if is_padded else ("whole",):
         seen = _compare(gradients_of if trains else logits_of, ours, stock, exact, batches(device)[side])
-        assert seen == {"matmul", *filter(wanted.get, wanted)}
-    assert not {"aten.mm.default", "aten.addmm.default"} & set(left)
+        assert seen == {"matmul", *filter(wanted.get, wanted)}, (seen, left)
+    assert not {"aten.mm.default", "aten.addmm.default"} & set(left), in_pytorch(left)
 
 
 def the_real_smollm2(device):
@@ -108,8 +108,8 @@ def decoding(has_holes, device):
     counters.clear()
     with launches() as seen:
         assert_within_rounding(logits(stock, ours), logits(stock, stock), logits(exact, exact), "logits")
-    assert set(seen) == {"matmul", "attention"}
-    assert not in_pytorch(left)
+    assert set(seen) == {"matmul", "attention"}, seen
+    assert not in_pytorch(left), in_pytorch(left)
     assert not counters["inductor"]["cudagraph_skips"]
 
 
@@ -123,9 +123,9 @@ def prefill_at_dynamic_lengths(device):
             built(device, partial(ours, prompt))
         with launches() as seen:
             assert_within_rounding(*(model(prompt).logits for model in (ours, stock, exact)), length)
-        assert seen == {"attention": 1, "matmul": 7}  # Gate and up are one.
-    assert left.count("warptune_routed.gated_matmul.default") == 1  # So it was compiled once.
-    assert not in_pytorch(left)
+        assert seen == {"attention": 1, "matmul": 7}, (seen, left)  # Gate and up are one.
+    assert left.count("warptune_routed.gated_matmul.default") == 1, left  # So it was compiled once.
+    assert not in_pytorch(left), in_pytorch(left)
 
 
 @torch.no_grad()
@@ -144,6 +144,6 @@ def a_growing_cache_is_looked_up_once(device):
     graphs = len(left)
     with mock.patch.object(configs(), "answer", side_effect=AssertionError), launches() as seen:
         assert_within_rounding(*(each(steps[3:]) for each in decoders), "logits")
-    assert seen["attention"]
+    assert seen["attention"], seen
     assert len(left) == graphs
-    assert not in_pytorch(left)
+    assert not in_pytorch(left), in_pytorch(left)
