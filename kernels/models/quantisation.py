@@ -32,6 +32,21 @@ _MODELOPT: dict[str, tuple[str, str | None, tuple[int, int] | None]] = {
     "NVFP4": ("nvfp4", "nvfp4", (1, 16)),
     "W4A16_NVFP4": ("nvfp4", None, (1, 16)),
 }
+# Likewise for those of compressed-tensors' presets that have a format of ours.
+_PRESETS: dict[str, tuple[str, str | None, tuple[int, int] | None]] = {
+    **dict.fromkeys(("W4A16", "W4A16_ASYM"), ("int4", None, (1, 128))),
+    **dict.fromkeys(("FP8", "FP8_DYNAMIC"), ("fp8", "fp8", None)),
+    **{name: _MODELOPT[name] for name in ("MXFP8", "MXFP4", "NVFP4")},
+    "FP8_BLOCK": ("fp8", "fp8", (128, 128)),
+    "MXFP4A16": ("mxfp4", None, (1, 32)),
+}
+# The `format` that `from_compressed_tensors` reads, for each of ours.
+_PACKED = {"int4": "pack-quantized", "mxfp4_weights": "mxfp4-pack-quantized"}
+# The fields that name a method's layout, of which the first that is there holds, and the layouts that we read.
+_LAYOUTS = {
+    "awq": (("checkpoint_format", "version", "format"), ("gemm",)),
+    "gptq": (("checkpoint_format", "format"), ("gptq", "gptq_v2")),
+}
 
 
 @dataclass(frozen=True)
@@ -160,8 +175,7 @@ def _patterns(names: Iterable[str], config: HfConfig) -> list[re.Pattern[str]]:
 def _rules(method: str, fields: HfConfig) -> list[tuple[list[str], Quantisation | None]]:
     if method == "compressed-tensors":
         groups = fields.section("config_groups")
-        sections = [groups.section(name) for name in groups.values]
-        return [(group.texts("targets"), _compressed(group)) for group in sections]
+        return [_compressed(groups, name, fields.get("format", "")) for name in groups.values]
     if method == "modelopt" and "quantized_layers" in fields:
         layers = fields.section("quantized_layers")
         return [([name], _modelopt(layers.section(name))) for name in layers.values]
@@ -181,17 +195,29 @@ def _uniform(method: str, fields: HfConfig) -> Quantisation:
         return Quantisation(method, "packed")
     group = fields.get("group_size", -1)
     weights = Quantisation(method, f"int{fields.size('bits')}", None, (1, group) if group > 0 else None)
-    if method == "awq":
-        version = fields.get("version", "gemm").lower()
-        return replace(weights, zero_points=True, unsupported=None if version == "gemm" else f"the version {version}")
-    if method != "gptq":
+    if method not in _LAYOUTS:
         return replace(weights, unsupported="a packing that no converter reads")
-    if (layout := fields.get("checkpoint_format", "gptq")) not in ("gptq", "gptq_v2"):
-        return replace(weights, unsupported=f"the checkpoint_format {layout}")
-    if fields.values.get("dynamic"):
-        return replace(weights, unsupported="dynamic overrides for some modules")
+    if unsupported := _unread_packing(method, fields):
+        return replace(weights, unsupported=unsupported)
+    if method == "awq":
+        return replace(weights, zero_points=True)
     reorders = group > 0 and fields.get("desc_act", False) and not fields.get("static_groups", False)
     return replace(weights, zero_points=not fields.get("sym", True), unsupported=_REORDERING if reorders else None)
+
+
+def _unread_packing(method: str, fields: HfConfig) -> str | None:
+    """What `from_awq` or `from_gptq` cannot read."""
+    names, layouts = _LAYOUTS[method]
+    name = next(filter(fields.__contains__, names), None)
+    if name and (layout := fields.get(name, "").lower()) not in layouts:
+        return f"the {name} {layout}"
+    if method == "awq" and fields.get("backend", "").lower() == "llm-awq":  # Other values only choose a kernel.
+        return "the backend llm-awq"
+    if fields.get("is_marlin_format", False):
+        return "is_marlin_format"
+    if (words := fields.get("pack_dtype", "int32").removeprefix("torch.")) != "int32":
+        return f"the pack_dtype {words}"
+    return "dynamic overrides for some modules" if fields.values.get("dynamic") else None
 
 
 def _modelopt(fields: HfConfig) -> Quantisation | None:
@@ -200,7 +226,27 @@ def _modelopt(fields: HfConfig) -> Quantisation | None:
     return Quantisation("modelopt", *_MODELOPT.get(algorithm, (algorithm, None, None))) if algorithm else None
 
 
-def _compressed(group: HfConfig) -> Quantisation | None:
+def _compressed(groups: HfConfig, name: str, layout: str) -> tuple[list[str], Quantisation | None]:
+    """The rule of one group, which is a scheme or a preset's targets. `layout` is the whole checkpoint's `format`."""
+    if isinstance(groups.values[name], list):
+        targets, found = groups.texts(name), _preset(name.upper())
+    else:
+        group = groups.section(name)
+        targets, found, layout = group.texts("targets"), _scheme(group), group.get("format", layout)
+    if found and found.format in _PACKED and layout not in (_PACKED[found.format], "mixed-precision", ""):
+        found = replace(found, unsupported=f"the format {layout}")
+    return targets, found
+
+
+def _preset(name: str) -> Quantisation | None:
+    if name in _PRESETS:
+        return Quantisation("compressed-tensors", *_PRESETS[name], zero_points=name.endswith("_ASYM"))
+    if name == "UNQUANTIZED":
+        return None
+    return Quantisation("compressed-tensors", "packed", "other", unsupported=f"the preset {name}")
+
+
+def _scheme(group: HfConfig) -> Quantisation | None:
     weights, activations = group.section("weights"), group.section("input_activations")
     if not weights.values:
         return None
@@ -209,7 +255,11 @@ def _compressed(group: HfConfig) -> Quantisation | None:
     inputs = _number_type(activations) if activations.values else None
     reorders = block is not None and weights.values.get("actorder") in (True, "group", "dynamic")
     has_zero_points, unsupported = not weights.get("symmetric", True), _REORDERING if reorders else None
-    return Quantisation("compressed-tensors", _number_type(weights), inputs, block, has_zero_points, unsupported)
+    found = Quantisation("compressed-tensors", _number_type(weights), inputs, block, has_zero_points, unsupported)
+    strategy = weights.get("strategy", "group" if "group_size" in weights else "tensor").lower()
+    return (
+        replace(found, unsupported="the strategy tensor") if (found.format, strategy) == ("int4", "tensor") else found
+    )
 
 
 def _number_type(fields: HfConfig) -> str:

@@ -37,6 +37,10 @@ def compressed(weights, activations, **more):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ["lm_head"], **more}
 
 
+def preset(name, **more):
+    return compressed(None, None, **more) | {"config_groups": {name: ["Linear"]}}
+
+
 def floats(bits, **more):
     return {"type": "float", "num_bits": bits, **more}
 
@@ -135,13 +139,19 @@ def test_each_scheme_has_its_format(entries, quantisation, format):
 
 
 GPTQ, INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 64}, {"type": "int", "num_bits": 4, "group_size": 32}
+AWQ, PER_TENSOR = {"quant_method": "awq", "bits": 4, "group_size": 128}, {"type": "int", "num_bits": 4}
+OWN_FORMAT = {"group_0": {"targets": ["Linear"], "weights": INT4, "format": "int-quantized"}}
 
 
 @pytest.mark.parametrize(
     ("quantisation", "fields"),
     [
         ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}, {"zero_points": True}),
+        (AWQ | {"format": "gemm", "backend": "marlin"}, {"zero_points": True}),
         (GPTQ, {"group_size": 64}),
+        (GPTQ | {"format": "gptq_v2", "is_marlin_format": False, "pack_dtype": "int32"}, {"group_size": 64}),
+        (compressed(PER_TENSOR | {"strategy": "channel"}, None, format="pack-quantized"), {}),
+        (compressed(PER_TENSOR | {"group_size": -1}, None, format="mixed-precision"), {}),
         (GPTQ | {"sym": False, "desc_act": True, "static_groups": True}, {"group_size": 64, "zero_points": True}),
         (GPTQ | {"group_size": -1, "desc_act": True}, {}),
         (compressed(INT4 | {"actorder": "weight"}, None), {"group_size": 32}),
@@ -154,6 +164,27 @@ def test_4_bit_weights_keep_their_groups_and_the_models_type(entries, quantisati
     for layer in "self_attn.o_proj", "block_sparse_moe.experts.down_proj":
         options = {name: value for name, value in found[layer].problems[0].items() if name not in (*"mnk", "experts")}
         assert options == {"format": "int4", "a_dtype": "float16"} | fields
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "activations"),
+    [
+        ("W4A16", INT4 | {"group_size": 128}, None),
+        ("w4a16_asym", INT4 | {"group_size": 128, "symmetric": False}, None),
+        ("FP8", floats(8, strategy="tensor"), floats(8)),
+        ("FP8_DYNAMIC", floats(8, strategy="channel"), floats(8)),
+        ("FP8_BLOCK", floats(8, strategy="block", block_structure=[128, 128]), floats(8, group_size=128)),
+        ("NVFP4", floats(4, group_size=16), floats(4, group_size=16)),
+        ("MXFP4", floats(4, group_size=32), floats(4, group_size=32)),
+        ("MXFP4A16", floats(4, group_size=32), None),
+        ("MXFP8", floats(8, group_size=32), floats(8, group_size=32)),
+        ("UNQUANTIZED", None, None),
+    ],
+)
+def test_a_preset_is_the_scheme_that_it_stands_for(entries, name, weights, activations):
+    found = entries(MIXTRAL | {"quantization_config": preset(name)})
+    assert found == entries(MIXTRAL | {"quantization_config": compressed(weights, activations)})
+    assert found["self_attn.o_proj"].problems
 
 
 def test_gptq_quantises_only_the_modules_that_it_lists(entries):
@@ -178,6 +209,17 @@ def test_a_quantised_kv_cache_leaves_the_layers_as_they_are(entries):
     [
         ({"quant_method": "awq", "bits": 4, "group_size": 16}, "int4 weights in blocks of 1×16 with unquantised"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "awq, with the version gemv"),
+        (AWQ | {"format": "gemv_fast"}, "awq, with the format gemv_fast"),
+        (AWQ | {"version": "gemm", "backend": "llm-awq"}, "awq, with the backend llm-awq"),
+        (GPTQ | {"format": "marlin"}, "gptq, with the format marlin"),
+        (GPTQ | {"is_marlin_format": True}, "gptq, with is_marlin_format"),
+        (GPTQ | {"pack_dtype": "int16"}, "gptq, with the pack_dtype int16"),
+        (compressed(INT4, None, format="marlin-24"), "with the format marlin-24"),
+        (compressed(INT4, None, format="mixed-precision", config_groups=OWN_FORMAT), "with the format int-quantized"),
+        (compressed(PER_TENSOR | {"strategy": "tensor"}, None), "with the strategy tensor"),
+        (compressed(PER_TENSOR, None), "with the strategy tensor"),
+        (preset("W4A16", format="marlin-24"), "with the format marlin-24"),
+        (preset("W8A8"), "with the preset W8A8"),
         (GPTQ | {"desc_act": True}, "gptq, with activation reordering"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format marlin"),
         (GPTQ | {"dynamic": {"-:.*gate.*": {}}}, "dynamic overrides"),
