@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from triton.runtime.autotuner import Autotuner
 
 from warptune.errors import InvalidInput, unknown_name
@@ -18,6 +17,7 @@ from warptune.runtime.autotuning.first_call import choose
 from warptune.runtime.autotuning.kernel_call import KernelCall
 from warptune.runtime.autotuning.standalone import LAUNCH_OPTIONS, ConfigSpace
 from warptune.runtime.autotuning.zeros import recall
+from warptune.runtime.dynamo import is_under_dynamo
 from warptune.runtime.lookup.sources import log
 from warptune.tuner.measure.verify import tolerance_fault
 
@@ -156,8 +156,7 @@ def _call_of(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kerne
 
 def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Launches with the best config. `tuner` is any `Autotuner`: `warptune run` gives this method to them all."""
-    # After a graph break `torch.compile` traces whatever runs. Where it gives up on this function, it tries the next.
-    if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback():
+    if is_under_dynamo():
         return torch.compiler.disable(run)(tuner, *args, **kwargs)  # type: ignore[no-untyped-call]
     positional = dict(zip(tuner.arg_names, args, strict=False))
     if len(tuner.configs) > 1 or isinstance(tuner.configs, dict):

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.kernel import Kernel
@@ -15,6 +14,7 @@ from warptune.kernels.core.space import Space
 from warptune.kernels.core.tensors import as_tuple, tensors_in
 from warptune.records import Config, Scalar
 from warptune.runtime.bounded_cache import BoundedCache
+from warptune.runtime.dynamo import is_under_dynamo
 from warptune.runtime.lookup.resolver import Configs, configs, registry
 from warptune.runtime.ops.op import common_device
 
@@ -34,8 +34,7 @@ def launch(
 
     `config` takes the lookup's place. Parameters that it leaves out follow the default.
     """
-    # As a decorator, `disable` would have every program import the compiler, which takes seconds.
-    if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback():
+    if is_under_dynamo():
         return torch.compiler.disable(launch)(kernel, problem, out, *inputs, config=config)  # type: ignore[no-untyped-call]
     if not (isinstance(kernel, type) and issubclass(kernel, Kernel) and hasattr(kernel, "name")):
         raise InvalidInput(
