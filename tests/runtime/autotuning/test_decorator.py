@@ -9,12 +9,15 @@ import pytest
 from support.services.command import Command
 
 ROOT = Path(__file__).parents[3]
-SCRIPTS = [ROOT / f"tests/support/cases/{name}.py" for name in ("autotune", "autotune_checks", "autotune_spaces")]
+CASES = ROOT / "tests/support/cases"
+# Each script, and the other files whose cases it runs.
+SCRIPTS = {"autotune.py": [], "autotune_made_up.py": ["autotune_checks.py"], "autotune_spaces.py": []}
 # A case is a function with no parameters and no decorator.
 NAMES = {
     node.name: script
-    for script in SCRIPTS
-    for node in ast.parse(script.read_text()).body
+    for script, others in SCRIPTS.items()
+    for file in (script, *others)
+    for node in ast.parse((CASES / file).read_text()).body
     if isinstance(node, ast.FunctionDef) and not ast.unparse(node.args) and not node.decorator_list
 }
 ANYWHERE = [name for name in NAMES if not name.startswith("gpu_")]
@@ -25,7 +28,7 @@ def python(folder, **env):
 
 
 def endings(run, names):
-    printed = (run(script, *(name for name in names if NAMES[name] == script)).stdout for script in SCRIPTS)
+    printed = (run(CASES / script, *(name for name in names if NAMES[name] == script)).stdout for script in SCRIPTS)
     return {name: ending for each in printed for name, ending in json.loads(each).items()}
 
 
