@@ -118,7 +118,7 @@ def _overall(sample: torch.Tensor) -> float:
         distinct = distinct[~_is_near(distinct, value)]
     if len(distinct) < 2:
         return min(smallest, 1.0)  # they may all be masks
-    if math.isnan(rms := float(_trimmed_rms(sample[None]))):
+    if math.isnan(rms := float(_trimmed_rms(sample[None], 1))):
         return float(sample[sample / 1024 <= smallest].max())  # too few to tell an outlier by any but its size
     return rms
 
@@ -143,7 +143,7 @@ def _line_factors(values: torch.Tensor, scale: torch.Tensor, axis: int) -> torch
     count = max(_FEWEST_SAMPLES, min(_WHOLE_SAMPLES, _BATCH * values.shape[axis] // values.numel()))
     ratios = (_sampled(values, axis, count) / _sampled(scale, axis, count)).nan_to_num_(nan=0.0).movedim(axis, -1)
     lines = ratios.reshape(-1, ratios.shape[-1])
-    factors = torch.cat([_trimmed_rms(batch) for batch in torch.split(lines, _BATCH // lines.shape[1])])
+    factors = torch.cat([_trimmed_rms(batch, len(lines)) for batch in torch.split(lines, _BATCH // lines.shape[1])])
     return factors.view(ratios.shape[:-1])
 
 
@@ -155,10 +155,11 @@ def _sampled(values: torch.Tensor, axis: int, count: int) -> torch.Tensor:
     return values.index_select(axis, places.to(values.device))
 
 
-def _trimmed_rms(lines: torch.Tensor) -> torch.Tensor:
+def _trimmed_rms(lines: torch.Tensor, line_count: int) -> torch.Tensor:
     """The RMS of each line's lowest cluster of nonzero values. NaN for a line that says nothing of its scale.
 
-    Values that spread over many octaves with no cluster, as a softmax's do, are all kept.
+    Values that spread over many octaves with no cluster, as a softmax's do, are all kept. `line_count` is the
+    whole tensor's.
     """
     ordered = lines.contiguous().sort().values
     length = ordered.shape[1]
@@ -172,6 +173,9 @@ def _trimmed_rms(lines: torch.Tensor) -> torch.Tensor:
     near, above = rank - count_to(ordered / 16), count_to(ordered * 8) - rank
     is_large = ((near >= 6) & (16 * near >= nonzero)) | (2 * below > nonzero)
     ends = is_large & (5 * near >= 3 * below) & (4 * above <= near)
+    # Among a million short lines, some have such a cluster by chance. The fewer its values, the wider its gap must be.
+    gaps = ordered.gather(1, (rank + near // 4).clamp_(max=length - 1).long()).div_(ordered).clamp_(min=_LEAST_GAP)
+    ends &= gaps.div_(2).log_().mul_(near) >= math.log(_ODDS * line_count)
     # A mask value may outnumber the data by any factor. It stands far above them, and repeats.
     following = torch.cat((ordered[:, 1:], ordered[:, -1:]), 1)
     repeats = count_to(following * _ALIKE) - rank

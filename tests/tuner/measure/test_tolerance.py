@@ -182,3 +182,11 @@ def test_lines_too_long_to_sort_are_sampled():
     expected = (torch.randn(2100, 2100) * size).masked_fill_(torch.arange(2100) % 2 == 0, -1e14)
     assert mismatch(expected + 2e-5 * size, expected) is None
     assert mismatch(expected + 2e-3 * size, expected).wrong_elements == expected.numel() // 2
+
+
+def test_no_row_among_very_many_is_held_to_a_few_values_that_are_small_by_chance():
+    torch.manual_seed(0)
+    sizes = decades((2**17, 1), 4).float()
+    expected = sizes * torch.randn(len(sizes), 32)
+    noise = sizes * torch.randn_like(expected).sign() * torch.finfo(torch.bfloat16).eps / 4
+    assert mismatch((expected + noise).bfloat16(), expected) is None
