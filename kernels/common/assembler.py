@@ -15,6 +15,7 @@ from packaging.version import Version
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.cache import get_cache_manager
+from triton.runtime.errors import PTXASError
 
 
 def reassemble(binary: Any) -> None:
@@ -27,7 +28,8 @@ def reassemble(binary: Any) -> None:
             source, cubin = Path(folder, "source.ptx"), Path(folder, "cubin")
             source.write_text(binary.asm["ptx"].replace(".reqntid", ".maxntid"))
             command = [ptxas.path, "-lineinfo", "--gpu-name=sm_90a", source, "-o", cubin]
-            subprocess.run(command, check=True, capture_output=True)
+            if (ended := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+                raise PTXASError(f"{ptxas.version} failed on {binary.name}: {ended.stderr}")
             path = cache.put(cubin.read_bytes(), name)
     binary.metadata_group[f"{binary.name}.cubin"] = path
     binary.kernel = binary.asm["cubin"] = Path(path).read_bytes()
