@@ -13,12 +13,13 @@ from warptune.kernels.attention.portable.tiling import (
     most_splits,
     shared_bytes,
     split_count,
+    tensor_memory_columns,
     tile_count,
 )
 from warptune.kernels.attention.problem import AttentionProblem
 from warptune.kernels.common.sizes import LARGEST_SIZE, SMALLEST_BLOCK, ceil_div, covering_block
 from warptune.kernels.core.kernel import Choices
-from warptune.kernels.core.targets import Target, target_of
+from warptune.kernels.core.targets import TENSOR_MEMORY_COLUMNS, Target, target_of
 from warptune.records import Config, Device
 
 PROGRAMS_PER_SM = [0, 1, 2, 3, 4, 6, 8, 12, 16, 32]
@@ -59,6 +60,8 @@ def rejects(problem: AttentionProblem, config: dict[str, Any], device: Device) -
         return f"the scores and the output do not fit in the registers of {config['num_warps']} warps"
     if (needed := shared_bytes(problem, config, target)) > target.shared_bytes:
         return f"it needs up to {needed:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
+    if (needed := tensor_memory_columns(problem, config, target)) > TENSOR_MEMORY_COLUMNS:
+        return f"it needs up to {needed:,} columns of tensor memory, and {target.name} has {TENSOR_MEMORY_COLUMNS}"
     return None
 
 

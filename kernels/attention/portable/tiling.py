@@ -1,4 +1,4 @@
-"""How a config cuts a problem into tiles, splits and strips, and the registers and shared memory that this takes."""
+"""How a config cuts a problem into tiles, splits and strips, and the registers and memory that this takes."""
 
 from typing import Any
 
@@ -95,6 +95,23 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
         loop += 2 * q * (k_strips if config["hold_q"] else 1)
     epilogue = block_m * v_width * (4 if config["programs_per_sm"] else 2)
     return int(max(loop, epilogue) + _BARRIER_BYTES)
+
+
+def tensor_memory_columns(problem: AttentionProblem, config: dict[str, Any], target: Target) -> int:
+    """On Blackwell. Triton gives each strip's and each plane's product with K a result of its own there."""
+    if "tcgen05" not in target.features or not _reads_shared(config, target):
+        return 0
+    block_m, block_n, planes = config["block_m"], config["block_n"], 2 if problem.fp8 else 1
+    products = planes * (strips_of(problem, problem.head_dim, config)[1] if config["hold_q"] else 1)
+    v_width, v_strips = value_strips(problem, config)
+    # Each one's rows and columns.
+    scores, output, weights = (block_m, block_n), (block_m, v_width // planes), [(block_m, block_n // 2)]
+    if config["swap"]:
+        scores, output, weights = scores[::-1], output[::-1], []
+    tiles = [tile for tile in [scores] * products + [output] * (v_strips * planes) + weights if tile[0] >= 64]
+    # Two tiles of 64 rows share their columns, but one may be left over.
+    alone = max((columns // 2 for rows, columns in tiles if rows == 64), default=0)
+    return int(sum(rows * columns for rows, columns in tiles) // 128 + alone)
 
 
 def stages_in_shared(config: dict[str, Any], target: Target) -> float:

@@ -43,6 +43,9 @@ BUILDS = [
     ("sm_86", LATENT, {}, [r"mma\.sync.*bf16"]),
     ("gfx942", LATENT | FP8 | {"packed": True, "softcap": 30.0, "sinks": True}, {}, [r"v_mfma.*f16"]),
     ("gfx1201", WIDE | {"dtype": "float16"}, SWAP, [r"v_wmma_f32_16x16x16_f16", "load_b128"]),
+    # Many narrow strips, which nearly fill tensor memory.
+    ("sm_100", PREFILL | {"head_dim": 224}, {}, [r"tcgen05\.mma"]),
+    ("sm_103", PREFILL | FP8 | {"head_dim": 160}, {}, [r"tcgen05\.mma"]),
 ]
 
 

@@ -152,6 +152,16 @@ def test_blackwell_says_which_option_it_lacks(kernel, option, reason):
     assert space.rejects(kernel.default(space.problem, device)) is None
 
 
+@pytest.mark.parametrize(
+    ("fields", "columns"), [({"head_dim": 224}, 704), ({"head_dim": 160, "kv_dtype": "float8_e4m3fn"}, 832)]
+)
+def test_a_portable_config_must_fit_into_tensor_memory(kernel, fields, columns):
+    """The columns are those of Triton 3.6's builds."""
+    space = case(batch=64, q_len=2048, kv_len=2048, **fields).space(nominal_device("sm_100"))
+    assert space.rejects(default := space.default()) is None
+    assert f"{columns} columns of tensor memory" in space.rejects(default | {"block_n": 64})
+
+
 def test_the_options_leave_the_keys_of_plain_problems_as_they_were(kernel):
     problem = parse_problem(kernel, case(layout="bhsd", kv_dtype="bf16", softcap=0, packed=False).fields)
     assert problem_key(problem) == '{"batch":1,"head_dim":64,"heads":1,"kv_len":72,"q_len":40}'
