@@ -131,8 +131,6 @@ def _check_packing(given: Operands, options: Options) -> None:
     for name in "q_lengths", "kv_starts", *(["kv_lengths"] if given.pages is None else []):
         if getattr(given, name) is not None:
             raise InvalidInput(f"{name} cannot go with offsets, which say where each sequence lies", name)
-    if options.max_length is not None and options.max_length < 0:
-        raise InvalidInput(f"max_length must not be negative, as {options.max_length} is", "max_length")
 
 
 def _check_scales(given: Operands) -> None:
@@ -185,6 +183,8 @@ def _outputs(tensors: Sequence[Any], *rest: Any) -> list[torch.Tensor]:
 
 def _arrange(outputs: list[torch.Tensor], tensors: Sequence[Any], *rest: Any) -> LaunchArguments | None:
     given, options = Operands(*tensors), Options(*rest)
+    if (options.max_length or 0) < 0:  # Not in `_outputs`, where it may be a traced `item()` with no value yet.
+        raise InvalidInput(f"max_length must not be negative, as {options.max_length} is", "max_length")
     if outputs[-1].numel() == 0 or has_no_keys(given):
         outputs[0].zero_()
         if options.lse:

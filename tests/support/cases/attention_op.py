@@ -135,14 +135,16 @@ def bad_options_are_refused_by_name(device):
 
 def the_options_compile_into_one_graph(device):
     def layer(x, offsets, sinks, cache):
-        packed = attention(x, x, x, q_offsets=offsets, kv_offsets=offsets, max_length=len(x), sinks=sinks, softcap=5.0)
+        most = offsets.diff().max().item()  # It has no value while it is traced.
+        packed = attention(x, x, x, q_offsets=offsets, kv_offsets=offsets, max_length=most, sinks=sinks, softcap=5.0)
         return attention(packed.transpose(0, 1)[None], cache, cache, k_scale=0.5)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in 9, 12:
         given = random(device, tokens, 2, 32), table(device, 0, 4, tokens), random(device, 2)
         cache = random(device, 1, 2, tokens, 32).to(E4M3)
-        close(compiled(*given, cache), layer(*given, cache), within=0)
+        with torch._dynamo.config.patch(capture_scalar_outputs=True):
+            close(compiled(*given, cache), layer(*given, cache), within=0)
 
 
 CASES = [
