@@ -11,12 +11,15 @@ from warptune.errors import InvalidInput
 from warptune.kernels.attention.tensors import aligned_strides
 from warptune.records import Scalar
 from warptune.runtime.ops.growing_cache import GrowingCacheOp
-from warptune.runtime.ops.op import LaunchArguments
+from warptune.runtime.ops.op import LaunchArguments, common_device
 from warptune.runtime.ops.operands import autocast, check, copied, dense, dtype_name, has_rows
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _WIDEST_PLAIN_HEAD = 256
 _LARGEST_SCALE = 1e30  # over any soft cap, float32 still holds it and its inverse
+_NUMBERS = "causal", "window", "scale", "softcap", "max_length"
+# A replay would keep a tensor's first value, and it would get no gradient. FlashAttention's window is a pair.
+_NOT_NUMBERS = torch.Tensor, tuple, list, str
 
 
 class Operands(NamedTuple):
@@ -82,9 +85,10 @@ def attention(  # type: ignore[misc]
     The last query lines up with the last key. With `lse` it also returns each row's log-sum-exp. With offsets, the
     tensors are packed: [tokens, heads, dim].
     """
-    for name, number in ("window", window), ("scale", scale), ("softcap", softcap), ("max_length", max_length):
-        if isinstance(number, torch.Tensor):  # A replay would keep its first value, and it would get no gradient.
-            raise InvalidInput(f"{name} must be a number on the host, not a tensor", name)
+    for name, number in zip(_NUMBERS, (causal, window, scale, softcap, max_length), strict=True):
+        if number is not None and isinstance(number, _NOT_NUMBERS):
+            wanted = "True or False" if name == "causal" else "a number on the host"
+            raise InvalidInput(f"{name} must be {wanted}, not a {type(number).__name__.lower()}", name)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     if isinstance(sinks, torch.Tensor) and sinks.is_floating_point():
@@ -147,6 +151,9 @@ def _check_scales(given: Operands) -> None:
 
 def _outputs(tensors: Sequence[Any], *rest: Any) -> list[torch.Tensor]:
     given, options = Operands(*tensors), Options(*rest)
+    # With any tensor on `meta`, the dispatcher calls this alone, and would pass its empty outputs off as results.
+    if not given.q.is_meta:
+        common_device([tensor for tensor in given if tensor is not None])
     _check_packing(given, options)
     q, k, v, batch = given.q, given.k, given.v, _batch(given)
     if q.dtype not in (torch.bfloat16, torch.float16):

@@ -120,6 +120,9 @@ def bad_options_are_refused_by_name(device):
         (batch, batch, {"sinks": batch[0, 0, 0, :3]}, r"sinks must have the shape \[2\]"),
         (batch, batch, {"scale": torch.tensor(0.5, requires_grad=True)}, "scale must be a number on the host"),
         (batch, batch, {"window": torch.tensor(4)}, "window must be a number on the host"),
+        (batch, batch, {"window": [4, 0]}, "window must be a number on the host, not a list"),
+        (batch, batch, {"causal": torch.tensor(True)}, "causal must be True or False, not a tensor"),
+        (batch, batch, {"sinks": torch.empty(2, device="meta")}, "must be on one device"),
         (batch, batch, {"scale": math.inf}, "scale must be from 1e-30 to 1e"),
         (batch, batch, {"scale": 1e-46}, "scale must be from 1e-30 to 1e"),
         (batch, batch.to(torch.float8_e4m3fnuz), {}, "or float8_e4m3fn or float8_e5m2, not"),
@@ -131,6 +134,7 @@ def bad_options_are_refused_by_name(device):
     ]:
         with pytest.raises(InvalidInput, match=message):
             attention(q, k, k, **options)
+    assert attention(*[batch.to("meta")] * 3, kv_starts=offsets).is_meta  # as when a model's problems are listed
 
 
 def the_options_compile_into_one_graph(device):
