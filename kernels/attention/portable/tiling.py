@@ -94,7 +94,8 @@ def shared_bytes(problem: AttentionProblem, config: dict[str, Any], target: Targ
     if problem.fp8:  # Q's planes on their way to the matrix units
         loop += 2 * q * (k_strips if config["hold_q"] else 1)
     epilogue = block_m * v_width * (4 if config["programs_per_sm"] else 2)
-    return int(max(loop, epilogue) + _BARRIER_BYTES)
+    barriers = _BARRIER_BYTES * (2 if tensor_memory_columns(problem, config, target) else 1)  # each product has its own
+    return int(max(loop, epilogue) + barriers)
 
 
 def tensor_memory_columns(problem: AttentionProblem, config: dict[str, Any], target: Target) -> int:
