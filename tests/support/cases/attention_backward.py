@@ -32,6 +32,7 @@ CASES = {
     "one of everything": case(q_len=1, kv_len=1),
     "head_dim 192 with 120": case(head_dim=192, v_head_dim=120, q_len=20, kv_len=40, softcap=2.0),
     "ragged": case(batch=4, lengths=True, kv_len=50, lse=True),
+    "ragged, with a cap and sinks": case(batch=4, lengths=True, left_padding=True, q_len=20, softcap=2.0, sinks=True),
     "left padding": case(batch=4, left_padding=True, lengths=True, causal=True, q_len=20, kv_len=50),
     "packed": case({"splits": 2}, batch=4, heads=2, kv_heads=1, packed=True, causal=True, kv_len=40, sinks=True),
     "packed, with other keys": case(batch=4, packed=True, q_len=20, kv_len=50, window=30, lse=True),
