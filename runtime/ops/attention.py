@@ -11,7 +11,7 @@ from warptune.errors import InvalidInput
 from warptune.kernels.attention.tensors import aligned_strides
 from warptune.records import Scalar
 from warptune.runtime.ops.growing_cache import GrowingCacheOp
-from warptune.runtime.ops.op import LaunchArguments, common_device
+from warptune.runtime.ops.op import LaunchArguments
 from warptune.runtime.ops.operands import autocast, check, copied, dense, dtype_name, has_rows
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -151,9 +151,6 @@ def _check_scales(given: Operands) -> None:
 
 def _outputs(tensors: Sequence[Any], *rest: Any) -> list[torch.Tensor]:
     given, options = Operands(*tensors), Options(*rest)
-    # With any tensor on `meta`, the dispatcher calls this alone, and would pass its empty outputs off as results.
-    if not given.q.is_meta:
-        common_device([tensor for tensor in given if tensor is not None])
     _check_packing(given, options)
     q, k, v, batch = given.q, given.k, given.v, _batch(given)
     if q.dtype not in (torch.bfloat16, torch.float16):

@@ -82,8 +82,14 @@ class Op:
         schema = f"({parameters}, str? config) -> Tensor[]"
         torch.library.define(self.full_name, schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
         torch.library.impl(self.full_name, "default", lambda *given: self._run(given[:count], given[count:]))
-        torch.library.register_fake(self.full_name, lambda *given: outputs(given[:count], *given[count:-1]))
+        torch.library.register_fake(self.full_name, lambda *given: self._fake(given[:count], given[count:-1]))
         self._registered = getattr(torch.ops.warptune, name).default
+
+    def _fake(self, tensors: Sequence[Any], options: Sequence[Any]) -> list[torch.Tensor]:
+        # With any tensor on `meta`, the dispatcher calls this alone, and would pass its empty outputs off as results.
+        if not tensors[0].is_meta:
+            common_device([tensor for tensor in tensors if tensor is not None])
+        return self.outputs(tensors, *options)
 
     def refuse_gradient(self) -> None:
         def backward(context: Any, gradients: Any) -> None:
@@ -130,7 +136,7 @@ class Op:
                 parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % LINE_BYTES
                 if tensor.dtype is torch.float32:
                     parts.append(torch.backends.cuda.matmul.fp32_precision if tensor is tensors[0] else None)
-        if self._aliases:
+        if self._aliases and len(addresses) > self._aliases[1]:  # Otherwise `run_launcher` names what is missing.
             parts.append(addresses[self._aliases[0]] == addresses[self._aliases[1]])
         if (known := _signatures.get(signature := tuple(parts))) is None:
             _signatures.put(signature, known := self._first_state(tensors, options))

@@ -134,6 +134,8 @@ def bad_options_are_refused_by_name(device):
     ]:
         with pytest.raises(InvalidInput, match=message):
             attention(q, k, k, **options)
+    with pytest.raises(InvalidInput, match="v must be a tensor"):
+        attention(batch, batch, None)
     assert attention(*[batch.to("meta")] * 3, kv_starts=offsets).is_meta  # as when a model's problems are listed
 
 
