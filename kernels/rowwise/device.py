@@ -60,6 +60,7 @@ class _Rows(NamedTuple):
     index: Any
     read: Any  # Past the last row, that row again: such loads need no mask.
     inside: Any
+    routed: Any  # those before the last offset, where the rows share a tensor scale; else `inside`
     k: Any
     x_stride: Any
     residual_stride: Any
@@ -170,7 +171,7 @@ def _magnitudes(span, PLAN: tl.constexpr):
 @triton.jit
 def _scale_rows(at, rows, m, experts, PLAN: tl.constexpr):
     """Where each expert's rows start a new tile, a row moves down by the padding of the experts before it."""
-    if at.offsets is not None:
+    if at.offsets is not None and PLAN.scale_layout == "tiles":
         lanes = tl.arange(0, PLAN.lanes)[None, :]
         ends = tl.load(at.offsets + lanes, lanes < experts, m)
         starts = tl.load(at.offsets + lanes - 1, (lanes > 0) & (lanes < experts), 0)
@@ -217,6 +218,8 @@ def _write_span(at, span, rows, start, row_amax, tensor_scale, places, height, P
             _store(at.out, narrowed(span[chunk], at.x.dtype.element_ty, PLAN), rows, left, 1)
         else:
             blocks = span[chunk].reshape(PLAN.block_m, PLAN.block_k // SIZE, SIZE)
+            if at.offsets is not None and at.tensor_scale is not None:  # The others may hold anything.
+                blocks = tl.where(rows.routed[:, :, None], blocks, 0.0)
             amax = absmax(blocks, PLAN) if PLAN.scale_block else row_amax
             if PLAN.measures:
                 largest = tl.maximum(largest, finite_part(amax))
@@ -250,16 +253,17 @@ def transform_rows(
         program, start = program // spans, program % spans * SPAN
     index = program * PLAN.block_m + tl.arange(0, PLAN.block_m)[:, None]
     strides = x_stride // ALIGNED * ALIGNED, residual_stride // ALIGNED * ALIGNED
+
+    wait_for_earlier()
     rows = _Rows(
         index.to(tl.int64),
         tl.minimum(index, m - 1).to(tl.int64),
         index < m,
+        index < (m if at.offsets is None or at.tensor_scale is None else tl.load(at.offsets + experts - 1)),
         k // ALIGNED * ALIGNED,
         strides[0],
         strides[1],
     )
-
-    wait_for_earlier()
     inverse_rms, row_amax, tensor_scale = 1.0, 0.0, 1.0
     if at.tensor_scale is not None and not PLAN.measures:
         tensor_scale = tensor_scale_of(tl.load(at.largest).to(tl.float32, bitcast=True), PLAN)

@@ -70,7 +70,7 @@ class QuantiseProblem(BaseModel, frozen=True, extra="forbid", title="quantise"):
     residual: bool = Field(default=False, description="Adds a residual before the norm. The sum is one more output")
     swizzled: bool = Field(default=True, description="MX and NVFP4 scales lie in tiles of 128×4. `false` is row-major")
     experts: Annotated[Exact, Field(ge=0, le=MOST_EXPERTS)] = Field(
-        default=0, description="For a grouped product's swizzled scales, in which each expert's rows start a new tile"
+        default=0, description="Of a grouped product, where the scales depend on its offsets: swizzled ones, and NVFP4's"
     )
 
     @model_validator(mode="after")
@@ -79,8 +79,8 @@ class QuantiseProblem(BaseModel, frozen=True, extra="forbid", title="quantise"):
             raise ValueError(f"k must be even for {self.format}, which packs two values along k into each byte")
         if not self.swizzled and not self.operand.is_microscaled:
             raise ValueError(f"swizzled applies only to MX and NVFP4 scales, not to {self.format}")
-        if self.experts and not self.operand.tiled:
-            raise ValueError("experts applies only to swizzled MX and NVFP4 scales: no others depend on the routing")
+        if self.experts and not (self.operand.tiled or self.operand.has_tensor_scale):
+            raise ValueError("experts applies only to swizzled MX scales and to NVFP4: no others depend on the routing")
         if self.fused != "rms_norm" and (self.residual or self.weight != "none"):
             raise ValueError("residual and weight apply only with fused=rms_norm")
         if self.fused != "none" and self.dtype == "float32":

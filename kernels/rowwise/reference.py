@@ -34,7 +34,7 @@ def outputs_of(fused: str, operand: OperandFormat | None, inputs: Inputs) -> Out
     values = values.to(inputs.x.dtype)
     if operand is None:
         return Outputs(values, None, None, summed)
-    data, plain, tensor_scale = operand.encode(values.float())
+    data, plain, tensor_scale = operand.encode(values.float(), inputs.offsets)
     return Outputs(data, bits_of(operand.from_plain(plain, inputs.offsets)), tensor_scale, summed)
 
 

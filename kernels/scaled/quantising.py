@@ -95,7 +95,8 @@ def quantise_in_pytorch(
     else:
         # One expert at a time: all of them in float32 might not fit.
         matrices = rows if operand.stack else [rows]
-        codes, plain, tensor_scales = zip(*(operand.encode(matrix.float()) for matrix in matrices), strict=True)
+        encoded = (operand.encode(matrix.float(), None if weights else offsets) for matrix in matrices)
+        codes, plain, tensor_scales = zip(*encoded, strict=True)
         data = torch.stack(codes).reshape(*rows.shape[:-1], -1).view(element.dtype)
         scale = operand.from_plain(torch.stack(plain).reshape(operand.plain_shape), offsets)
         tensor_scale = torch.cat(tensor_scales) if operand.has_tensor_scale else None

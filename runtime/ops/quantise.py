@@ -132,7 +132,7 @@ def _arrange(
 ) -> LaunchArguments:
     activations = format_named(format).activations
     # No other scales depend on the routing.
-    offsets = tensors[3] if swizzled and activations.is_microscaled else None
+    offsets = tensors[3] if (swizzled and activations.is_microscaled) or activations.has_tensor_scale else None
     x, residual, weight, offsets = map(with_contiguous_rows, (*tensors[:3], offsets))
     fields: dict[str, Scalar] = {
         **{"m": len(x), "k": outputs[0].shape[1] * activations.element.packing, "format": format, "fused": fused},

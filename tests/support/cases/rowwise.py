@@ -147,6 +147,16 @@ def experts_may_be_empty(device):
     as_in_pytorch(values, "mxfp8", offsets=spaced)
 
 
+def rows_past_the_last_offset_set_no_tensor_scale(device):
+    values = torch.randn(20, 48, device=device).bfloat16()
+    offsets = torch.tensor([5, 13], dtype=torch.int32, device=device)
+    values[13:] = 1e30
+    for swizzled in True, False:
+        as_in_pytorch(values, "nvfp4", offsets=offsets, swizzled=swizzled)
+        found = quantise(values, "nvfp4", offsets=offsets, swizzled=swizzled)
+        assert torch.equal(dequantise(found)[:13], dequantise(quantise(values[:13], "nvfp4")))
+
+
 def inputs_may_have_any_strides(device):
     pool = random(device, 288, 291, dtype=BF16)
     views = [
@@ -333,6 +343,7 @@ CASES = [
     nan_and_infinity_stay_in_their_rows,
     a_product_keeps_odd_rows_to_themselves,
     experts_may_be_empty,
+    rows_past_the_last_offset_set_no_tensor_scale,
     inputs_may_have_any_strides,
     fusing_changes_no_more_than_rounding,
     the_norm_is_llamas_and_gemmas,
