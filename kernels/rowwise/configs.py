@@ -66,15 +66,21 @@ def starts(problem: RowProblem, device: Device) -> Iterator[Config]:
 
 
 def _usual_share(problem: RowProblem) -> int:
-    """Values for each thread. SwiGLU loads two for each, and 4 bits leave the fewest bytes to pay for addressing."""
+    """Values for each thread. SwiGLU loads two for each.
+
+    With 4 bits, or a norm and no residual, there are the fewest bytes to pay for addresses and reductions.
+    """
     if problem.needs_whole_rows:
         if problem.fused == "none" and problem.dtype != "float32" and problem.k > _SM_VALUES // 2:
             return 80  # They stay in 16 bits, so two programs then fit in an SM.
-        return 16 if problem.k <= _NARROWEST else 32
+        if problem.k <= _NARROWEST:
+            return 16
+        return 64 if problem.operand and problem.fused == "rms_norm" and not problem.residual else 32
+    is_4_bit = problem.operand is not None and problem.operand.element is E2M1
     if problem.fused == "swiglu":
-        return 16
+        return 32 if is_4_bit else 16
     is_vectorised = problem.dtype != "float32" and problem.k % _VECTOR == 0  # Otherwise 64 take too many registers.
-    return 64 if problem.operand and problem.operand.element is E2M1 and is_vectorised else 32
+    return 64 if is_4_bit and is_vectorised else 32
 
 
 def _part_of_rows(problem: RowProblem, warp_size: int, share: int, warps: int) -> Config:
@@ -96,9 +102,10 @@ def _whole_rows(problem: RowProblem, warp_size: int, share: int, warps: int) -> 
         # More than eight only make the reduction longer, unless the registers are needed.
         warps = min(most_warps, max(warps_for(max(share, 32)), min(8, warps_for(share))))
     rows = min(_MOST_ROWS, max(1, share * warps * warp_size // length))
-    # A block's scale is worked out by each thread that has a part of it, so those parts are better long.
-    run = 2 * _VECTOR if problem.operand and problem.operand.block_k else _VECTOR
-    width = min(length, max(_NARROWEST, length // _MOST_CHUNKS, run * warps * warp_size // rows))
+    # A block's scale is worked out by each thread that has a part of it, so those parts are long unless that pads.
+    runs = (2 * _VECTOR, _VECTOR) if problem.operand and problem.operand.block_k else (_VECTOR,)
+    widths = (min(length, max(_NARROWEST, length // _MOST_CHUNKS, run * warps * warp_size // rows)) for run in runs)
+    width = min(widths, key=lambda each: -problem.k % each)
     return _config(rows, width, ceil_div(problem.k, width), warps)
 
 
