@@ -122,7 +122,7 @@ def _resident(problem: AttentionProblem, config: dict[str, Any], target: Target)
 
 
 def _last_merge(problem: AttentionProblem, config: dict[str, Any], splits: float, rates: Rates) -> float:
-    loads = min(config["block_m"], problem.q_len * problem.group) * problem.v_head_dim * max(4, splits)
+    loads = min(config["block_m"], problem.q_len * problem.group) * problem.v_head_dim * max(2, splits)
     return float(rates.merge_last + rates.merge_round * loads / (tiling.MERGED_BY_A_THREAD * 32 * config["num_warps"]))
 
 

@@ -154,7 +154,7 @@ def _merging_by_last(problem: AttentionProblem, config: dict[str, Any], target: 
     """The same for any number of splits, so that those configs share one build."""
     columns = next_power_of_two(problem.v_head_dim)
     room = max(1, MERGED_BY_A_THREAD * config["num_warps"] * target.warp_size // columns)
-    rows = min(config["block_m"], max(1, room // 4))
+    rows = min(config["block_m"], max(1, room // 2))
     if problem.q_len == 1:
         rows = min(rows, next_power_of_two(problem.group))
     return Merging(rows, room // rows, columns)
