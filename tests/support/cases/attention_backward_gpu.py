@@ -12,10 +12,11 @@ from warptune.kernels.core.launching import gpu_device
 from warptune.runtime import attention
 from warptune.tuner.measure.verify import Expectation
 
+# Under a causal mask a sequence's first few rows set the largest error, so one sequence's is left to chance.
 MEASURED = {
-    "causal": case(heads=8, kv_heads=2, q_len=2048, kv_len=2048, head_dim=128, causal=True),
+    "causal": case(batch=8, heads=8, kv_heads=2, q_len=2048, kv_len=2048, head_dim=128, causal=True),
     "full float16": case(heads=8, q_len=512, kv_len=2048, head_dim=64, dtype="float16"),
-    "head_dim 256": case(heads=8, q_len=1024, kv_len=1024, head_dim=256, causal=True),
+    "head_dim 256": case(batch=8, heads=8, q_len=1024, kv_len=1024, head_dim=256, causal=True),
 }
 LOGIT_DEVIATIONS = 1, 3, 30
 GPU = torch.device("cuda")
