@@ -70,7 +70,7 @@ class QuantiseProblem(BaseModel, frozen=True, extra="forbid", title="quantise"):
     residual: bool = Field(default=False, description="Adds a residual before the norm. The sum is one more output")
     swizzled: bool = Field(default=True, description="MX and NVFP4 scales lie in tiles of 128×4. `false` is row-major")
     experts: Annotated[Exact, Field(ge=0, le=MOST_EXPERTS)] = Field(
-        default=0, description="Of a grouped product, where the scales depend on its offsets: swizzled ones, and NVFP4's"
+        default=0, description="Of a grouped product whose scales depend on its offsets: swizzled ones, and NVFP4's"
     )
 
     @model_validator(mode="after")
