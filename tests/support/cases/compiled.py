@@ -22,7 +22,9 @@ from transformers.activations import NewGELUActivation
 from warptune.records import Device
 from warptune.runtime import load_snapshot, save_snapshot
 from warptune.runtime.inductor import choices
+from warptune.runtime.inductor.graphs import is_static
 from warptune.runtime.lookup.resolver import Configs, configs, use
+from warptune.runtime.ops.operands import dtype_name
 from warptune.runtime.routing.route import forget_choices
 
 sdpa = functional.scaled_dot_product_attention
@@ -36,8 +38,19 @@ def compiled(function, device, is_cached=False, **arguments):
         config.fallback_by_default = True
         config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = False, False
     if not is_cached:
-        options["post_grad_custom_post_pass"] = lambda graph: left.extend(str(node.target) for node in graph.nodes)
+        options["post_grad_custom_post_pass"] = lambda graph: left.extend(map(_described, graph.nodes))
     return torch.compile(function, backend="warptune", fullgraph=True, options=options, **arguments), left
+
+
+def _described(node):
+    """An op that could have been ours comes with its operands, in which ? is a dynamic size."""
+    if not in_pytorch([name := str(node.target)]):
+        return name
+    tensors = [each for source in node.all_input_nodes if torch.is_tensor(each := source.meta.get("val"))]
+    shapes = [", ".join(str(size) if is_static(size) else "?" for size in each.shape) for each in tensors]
+    return " ".join(
+        [name, *(f"{dtype_name(each.dtype)}[{shape}]" for each, shape in zip(tensors, shapes, strict=True))]
+    )
 
 
 def in_pytorch(left):
@@ -306,7 +319,7 @@ def a_size_that_depends_on_data_is_left_alone(device):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         ours, left = compiled(chosen_rows, device)
         torch.testing.assert_close(ours(*given), chosen_rows(*given))
-    assert in_pytorch(left) == ["aten.mm.default"]
+    assert in_pytorch(left) == ["aten.mm.default float16[?, 32] float16[32, 48]"], in_pytorch(left)
 
 
 @torch.no_grad()

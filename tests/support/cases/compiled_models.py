@@ -75,7 +75,7 @@ def a_family(family, trains, is_padded, device):
     for side in sides if is_padded else ("whole",):
         seen = _compare(gradients_of if trains else logits_of, ours, stock, exact, batches(device)[side])
         assert seen == {"matmul", *filter(wanted.get, wanted)}, (seen, left)
-    assert not {"aten.mm.default", "aten.addmm.default"} & set(left), in_pytorch(left)
+    assert not any(name.startswith(("aten.mm.", "aten.addmm.")) for name in left), in_pytorch(left)
 
 
 def the_real_smollm2(device):
@@ -125,7 +125,10 @@ def prefill_at_dynamic_lengths(device):
             assert_within_rounding(*(model(prompt).logits for model in (ours, stock, exact)), length)
         assert seen == {"attention": 1, "matmul": 7}, (seen, left)  # Gate and up are one.
     assert left.count("warptune_routed.gated_matmul.default") == 1, left  # So it was compiled once.
-    assert not in_pytorch(left), in_pytorch(left)
+    # The rotary embedding's frequencies times its positions is a `bmm` of one batch, which Inductor makes an `mm` on a
+    # GPU. It is PyTorch's, as ours take no dynamic number of columns.
+    angles = ["aten.mm.default float32[16, 1] float32[1, ?]"] if device == "cuda" else []
+    assert in_pytorch(left) == angles, in_pytorch(left)
 
 
 @torch.no_grad()
