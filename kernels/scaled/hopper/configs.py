@@ -164,7 +164,8 @@ def _ranked(problem: BaseProblem, device: Device) -> Iterator[dict[str, Any]]:
     rows = min(problem.m, ceil_div(4 * problem.m, problem.groups))
     for candidate in CostModel(product, device).ranked(_FP8_SHAPES if product.promotes else _SHAPES):
         config = fitting.config_of(candidate, product, device.sm_count, by_tma)
-        config["group_m"] = min(config["group_m"], usual_group(rows, config["block_m"]))
+        if problem.grouped:
+            config["group_m"] = min(config["group_m"], usual_group(rows, config["block_m"]))
         config["persistent"] = most_tiles(problem, config) * config["split_k"] > device.sm_count
         if not problem.b_transposed:  # a step past the end of k would read the next expert's weights
             config["k_tiles"] = gcd(config["k_tiles"], product.steps)

@@ -122,7 +122,7 @@ def _promote_stage(
     # Swapped, a thread has a scale for each of its columns. Too many to hold are read as they are used.
     LATE: gl.constexpr = buffers is not None and SWAPPED and PLAN.mma.widest > 64
     for group in gl.static_range(GROUPS):
-        k_tile = mainloop.slot(position) * PLAN.k_tiles + group // PLAN.pieces
+        k_tile = operands[2] + group // PLAN.pieces
         # The scales are asked for first, as ptxas waits for them between two `wgmma`s.
         if buffers is not None and not SWAPPED and group % PLAN.pieces == 0:
             factors = [_upright_factors(buffers, k_tile, accs[0], left, SLAB, i, PLAN) for i in (0, 1)[: PLAN.pieces]]
@@ -148,6 +148,20 @@ def _promote_stage(
 
 
 @gluon.jit
+def _places(stages, position, PLAN: gl.constexpr):
+    """Of a stage's operands and its first K tile's scales. Unpinned, LLVM works them out just before the `wgmma`s."""
+    left, right = mainloop.operands_at(stages, position, PLAN)
+    places = left, right, mainloop.slot(position) * PLAN.k_tiles
+    return [gl.inline_asm_elementwise("", "=r,0", [each], gl.int32, is_pure=False, pack=1) for each in places]
+
+
+@gluon.jit
+def _unpadded(acc, MMA: gl.constexpr):
+    """With zeros past the widest `wgmma`, so that the loop need not promote what a store chunk has of those columns."""
+    return gl.where(gluon_axes(acc)[1] // 8 * 8 < MMA.widest, acc, 0.0)
+
+
+@gluon.jit
 def accumulate(stages, position, steps, buffers, left, width, SLAB: gl.constexpr, PLAN: gl.constexpr):
     """Each piece's accumulator, and the next position. The first stage is full already.
 
@@ -156,15 +170,15 @@ def accumulate(stages, position, steps, buffers, left, width, SLAB: gl.constexpr
     PARTIALS: gl.constexpr = 2 if PLAN.overlap and PLAN.pieces * PLAN.k_tiles > 1 else 1
     accs = [wgmma.zero_accumulator(PLAN.mma) for _ in (0, 1)[: PLAN.pieces]]
     partials = [wgmma.zero_accumulator(PLAN.mma) for _ in (0, 1)[:PARTIALS]]
-    operands = mainloop.operands_at(stages, position, PLAN)
+    operands = _places(stages, position, PLAN)
     for step in range(steps):
         accs, partials = _promote_stage(accs, partials, stages, position, operands, buffers, left, width, SLAB, PLAN)
         # The matrix units wait for whatever comes between a promotion and the next `wgmma`. Here ptxas can move the
         # next stage's addresses and barrier in among the promotion's instructions.
         position = mainloop.advanced(stages, position)
-        operands = mainloop.operands_at(stages, position, PLAN)
+        operands = _places(stages, position, PLAN)
         mainloop.wait_full_if(step + 1 < steps, position, PLAN)
-    return accs, position
+    return [_unpadded(accs[i], PLAN.second_mma if i else PLAN.mma) for i in (0, 1)[: PLAN.pieces]], position
 
 
 @gluon.jit
