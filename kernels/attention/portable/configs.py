@@ -147,7 +147,6 @@ _DECODE = [
     _Start(32, 16, 1, 3, loads="tma", programs_per_sm=4),
     _Start(32, 128, 4, 2, hold_q=False, programs_per_sm=2, swap=True),
 ]
-_WIDE_DECODE = _Start(32, 64, 8, 3)  # one program on each SM, so the fewest large tiles are merged
 _PREFILL = [
     _Start(128, 64, 8, 3, loads="tma"),
     _Start(128, 128, 8, 3, loads="tma"),
@@ -212,15 +211,17 @@ def _decode_default(problem: AttentionProblem, device: Device) -> _Start:
     if tma and problem.page_size % block_n:
         block_n = 64
     start = _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2)
-    streams = _streams(problem, device)
-    if problem.v_head_dim > 256 and not problem.fp8 and _is_large(problem):
-        return _WIDE_DECODE._replace(merge="stream_k" if streams else "kernel")
-    if not streams:
+    is_wide = problem.v_head_dim > 256 and not problem.fp8
+    if not _streams(problem, device):
+        if is_wide and _is_large(problem):  # TMA takes each strip as a copy of its own
+            start = start._replace(loads="pointer")
         # One program merges a small tile sooner than a second kernel starts, but not a large one.
         is_small = problem.q_len * problem.group * problem.v_head_dim <= _MOST_MERGED_BY_LAST
         block_n = min(block_n, 64) if problem.fp8 else block_n
         return start._replace(block_n=block_n, merge="last" if is_small else "kernel")
-    if problem.fp8 and not tma and block_n > 32:  # the addresses of more keys would spill
+    if is_wide:  # one program on each SM, so the fewest large tiles are merged
+        start = _Start(32, 64, 8, 3)
+    elif problem.fp8 and not tma and block_n > 32:  # the addresses of more keys would spill
         start = start._replace(block_n=block_n // 2, num_warps=2, programs_per_sm=4)
     return start._replace(merge="stream_k")
 
@@ -255,8 +256,8 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
     config["block_m"] = min(config["block_m"], _tallest(problem, target))
     rows_of_wide = 16 if "mfma" in target.features else 32
     outputs_of_a_thread = 64 if target.backend == "hip" else 128  # more spill
-    # Too wide for a warp's own rows, so the warps share a few. A large cache's default is made for that.
-    if problem.v_head_dim > 256 and (start._replace(merge="kernel") != _WIDE_DECODE or problem.fp8):
+    # Too wide for a warp's own rows, so the warps share a few. Stream-K's default is made for that.
+    if problem.v_head_dim > 256 and (start.merge != "stream_k" or problem.fp8):
         config |= {
             "block_m": min(config["block_m"], rows_of_wide),
             "block_n": min(config["block_n"], 32),
