@@ -18,6 +18,7 @@ _NARROWEST, _WIDEST = 128, 16384  # 128 is a block of fp8_block, and a tile of M
 _MOST_VALUES = 128  # for each thread; more spill
 _SM_VALUES = 32768  # what fits in an SM's registers, with the weights and the temporaries
 _VECTOR = 8  # values in a thread's load
+_FOUR_WARPS_VALUES = 6144  # the longest row that they take at about 32 for each thread
 _FEW_VALUES = 8192  # for each SM
 
 
@@ -75,7 +76,8 @@ def _usual_share(problem: RowProblem) -> int:
             return 80  # They stay in 16 bits, so two programs then fit in an SM.
         if problem.k <= _NARROWEST:
             return 16
-        return 64 if problem.operand and problem.fused == "rms_norm" and not problem.residual else 32
+        is_lone_norm = problem.operand is not None and problem.fused == "rms_norm" and not problem.residual
+        return 64 if is_lone_norm and problem.k > _FOUR_WARPS_VALUES else 32
     is_4_bit = problem.operand is not None and problem.operand.element is E2M1
     if problem.fused == "swiglu":
         return 32 if is_4_bit else 16
