@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from warptune.runtime.acceleration.patch import IN_TRAINING, NOT_JOINED, Patch, may_bypass, wants_gradient
-from warptune.runtime.acceleration.routed import EAGER, FUSED, IN_HAND, attempt, obstacle_to_training, without_data
+from warptune.runtime.acceleration.routed import EAGER, IN_HAND, attempt, obstacle_to_training, repeated, without_data
 from warptune.runtime.acceleration.weights import joined
 from warptune.runtime.ops.matmul import matmul
 from warptune.runtime.routing.route import TRACED, Route, listeners, remembered
@@ -30,7 +30,7 @@ class Linear(Patch):
     parts = ("linear",)
 
     def run(self, module: Any, /, input: torch.Tensor) -> Any:
-        weight, bias = module.weight, module.bias
+        weight, bias = _weight_and_bias(module)
         outcome = _alone(input, weight, bias)
         return outcome if self.took("linear", outcome) else functional.linear(input, weight, bias)
 
@@ -43,6 +43,16 @@ class Conv1D(Patch):
     def run(self, module: Any, /, x: torch.Tensor) -> Any:
         outcome = _alone(x, module.weight, module.bias, is_transposed=True)
         return outcome if self.took("linear", outcome) else type(module).forward(module, x)
+
+
+def _weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """`Module.__getattr__` is slow. It is needed where an attribute or a subclass's property may stand for them."""
+    attributes = layer.__dict__
+    if type(layer) is nn.Linear and "weight" not in attributes and "bias" not in attributes:
+        parameters = attributes["_parameters"]
+        if "weight" in parameters and "bias" in parameters:
+            return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias
 
 
 def _obstacle(x: Any, weight: Any) -> str | None:
@@ -124,23 +134,29 @@ def fused(x: Any, layers: tuple[Any, ...], epilogue: str | None = "none", residu
     """The layers' outputs side by side, from one product, or why not."""
     if epilogue is None:
         return "its activation has a hook, or is not one of the epilogues"
+    parameters: list[Any] = []
     for layer in layers:
         if not may_bypass(layer, Linear):
             return NOT_PLAIN
-    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+        parameters += _weight_and_bias(layer)
+    return repeated(_fused, (x, parameters[0], parameters[1], residual), (epilogue,), parameters[2:])
+
+
+def _fused(route: Any, x: Any, weight: Any, bias: Any, residual: Any, epilogue: str, *others: Any) -> Any:
+    weights, biases = (weight, *others[::2]), (bias, *others[1::2])
     if wants_gradient(x, residual, *weights, *biases):
         return IN_TRAINING
     if reason := _obstacle(x, weights[0]):
         return reason
-    key = "fused", x.shape, weights[-1].shape, len(layers), x.dtype, x.is_cuda, epilogue, residual is None
+    key = "fused", x.shape, weights[-1].shape, len(weights), x.dtype, x.is_cuda, epilogue, residual is None
     if reason := remembered.get(key):
         return reason
     if any(type(weight) not in _PLAIN for weight in weights) or len({bias is None for bias in biases}) > 1:
         return NOT_PLAIN
     if epilogue in _GATED.values() and weights[0].shape != weights[1].shape:
         return "its gate is broadcast"
-    if len(layers) == 1:
-        weight, bias = weights[0].T, biases[0]
+    if not others:
+        weight = weight.T
     elif listeners and weights[0].itemsize == 2:  # As they would lie on a GPU. Only their layout is read.
         weight = weights[0].new_empty(sum(map(len, weights)), weights[0].shape[1]).T
         bias = None if biases[0] is None else torch.cat(biases)
@@ -148,7 +164,7 @@ def fused(x: Any, layers: tuple[Any, ...], epilogue: str | None = "none", residu
         weight, bias = joined(weights), None if biases[0] is None else joined(biases)
         if weight is None or (bias is None and biases[0] is not None):
             return NOT_JOINED
-    return attempt(key, FUSED, matmul, x, weight, bias=bias, epilogue=epilogue, residual=residual)
+    return attempt(key, route, matmul, x, weight, bias=bias, epilogue=epilogue, residual=residual)
 
 
 def epilogue_of(activation: Any) -> str | None:
@@ -171,7 +187,7 @@ def unfused(outcome: str, layer: Any, x: Any) -> Any:
 def project(patch: Patch, x: Any, *layers: Any) -> Any:
     if patch.took("qkv", outcome := fused(x, layers)):
         # `split` would forbid changing them in place under autograd.
-        return outcome.unsafe_split_with_sizes([layer.weight.shape[0] for layer in layers], -1)
+        return outcome.unsafe_split_with_sizes([_weight_and_bias(layer)[0].shape[0] for layer in layers], -1)
     return [unfused(outcome, layer, x) for layer in layers]
 
 

@@ -12,7 +12,7 @@ from warptune.kernels.rowwise.reference import gradients
 from warptune.runtime.acceleration.linear import NOT_PLAIN
 from warptune.runtime.acceleration.listing import note_turned
 from warptune.runtime.acceleration.patch import IN_TRAINING, Patch, may_bypass, patch_of, wants_gradient
-from warptune.runtime.acceleration.routed import FUSED, IN_HAND, attempt, obstacle_to_training, without_data
+from warptune.runtime.acceleration.routed import FUSED, IN_HAND, attempt, obstacle_to_training, repeated, without_data
 from warptune.runtime.acceleration.source import body_of, is_as_imported
 from warptune.runtime.ops.op import OPS
 from warptune.runtime.ops.rms_norm import rms_norm
@@ -56,41 +56,43 @@ class Norm(Patch):
         return type(module).forward(module, *arguments, **options)
 
     def normed(self, module: Any, x: Any, residual: Any = None) -> Any:
-        weight, numbers = module.weight, (getattr(module, self.eps), self.weight_offset)
-        if type(x) is not torch.Tensor or type(weight) is not nn.Parameter or x.is_nested:
-            return TRACED
-        if x.dtype is not weight.dtype or x.shape[-1:] != weight.shape:
-            return "its weight is not of its input's type and width"
-        if not wants_gradient(x, weight, residual):
-            return _normed(x, residual, weight, numbers)
-        if x.numel() == 0 or x.shape[-1] > LONGEST_ROW:
-            return "it has no rows, or such long ones that there is no kernel for their gradient"
-        if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
-            return "its residual is of another shape or type"
-
-        def probes() -> list[Any]:
-            (rows, added, factors), probe = map(without_data, (x, residual, weight)), FUSED.probing(x)
-            return [
-                partial(OPS["rms_norm"], (rows, added, factors), numbers, probe),
-                partial(
-                    OPS["rms_norm_backward"], (rows, rows, added, factors), (*numbers, weight.requires_grad), probe
-                ),
-            ]
-
-        key = "trained norm", x.shape, x.dtype, x.is_cuda, residual is None, weight.requires_grad
-        obstacle = obstacle_to_training(key, (x, weight, residual), probes, all)
-        return obstacle or _Norm.apply(x, residual, weight, numbers)  # type: ignore[no-untyped-call]
+        return repeated(_norm, (x, residual, module.weight), (getattr(module, self.eps), self.weight_offset))
 
 
-def _normed(x: Any, residual: Any, weight: Any, numbers: tuple[float, float]) -> Any:
+def _norm(route: Any, x: Any, residual: Any, weight: Any, eps: float, weight_offset: float) -> Any:
+    numbers = eps, weight_offset
+    if type(x) is not torch.Tensor or type(weight) is not nn.Parameter or x.is_nested:
+        return TRACED
+    if x.dtype is not weight.dtype or x.shape[-1:] != weight.shape:
+        return "its weight is not of its input's type and width"
+    if not wants_gradient(x, weight, residual):
+        return _normed(route, x, residual, weight, numbers)
+    if x.numel() == 0 or x.shape[-1] > LONGEST_ROW:
+        return "it has no rows, or such long ones that there is no kernel for their gradient"
+    if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
+        return "its residual is of another shape or type"
+
+    def probes() -> list[Any]:
+        (rows, added, factors), probe = map(without_data, (x, residual, weight)), FUSED.probing(x)
+        return [
+            partial(OPS["rms_norm"], (rows, added, factors), numbers, probe),
+            partial(OPS["rms_norm_backward"], (rows, rows, added, factors), (*numbers, weight.requires_grad), probe),
+        ]
+
+    key = "trained norm", x.shape, x.dtype, x.is_cuda, residual is None, weight.requires_grad
+    obstacle = obstacle_to_training(key, (x, weight, residual), probes, all)
+    return obstacle or _Norm.apply(x, residual, weight, numbers)  # type: ignore[no-untyped-call]
+
+
+def _normed(route: Any, x: Any, residual: Any, weight: Any, numbers: tuple[float, float]) -> Any:
     key = "norm", x.shape, x.stride(), x.dtype, x.is_cuda, residual is None
-    return attempt(key, FUSED, rms_norm, x, weight, numbers[0], residual=residual, weight_offset=numbers[1])
+    return attempt(key, route, rms_norm, x, weight, numbers[0], residual=residual, weight_offset=numbers[1])
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, residual: Any, weight: Any, numbers: tuple[float, float]) -> Any:
-        if type(outcome := _normed(x, residual, weight, numbers)) is str:
+        if type(outcome := _normed(FUSED, x, residual, weight, numbers)) is str:
             rows = x if residual is None else x + residual
             out = torch.rms_norm(rows.float(), weight.shape, weight.float() + numbers[1], numbers[0]).to(x.dtype)
             outcome = out if residual is None else (out, rows)
@@ -119,7 +121,7 @@ def add_and_norm(patch: Patch, norm: Any, x: Any, residual: Any) -> Any:
 
 
 def turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
-    outcome = _turned(stock, q, k, cos, sin, None)
+    outcome = repeated(_turned, (q, k, cos, sin, None, None), (stock,))
     return outcome if patch.took("rotary", outcome) else note_turned(outcome, stock(q, k, cos, sin))
 
 
@@ -131,7 +133,7 @@ def norm_and_turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any, 
         if wants_gradient(q, k, *weights):
             outcome = IN_TRAINING
         elif (eps := getattr(norms[0], form.eps)) == getattr(norms[1], form.eps):
-            outcome = _turned(stock, q, k, cos, sin, (*weights, eps, form.weight_offset))
+            outcome = repeated(_turned, (q, k, cos, sin, *weights), (stock, eps, form.weight_offset))
     if patch.took("norms and rotary", outcome):
         return outcome
     is_in_hand = outcome in IN_HAND
@@ -142,14 +144,17 @@ def norm_and_turn(patch: Patch, stock: Any, q: Any, k: Any, cos: Any, sin: Any, 
     return note_turned(outcome, stock(q, k, cos, sin)) if is_in_hand else turn(patch, stock, q, k, cos, sin)
 
 
-def _turned(stock: Any, q: Any, k: Any, cos: Any, sin: Any, norm: Any) -> Any:
+def _turned(
+    route: Any, q: Any, k: Any, cos: Any, sin: Any, q_weight: Any, k_weight: Any, stock: Any, *numbers: float
+) -> Any:
+    norm = (q_weight, k_weight, *numbers) if numbers else None
     if not type(q) is type(k) is type(cos) is type(sin) is torch.Tensor:
         return TRACED
     if q.dim() != 4 or cos.dim() != 3 or not _is_the_usual_rotation(stock, q.shape[-1], cos.shape[-1]):
         return "its rotation is of another kind"
     if not wants_gradient(q, k, cos, sin):
         key = "rotary", q.shape, k.shape, cos.shape, q.dtype, cos.dtype, q.is_cuda, norm is None
-        return attempt(key, FUSED, rotary, q, k, cos, sin, norm=norm)
+        return attempt(key, route, rotary, q, k, cos, sin, norm=norm)
     if cos.requires_grad or sin.requires_grad:
         return "its angles need a gradient"
 

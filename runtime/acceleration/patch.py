@@ -168,13 +168,14 @@ def owner_of(module: nn.Module) -> Any:
 
 def may_bypass(module: Any, kind: type[Patch]) -> bool:
     """Whether calling the module would run a patch of this kind and nothing else, so a fused op may do its work."""
-    return isinstance(patch := patch_of(module), kind) and not (
+    attributes = getattr(module, "__dict__", {})  # Quicker to read than a module's attributes.
+    return isinstance(patch := attributes.get("forward"), kind) and not (
         type(module).forward is not patch.stock
-        or "parametrizations" in module._modules
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        or "parametrizations" in attributes["_modules"]
+        or attributes["_forward_hooks"]
+        or attributes["_forward_pre_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
         or all_modules._global_forward_hooks
         or all_modules._global_forward_pre_hooks
         or all_modules._global_backward_hooks

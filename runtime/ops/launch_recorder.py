@@ -12,13 +12,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo import guards
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from warptune.kernels.common.tma import Shifted
 from warptune.runtime.ops import launch_replay
-from warptune.runtime.ops.launch_replay import Binder, Launch, LaunchReplay
+from warptune.runtime.ops.launch_replay import Allocator, Binder, Launch, LaunchReplay
 
 Tensors = Sequence[torch.Tensor | None]
 Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -90,7 +91,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: list[torch.Tensor], counters: torch.Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._roots, self._counters = [*inputs, counters], len(inputs)
-        self._allocators: list[Callable[[], torch.Tensor]] = []
+        self._allocators: list[Allocator] = []
         self._launches: list[tuple[Any, Any, list[object]]] = []
         self._did_other_work = self._uses_counters = False
 
@@ -102,10 +103,7 @@ class _Recorder(TorchDispatchMode):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if name in _EMPTY or name == "zeros":
             self._roots.append(result)
-            allocate = partial(torch.zeros, result.shape)
-            if name in _EMPTY:
-                allocate = partial(torch.empty_strided, result.shape, result.stride())
-            self._allocators.append(partial(allocate, dtype=result.dtype, device=result.device))
+            self._allocators.append(_allocator(result, name in _EMPTY))
         elif func._schema.is_mutable or not _is_view(result, args):
             self._did_other_work = True
         return result
@@ -158,6 +156,15 @@ class _Recorder(TorchDispatchMode):
         if hasattr(value, "data_ptr") or hasattr(value, "base"):
             raise _NotReplayable
         return None
+
+
+def _allocator(like: torch.Tensor, is_empty: bool) -> Allocator:
+    shape = tuple(like.shape)
+    if not is_empty:
+        return (partial(torch.zeros, shape, dtype=like.dtype, device=like.device),) * 2
+    # As Inductor's code allocates: on the current GPU, and past the dispatcher.
+    quick = partial(getattr(guards, f"_empty_strided_{like.device.type}"), shape, like.stride(), like.dtype)
+    return quick, partial(torch.empty_strided, shape, like.stride(), dtype=like.dtype, device=like.device)
 
 
 def _is_view(result: Any, arguments: Sequence[Any]) -> bool:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from warptune.kernels.common.split_k import zeroed_counters
 
 # Makes one argument of a launch from the addresses of the inputs, the counters and the allocations, in that order.
 Binder = Callable[[list[int]], object]
+# Two ways to make one tensor. The second is for deterministic algorithms, under which PyTorch fills new memory.
+Allocator = tuple[Callable[[], torch.Tensor], ...]
 
 
 class Launch(NamedTuple):
@@ -28,7 +31,7 @@ class LaunchReplay:
     def __init__(
         self,
         device: torch.device,
-        allocators: list[Callable[[], torch.Tensor]],
+        allocators: list[Allocator],
         launches: list[Launch],
         outputs: list[int],
         uses_counters: bool,
@@ -40,6 +43,9 @@ class LaunchReplay:
         ]
         self._binaries = [launch.compiled for launch in launches]  # A newer Triton unloads one that nobody holds.
         self._current_gpu, self._current_stream = driver.active.get_current_device, driver.active.get_current_stream
+        self._is_capturing: Callable[[], bool] = lambda: False
+        if device.type == "cuda":  # Without `torch.cuda`'s wrappers, as CUDA has been initialised.
+            self._current_gpu, self._is_capturing = torch._C._cuda_getDevice, torch._C._cuda_isCurrentStreamCapturing
         self._gpu = self._current_gpu()
 
     def __call__(self, addresses: list[int]) -> list[torch.Tensor] | None:
@@ -48,11 +54,13 @@ class LaunchReplay:
             return None
         stream = self._current_stream(self._gpu)
         # Always asked: it also gives a new thread the CUDA context that Triton needs to encode a descriptor.
-        if is_capturing(self._device) and self._uses_counters:
+        if self._is_capturing() and self._uses_counters:
             return None
         addresses.append(counters_of(self._device, stream).data_ptr() if self._uses_counters else 0)
-        allocations = [allocate() for allocate in self._allocators]
-        addresses += [allocation.data_ptr() for allocation in allocations]
+        allocations, is_deterministic = [], torch._C._get_deterministic_algorithms()
+        for ways in self._allocators:
+            allocations.append(allocation := ways[is_deterministic]())
+            addresses.append(allocation.data_ptr())
         for run, grid, handles, recorded, binders in self._launches:
             arguments = recorded.copy()
             for place, bind in binders:
@@ -105,7 +113,7 @@ def counters_of(device: torch.device, stream: int) -> torch.Tensor:
 
 def pointer_binder(root: int, offset: int) -> Binder:
     """Triton's launchers take an integer for a pointer."""
-    return lambda addresses: addresses[root] + offset
+    return (lambda addresses: addresses[root] + offset) if offset else itemgetter(root)
 
 
 def tuple_binder(items: Sequence[object], binders: list[tuple[int, Binder]]) -> Binder:

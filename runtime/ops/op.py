@@ -52,8 +52,14 @@ class Planner(ABC):
 
 
 _signatures: BoundedCache[tuple[object, ...], SignatureState] = BoundedCache(_MOST_SIGNATURES)
-forget_signatures = _signatures.clear
+# For callers: replays and refusals by the signatures of tensors from which they would first make an op's operands.
+shortcuts: BoundedCache[tuple[object, ...], LaunchReplay | str] = BoundedCache(_MOST_SIGNATURES)
 OPS: dict[str, "Op"] = {}
+
+
+def forget_signatures() -> None:
+    _signatures.clear()
+    shortcuts.clear()
 
 
 class Op:
@@ -126,16 +132,7 @@ class Op:
 
     def state_of(self, tensors: Tensors, options: tuple[Any, ...]) -> tuple[SignatureState, list[int]]:
         """Of the call's signature, with the tensors' addresses."""
-        parts: list[object] = [self, options]
-        addresses = []
-        for tensor in tensors:
-            if tensor is None:
-                parts.append(None)
-            else:
-                addresses.append(address := tensor.data_ptr())
-                parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % LINE_BYTES
-                if tensor.dtype is torch.float32:
-                    parts.append(torch.backends.cuda.matmul.fp32_precision if tensor is tensors[0] else None)
+        parts, addresses = signature_of(tensors, self, options)
         if self._aliases and len(addresses) > self._aliases[1]:  # Otherwise `run_launcher` names what is missing.
             parts.append(addresses[self._aliases[0]] == addresses[self._aliases[1]])
         if (known := _signatures.get(signature := tuple(parts))) is None:
@@ -179,6 +176,20 @@ class Op:
             return query.problem, answer.config
         problem = parse_problem(kernel, fields)
         return problem, Space(kernel, problem, device).complete(_from_text(given))
+
+
+def signature_of(tensors: Tensors, *others: object) -> tuple[list[object], list[int]]:
+    """Its parts, and the tensors' addresses."""
+    parts, addresses = [*others], []
+    for tensor in tensors:
+        if tensor is None:
+            parts.append(None)
+        else:
+            addresses.append(address := tensor.data_ptr())
+            parts += tensor.shape, tensor.stride(), (dtype := tensor.dtype), tensor.device, address % LINE_BYTES
+            if dtype is torch.float32:
+                parts.append(torch.backends.cuda.matmul.fp32_precision if tensor is tensors[0] else None)
+    return parts, addresses
 
 
 def needs_dispatcher(tensors: Tensors) -> bool:

@@ -125,6 +125,7 @@ def check_replay(gpu, function, operands):
     assert len(set(comparison.moved.values())) == len(comparison.moved)
     for theirs, ours in zip(tree_leaves(plain_outputs), tree_leaves(replayed_outputs), strict=True):
         assert (ours.shape, ours.stride(), ours.dtype) == (theirs.shape, theirs.stride(), theirs.dtype)
+        assert ours.is_inference() == theirs.is_inference()
         assert ours.data_ptr() == comparison.moved[theirs.data_ptr()]
 
 
@@ -202,8 +203,19 @@ def test_a_call_that_copies_is_never_replayed(gpu, a, mode):
 def test_a_capture_does_not_get_the_streams_counters(gpu, monkeypatch):
     function, operands = CASES["split"]
     warm(function, operands())
-    monkeypatch.setattr("warptune.runtime.ops.launch_replay.is_capturing", lambda device: True)
+    [known] = _signatures.values()
+    monkeypatch.setattr(known.replay, "_is_capturing", lambda: True)
     assert uses_the_launcher(gpu, lambda: function(*operands()))
+
+
+def test_deterministic_algorithms_fill_what_a_replay_leaves_unset(gpu, request):
+    function, operands = CASES["grouped"]
+    warm(function, operands())
+    request.addfinalizer(partial(torch._C._set_deterministic_algorithms, False))
+    torch._C._set_deterministic_algorithms(True)
+    out, [started] = gpu.watch(lambda: function(*operands()))
+    assert not started.by_launcher
+    assert out.isnan().all()
 
 
 def test_a_profilers_hook_hears_of_every_launch(gpu, monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import triton
+from torch._C._dynamo import guards
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -71,7 +72,7 @@ _KEPT = []  # So that no later driver gets an earlier one's id.
 def recording_driver():
     """CPU tensors then pass for an H100's."""
     _KEPT.append(recorder := RecordingDriver())
-    allocate = torch.empty_strided
+    allocate = guards._empty_strided_cpu
 
     def noted(*arguments, **options):
         recorder.allocated.append(made := allocate(*arguments, **options))
@@ -81,7 +82,7 @@ def recording_driver():
         patch.setattr(driver, "_active", recorder)
         for module in (triton, triton.compiler):
             patch.setattr(module, "compile", _compile)
-        patch.setattr(torch, "empty_strided", noted)
+        patch.setattr(guards, "_empty_strided_cpu", noted)
         for module in (split_k, launch_replay):
             patch.setattr(module, "zeroed_counters", lambda count, device: recorder.counters[recorder.stream])
         try:
