@@ -213,7 +213,7 @@ def _decode_default(problem: AttentionProblem, device: Device) -> _Start:
     start = _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2)
     is_wide = problem.v_head_dim > 256 and not problem.fp8
     if not _streams(problem, device):
-        if is_wide and _is_large(problem):  # TMA takes each strip as a copy of its own
+        if is_wide and _is_large(problem):  # measured faster than TMA there
             start = start._replace(loads="pointer")
         # One program merges a small tile sooner than a second kernel starts, but not a large one.
         is_small = problem.q_len * problem.group * problem.v_head_dim <= _MOST_MERGED_BY_LAST
