@@ -119,6 +119,9 @@ def test_a_round_trip_loses_only_the_formats_precision(name, role):
     options = {"weights": weights, "offsets": OFFSETS if role == "routed" else None}
     values = rows.mT if weights else rows
     restored = dequantise(quantise(values, name, **options))
+    if (name, role) == ("nvfp4", "routed"):  # Rows past the last offset are kept out of its tensor scale.
+        assert not restored[OFFSETS[-1] :].any()
+        restored, values = restored[: OFFSETS[-1]], values[: OFFSETS[-1]]
     most = {"bfloat16": 2**-8, "float16": 2**-11, "mxfp4": 0.18, "nvfp4": 0.13}.get(name, 0.035)
     assert relative_error(restored, values, -2 if weights else -1) < most
     torch.testing.assert_close(dequantise(quantise(restored, name, **options)), restored, rtol=1e-6, atol=0)
