@@ -1,27 +1,17 @@
 """`quantise` and `dequantise`: between real matrices and the operands of `scaled_matmul` and `grouped_matmul`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch.nn.functional import pad
 
 from warptune.errors import InvalidInput
 from warptune.kernels.core.tensors import has_tangent
 from warptune.kernels.scaled.formats import Format, format_named
 from warptune.kernels.scaled.formats.elements import E8M0, bits_of
 from warptune.kernels.scaled.formats.operand import OperandFormat
-from warptune.kernels.scaled.formats.packed import (
-    MIDDLE,
-    Int4,
-    Packed,
-    PackedWeights,
-    Plain,
-    checked_layout,
-    layout_for,
-)
+from warptune.kernels.scaled.formats.packed import Packed, PackedWeights, Plain, checked_layout, layout_for
 
 
 class Quantised(NamedTuple):
@@ -95,7 +85,7 @@ def quantise_in_pytorch(
     else:
         # One expert at a time: all of them in float32 might not fit.
         matrices = rows if operand.stack else [rows]
-        encoded = (operand.encode(matrix.float(), None if weights else offsets) for matrix in matrices)
+        encoded = (operand.encode(matrix.float(), offsets) for matrix in matrices)
         codes, plain, tensor_scales = zip(*encoded, strict=True)
         data = torch.stack(codes).reshape(*rows.shape[:-1], -1).view(element.dtype)
         scale = operand.from_plain(torch.stack(plain).reshape(operand.plain_shape), offsets)
@@ -116,23 +106,13 @@ def _packed(pair: Format, layout: PackedWeights, values: torch.Tensor) -> Quanti
 
 def packed_from(format: str, layout: PackedWeights, plain_of: Callable[[Any], Plain]) -> Quantised:
     """`plain_of` takes an expert's index, or `...` for a single matrix. All of them unpacked might not fit."""
-    matrices = [_pack_whole_groups(layout, plain_of(index)) for index in range(layout.experts) or [...]]
+    matrices = [layout.pack(plain_of(index)) for index in range(layout.experts) or [...]]
     data, scale, zero_points = (
         torch.stack(parts) if layout.experts and parts[0] is not None else parts[0]
         for parts in zip(*matrices, strict=True)
     )
     scale = scale.view(E8M0.dtype) if layout.scale is E8M0 else scale
     return Quantised(data, scale, None, format, True, zero_points=zero_points, k=layout.k)
-
-
-def _pack_whole_groups(layout: PackedWeights, plain: Plain) -> Packed:
-    """A short group of int4 is filled with its zero point. Another code may overflow, and that times zero is NaN."""
-    if isinstance(layout, Int4) and (missing := -layout.k % layout.group_size):
-        codes = pad(plain.codes, (0, missing), value=MIDDLE)
-        if plain.zero_points is not None:
-            codes[:, layout.k :] = plain.zero_points[:, -1:]
-        layout, plain = replace(layout, k=layout.k + missing), plain._replace(codes=codes)
-    return layout.pack(plain)
 
 
 def k_of_packed(operand: Quantised) -> int:

@@ -56,7 +56,7 @@ class OperandFormat:
         self, values: torch.Tensor, offsets: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """From one float32 [rows, k] matrix: the bits of its data and of its plain scales, and its tensor scale."""
-        if self.has_tensor_scale and offsets is not None and len(offsets):
+        if self.has_tensor_scale and offsets is not None:
             # Rows past the last offset may hold anything, and would share the tensor scale.
             values = values.where(torch.arange(self.rows, device=values.device)[:, None] < offsets[-1], 0.0)
         (down, across), height, width = self.plain_shape[-2:], self.block_rows, self.block_k or self.k

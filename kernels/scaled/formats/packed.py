@@ -78,7 +78,7 @@ class PackedWeights(OperandFormat, ABC):
         return super().scale_bytes + self.has_zero_points
 
     def pack(self, plain: Plain) -> Packed:
-        codes = pad(plain.codes, (0, -self.k % K_TILE)).reshape(self.rows, self.k_tiles, 4, 2, 2, 4, 2)
+        codes = pad(plain.codes, (0, -plain.codes.shape[1] % K_TILE)).reshape(self.rows, self.k_tiles, 4, 2, 2, 4, 2)
         # From (row, tile, word, pair // 2, pair % 2, thread, half).
         low, high = codes.permute(4, 1, 0, 5, 2, 6, 3)
         data = (low | high << 4).reshape(self.data_shape[-3:]).contiguous()
@@ -120,6 +120,13 @@ class Int4(PackedWeights):
     """(code - zero point) * scale. The scales are bfloat16 or float16."""
 
     scale = BFLOAT16
+
+    def pack(self, plain: Plain) -> Packed:
+        """A short group is filled with its zero point. Another code may overflow, and that times zero is NaN."""
+        codes = pad(plain.codes, (0, -self.k % self.group_size), value=MIDDLE)
+        if plain.zero_points is not None:
+            codes[:, self.k :] = plain.zero_points[:, -1:]
+        return super().pack(plain._replace(codes=codes))
 
     def _unscaled(self, plain: Plain) -> torch.Tensor:
         zero_points = MIDDLE if plain.zero_points is None else self._spread(plain.zero_points)
