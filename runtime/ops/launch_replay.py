@@ -43,9 +43,8 @@ class LaunchReplay:
         ]
         self._binaries = [launch.compiled for launch in launches]  # A newer Triton unloads one that nobody holds.
         self._current_gpu, self._current_stream = driver.active.get_current_device, driver.active.get_current_stream
-        self._is_capturing: Callable[[], bool] = lambda: False
         if device.type == "cuda":  # Without `torch.cuda`'s wrappers, as CUDA has been initialised.
-            self._current_gpu, self._is_capturing = torch._C._cuda_getDevice, torch._C._cuda_isCurrentStreamCapturing
+            self._current_gpu = torch._C._cuda_getDevice
         self._gpu = self._current_gpu()
 
     def __call__(self, addresses: list[int]) -> list[torch.Tensor] | None:
@@ -54,7 +53,7 @@ class LaunchReplay:
             return None
         stream = self._current_stream(self._gpu)
         # Always asked: it also gives a new thread the CUDA context that Triton needs to encode a descriptor.
-        if self._is_capturing() and self._uses_counters:
+        if is_capturing(self._device) and self._uses_counters:
             return None
         addresses.append(counters_of(self._device, stream).data_ptr() if self._uses_counters else 0)
         allocations, is_deterministic = [], torch._C._get_deterministic_algorithms()

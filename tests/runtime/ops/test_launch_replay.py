@@ -203,8 +203,7 @@ def test_a_call_that_copies_is_never_replayed(gpu, a, mode):
 def test_a_capture_does_not_get_the_streams_counters(gpu, monkeypatch):
     function, operands = CASES["split"]
     warm(function, operands())
-    [known] = _signatures.values()
-    monkeypatch.setattr(known.replay, "_is_capturing", lambda: True)
+    monkeypatch.setattr("warptune.runtime.ops.launch_replay.is_capturing", lambda device: True)
     assert uses_the_launcher(gpu, lambda: function(*operands()))
 
 
