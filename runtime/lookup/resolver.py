@@ -17,7 +17,7 @@ from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import MAX_DISTANCE, best
 from warptune.kernels.lookup.store import MemoryStore
 from warptune.kernels.lookup.withheld import NothingLeft
-from warptune.records import Answer, Device, Result, WrongConfig, device_key
+from warptune.records import Answer, Config, Device, Result, WrongConfig, device_key
 from warptune.runtime.bounded_cache import BoundedCache
 from warptune.runtime.lookup import misses
 from warptune.runtime.lookup.snapshot_file import Choice, Setting, Snapshot, read_snapshot
@@ -210,10 +210,22 @@ def _query_of(pinned: Answer, kernel: Kernel, device: Device) -> Query:
 
 
 def _checked(pinned: Answer, query: Query) -> Answer:
-    if reason := query.space.rejects(pinned.config):
+    config = query.space.upgraded(pinned.config)
+    if reason := query.space.rejects(config):
         what = f"the snapshot's config for {pinned.kernel} {config_key(pinned.problem)}"
-        raise InvalidInput(f"{what} is not legal here: {reason}. Make a new snapshot.", "snapshot")
-    return pinned.model_copy(update={"config": query.space.upgraded(pinned.config)})
+        change = next((each for each in _smaller_buffers(config) if not query.space.rejects(config | each)), None)
+        if change is None:
+            raise InvalidInput(f"{what} is not legal here: {reason}. Make a new snapshot.", "snapshot")
+        log.warning("%s runs with %s, as %s", what, change, reason)
+        config |= change
+    return pinned.model_copy(update={"config": config})
+
+
+def _smaller_buffers(config: Config) -> list[Config]:
+    """Hopper's matmuls take more shared memory than 0.1.0 pinned them with. These changes keep the output's bits."""
+    if config.get("implementation") != "hopper" or not isinstance(stages := config.get("num_stages"), int):
+        return []
+    return [{"store_chunks": 8}, *({"num_stages": fewer} for fewer in reversed(range(2, min(stages, 16))))]
 
 
 _in_use: list[Configs] = []

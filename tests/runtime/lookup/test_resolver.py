@@ -25,6 +25,7 @@ from warptune.db.shipped import write_job
 from warptune.kernels.core.fingerprint import fingerprint
 from warptune.kernels.core.problems import distance, parse_problem, problem_fields
 from warptune.kernels.core.space import Space
+from warptune.kernels.core.targets import nominal_device
 from warptune.kernels.lookup.query import Query
 from warptune.kernels.lookup.rank import MAX_DISTANCE
 from warptune.runtime import (
@@ -296,6 +297,35 @@ misses.ask_for_job("matmul", {"m": 1, "n": 2, "k": 3}, "Test Card")
     with service(tmp_path, monkeypatch, tuned(4)) as operations:
         subprocess.run([sys.executable, "-c", program], check=True)
         assert asked(operations) == [(1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem", "pinned", "change"),
+    [
+        (
+            "scaled_matmul",
+            {"m": 4096, "n": 4096, "k": 7168},
+            {"block_m": 128, "block_n": 256, "k_tiles": 1, "num_stages": 4, "consumers": 2, "store_chunks": 2},
+            {"store_chunks": 8},
+        ),
+        (
+            "grouped_matmul",
+            {"experts": 3, "m": 72, "n": 72, "k": 128, "format": "float16", "layout": "nn"},
+            {"block_m": 64, "block_n": 32, "k_tiles": 2, "num_stages": 8, "consumers": 1, "store_chunks": 1},
+            {"num_stages": 6},
+        ),
+    ],
+)
+def test_a_config_that_0_1_0_pinned_is_fitted_into_shared_memory(kernel, problem, pinned, change, tmp_path, caplog):
+    hopper = nominal_device("sm_90")
+    pinned |= {"implementation": "hopper", "swap": False, "overlap": False, "consumer_registers": 232, "group_m": 16}
+    pinned |= {"persistent": True, "split_k": 1, "store": "tma"}
+    saved = {"kernel": kernel, "device": hopper.name, "problem": problem, "match": "default", "config": pinned}
+    (file := tmp_path / "pins.json").write_text(json.dumps({"warptune_snapshot": 1, "answers": [saved]}))
+    load_snapshot(file)
+    _, found = resolver.configs().answer(resolver.registry().get(kernel), problem, hopper)
+    assert found.config == pinned | change | {"multicast": "none"}
+    assert f"runs with {change}" in caplog.text
 
 
 @pytest.mark.usefixtures("no_estimates")
