@@ -34,7 +34,7 @@ class AttentionProblem(BaseModel, frozen=True, extra="forbid", title="attention"
     head_dim: HeadDim = Field(description="The width of a query and a key: a multiple of 8, from 32 to 576")
     kv_heads: Heads = Field(
         default_factory=lambda fields: fields.get("heads"),
-        description="`heads`, unless given, which it divides. Neighbouring query heads share one; 1 is multi-query",
+        description="A divisor of `heads`, and by default equal. Neighbouring query heads share one; 1 is multi-query",
     )
     v_head_dim: HeadDim = Field(
         default_factory=lambda fields: fields.get("head_dim"),

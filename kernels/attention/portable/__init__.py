@@ -16,8 +16,8 @@ _DESCRIPTIONS = ATTENTION | {
     "loads": "How K and V are read. `tma` takes no left padding or packed keys, and with pages needs a `block_n` "
     "that divides `page_size`",
     "programs_per_sm": "The keys are split until there are about so many programs for each SM. 0 never splits",
-    "merge": "Who sums the splits: a second `kernel`, or the `last` split to arrive. So does `stream_k`, whose "
-    "programs take equal shares of all sequences' keys, however uneven those are",
+    "merge": "Who sums the splits: a second `kernel`, or the `last` split to arrive. With `stream_k` the last "
+    "sums too, and programs take equal shares of all sequences' keys, however uneven those are",
 }
 
 IMPLEMENTATION = Implementation(
