@@ -11,7 +11,7 @@ spec:
         securityContext: {runAsNonRoot: true}
         containers:
           - name: head
-            image: registry.example.com/warptune:0.1.0
+            image: registry.example.com/warptune:0.2.0
             env:
               - {name: RAY_AUTH_MODE, value: token}
               - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: warptune-ray, key: RAY_AUTH_TOKEN}}}
@@ -34,7 +34,7 @@ spec:
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           containers:
             - name: node
-              image: registry.example.com/warptune:0.1.0
+              image: registry.example.com/warptune:0.2.0
               env:
                 - {name: RAY_AUTH_MODE, value: token}
                 - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: warptune-ray, key: RAY_AUTH_TOKEN}}}
@@ -60,7 +60,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       containers:
         - name: scheduler
-          image: registry.example.com/warptune:0.1.0
+          image: registry.example.com/warptune:0.2.0
           # The scheduler must run on one of Ray's nodes, so the pod first becomes one.
           args:
             - sh
@@ -88,7 +88,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       containers:
         - name: api
-          image: registry.example.com/warptune:0.1.0
+          image: registry.example.com/warptune:0.2.0
           args: [warptune, serve, --host=0.0.0.0, --no-workers]
           envFrom: [{secretRef: {name: warptune}}]
           ports: [{name: http, containerPort: 8000}]
