@@ -1,15 +1,19 @@
 """`Client` against a real service."""
 
+import inspect
 import socket
 import subprocess
 import sys
+import typing
 
 import numpy as np
 import pytest
 import torch
 from support.cases.samples import foreign_result
 
+import warptune
 from warptune import Client, InvalidInput, NotFound, Unavailable
+from warptune.records import Record
 
 
 @pytest.fixture
@@ -25,6 +29,17 @@ def tuned(server):
 def test_importing_it_loads_nothing_heavy():
     probe = "import sys, warptune; print(*{'torch', 'triton', 'fastapi', 'sqlalchemy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == ""
+
+
+def test_every_record_that_it_takes_or_gives_is_public():
+    methods = [method for name, method in inspect.getmembers(Client, inspect.isfunction) if not name.startswith("_")]
+    pending, names = [kind for method in methods for kind in typing.get_type_hints(method).values()], set()
+    while pending:
+        pending += typing.get_args(kind := pending.pop())
+        if isinstance(kind, type) and issubclass(kind, Record):
+            names.add(kind.__name__)
+            pending += (field.annotation for field in kind.model_fields.values())
+    assert {"Job", "Compared"} <= names <= set(warptune.__all__)
 
 
 def test_a_job_is_found_again(client, tuned):
