@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from warptune._arguments import unique_names
+from warptune._text import file_name
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//|```)[^\n]*)*")
 _BRACKETED_WORDS = re.compile(r"\[[^\W\d]|[\[{]\w[\w .-]*[\]}]")
@@ -24,7 +25,7 @@ class _Unnumbered(str):
 
 
 def file_line(path: Path, line: int) -> str:
-    return f"{'standard input' if str(path) == '-' else path}, line {line}"
+    return f"{file_name(path)}, line {line}"
 
 
 def is_json(text: str) -> bool:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from typer import Argument
 
 from warptune._format import count
-from warptune._text import read_text
+from warptune._text import file_name, read_text
 from warptune.cli import _options as options
 from warptune.cli._backend import Backend, connect
 from warptune.cli._export_formats import FORMAT_KEY, FORMAT_VERSION, WRONG_CONFIG_VERSION
@@ -61,7 +61,7 @@ def import_results(
     if ahead_of_measured:
         tell(f"{ahead_of_measured:,} now answer ahead of results measured here, which are stale or no longer legal.")
     if refused:
-        raise InvalidInput(f"{count(len(refused), 'record')} left out. Mend {file} and import it again")
+        raise InvalidInput(f"{count(len(refused), 'record')} left out. Mend {file_name(file)} and import it again")
 
 
 def _outcomes(backend: Backend, records: Iterator[tuple[int, object]]) -> Iterator[tuple[int, _Outcome]]:

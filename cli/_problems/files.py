@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from warptune._arguments import flat_object, unique_names
-from warptune._text import read_text
+from warptune._text import file_name, read_text
 from warptune.cli._json_lines import file_line, is_json, without_json_title
 from warptune.cli._problems import totals
 from warptune.cli._problems.cells import DELIMITERS, ROWS_ABOVE_HEADER, csv_rows, ungrouped
@@ -53,7 +53,8 @@ class ProblemFile:
     def kernels(self) -> list[str]:
         named = [kernel for _, kernel, _ in self._rows]
         if self._is_csv or None in named:
-            raise InvalidInput(f"{self._path} does not say which kernel its problems are for; name a KERNEL", "kernel")
+            message = f"{file_name(self._path)} does not say which kernel its problems are for; name a KERNEL"
+            raise InvalidInput(message, "kernel")
         if not named:
             raise self._empty()
         return list(dict.fromkeys(filter(None, named)))
@@ -89,7 +90,7 @@ class ProblemFile:
             raise InvalidInput(f"{file_line(self._path, line)}: {error}") from None
 
     def _empty(self) -> InvalidInput:
-        return InvalidInput(f"{self._path} holds no problems{' but those skipped' if self.skipped else ''}")
+        return InvalidInput(f"{file_name(self._path)} holds no problems{' but those skipped' if self.skipped else ''}")
 
 
 def _from_export(export: CsvExport) -> Iterator[tuple[int, _Row]]:
@@ -133,8 +134,8 @@ def _header(path: Path, text: str, kernel: KernelInfo) -> tuple[int, str, list[s
         if named := [row for row in rows if fields.keys() & row[2]]:
             return max(named, key=lambda row: (len(fields.keys() & row[2]), -len(_unknown(row[2], fields)), -row[0]))
     if not rows:
-        raise InvalidInput(f"{path} holds no problems")
-    raise InvalidInput(f"{path} has no header row that names fields of {kernel.name}: {', '.join(fields)}")
+        raise InvalidInput(f"{file_name(path)} holds no problems")
+    raise InvalidInput(f"{file_name(path)} has no header row that names fields of {kernel.name}: {', '.join(fields)}")
 
 
 def _numbers_its_rows(cells: list[str]) -> bool:

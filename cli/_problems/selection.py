@@ -6,6 +6,7 @@ from pathlib import Path
 
 from warptune._arguments import combine
 from warptune._format import count, format_fields
+from warptune._text import file_name
 from warptune.cli._backend import Backend
 from warptune.cli._output import tell
 from warptune.cli._problems.files import ProblemFile
@@ -49,7 +50,8 @@ def select_problems(
         names = file.kernels() if file and kernel is None else [str(kernel)]
         return {name: Selection(_bases(backend, name, suite, file), choices) for name in names}, skipped
     finally:
-        _report(path, skipped)
+        if path:
+            _report(path, skipped)
 
 
 def _bases(
@@ -65,10 +67,11 @@ def _bases(
     return bases or [(None, {})]
 
 
-def _report(path: Path | None, skipped: dict[int, str]) -> None:
+def _report(path: Path, skipped: dict[int, str]) -> None:
     lines_by_reason: dict[str, list[int]] = {}
     for line, reason in skipped.items():
         lines_by_reason.setdefault(reason, []).append(line)
     for reason, lines in lines_by_reason.items():
         listed = ", ".join(map(str, lines[:_LINES_SHOWN])) + (", …" if len(lines) > _LINES_SHOWN else "")
-        tell(f"{path}: skipping {count(len(lines), 'row')} (line{'s' * (len(lines) > 1)} {listed}): {reason}")
+        rows = f"{count(len(lines), 'row')} (line{'s' * (len(lines) > 1)} {listed})"
+        tell(f"{file_name(path)}: skipping {rows}: {reason}")

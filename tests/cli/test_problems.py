@@ -1,10 +1,12 @@
 """From words and files to problems."""
 
 import gzip
+import io
 import json
 import os
 import pty
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -146,6 +148,13 @@ RECORDS = [{"m": 4096, "head_dim": 64, "dtype": "bf16"}, {"m": 1, "head_dim": 12
 )
 def test_files_as_people_save_them_give_the_same_problems(read, content):
     assert read(content) == [{"m": "4096", "head_dim": "64", "dtype": "bf16"}, {"m": "1", "head_dim": "128"}]
+
+
+@pytest.mark.parametrize("content", [b"", b"1,2\n", b"m,dtyp\n1,a\n", b"PK\x03\x04\x14\x00\x06\x00"])
+def test_an_error_calls_standard_input_by_that_name(content, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    with pytest.raises(InvalidInput, match=r"^standard input"):
+        ProblemFile(Path("-"), KERNEL.name).problems(KERNEL)
 
 
 @pytest.mark.parametrize(
