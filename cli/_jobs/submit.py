@@ -8,6 +8,7 @@ from warptune.cli._backend import Backend
 from warptune.cli._jobs.progress import follow
 from warptune.cli._jobs.report import job_heading, show_failures, show_job
 from warptune.cli._output import Output, tell
+from warptune.client import Client
 from warptune.errors import InvalidInput, Unavailable, WarptuneError
 from warptune.records import Job, Trial, device_key
 
@@ -31,6 +32,9 @@ def run_jobs(
             jobs.append(submit(device=name))
         if not detach:
             jobs = follow(jobs, backend.job)
+        elif not isinstance(backend, Client) and backend.scheduler and backend.scheduler.leading:
+            for job in jobs:  # This process is their only scheduler, and is about to end.
+                job.waiting = "no service is running on this database: `warptune wait` or `warptune serve` runs it"
     except (KeyboardInterrupt, InvalidInput):
         for job in jobs:
             _cancel(backend, job)

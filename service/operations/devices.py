@@ -123,11 +123,13 @@ def with_waiting(database: Database, scheduler: "Scheduler | None", jobs: list[J
             if stalled:
                 job.waiting = f"the scheduler keeps trying, as {stalled}"
             elif inventory.scheduler is None or all(problem.state != "running" for problem in job.progress):
-                job.waiting = _why_waiting(job, inventory, ahead.get(job.id, 0))
+                # A command's scheduler announces its new job a moment after it was queued.
+                is_ours = scheduler is not None and scheduler.leading and scheduler.runs(job.id)
+                job.waiting = _why_waiting(job, inventory, ahead.get(job.id, 0), is_ours)
     return jobs
 
 
-def _why_waiting(job: Job, inventory: Inventory, ahead: int) -> str:
+def _why_waiting(job: Job, inventory: Inventory, ahead: int, is_ours: bool) -> str:
     status = inventory.scheduler
     if status is None:
         return "no scheduler is running on this database: start `warptune serve`"
@@ -136,7 +138,7 @@ def _why_waiting(job: Job, inventory: Inventory, ahead: int) -> str:
             return "the workers are starting"
         others = f"attached are {_names(inventory.attached)}" if inventory.attached or not status.fault else None
         return f"no worker for {job.device}: {'; '.join(filter(None, [others, status.fault]))}"
-    if status.own_jobs is not None and job.id not in status.own_jobs:
+    if not is_ours and status.own_jobs is not None and job.id not in status.own_jobs:
         return "a `warptune tune` or `bench` command is this database's scheduler, and runs only its own jobs"
     return f"{ahead} problem{'s' * (ahead > 1)} ahead on {job.device}" if ahead else f"next on {job.device}"
 

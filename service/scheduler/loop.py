@@ -64,6 +64,9 @@ class Scheduler:
             self._own_jobs.append(job_id)
         self.wake()
 
+    def runs(self, job_id: int) -> bool:
+        return not self.own_jobs_only or job_id in self._own_jobs
+
     def wake(self) -> None:
         self._woken.set()
 
@@ -187,7 +190,7 @@ class Scheduler:
 
     def _waiting_jobs(self) -> dict[int, str]:
         waiting = read_queue(self._database).waiting
-        return {job: device for job, device in waiting.items() if not self.own_jobs_only or job in self._own_jobs}
+        return {job: device for job, device in waiting.items() if self.runs(job)}
 
     def _announce(self, pool: PoolStatus) -> None:
         attached = pool.attached(self._runs)

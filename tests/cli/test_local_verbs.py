@@ -30,6 +30,7 @@ def test_tune_best_and_bench_share_a_database_and_json_is_all_they_print(local):
 
 def test_wait_runs_a_detached_job_where_no_service_does(local):
     job = local.json("tune", "noisy", "n=8", "--detach")
+    assert "no service is running" in job["waiting"]
     assert local.json("wait", job["id"])["state"] == "succeeded"
     assert "It had ended already" in local("cancel", job["id"]).stdout
 

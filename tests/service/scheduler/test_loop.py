@@ -150,6 +150,7 @@ def test_a_command_runs_only_its_own_jobs(database_url):
     with scripted(database_url, own_jobs_only=True) as (command, pool), Operations(database_url, TINY) as other:
         foreign = other.tune("tiny", sizes(1))
         own = command.tune("tiny", sizes(2))
+        assert "only its own" not in (own.waiting or "")
         pool.next().finish()
         assert command.wait(own.id, 60).state == "succeeded"
         assert "runs only its own jobs" in other.job(foreign.id).waiting
