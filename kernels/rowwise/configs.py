@@ -76,7 +76,7 @@ def _usual_share(problem: RowProblem) -> int:
             return 80  # They stay in 16 bits, so two programs then fit in an SM.
         if problem.k <= _NARROWEST:
             return 16
-        is_lone_norm = problem.operand is not None and problem.fused == "rms_norm" and not problem.residual
+        is_lone_norm = problem.fused == "rms_norm" and not problem.residual
         return 64 if is_lone_norm and problem.k > _FOUR_WARPS_VALUES else 32
     is_4_bit = problem.operand is not None and problem.operand.element is E2M1
     if problem.fused == "swiglu":
