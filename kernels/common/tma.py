@@ -1,24 +1,16 @@
-"""What Gluon lacks of TMA: boxes of any number of rows, stores that clip, and multicast."""
+"""What Gluon lacks of TMA: descriptors for any number of rows, stores that clip, and multicast."""
 
-import inspect
-import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warptune.kernels.common.addressing import VECTOR_BYTES
-from warptune.kernels.common.assembler import reassemble
-from warptune.kernels.common.constants import Constants, plain
 
 _LARGEST_TILE = gl.constexpr(256)
 _VECTOR_BITS = gl.constexpr(8 * VECTOR_BYTES)
-# The first barrier, in the LLVM IR of a kernel that has its stages at the start of shared memory.
-_FIRST_BARRIER = re.compile(r"mbarrier\.init(?!.*getelementptr).*ptr addrspace\(3\) (?:nonnull )?@global_smem[,)]")
 
 
 def swizzled_descriptor(
@@ -103,47 +95,3 @@ def multicast_box(KERNEL: gl.constexpr, INDEX: gl.constexpr, corner, address, ba
     text: gl.constexpr = _multicast(KERNEL, INDEX)
     operands = corner[0], corner[1], address, barrier
     gl.inline_asm_elementwise(text, "=r,r,r,r,r,~{memory}", operands, gl.int32, is_pure=False, pack=1)
-
-
-class _BoxedFunction(gluon._runtime.GluonJITFunction):  # type: ignore[misc]
-    def create_binder(self) -> Any:
-        binder = super().create_binder()
-        self.compile = _compile_with_boxes
-        return binder
-
-
-def jit_with_boxes(function: Callable[..., None], first_size: str = "m") -> Any:
-    """`gluon.jit` for a kernel with a parameter `BOXES`: the boxes of its first descriptors, but for their columns.
-
-    A box is in the descriptor and not in the binary, so all values of `BOXES` share a build. Nor is the kernel
-    specialised on its sizes, which are the parameters from `first_size` on. Under a `PLAN` with multicast, the grid
-    counts clusters of two programs. One that is `reassembled` goes through `reassemble`.
-    """
-    names = [name for name in inspect.signature(function).parameters if name.islower()]
-    return _BoxedFunction(function, do_not_specialize=names[names.index(first_size) :])
-
-
-def _compile_with_boxes(source: Any, **options: Any) -> Any:
-    place = (source.fn.arg_names.index("BOXES"),)
-    boxes, source.constants[place] = source.constants[place], None
-    binary = triton.compile(source, **options)
-    unexpected = f"Triton {triton.__version__} built {binary.name} in a way that warptune does not know"
-    if "llir" in binary.asm and not _FIRST_BARRIER.search(binary.asm["llir"]):
-        raise RuntimeError(f"{unexpected}: the stages are not at the start of shared memory")
-    ptx = binary.asm.get("ptx", "")
-    if any(f".b8 {name}[128]" not in ptx for name in re.findall(r"mov\.b64 at, (\w+);", ptx)):
-        raise RuntimeError(f"{unexpected}: its first parameters are not its descriptors")
-    # Each call of `compile` reads the metadata anew, so no other binary has these dictionaries.
-    for box, descriptor in zip(boxes, binary.metadata.tensordesc_meta, strict=False):
-        if descriptor["block_size"][-2] != 8:
-            raise RuntimeError(f"{unexpected}: an operand's box is {descriptor['block_size']}")
-        descriptor["block_size"][:-1] = box if isinstance(box, tuple) else [box]
-    plan = next((each for each in source.constants.values() if isinstance(each, Constants)), None)
-    if ptx and plain(getattr(plan, "reassembled", False)):
-        reassemble(binary)
-    tiling = plain(getattr(plan, "tiling", None))
-    if tiling and plain(tiling.multicast) != "none":
-        # Told to the launcher alone: the compiler would spread each tensor over the cluster.
-        warps, _, *others = binary.packed_metadata
-        binary.packed_metadata = warps, 2, *others
-    return binary

@@ -12,8 +12,8 @@ from warptune.kernels.attention.hopper.consumer import consume
 from warptune.kernels.attention.hopper.epilogue import Output
 from warptune.kernels.attention.hopper.plan import init_ring, write_ones
 from warptune.kernels.attention.hopper.producer import Work, produce
+from warptune.kernels.common.boxes import jit_with_boxes
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
-from warptune.kernels.common.tma import jit_with_boxes
 
 
 @gluon.jit

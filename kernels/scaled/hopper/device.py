@@ -12,11 +12,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from warptune.kernels.common import mainloop, pipeline, tile_scheduler
+from warptune.kernels.common.boxes import jit_with_boxes
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.common.epilogue import gluon_axes, staging_buffers, store_by_tma, store_tile
 from warptune.kernels.common.mainloop import MainloopPlan
 from warptune.kernels.common.tile_scheduler import Axis, on_tile_edge, steps_of_work
-from warptune.kernels.common.tma import jit_with_boxes, prefetch_descriptors
+from warptune.kernels.common.tma import prefetch_descriptors
 from warptune.kernels.common.wgmma import PRODUCER_REGISTERS, Mma
 from warptune.kernels.scaled.common.upcast import load_tensor_scale
 from warptune.kernels.scaled.hopper import promotion

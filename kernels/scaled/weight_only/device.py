@@ -13,11 +13,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from warptune.kernels.common import mainloop, pipeline, stream_k, tile_scheduler
+from warptune.kernels.common.boxes import jit_with_boxes
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
 from warptune.kernels.common.epilogue import gluon_axes, staging_buffers, store_by_tma, store_tile
 from warptune.kernels.common.mainloop import MainloopPlan
 from warptune.kernels.common.tile_scheduler import Axis, on_tile_edge
-from warptune.kernels.common.tma import jit_with_boxes, prefetch_descriptors
+from warptune.kernels.common.tma import prefetch_descriptors
 from warptune.kernels.common.wgmma import SHARED_BASE
 from warptune.kernels.scaled.formats import packed
 from warptune.kernels.scaled.weight_only.decode import Decoding, scale_bytes

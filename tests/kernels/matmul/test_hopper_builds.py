@@ -198,7 +198,7 @@ def test_the_widths_of_a_class_share_a_build_and_each_has_its_own_boxes(swap):
         width: built(space, config | {"block_m" if swap else "block_n": width, "num_stages": stages})
         for width, stages in ((40, 2), (48, 5), (56, 3), (64, 4))
     }
-    assert len({binary.hash for binary in binaries.values()}) == 1
+    assert len({id(binary.asm) for binary in binaries.values()}) == 1  # It is read once, too.
     for width, binary in binaries.items():
         boxes = [each["block_size"] for each in binary.metadata.tensordesc_meta]
         assert boxes == [[64, 64], [width, 64]][:: -1 if swap else 1]

@@ -44,9 +44,7 @@ def test_a_warm_model_starts_the_same_kernels_on_its_own_layers_weights(gpu, mon
 
     def launched():
         started = gpu.watch(lambda: model(tokens))[1]
-        return [
-            (each.binary, each.grid, [names.get(at) for at in addresses([each]) if type(at) is int]) for each in started
-        ]
+        return [(*each[:3], [names.get(at) for at in addresses([each]) if type(at) is int]) for each in started]
 
     launched()
     with monkeypatch.context() as patch:

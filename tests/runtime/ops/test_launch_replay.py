@@ -120,7 +120,7 @@ def check_replay(gpu, function, operands):
     assert plain
     for theirs, ours in zip(plain, replayed, strict=True):
         assert (theirs.by_launcher, ours.by_launcher) == (True, False)
-        assert ours[:3] == theirs[:3]
+        assert ours[:4] == theirs[:4]
         comparison.check(theirs.arguments, ours.arguments)
     assert len(set(comparison.moved.values())) == len(comparison.moved)
     for theirs, ours in zip(tree_leaves(plain_outputs), tree_leaves(replayed_outputs), strict=True):
@@ -157,7 +157,7 @@ def test_each_width_replays_its_own_boxes_and_the_outputs_shifted_base(gpu):
     for width, call in calls.items():
         out, [started] = gpu.watch(partial(call, new(256, 256), new(3400, 256).T))
         assert not started.by_launcher
-        assert [each["block_size"][0] for each in started.binary.metadata.tensordesc_meta] == [128, width, 1]
+        assert [box[0] for box in started.boxes] == [128, width, 1]
         assert started.arguments[3].base.data_ptr() == out.data_ptr() - 256 * (3400 + 1) * out.itemsize
 
 

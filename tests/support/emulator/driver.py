@@ -19,8 +19,13 @@ from warptune.kernels.core.targets import nominal_device
 from warptune.runtime.ops import launch_replay, op
 
 
+class Metadata(NamedTuple):
+    tensordesc_meta: list
+
+
 class Started(NamedTuple):
     binary: Any
+    boxes: list
     grid: tuple
     stream: int
     arguments: tuple
@@ -42,17 +47,22 @@ class RecordingDriver:
         return self.stream
 
     def compile(self, source, **options):
-        def run(x, y, z, stream, function, packed, metadata, enter, leave, *arguments):
-            assert (function, packed) == (binary.function, binary.packed_metadata)
-            self.started.append(Started(binary, (x, y, z), stream, arguments, metadata is not None))
-
-        binary = SimpleNamespace(run=run, function=object(), packed_metadata=(4, 1, object()), name=source.name)
-        binary.launch_metadata, binary._init_handles = lambda *given: {}, lambda: None
         blocks = re.findall(r"tensordesc<\w+\[([\d, ]+)\]", str(source.signature))
-        descriptors = [{"block_size": list(map(int, block.split(",")))} for block in blocks]
-        binary.asm, binary.metadata = {}, SimpleNamespace(tensordesc_meta=descriptors)
+        metadata = Metadata([{"block_size": list(map(int, block.split(",")))} for block in blocks])
+        binary = SimpleNamespace(function=object(), packed_metadata=(4, 1, object()), name=source.name, asm={})
+        binary.launch_metadata, binary._init_handles = lambda *given: {}, lambda: None
+        binary.src, binary.metadata, binary.run = binary, metadata, self.launcher_cls(binary, metadata)
         self.built.append(binary)
         return binary
+
+    def launcher_cls(self, binary, metadata):
+        boxes = [each["block_size"] for each in metadata.tensordesc_meta]
+
+        def run(x, y, z, stream, function, packed, described, enter, leave, *arguments):
+            assert (function, packed) == (binary.function, binary.packed_metadata)
+            self.started.append(Started(binary, boxes, (x, y, z), stream, arguments, described is not None))
+
+        return run
 
     def watch(self, call):
         """What it returns, and what it starts."""

@@ -8,8 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from warptune.kernels.common.boxes import jit_with_boxes
 from warptune.kernels.common.compat import reinterpret_shared, tma_load
-from warptune.kernels.common.tma import atom_descriptor, jit_with_boxes, swizzled_descriptor
+from warptune.kernels.common.tma import atom_descriptor, swizzled_descriptor
 from warptune.kernels.core.targets import nominal_device, target_of
 from warptune.tuner.compile import _compiling_for
 from warptune.tuner.process.child import Failure
