@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import triton
 from triton.runtime import driver
-from triton.runtime.cache import triton_key
+from triton.runtime.cache import get_cache_manager, triton_key
 from triton.runtime.jit import JITFunction
 
 from warptune.errors import WarptuneError
@@ -27,6 +27,8 @@ from warptune.tuner.process.child import Child, Failure, first_ready
 
 _CHUNK = 128
 _ALLOWED_S = 120.0
+
+Lookups = Sequence[Callable[[], Answer]]
 
 
 class _Launch(NamedTuple):
@@ -45,25 +47,29 @@ def launch_without_data(answer: Answer, device: Device) -> None:
         kernel.launch(problem, answer.config, out, *as_tuple(kernel.prepare(problem, answer.config, *inputs)))
 
 
-def precompile(lookups: Sequence[Callable[[], Answer]], device: Device, load: Callable[[Answer], None]) -> list[Answer]:
+def precompile(ranges: Sequence[Lookups], device: Device, load: Callable[[Answer], None]) -> list[Answer]:
     """Calls `load`, once the builds are there, for enough of the answers to cover every specialisation."""
     import joblib  # Slow to import.
 
     triton_key()  # It hashes all of Triton, which each child would do again.
-    children = [Child(lambda: _Helper(lookups, device), "building") for _ in range(joblib.cpu_count())]
+    starts = [(start, lookups) for lookups in ranges for start in range(0, len(lookups), _CHUNK)]
+    chunks = [lookups[start : start + _CHUNK] for start, lookups in starts]
+    # Most builds are for a range's first sizes, and one that is found late leaves the other cores idle.
+    order = sorted(range(len(chunks)), key=lambda number: starts[number][0])
+    children = [Child(lambda: _Helper(chunks, device), "building") for _ in range(joblib.cpu_count())]
     try:
-        return _Schedule(lookups, load).run(children)
+        return _Schedule(chunks, order, load).run(children)
     finally:
         for child in children:
             child.kill()
 
 
 class _Schedule:
-    def __init__(self, lookups: Sequence[Callable[[], Answer]], load: Callable[[Answer], None]) -> None:
-        self._lookups, self._load = lookups, load
+    def __init__(self, chunks: Sequence[Lookups], order: list[int], load: Callable[[Answer], None]) -> None:
+        self._chunks, self._load = chunks, load
         # Builds join at the front, as they take the longest.
-        self._jobs: deque[tuple[Any, ...]] = deque(("survey", start) for start in range(0, len(lookups), _CHUNK))
-        self._chunks: dict[int, list[Answer]] = {}
+        self._jobs: deque[tuple[Any, ...]] = deque(("survey", number) for number in order)
+        self._answers: dict[int, list[Answer]] = {}
         self._seen: set[_Launch] = set()
         self._queued: set[str] = set()
         self._built: set[str] = set()
@@ -82,7 +88,7 @@ class _Schedule:
             while running and (ready := first_ready(running, None, 0.0 if loaded else float("inf"))):
                 self._collect(ready, *running.pop(ready))
                 loaded = True
-        return [answer for start in sorted(self._chunks) for answer in self._chunks[start]]
+        return [answer for number in sorted(self._answers) for answer in self._answers[number]]
 
     def _load_one(self) -> bool:
         for place, (answer, builds) in enumerate(self._unloaded):
@@ -98,16 +104,15 @@ class _Schedule:
             reply = child.receive()
         except (Failure, WarptuneError) as error:
             if method == "survey":  # First, as an invalid size is the caller's error and needs no warning.
-                lookups = self._lookups[subject : subject + _CHUNK]
-                self._chunks[subject] = [look_up().model_copy(deep=True) for look_up in lookups]
-                self._unloaded += [(answer, set()) for answer in self._chunks[subject]]
+                self._answers[subject] = [look_up().model_copy(deep=True) for look_up in self._chunks[subject]]
+                self._unloaded += [(answer, set()) for answer in self._answers[subject]]
             if not self._has_warned:
                 log.warning("warmup is slower, as it repeats on one core what failed in a child: %s", error)
             self._has_warned = True
         if method == "build":
             self._built.add(subject)
         elif reply is not None:
-            self._chunks[subject], new = reply
+            self._answers[subject], new = reply
             for answer, launches in new:
                 self._note(answer, launches)
 
@@ -130,9 +135,9 @@ def _raise_key(key: str) -> NoReturn:
 class _Helper:
     """Runs in a child, so nothing that it patches is put back."""
 
-    def __init__(self, lookups: Sequence[Callable[[], Answer]], device: Device) -> None:
+    def __init__(self, chunks: Sequence[Lookups], device: Device) -> None:
         gc.freeze()  # Collecting the parent's garbage could free its GPU memory, and would copy all its pages.
-        self._lookups, self._device = lookups, device
+        self._chunks, self._device = chunks, device
         self._known: dict[object, _Launch] = {}
         self._launches: list[_Launch] = []
         self._wanted: str | None = None
@@ -140,9 +145,9 @@ class _Helper:
         JITFunction.run = lambda function, /, *arguments, **options: self._divert(function, arguments, options)
         driver.set_active(StandInDriver(target_of(device)))
 
-    def survey(self, start: int) -> tuple[list[Answer], list[tuple[Answer, list[_Launch]]]]:
+    def survey(self, number: int) -> tuple[list[Answer], list[tuple[Answer, list[_Launch]]]]:
         """A chunk's answers, and those of them with a launch that this child had not seen."""
-        answers, new = [look_up() for look_up in self._lookups[start : start + _CHUNK]], []
+        answers, new = [look_up() for look_up in self._chunks[number]], []
         for answer in answers:
             self._wanted, self._launches, before = None, [], len(self._known)
             launch_without_data(answer, self._device)
@@ -167,8 +172,8 @@ class _Helper:
     def _key_of(self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
         usual, triton.knobs.cache.manager_class = triton.knobs.cache.manager_class, _raise_key
         try:
-            # It returns only if the parent had made a dry run of it.
-            return str(self._run(function, *arguments, grid=None, warmup=True, **options).hash)
+            binary = self._run(function, *arguments, grid=None, warmup=True, **options)
+            return str(get_cache_manager(binary.hash))  # Triton asks no cache for a build that the process holds.
         except _CacheKey as stopped:
             return str(stopped)
         finally:

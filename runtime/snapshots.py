@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -47,35 +47,37 @@ def warmup(problems: Problems | None = None) -> list[Answer]:
             launch_without_data(answer, device)
 
     device = device_of(torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu"))
-    lookups = lookups_of(problems or {}, device)
+    ranges = lookups_of(problems or {}, device)
+    lookups = list(chain(*ranges))
     if triton.knobs.runtime.interpret or device.target == "cpu":
         return [look_up().model_copy(deep=True) for look_up in lookups]
     if len(lookups) == 1:
         load(answer := lookups[0]())
         return [answer.model_copy(deep=True)]
-    return precompile(lookups, device, load)
+    return precompile(ranges, device, load)
 
 
-def lookups_of(problems: Problems, device: Device) -> list[Callable[[], Answer]]:
-    """One for each problem of the snapshot and of `problems`. They read no source, so a forked child may call them."""
+def lookups_of(problems: Problems, device: Device) -> list[list[Callable[[], Answer]]]:
+    """A list for each entry of the snapshot and of `problems`. They read no source, so a forked child may call them."""
     pinned = [each for each in configs().snapshot or () if device_key(each.device) == device_key(device.name)]
     loaded = {kernel.name for kernel in registry()}  # A program's own kernel is unknown until its first `launch`.
     listed = [(answer.kernel, answer.problem) for answer in pinned if answer.kernel in loaded] + _listed(problems)
-    lookups: list[Callable[[], Answer]] = []
+    lookups: list[list[Callable[[], Answer]]] = []
     for name, fields in listed:
         kernel = registry().get(name)
         ranges = {name: sizes for name, sizes in fields.items() if isinstance(sizes, range)}
         if not ranges:
-            lookups.append(configs().answer(kernel, fields, device)[1].model_copy)
+            lookups.append([configs().answer(kernel, fields, device)[1].model_copy])
         elif all(ranges.values()):
-            if len(lookups) + math.prod(len(sizes[: _MOST_PROBLEMS + 1]) for sizes in ranges.values()) > _MOST_PROBLEMS:
+            count = math.prod(len(sizes[: _MOST_PROBLEMS + 1]) for sizes in ranges.values())
+            if sum(map(len, lookups)) + count > _MOST_PROBLEMS:
                 raise InvalidInput(f"warmup takes ranges of at most {_MOST_PROBLEMS:,} problems in all", "problems")
             parse_problem(kernel, {**fields, **{name: sizes[-1] for name, sizes in ranges.items()}})
             look_up = configs().preview(
                 kernel, {**fields, **{name: sizes[0] for name, sizes in ranges.items()}}, device
             )
-            for values in product(*ranges.values()):
-                lookups.append(partial(look_up, {**fields, **dict(zip(ranges, values, strict=True))}))
+            each_size = (dict(zip(ranges, values, strict=True)) for values in product(*ranges.values()))
+            lookups.append([partial(look_up, {**fields, **sizes}) for sizes in each_size])
     return lookups
 
 
