@@ -1,4 +1,4 @@
-"""Tunes every suite on this machine's GPU, and writes the recorded jobs that ship with the package.
+"""Tunes the main kernels' suites on this machine's GPU, and writes the recorded jobs that ship with the package.
 
 python benchmarks/ship.py --db sqlite:///shipped.db
 
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path(__file__).parents[1] / "kernels" / "shipped")
     parser.add_argument("--kernel", action="append", help="only this one; may be repeated")
     parser.add_argument("--kernels", action="append", default=[], metavar="FILE", help="loads your own")
-    parser.add_argument("--seconds", type=float, default=4, help="for each problem")
+    parser.add_argument("--seconds", type=float, default=2, help="for each problem")
     options = parser.parse_args()
 
     os.environ["WARPTUNE_SHIPPED"] = "none"

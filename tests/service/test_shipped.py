@@ -105,8 +105,7 @@ def test_the_packages_own_answer_for_every_suite(kernel, tmp_path, monkeypatch):
     with Operations(f"sqlite:///{tmp_path}/new.db") as service:
         suites = service.kernel(kernel).suites
         measured_by = list({result.provenance.fingerprint for result in service.results(kernel=kernel)})
-        untuned = {"selftest", "drawn", "fp8", "latent", "int4", "moe_mxfp4"}
-        for problem in (problem for name in suites.keys() - untuned for problem in suites[name]):
+        for problem in (problem for name in suites.keys() - {"selftest", "drawn"} for problem in suites[name]):
             # As the code that measured them would ask. For today's, a cost model may prefer its own choice.
             result = service.best(kernel, problem, device=device, fingerprints=measured_by).result
             assert result.source == "shipped"
