@@ -51,7 +51,9 @@ def test_a_new_database_shows_them_once_however_many_open_it(kernels, database_u
         second, first = service.jobs()
         assert (first.shipped, first.state, len(first.results)) == (True, "succeeded", 2)
         assert [progress.trials for progress in first.progress] == [40, 40]
+        assert len(list(service.trials(first.id))) == 80
         assert len(list(service.trials(second.id))) in (32, 33)
+        assert second.progress[0].trials == 40  # Those left out of the sample count too.
         answer = service.best("suited", {"n": 16})
         assert (answer.match, answer.result.source) == ("exact", "shipped")
 
@@ -110,11 +112,3 @@ def test_the_packages_own_answer_for_every_suite(kernel, tmp_path, monkeypatch):
             result = service.best(kernel, problem, device=device, fingerprints=measured_by).result
             assert result.source == "shipped"
             assert problem.items() <= result.problem.items()
-
-
-def test_a_sampled_job_counts_the_trials_that_it_leaves_out(tmp_path, monkeypatch):
-    monkeypatch.delenv("WARPTUNE_SHIPPED")
-    with Operations(f"sqlite:///{tmp_path}/new.db") as service:
-        jobs = list(service.jobs(kernel="matmul"))
-        left_out = [sum(each.trials for each in job.progress) - len(list(service.trials(job.id))) for job in jobs]
-    assert sorted(count > 0 for count in left_out) == [False, True, True]
