@@ -66,6 +66,8 @@ def _choose(call: KernelCall, key: tuple[Any, ...]) -> Any:
     if call.kwargs.get("warmup") or any(t.untyped_storage().device.type == "meta" for t in call.tensors.values()):
         return configs[0]  # Nothing will run.
     on_gpu = not knobs.runtime.interpret
+    if on_gpu and not torch.cuda.is_available():
+        raise WarptuneError("torch finds no GPU. To tune on the CPU, set TRITON_INTERPRET=1 before Python starts.")
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
     folder = os.environ.get("WARPTUNE_RECORD")
     is_final = record(Path(folder), call, candidates, capturing) if folder else True

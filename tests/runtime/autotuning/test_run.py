@@ -52,6 +52,12 @@ sys.exit(7)
     assert (done.stdout, done.stderr) == ("theirs --db -h\n\n", "")
 
 
+def test_with_no_gpu_a_program_is_told_of_the_interpreter(tmp_path):
+    example = Path(__file__).parents[3] / "examples/autotune_softmax.py"
+    python = Command(tmp_path, program=[sys.executable], env={"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "-1"})
+    assert "set TRITON_INTERPRET=1" in python.start(example).communicate()[1]
+
+
 def test_signals_reach_the_program(tmp_path):
     process = Command(tmp_path).start("run", "--", "sh", "-c", "echo ready; exec sleep 200")
     assert process.stdout.readline() == "ready\n"
