@@ -147,6 +147,7 @@ _DECODE = [
     _Start(32, 16, 1, 3, loads="tma", programs_per_sm=4),
     _Start(32, 128, 4, 2, hold_q=False, programs_per_sm=2, swap=True),
 ]
+_WIDE_DECODE = _Start(32, 64, 8, 3)  # one program on each SM, so the fewest large tiles are merged
 _PREFILL = [
     _Start(128, 64, 8, 3, loads="tma"),
     _Start(128, 128, 8, 3, loads="tma"),
@@ -187,12 +188,17 @@ def _usual(problem: AttentionProblem, device: Device) -> list[_Start]:
     # Two programs then share an SM, and one's products run during the other's softmax.
     paired = _Start(64, 128 if problem.head_dim <= 64 else 64, 4, 3, loads="tma")
     if _is_decode(problem):
-        return [paired if _fills_warpgroup(problem, target) else _decode_default(problem, device), *_DECODE]
+        first = paired if _fills_warpgroup(problem, target) else _decode_default(problem, device)
+        return [first, _WIDE_DECODE, *_DECODE] if _is_wide(problem) and _is_large(problem) else [first, *_DECODE]
     return [paired, *_PREFILL] if "wgmma" in target.features else _PREFILL
 
 
 def _is_decode(problem: AttentionProblem) -> bool:
     return problem.q_len * problem.group <= _MOST_DECODE_ROWS
+
+
+def _is_wide(problem: AttentionProblem) -> bool:
+    return problem.v_head_dim > 256 and not problem.fp8
 
 
 def _fills_warpgroup(problem: AttentionProblem, target: Target) -> bool:
@@ -211,16 +217,15 @@ def _decode_default(problem: AttentionProblem, device: Device) -> _Start:
     if tma and problem.page_size % block_n:
         block_n = 64
     start = _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2)
-    is_wide = problem.v_head_dim > 256 and not problem.fp8
     if not _streams(problem, device):
-        if is_wide and _is_large(problem):  # measured faster than TMA there
+        if _is_wide(problem) and _is_large(problem):  # measured faster than TMA there
             start = start._replace(loads="pointer")
         # One program merges a small tile sooner than a second kernel starts, but not a large one.
         is_small = problem.q_len * problem.group * problem.v_head_dim <= _MOST_MERGED_BY_LAST
         block_n = min(block_n, 64) if problem.fp8 else block_n
         return start._replace(block_n=block_n, merge="last" if is_small else "kernel")
-    if is_wide:  # one program on each SM, so the fewest large tiles are merged
-        start = _Start(32, 64, 8, 3)
+    if _is_wide(problem):
+        start = _WIDE_DECODE
     elif problem.fp8 and not tma and block_n > 32:  # the addresses of more keys would spill
         start = start._replace(block_n=block_n // 2, num_warps=2, programs_per_sm=4)
     return start._replace(merge="stream_k")
@@ -256,8 +261,8 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
     config["block_m"] = min(config["block_m"], _tallest(problem, target))
     rows_of_wide = 16 if "mfma" in target.features else 32
     outputs_of_a_thread = 64 if target.backend == "hip" else 128  # more spill
-    # Too wide for a warp's own rows, so the warps share a few. Stream-K's default is made for that.
-    if problem.v_head_dim > 256 and (start.merge != "stream_k" or problem.fp8):
+    # Too wide for a warp's own rows, so the warps share a few. `_WIDE_DECODE` is made for that.
+    if problem.v_head_dim > 256 and start._replace(merge="kernel") != _WIDE_DECODE:
         config |= {
             "block_m": min(config["block_m"], rows_of_wide),
             "block_n": min(config["block_n"], 32),
