@@ -6,6 +6,7 @@ p-norm, as two limits that are nearly reached hinder each other. `benchmarks/cos
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import exp, gcd
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ _STAGES_BYTES = 192 * 1024  # about what the output's staging leaves
 _BANDWIDTHS = {"H200": 4.3e12, "H20": 3.7e12, "NVL": 3.6e12, "PCIe": 1.9e12}
 
 
-class Rates(NamedTuple):
+@dataclass(frozen=True, slots=True)  # quicker to read than a named tuple
+class Rates:
     """In cycles. A step is one K tile, 128 bytes deep, and a row is one of either operand in a step."""
 
     launch: float = 11000
@@ -92,7 +94,10 @@ Shapes = list[tuple[bool, int, int, bool, int]]
 
 
 def memory_bandwidth(device: Device) -> float:
-    return next((rate for word, rate in _BANDWIDTHS.items() if word in device.name), 3.1e12)
+    for word, rate in _BANDWIDTHS.items():
+        if word in device.name:
+            return rate
+    return 3.1e12
 
 
 class CostModel:
@@ -106,17 +111,17 @@ class CostModel:
     def seconds(self, candidate: Candidate) -> dict[str, float]:
         """By what takes them. A p-norm is shared among its terms by their powers."""
         mma_share, sm, l2, memory, rest, epilogue, split = self._cycles(candidate)
-        each = (sm**4 + l2**4 + memory**4) ** -0.75
-        cycles = {
-            "mma": sm**4 * each * mma_share + rest,
-            "load": sm**4 * each * (1 - mma_share),
-            "l2": l2**4 * each,
-            "memory": memory**4 * each,
-            "epilogue": epilogue,
-            "split_k": split,
-            "launch": self._rates.launch,
+        sm, l2, memory = sm**4, l2**4, memory**4
+        each = (sm + l2 + memory) ** -0.75
+        return {
+            "mma": (sm * each * mma_share + rest) / _HERTZ,
+            "load": sm * each * (1 - mma_share) / _HERTZ,
+            "l2": l2 * each / _HERTZ,
+            "memory": memory * each / _HERTZ,
+            "epilogue": epilogue / _HERTZ,
+            "split_k": split / _HERTZ,
+            "launch": self._rates.launch / _HERTZ,
         }
-        return {name: value / _HERTZ for name, value in cycles.items()}
 
     def total(self, candidate: Candidate) -> float:
         """In cycles, and quicker than `seconds`."""
@@ -124,22 +129,24 @@ class CostModel:
         return float((sm**4 + l2**4 + memory**4) ** 0.25) + rest + epilogue + split + self._rates.launch
 
     def _cycles(self, candidate: Candidate) -> tuple[float, ...]:
+        """A lookup runs this some 45 times, so the usual path calls nothing, not even `min`."""
         m, n, steps, _, parts, experts, a_transposed, b_transposed, promotes, off_lines = self._product
         block_m, block_n, swap, height, consumers, ping_pong, splits, k_tiles, stages, group, multicast = candidate
-        rates, columns = self._rates, -(-n // block_n)
+        rates, sms, columns = self._rates, self._sms, -(-n // block_n)
         if experts:
             together = (1 + (m / self._busy / block_m + rates.uneven_rows) ** 4) ** 0.25
             rows, odd = together * self._busy, 0.0
-            full = rows * columns * splits / self._sms
+            full = rows * columns * splits / sms
             waves = max(1.0, full + 0.5)
         else:
             rows = -(-m // block_m)
-            together = min(rows, group)
+            together = rows if rows < group else group
             odd = together % 2 / together if together > 1 else 0.0
-            full = rows * columns * splits / self._sms
-            waves = -(-rows * columns * splits // self._sms)
+            works = rows * columns * splits
+            full, waves = works / sms, -(-works // sms)
         a, b = m / rows, n / columns
-        width = max(8.0, a if swap else b)
+        if (width := a if swap else b) < 8.0:
+            width = 8.0
         if waves == 1 and not experts:  # the widest tile sets the time
             width = -(-width // 8) * 8
         if a_transposed:
@@ -166,8 +173,8 @@ class CostModel:
             + (rates.stage / k_tiles) ** 8
         )
         sm = (waves - (waves - full) * rates.idle_sms) * steps * powers**0.125
-        unshared = rates.unshared + 1 / min(together, 4) + rates.unpaired * odd
-        l2 = rates.l2_row * full * self._sms * steps * (a * rates.a_share + b * unshared)
+        unshared = rates.unshared + (1 / together if together < 4 else 0.25) + rates.unpaired * odd
+        l2 = rates.l2_row * full * sms * steps * (a * rates.a_share + b * unshared)
         rest = full * steps * (rates.power_mma * mma + rates.power_row * loaded) + loaded * k_tiles
         elements = area / (1 if ping_pong else consumers)
         epilogue = (rates.epilogue + rates.epilogue_element * (area + elements) / 2) * (
@@ -183,36 +190,36 @@ class CostModel:
         return sorted(set(self._candidates(shapes)), key=self.total)
 
     def _candidates(self, shapes: Shapes) -> Iterator[Candidate]:
-        product = self._product
+        _, _, steps, _, parts, experts, _, _, promotes, off_lines = self._product
         for swap, height, consumers, ping_pong, widest in shapes:
             may_split = consumers < 3 and not ping_pong
-            blocks = (self._expert_blocks if product.experts else self._blocks)(swap, height, widest, may_split)
+            blocks = (self._expert_blocks if experts else self._blocks)(swap, height, widest, may_split)
             for left, width, splits in blocks:
                 if ping_pong and width <= 64:
                     continue
-                rows = height * product.parts + width if swap else height + width * product.parts
-                k_tiles = 1 if rows > 168 else 2 if rows > 96 or product.steps < 16 * splits else 4
-                if product.promotes and width <= 128 and consumers < 3:  # it promotes one K tile under the next
+                rows = height * parts + width if swap else height + width * parts
+                k_tiles = 1 if rows > 168 else 2 if rows > 96 or steps < 16 * splits else 4
+                if promotes and width <= 128 and consumers < 3:  # it promotes one K tile under the next
                     k_tiles = 2
                 stages = min(16, _STAGES_BYTES // (rows * 128 * k_tiles))
-                if stages > 2 and (splits == 1 or product.steps >= 2 * splits * k_tiles):
+                if stages > 2 and (splits == 1 or steps >= 2 * splits * k_tiles):
                     block_m, block_n = (width, left) if swap else (left, width)
                     # In tall bands of narrow tiles, SMs stop merging their loads.
-                    group = 16 if block_m <= 160 and block_n * product.parts > 192 else 8
+                    group = 16 if block_m <= 160 and block_n * parts > 192 else 8
                     alone = Candidate(
                         block_m, block_n, swap, height, consumers, ping_pong, splits, k_tiles, stages, group
                     )
                     yield alone
-                    yield from (alone._replace(multicast=operand) for operand in self._multicasts(alone))
+                    # Only for loads that straddle cache lines. Others of neighbouring SMs merge by themselves.
+                    if off_lines and not ping_pong:
+                        yield from self._with_multicast(alone)
 
-    def _multicasts(self, candidate: Candidate) -> Iterator[str]:
-        """It pays only for loads that straddle cache lines. Others of neighbouring SMs merge by themselves."""
+    def _with_multicast(self, candidate: Candidate) -> Iterator[Candidate]:
         product = self._product
-        if product.off_lines and not candidate.ping_pong:
-            if ceil_div(product.n, candidate.block_n) % 2 == 0:
-                yield "a"
-            if ceil_div(product.m, candidate.block_m) % 2 == 0 and not product.experts:
-                yield "b"
+        if ceil_div(product.n, candidate.block_n) % 2 == 0:
+            yield candidate._replace(multicast="a")
+        if ceil_div(product.m, candidate.block_m) % 2 == 0 and not product.experts:
+            yield candidate._replace(multicast="b")
 
     def _blocks(self, swap: bool, height: int, widest: int, may_split: bool) -> Iterator[tuple[int, int, int]]:
         """Of the left and right operands, and the splits: the smallest tiles that fit in each of a few wave counts."""
@@ -224,6 +231,8 @@ class CostModel:
         whole_slabs = (product.b_transposed or product.promotes) if swap else product.a_transposed
         boxed = product.a_transposed if swap else product.b_transposed
         fewest_left, fewest = ceil_div(down, height), ceil_div(across, widest)
+        tallest, atoms = height if whole_slabs else _block(down, fewest_left, 8), ceil_div(across, 8)
+        shortest, grain = max(24, height - 64), 64 if boxed else 8 if swap else 16
         for splits in (1, 2, 3, 4, 8) if may_split else (1,):
             first = ceil_div(fewest * fewest_left * splits, sms)
             # Splits and the smallest tiles are for problems that barely fill the GPU.
@@ -231,19 +240,21 @@ class CostModel:
                 return
             for waves in range(first, first + (1 if splits > 1 else 2 if first == 1 else 4)):
                 room = waves * sms // splits
-                most = min(room // fewest_left, ceil_div(across, 8))
-                counts = (most, most // 2 * 2, most - 1, fewest) if waves == 1 else (most,)
-                widths = {_block(across, count, 8) for count in counts if count >= fewest}
-                widths |= {_block(across, most, 64)} if boxed else set() if swap else {_block(across, most, 16)}
+                most = min(room // fewest_left, atoms)
+                widths = {_block(across, most, 8), _block(across, most, grain)}
+                if waves == 1:
+                    counts = most // 2 * 2, most - 1, fewest
+                    widths |= {_block(across, count, 8) for count in counts if count >= fewest}
                 if product.promotes and not swap:
                     widths = {each for width in widths for each in _FP8_WIDTHS[bisect_left(_FP8_WIDTHS, width) :][:3]}
                 for width in widths:
                     if width > widest or (splits > 2 and height * width > 128 * 128):
                         continue
-                    yield height if whole_slabs else _block(down, fewest_left, 8), width, splits
-                    left = _block(down, room // ceil_div(across, width), 16 if swap else 8)
-                    if not whole_slabs and max(24, height - 64) < left < height:
-                        yield left, width, splits
+                    yield tallest, width, splits
+                    if not whole_slabs:
+                        left = _block(down, room // ceil_div(across, width), 16 if swap else 8)
+                        if shortest < left < height and left != tallest:
+                            yield left, width, splits
 
     def _expert_blocks(self, swap: bool, height: int, widest: int, may_split: bool) -> Iterator[tuple[int, int, int]]:
         """Swapped, each tile is only as wide as its rows, so a block is just the most that one may have."""

@@ -73,7 +73,7 @@ def estimate(product: Product, tile: Tile, device: Device) -> dict[str, float]:
         + (config["consumer_registers"] == 104)
     )
     parts = CostModel(product, device).seconds(candidate)
-    return {name: seconds * _UNMODELLED**departures for name, seconds in parts.items()}
+    return {name: seconds * _UNMODELLED**departures for name, seconds in parts.items()} if departures else parts
 
 
 def is_loose(config: dict[str, Any], tile: Tile, product: Product) -> bool:

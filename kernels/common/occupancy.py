@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 import torch
@@ -60,6 +60,7 @@ class Tile:
         self.chunk = (self.rows, self.padded // config["store_chunks"])[:: -1 if swap else 1]  # as the output lies
         # With many chunks, one is filled while the one before is being sent.
         self.store_buffers = 0 if config["store"] == "direct" else 1 if config["store_chunks"] <= 2 else 2
+        self._staging_bytes: int = config["consumers"] * self.store_buffers * prod(self.chunk) * self.out_bytes
         # A transposed operand comes in square boxes. Of ragged tiles, each loads only the boxes that it needs.
         self.box = (
             self.swizzle // 2 if self.right_transposed else 32 if self.ragged and swap and self.padded > 64 else 0
@@ -92,10 +93,6 @@ class Tile:
     @property
     def stage_bytes(self) -> int:
         return (self.left_parts * self.height + self.right_parts * self.room) * self.swizzle * self.k_tiles
-
-    @property
-    def _staging_bytes(self) -> int:
-        return int(self.config["consumers"] * self.store_buffers * self.chunk[0] * self.chunk[1] * self.out_bytes)
 
     @property
     def _fixed_bytes(self) -> int:
@@ -131,7 +128,8 @@ class Tile:
             return "a store chunk needs 16 columns"
         if reason := shared_memory_shortage(self.shared_bytes, device):
             return reason
-        if self._staging_bytes >= self.buffer_bytes(self.programs_per_sm):
+        outgrows_stages = self._staging_bytes > config["num_stages"] * self.stage_bytes
+        if outgrows_stages and self._staging_bytes >= self.buffer_bytes(self.programs_per_sm):
             return "the output's staging would take more shared memory than the stages: use more store chunks"
         return None
 

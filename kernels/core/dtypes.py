@@ -1,5 +1,6 @@
 """Names of element types, as problems spell them."""
 
+from functools import cache
 from typing import Annotated, Literal
 
 import torch
@@ -24,6 +25,7 @@ def canonical_dtype(name: object) -> object:
     return _ALIASES.get(plain, plain)
 
 
+@cache
 def torch_dtype(name: str) -> torch.dtype:
     """How elements of this type are stored."""
     dtype: torch.dtype = getattr(torch, "float32" if name == "tf32" else name)

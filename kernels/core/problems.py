@@ -118,15 +118,22 @@ def _fields_of(schema: type[BaseModel]) -> dict[str, FieldInfo]:
     return schema.model_fields
 
 
+@cache
+def _defaults_of(schema: type[BaseModel]) -> dict[str, object]:
+    """The last field first."""
+    return {name: field.default for name, field in reversed(_fields_of(schema).items()) if not field.is_required()}
+
+
 @lru_cache(maxsize=16_384)
 def _essential(schema: type[BaseModel], fields_json: str) -> Problem:
     whole: Problem = json.loads(fields_json)
-    optional = {name: field for name, field in reversed(_fields_of(schema).items()) if not field.is_required()}
-    usual = {name for name, field in optional.items() if whole.get(name) == field.default}
+    optional = _defaults_of(schema)
+    usual = {name for name, default in optional.items() if whole.get(name) == default}
     kept = whole
     # Those at their declared default can nearly always go together, which spares a validation for each.
     for names in usual, *({name} for name in optional):
-        if len(without := {name: value for name, value in kept.items() if name not in names}) < len(kept):
+        if not names.isdisjoint(kept):
+            without = {name: value for name, value in kept.items() if name not in names}
             with suppress(Exception):  # a validator cannot do without it
                 if problem_fields(_validated(schema, without)) == whole:
                     kept = without

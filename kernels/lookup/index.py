@@ -1,6 +1,7 @@
 """The nearest-neighbour index: k-d trees over the sizes of one family's winners on one device. It ranks nothing."""
 
 import copy
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,6 +29,7 @@ _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=
 _PROBLEM_ID, _SIZES = 1, 5
 _ROUNDING = 1e-9
 _FIRST_WIDTH, _WIDENING = 4, 8
+_MOST_SCANNED = 64  # Sorting so few points is quicker than one query of SciPy's tree.
 
 
 class Candidate(NamedTuple):
@@ -52,25 +54,33 @@ class _Partition(NamedTuple):
 
 class _Tree:
     def __init__(self, rows: NDArray[np.int64]) -> None:
-        from scipy.spatial import cKDTree  # Slow to import, and a program with exact results never needs it.
-
         self.rows = rows
         points = np.zeros((len(rows), max(1, rows.shape[1] - _SIZES)))
         for axis, column in enumerate(rows.T[_SIZES:]):
             values, positions = np.unique(column, return_inverse=True)
             points[:, axis] = np.array([doublings(value) for value in values.tolist()])[positions]
-        self._tree = cKDTree(points, leafsize=32, balanced_tree=False)
+        self._points = points
+        if len(rows) > _MOST_SCANNED:
+            from scipy.spatial import cKDTree  # Slow to import, and few programs need it.
 
-    def nearest_first(self, point: list[float]) -> Iterator[tuple[float, list[int]]]:
+            self._tree = cKDTree(points, leafsize=32, balanced_tree=False)
+
+    def nearest_first(self, point: list[float]) -> Iterable[tuple[float, int]]:
+        """The rows' distances and positions."""
+        if len(self.rows) > _MOST_SCANNED:
+            return self._searched(point)
+        return sorted([(math.dist(point, each), position) for position, each in enumerate(self._points.tolist())])
+
+    def _searched(self, point: list[float]) -> Iterator[tuple[float, int]]:
         seen: set[int] = set()  # A wider search may order ties otherwise.
         width = _FIRST_WIDTH
         while len(seen) < len(self.rows):
-            distances, positions = self._tree.query(point or [0.0], width)
+            distances, positions = self._tree.query(point, width)
             # The tree pads a short list.
             for distance, position in zip(distances.tolist(), positions[: len(self.rows)].tolist(), strict=False):
                 if position not in seen:
                     seen.add(position)
-                    yield distance - _ROUNDING, self.rows[position].tolist()
+                    yield distance, position
             width *= _WIDENING
 
 
@@ -85,18 +95,24 @@ class FamilyIndex:
         # Of the winners that were measured with today's kernel code, under any Triton.
         self.evidence: frozenset[Evidence] = frozenset()
 
-    def neighbours(self, wanted: Mapping[str, int]) -> list[Iterator[tuple[float, Candidate]]]:
+    def neighbours(
+        self, wanted: Mapping[str, int], is_too_far: Callable[[float], bool]
+    ) -> list[Iterator[tuple[float, Candidate]]]:
         """Streams that are each all fresh or all stale: the nearest first, with a lower bound of its distance."""
-        return [self._stream(partition, wanted) for partition in self._trees]
+        return [self._stream(partition, wanted, is_too_far) for partition in self._trees]
 
-    def _stream(self, partition: _Partition, wanted: Mapping[str, int]) -> Iterator[tuple[float, Candidate]]:
-        version, _, names = partition
-        point = [doublings(wanted.get(name, 0)) for name in names]
-        for distance, (result_id, _, config, source, time, *values) in self._trees[partition].nearest_first(point):
+    def _stream(
+        self, partition: _Partition, wanted: Mapping[str, int], is_too_far: Callable[[float], bool]
+    ) -> Iterator[tuple[float, Candidate]]:
+        (version, _, names), tree = partition, self._trees[partition]
+        for distance, position in tree.nearest_first([doublings(wanted.get(name, 0)) for name in names] or [0.0]):
+            if is_too_far(at_least := distance - _ROUNDING):
+                return
+            result_id, _, config, source, time, *values = tree.rows[position].tolist()
             if result_id in self._left_out:
                 continue
             theirs, measured_at = dict(zip(names, values, strict=True)), _EPOCH + time * _MICROSECOND
-            yield distance, Candidate(result_id, theirs, self._configs[config], version, _SOURCES[source], measured_at)
+            yield at_least, Candidate(result_id, theirs, self._configs[config], version, _SOURCES[source], measured_at)
 
     def without(self, result_ids: frozenset[int]) -> Self:
         new = copy.copy(self)

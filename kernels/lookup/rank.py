@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -202,10 +203,10 @@ def _nearest(query: Query, families: Sequence[FamilyIndex], count: int, withheld
     found: list[_Choice] = []
     fresh_bound = math.inf
     for number, family in enumerate(families):
-        for stream in family.neighbours(query.sizes):
+        for stream in family.neighbours(query.sizes, partial(_is_too_far, query)):
             bound, own = fresh_bound, []
             for at_least, candidate in stream:
-                if at_least > bound or _is_too_far(query, at_least):
+                if at_least > bound:
                     break
                 if candidate.sizes != query.sizes and (ranked := rank(query, candidate, number, withheld)):
                     own.append(_Choice(*ranked, candidate.result_id))

@@ -13,6 +13,8 @@ from warptune.kernels.lookup.index import FamilyIndex, Winner
 from warptune.kernels.lookup.query import AnyQuery, OpaqueQuery, Query
 from warptune.records import Problem, Result, WrongConfig, device_key
 
+_EMPTY = FamilyIndex()
+
 
 class Store(Protocol):
     """It supplies candidates, and judges none."""
@@ -50,7 +52,7 @@ class MemoryStore:
 
     def family(self, query: Query) -> FamilyIndex:
         if query.family not in self._families:
-            return FamilyIndex()
+            return _EMPTY
         if query.family not in self._indexes:
             winners = (self._winner(number) for same in self._families[query.family].values() for number in same)
             self._indexes[query.family] = FamilyIndex().with_winners(winners, query)

@@ -163,7 +163,7 @@ class Configs:
             del self._given[key]
 
     def _resolved(self, query: Query, stores: list[MemoryStore]) -> Answer:
-        if pinned := self._pinned.get(_key(query)):
+        if self._pinned and (pinned := self._pinned.get(_key(query))):
             return _checked(pinned, query)
         kernel, device = query.kernel, query.device
         if (rounded := kernel.rounded(query.problem)) == query.problem or self.is_stored(kernel, query.sizes, device):

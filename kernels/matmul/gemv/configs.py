@@ -58,6 +58,8 @@ def estimate(problem: MatmulProblem, config: dict[str, Any], device: Device) -> 
 
 def starts(problem: MatmulProblem, device: Device) -> list[Config]:
     """The smallest shares first. With two rows of A, more rows of B share each load of them."""
+    if problem.m > 2:
+        return []
     depth, lanes = max(512, next_power_of_two(problem.k)), RUN.value * target_of(device).warp_size
     shapes = [(1, 4096, 8)] * (problem.k <= 4096) + [(1, 2048, 4), (2, 2048, 8), (2, 4096, 4)]
     roomy = not problem.gated and not problem.tma_obstacle()  # narrow loads and a second accumulator take registers
@@ -72,6 +74,6 @@ def starts(problem: MatmulProblem, device: Device) -> list[Config]:
             "block_k": min(block_k, depth),
             "num_warps": min(warps, min(block_k, depth) // lanes),
         }
-        for block_n, block_k, warps in {1: shapes, 2: pairs}.get(problem.m, [])
+        for block_n, block_k, warps in (shapes if problem.m == 1 else pairs)
     ]
     return [config for config in configs if not rejects(problem, config, device) and not skips(problem, config, device)]
