@@ -186,8 +186,8 @@ class CostModel:
         return mma**8 / powers, sm, l2, memory, rest, epilogue, split
 
     def ranked(self, shapes: Shapes) -> list[Candidate]:
-        """The fastest first."""
-        return sorted(set(self._candidates(shapes)), key=self.total)
+        """The fastest first. Ties keep the order of `shapes`: a set's would differ from process to process."""
+        return sorted(dict.fromkeys(self._candidates(shapes)), key=self.total)
 
     def _candidates(self, shapes: Shapes) -> Iterator[Candidate]:
         _, _, steps, _, parts, experts, _, _, promotes, off_lines = self._product

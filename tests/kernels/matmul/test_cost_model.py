@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from warptune.kernels.common.cost_model import CostModel, Product
 from warptune.kernels.common.sizes import ceil_div
 from warptune.kernels.core.registry import Registry
 from warptune.kernels.core.space import Space
@@ -53,6 +54,14 @@ def test_a_models_projections_share_few_builds():
             tile = configs.tile_of(KERNEL.Problem(m=m, **shape), config)
             builds.add((tile.height, tile.padded, *map(config.get, ("swap", "take_turns", "split_k", "k_tiles"))))
     assert 10 < len(builds) <= 64
+
+
+@pytest.mark.parametrize("swaps", [(True, False), (False, True)])
+def test_a_tie_goes_to_the_earlier_shape(swaps):
+    model = CostModel(Product(750, 6144, 64), DEVICE)
+    first, second, *_ = model.ranked([(swap, 192, 3, False, 192) for swap in swaps])
+    assert model.total(first) == model.total(second)
+    assert (first.swap, second.swap) == swaps
 
 
 def test_only_rows_between_cache_lines_get_multicast():
