@@ -225,7 +225,8 @@ def _smaller_buffers(config: Config) -> list[Config]:
     """Hopper's matmuls take more shared memory than 0.1.0 pinned them with. These changes keep the output's bits."""
     if config.get("implementation") != "hopper" or not isinstance(stages := config.get("num_stages"), int):
         return []
-    return [{"store_chunks": 8}, *({"num_stages": fewer} for fewer in reversed(range(2, min(stages, 16))))]
+    shallower: list[Config] = [{"num_stages": fewer} for fewer in reversed(range(2, min(stages, 16)))]
+    return [{"store_chunks": 8}, *shallower]
 
 
 _in_use: list[Configs] = []
