@@ -153,7 +153,7 @@ def test_devices_and_kernels(remote):
     assert re.search(r"\nm +integer +required", shown)
     assert re.search(r"\n  num_warps +\d[\d, ]+Warps in each program", shown)
     assert "compiled, not run on hardware" in shown
-    assert re.search(r"\nkv_heads +integer +– +`heads`, unless given", remote("kernels", "attention").stdout)
+    assert re.search(r"\nkv_heads +integer +– +A divisor of `heads`", remote("kernels", "attention").stdout)
 
 
 def test_problems_come_from_a_file_and_a_bad_one_is_named_by_its_line(remote, tmp_path):

@@ -53,7 +53,7 @@ def test_a_warm_model_starts_the_same_kernels_on_its_own_layers_weights(gpu, mon
     for name in "linear.joined", "norms.rms_norm", "norms.rotary":
         monkeypatch.setattr(f"warptune.runtime.acceleration.{name}", None)
     assert launched() == expected
-    assert any("model.layers.1.self_attn.q_proj.weight" in each[2] for each in expected)
+    assert any("model.layers.1.self_attn.q_proj.weight" in each[-1] for each in expected)
 
 
 @pytest.fixture
