@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import triton
@@ -62,11 +62,16 @@ class _BoxedBinary:
         self._build, self.metadata = build, build.metadata._replace(tensordesc_meta=descriptors)
 
     def __getattr__(self, name: str) -> Any:
+        # Python also comes here when `run` raises this. The build's own launcher has boxes of 8 rows, and would hang.
+        if name in ("run", "_run", "_build"):
+            raise AttributeError(name)
         return getattr(self._build, name)
 
     @cached_property
     def run(self) -> Any:
         self._build._init_handles()
+        if isinstance(refusal := self._build.run, partial):  # A load failed before, and this raises its error again.
+            refusal()
         return driver.active.launcher_cls(self._build.src, self.metadata)
 
     def _init_handles(self) -> None:

@@ -1,5 +1,8 @@
 """Boxes that are set at launch: a build that is not as expected is refused, and no other kernel is touched."""
 
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -7,6 +10,7 @@ from support.cases.matmul_builds import built, space_of
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.runtime import OutOfResources, driver
 
 from warptune.kernels.common.boxes import jit_with_boxes
 from warptune.kernels.common.compat import reinterpret_shared, tma_load
@@ -35,6 +39,43 @@ def box_of(kernel, descriptor, barrier_atom=0):
 
 def test_a_box_takes_its_rows_from_the_launch():
     assert box_of(jit_with_boxes(load_a_box), atom_descriptor(128, *MATRIX, [])) == [24, 64]
+
+
+@pytest.fixture
+def siblings(monkeypatch):
+    """Two boxes of one real build, and then a driver whose launchers give their box."""
+    kernel, descriptor = jit_with_boxes(load_a_box), atom_descriptor(128, *MATRIX, [])
+    with _compiling_for(target_of(nominal_device("sm_90"))):
+        binaries = [kernel[(1,)](descriptor, 0, 0, (rows,)) for rows in (24, 40)]
+    card = SimpleNamespace(threads=1024, loads=[], get_current_device=lambda: 0)
+    card.get_current_target = lambda: binaries[0].metadata.target
+    card.launcher_cls = lambda source, metadata: lambda: metadata.tensordesc_meta[0]["block_size"]
+    card.utils = SimpleNamespace(load_binary=lambda *given: card.loads.append(given) or (1, 2, 32, 0, card.threads))
+    monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda device: 2**20)
+    monkeypatch.setattr(driver, "_active", card)
+    return card, *binaries
+
+
+def test_a_build_is_loaded_once_and_each_launcher_has_its_own_box(siblings):
+    card, first, second = siblings
+    assert (first.run(), second.run(), copy.copy(first).run()) == ([24, 64], [40, 64], [24, 64])
+    assert len(card.loads) == 1
+
+
+def test_a_launcher_that_cannot_be_made_is_not_replaced_by_the_builds(siblings):
+    card, first, second = siblings
+    first.run()
+    del card.launcher_cls
+    with pytest.raises(AttributeError):
+        second.run()
+
+
+def test_a_build_that_the_gpu_refuses_is_refused_each_time(siblings):
+    card, first, second = siblings
+    card.threads = 32
+    for binary in first, first, second:
+        with pytest.raises(OutOfResources, match="threads"):
+            binary.run()
 
 
 def test_stages_that_do_not_start_shared_memory_fail_the_build():
