@@ -105,18 +105,18 @@ def on_cache_lines(problem: MatmulProblem) -> bool:
 
 
 def _product(problem: MatmulProblem, repack: bool) -> Product:
-    return _cached_product(problem, problem.fused, repack)
+    return _cached_product(problem, problem.parts, repack)
 
 
 @lru_cache(maxsize=64)
-def _cached_product(problem: MatmulProblem, fused: object, repack: bool) -> Product:
-    """A lookup asks for it a dozen times. `fused` is in the key, as an epilogue may be defined again."""
+def _cached_product(problem: MatmulProblem, parts: int, repack: bool) -> Product:
+    """A lookup asks for it a dozen times. `parts` is in the key, as an epilogue may be defined again."""
     return Product(
         problem.m,
         problem.width,
         steps=ceil_div(problem.k, 64),
         out_bytes=problem.output_dtype.itemsize,
-        parts=problem.parts,
+        parts=parts,
         a_transposed=problem.a_transposed,
         b_transposed=not problem.b_transposed,
         off_lines=not repack and not on_cache_lines(problem),

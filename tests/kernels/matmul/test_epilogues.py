@@ -128,6 +128,11 @@ def test_the_fingerprint_covers_the_epilogue_and_only_for_its_own_problems(writt
     assert (digest("none"), digest("gelu")) == others
 
 
+def test_an_epilogue_need_not_be_hashable(written):
+    load_in_place_of_mine(written("class Mine", "import dataclasses\n@dataclasses.dataclass\nclass Mine"))
+    assert space_with("mine").default()["implementation"] == "hopper"
+
+
 def test_an_edit_after_loading_does_not_change_the_fingerprint(written):
     load_in_place_of_mine(written())
     original = digest("mine")
