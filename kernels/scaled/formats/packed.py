@@ -163,7 +163,10 @@ class Mxfp4Weights(PackedWeights):
         return E2M1.decode(plain.codes)[:, ::2]
 
     def quantised(self, values: torch.Tensor) -> Plain:
+        # The next value up is a power of two that the weights' own type cannot hold.
+        most = 1.5 * 2.0 ** (15 if values.dtype == torch.float16 else 127)
         even = pad(values.float(), (0, self.k % 2))
+        even = even.where(even.isinf(), even.clamp(-most, most))
         pairs, scales, _ = Mxfp4(self.rows, even.shape[1], True).encode(even)
         return Plain(nibbles_of(pairs)[:, : self.k], scales)
 

@@ -57,6 +57,16 @@ def test_the_largest_numbers_stay_finite(dtype, zero_points):
     torch.testing.assert_close(restored, values, rtol=0.15, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_largest_numbers_stay_finite_in_mxfp4_and_infinities_do_not(dtype):
+    largest = torch.finfo(dtype).max
+    values = torch.tensor([[largest, -0.9 * largest, torch.inf, torch.nan]], dtype=dtype)
+    restored = dequantise(quantise(values, "mxfp4_weights", weights=True), dtype)[0]
+    wanted = 1.5 * 2.0 ** (15 if dtype == torch.float16 else 127)
+    assert restored[:2].tolist() == [wanted, -wanted]
+    assert not restored[2:].isfinite().any()
+
+
 @pytest.mark.parametrize("k", [266, 33])
 def test_mxfp4_weights_hold_the_values_of_mxfp4(k):
     values = torch.randn(3, k + k % 2, 20) * torch.logspace(-40, 30, 20)
