@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, FileFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -214,6 +214,8 @@ def _check(kernel_class: type[Kernel]) -> None:
         raise InvalidInput(f"{title}.name must be {NAME_RULE}")
     if inspect.isabstract(kernel_class):
         raise InvalidInput(f"{title} lacks {', '.join(sorted(kernel_class.__abstractmethods__))}")
+    if not issubclass(kernel_class, Hashable):
+        raise InvalidInput(f"{title} must be hashable: for a dataclass, pass eq=False")
     schema = getattr(kernel_class, "Problem", None)
     if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
         raise InvalidInput(f"{title}.Problem must be a Pydantic model")

@@ -62,6 +62,7 @@ def with_field(declaration):
         (MINE.replace("'mine'", "'matmul'"), "is taken by Matmul"),
         (MINE.replace("'mine'", "'a/b'"), "name must be"),
         (MINE.replace("tiny.Tiny", "Kernel"), "lacks inputs, launch, output, reference, space"),
+        (MINE.replace("class ", "import dataclasses\n@dataclasses.dataclass\nclass "), "must be hashable"),
         (MINE + "    Problem = dict", "must be a Pydantic model"),
         (with_field("device: str"), "field 'device'"),
         (with_field("_triton: str"), "field '_triton'"),
