@@ -53,7 +53,8 @@ def siblings(monkeypatch):
     card.utils = SimpleNamespace(load_binary=lambda *given: card.loads.append(given) or (1, 2, 32, 0, card.threads))
     monkeypatch.setattr(triton.compiler.compiler, "max_shared_mem", lambda device: 2**20)
     monkeypatch.setattr(driver, "_active", card)
-    return card, *binaries
+    yield card, *binaries
+    binaries[0]._build.module = None  # Or newer Tritons would ask the real driver to unload it.
 
 
 def test_a_build_is_loaded_once_and_each_launcher_has_its_own_box(siblings):
