@@ -3,8 +3,9 @@ from support.services.command import NOISY_KERNEL, Command, without
 from support.services.server import TEST_KERNELS, Server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def service(tmp_path_factory):
+    """One for each file, as what a file publishes would show in the next one's lists."""
     with Server(tmp_path_factory.mktemp("cli-server"), kernels=(*TEST_KERNELS, NOISY_KERNEL)) as running:
         yield running
 

@@ -145,10 +145,8 @@ def test_ctrl_c_in_wait_leaves_the_job_running(remote, service):
     os.close(terminal)
 
 
-def test_devices_and_kernels(remote, service):
-    # Other files may have published results of more cards to this service.
-    wanted = {each.name: 0 for each in service.client.devices()} | {"cpu-interpreter": 1}
-    assert [(d["name"], d["workers"]) for d in remote.json("devices")["items"]] == list(wanted.items())
+def test_devices_and_kernels(remote):
+    assert [(d["name"], d["workers"]) for d in remote.json("devices")["items"]] == [("cpu-interpreter", 1)]
     assert "cpu-interpreter (proves correctness only)" in remote("devices").stdout
     assert re.search(r"noisy +n +pair +Doubles \[bold\]a vector\[/oops\]", remote("kernels").stdout)
     shown = remote("kernels", "matmul").stdout
