@@ -58,7 +58,7 @@ def by_own_benchmark(trials: Trials, config: Any) -> float:
     call = trials.call
     trials.restore()
     call.on_launch(config)
-    with trials.sandbox.redirected():  # Triton's launcher asks each tensor for its `data_ptr`, and gets the copy's.
+    with trials.benchmarked():
         reply = call.tuner._bench(*call.args, config=config, **call.kwargs)
     return 1e3 * float(reply[0] if isinstance(reply, Sequence) else reply)
 

@@ -2,13 +2,16 @@
 
 import copy
 import operator
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+from torch.overrides import _pop_mode_temporarily
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import InterpreterError
 
@@ -113,6 +116,28 @@ class Trials:
         finally:
             with sandbox.redirected():
                 call.tuner.post_hook(named, exception=failure)
+
+    @contextmanager
+    def benchmarked(self) -> Iterator[None]:
+        """For the caller's benchmark, which launches by itself. All that it does acts on the copies.
+
+        Its launches are handed them ready made. Redirection takes 30 µs for each tensor, which it would time too.
+        """
+        kernel, sandbox, thread = self.call.tuner.fn, self.sandbox, threading.get_ident()
+        tensors = (each for each in self.call.arguments.values() if isinstance(each, torch.Tensor))
+        usual, copies = kernel.run, {id(each): sandbox.translate(each) for each in tensors}
+
+        def copy_of(value: Any) -> Any:
+            return copies[id(value)] if id(value) in copies else sandbox.translate(value)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return usual(*args, **kwargs)
+            with _pop_mode_temporarily():
+                return usual(*map(copy_of, args), **{name: copy_of(each) for name, each in kwargs.items()})
+
+        with sandbox.redirected(), mock.patch.object(kernel, "run", run):
+            yield
 
     def outputs(self, config: Any, fill: Mapping[Buffer, float] | None = None) -> Outputs:
         """Runs one trial from the saved state. `fill` gives buffers another value after the hooks have run."""

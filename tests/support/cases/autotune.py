@@ -312,6 +312,28 @@ def hopeless_configs_are_timed_once_and_kept_from_a_do_bench_that_agrees():
     assert [timed.config.kwargs["BLOCK"] for timed in ranked] == [64, 128, 256]
 
 
+def a_do_bench_times_bare_launches_on_copies_while_other_threads_launch_as_usual():
+    x, out = torch.ones(2, N, device=PLACE)
+    address, launches, benchmarks = out.data_ptr(), [], []
+    noting = triton.heuristics({"SLIP": lambda args: launches.append((args["out"], out.data_ptr())) or 0})(add_to)
+
+    def do_bench(call, quantiles):
+        call(), call()
+        with ThreadPoolExecutor(1) as other:
+            other.submit(noting[(1,)], x, out, N, 0, BLOCK=256).result()
+        benchmarks.append(launches[-3:])
+        return [1.0] * 3
+
+    configs = [triton.Config({"BLOCK": size}) for size in (256, 512)]
+    autotune(configs, key=["case"], do_bench=do_bench)(noting)[(1,)](x, out=out, n=N, case=977)
+    assert len(benchmarks) == 2
+    for (first, seen), (second, _), (others, _) in benchmarks:
+        assert (first is second, seen) == (True, address)  # Nothing is made or redirected for a launch.
+        assert (first.data_ptr() != address, others is out) == (True, True)
+    assert out.eq(4).all()
+    assert "run" not in vars(noting)
+
+
 def with_no_room_for_copies_the_first_config_runs():
     def exhaust(args, reset_only=False):
         if not reset_only:
