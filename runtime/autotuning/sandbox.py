@@ -73,22 +73,27 @@ class Sandbox:
         key = _storage_key(tensor)
         return key in self._storages or any(key == (own.device, own.data_ptr()) for own in self._storages.values())
 
-    def translate(self, value: Any) -> Any:
-        """An argument, with each of the caller's tensors replaced by the same view of its copy."""
+    def translate(self, value: Any, made: Mapping[int, torch.Tensor] | None = None) -> Any:
+        """An argument, with each of the caller's tensors replaced by the same view of its copy.
+
+        `made` has views to use again, by the `id` of the caller's tensor.
+        """
+        if made and id(value) in made:
+            return made[id(value)]
         if isinstance(value, torch.Tensor):
             if (storage := self._storages.get(_storage_key(value))) is None:
                 return value
             return _view(storage, value.dtype, int(value.storage_offset()), value.shape, value.stride())
         if isinstance(value, tuple | list):
-            items = [self.translate(item) for item in value]
+            items = [self.translate(item, made) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return getattr(value, "_make", type(value))(items)
         if type(value) is dict:
-            return {name: self.translate(item) for name, item in value.items()}
+            return {name: self.translate(item, made) for name, item in value.items()}
         if hasattr(getattr(value, "base", None), "data_ptr"):  # a descriptor, or `triton.reinterpret`
             value = copy.copy(value)
-            value.base = self.translate(value.base)
+            value.base = self.translate(value.base, made)
         return value
 
     def redirected(self) -> TorchFunctionMode:

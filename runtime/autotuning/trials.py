@@ -5,13 +5,13 @@ import operator
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch.overrides import _pop_mode_temporarily
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import InterpreterError
 
@@ -124,19 +124,19 @@ class Trials:
         Its launches are handed them ready made. Redirection takes 30 µs for each tensor, which it would time too.
         """
         kernel, sandbox, thread = self.call.tuner.fn, self.sandbox, threading.get_ident()
-        tensors = (each for each in self.call.arguments.values() if isinstance(each, torch.Tensor))
-        usual, copies = kernel.run, {id(each): sandbox.translate(each) for each in tensors}
-
-        def copy_of(value: Any) -> Any:
-            return copies[id(value)] if id(value) in copies else sandbox.translate(value)
+        usual, redirect = kernel.run, sandbox.redirected()
+        given = [each for _, value in self.call.leaves() for each in (value, getattr(value, "base", None))]
+        copies = {id(each): sandbox.translate(each) for each in given if isinstance(each, torch.Tensor)}
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
                 return usual(*args, **kwargs)
-            with _pop_mode_temporarily():
-                return usual(*map(copy_of, args), **{name: copy_of(each) for name, each in kwargs.items()})
+            # Inside an op that it has redirected, torch has popped it already.
+            is_active = _get_current_function_mode() is redirect  # type: ignore[no-untyped-call]
+            with _pop_mode_temporarily() if is_active else nullcontext():
+                return usual(*sandbox.translate(args, copies), **sandbox.translate(kwargs, copies))
 
-        with sandbox.redirected(), mock.patch.object(kernel, "run", run):
+        with redirect, mock.patch.object(kernel, "run", run):
             yield
 
     def outputs(self, config: Any, fill: Mapping[Buffer, float] | None = None) -> Outputs:

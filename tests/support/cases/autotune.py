@@ -334,6 +334,36 @@ def a_do_bench_times_bare_launches_on_copies_while_other_threads_launch_as_usual
     assert "run" not in vars(noting)
 
 
+def a_benchmark_may_launch_inside_an_op():
+    @torch.library.custom_op("cases::add_to", mutates_args=["out"])
+    def op(x: torch.Tensor, out: torch.Tensor) -> None:
+        add_to[(1,)](x, out, N, 0, BLOCK=256)
+
+    kernel = tuned()
+    kernel._do_bench, kernel._bench = "scripted", lambda x, out, *_, **__: op(x, out) or 1.0
+    assert launch(kernel, 978).eq(2).all()
+
+
+def a_benchmarks_descriptors_follow_their_hook_on_one_view_of_the_copy():
+    source, target = (TensorDescriptor.from_tensor(torch.ones(32, 16, device=PLACE), [8, 16]) for _ in range(2))
+    seen, benchmarks = [], []
+
+    def hook(args):
+        args["source"].block_shape = args["target"].block_shape = [args["BLOCK"], 16]
+
+    def do_bench(call, quantiles):
+        call(), call()
+        benchmarks.append(seen[-2:])
+        return [1.0] * 3
+
+    noting = triton.heuristics({"BLOCK": lambda args: seen.append(args["target"]) or args["BLOCK"]})(copy_tiles)
+    configs = [triton.Config({"BLOCK": size}, pre_hook=hook) for size in (16, 32)]
+    autotune(configs, key=[], do_bench=do_bench)(noting)[lambda meta: (32 // meta["BLOCK"],)](source, target)
+    assert sorted(first.block_shape for first, _ in benchmarks) == [[16, 16], [32, 16]]
+    assert all(first.base is second.base is not target.base for first, second in benchmarks)
+    assert target.base.eq(2).all()
+
+
 def with_no_room_for_copies_the_first_config_runs():
     def exhaust(args, reset_only=False):
         if not reset_only:
