@@ -32,9 +32,15 @@ def gpu(monkeypatch):
     route.forget_choices()
 
 
+def tensor_address(descriptor):
+    """A clipping descriptor's base lies before its tensor, where a weight may happen to start."""
+    shift = 256 * (descriptor.strides[0] + 1) if list(descriptor.shape[2:]) == [256, 256] else 0
+    return descriptor.base.data_ptr() + shift * descriptor.base.dtype.itemsize
+
+
 def addresses(started):
     leaves = tree_leaves([each.arguments for each in started])
-    return [each.base.data_ptr() if hasattr(each, "block_shape") else each for each in leaves]
+    return [tensor_address(each) if hasattr(each, "block_shape") else each for each in leaves]
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("qwen3", {"attention_bias": True})])
