@@ -5,7 +5,7 @@ import random
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class SqliteFile:
         anchor.execute("PRAGMA schema_version").fetchall()
         files = [Path(f"{self._path}{ending}") for ending in (("",) if self.is_shared else ("", "-wal", "-shm"))]
         self._opened = {file: file.stat() for file in files if file.exists()}
+        self.engine.dispose()  # Its connections may not have opened the log yet.
 
     def check_present(self) -> None:
         """SQLite goes on writing to a file that was deleted, and all of that is lost when the process ends."""
@@ -88,9 +89,22 @@ class SqliteFile:
             self._anchor.close()
 
     def _connect(self, timeout: float = BUSY_TIMEOUT_S) -> sqlite3.Connection:
-        self.check_present()  # Or it would make an empty one.
-        connection = sqlite3.connect(self._path, timeout, isolation_level=None, check_same_thread=False)
-        connection.execute("PRAGMA foreign_keys = ON")
+        """It holds the files that `settle` saw, or is refused, even if one goes while it opens."""
+        # Beside an empty file SQLite deletes the log, so none is made or read in place of ours.
+        uri = f"{self._path.as_uri()}?mode={'rw' if self._opened else 'rwc'}"
+        with ExitStack() as unless_sound:
+            try:
+                connection = sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
+                unless_sound.callback(connection.close)
+            finally:
+                self.check_present()
+            connection.execute("PRAGMA foreign_keys = ON")
+            if self._opened and not self.is_shared:
+                try:
+                    connection.execute("PRAGMA schema_version").fetchall()  # The first read opens the log.
+                finally:
+                    self.check_present()
+            unless_sound.pop_all()
         return connection
 
     def _leave_wal(self) -> None:

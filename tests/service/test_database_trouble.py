@@ -4,6 +4,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 import psutil
 import psycopg
@@ -175,7 +176,44 @@ def test_nothing_is_acknowledged_once_a_file_is_gone(tmp_path, lost):
             check_unavailable(http.post(path, json=body), "was deleted")
         check_unavailable(http.get("/healthz"), "does not answer")
         assert "warptune_database_up 0.0" in http.get("/metrics").text
-        assert not (tmp_path / lost.rstrip("*")).exists()
+        assert (tmp_path / "a.db").exists() == (lost == "a.db-wal")
+
+
+@pytest.mark.parametrize("moment", ["before", "open", "first read"])
+@pytest.mark.parametrize(("lost", "replaced"), [("a.db", False), ("a.db", True), ("a.db-wal", False)])
+def test_nothing_is_lost_if_a_file_goes_while_a_connection_opens(tmp_path, monkeypatch, lost, replaced, moment):
+    file, away = tmp_path / lost, tmp_path / "away"
+
+    def reach(now):
+        if now == moment and not away.exists():
+            file.rename(away)
+            if replaced:
+                file.touch()
+
+    class Interrupted(sqlite3.Connection):
+        def __init__(self, *arguments, **options):
+            reach("open")
+            super().__init__(*arguments, **options)
+
+        def execute(self, statement, *values):
+            if "foreign_keys" not in statement:
+                reach("first read")
+            return super().execute(statement, *values)
+
+    with Operations(f"sqlite:///{tmp_path}/a.db", TINY) as operations:
+        operations.publish(RESULT)
+        operations.database.engine.dispose()
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Interrupted))
+            reach("before")
+            with pytest.raises(Unavailable, match="was deleted"), operations.database.write():
+                pass
+        if (lost, moment) != ("a.db-wal", "first read"):  # SQLite cannot be kept from starting a log then.
+            assert file.exists() == replaced
+        away.replace(file)
+        assert operations.publish(result_for({"n": 16}, RESULT.config)).stored
+        with Operations(f"sqlite:///{tmp_path}/a.db") as other:
+            assert len(list(other.results())) == 2
 
 
 def test_a_replaced_file_is_left_alone_and_the_first_works_once_it_is_back(tmp_path):

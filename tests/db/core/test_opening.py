@@ -72,6 +72,15 @@ def test_a_refused_file_keeps_every_byte(tmp_path, script, message):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("name", ["a?mode=memory", "a#b", "100%25 é", os.fsdecode(b"\xe9")])
+def test_a_files_name_is_not_read_as_a_uri(tmp_path, monkeypatch, name):
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / name)
+    with closing(Database("sqlite:///a.db")) as database:
+        database.ping()
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / name, tmp_path / name / "a.db"]
+
+
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     path = tmp_path / "notes.txt"
     path.write_text("my notes\n" * 100)
