@@ -7,7 +7,7 @@ from typer import Option
 
 from warptune.cli import _options as options
 from warptune.cli._backend import attach_workers, connect
-from warptune.cli._jobs.progress import follow
+from warptune.cli._jobs.progress import ctrl_c_deferred, follow
 from warptune.cli._jobs.submit import report_jobs
 from warptune.cli._output import Output, tell
 from warptune.client import Client
@@ -52,12 +52,14 @@ class _Takeover:
         self._accepts_code, self._decided = accept_code, False
 
     def job(self, job_id: int) -> Job:
-        job = self._operations.job(job_id)
-        if not (self._decided or job.finished or self._operations.is_scheduled()):
-            self._decided = True
-            self._take_over(job)
+        with ctrl_c_deferred():
+            job = self._operations.job(job_id)
+            if self._decided or job.finished or self._operations.is_scheduled():
+                return job
+        self._decided = True
+        self._take_over(job)
+        with ctrl_c_deferred():
             return self._operations.job(job_id)
-        return job
 
     def _take_over(self, job: Job) -> None:
         """Only where this machine has the job's device and kernel: waiting must not fail a job."""

@@ -1,8 +1,10 @@
 """Following jobs to their end, with live progress on a terminal."""
 
+import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -39,6 +41,23 @@ def follow(jobs: Sequence[Job], fetch: Callable[[int], Job]) -> list[Job]:
             pause = min(pause * 1.2, _LONGEST_POLL_S)
             jobs = [job if job.finished else fetch(job.id) for job in jobs]
     return list(jobs)
+
+
+@contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """For a poll of the database, in which SQLAlchemy would log or lose an interrupt. A second one acts at once."""
+
+    def defer(*_: object) -> None:
+        signal.signal(signal.SIGINT, handler)
+        after.callback(signal.raise_signal, signal.SIGINT)
+
+    handler = signal.getsignal(signal.SIGINT)
+    with ExitStack() as after:
+        try:
+            signal.signal(signal.SIGINT, defer)
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
 
 
 def _progress(job: Job) -> list[RenderableType]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from warptune.cli._backend import Backend
-from warptune.cli._jobs.progress import follow
+from warptune.cli._jobs.progress import ctrl_c_deferred, follow
 from warptune.cli._jobs.report import job_heading, show_failures, show_job
 from warptune.cli._output import Output, tell
 from warptune.client import Client
@@ -31,7 +31,7 @@ def run_jobs(
         for name, submit in itertools.product(names, submits):
             jobs.append(submit(device=name))
         if not detach:
-            jobs = follow(jobs, backend.job)
+            jobs = follow(jobs, backend.job if isinstance(backend, Client) else ctrl_c_deferred()(backend.job))
         elif not isinstance(backend, Client) and backend.scheduler and backend.scheduler.leading:
             for job in jobs:  # This process is their only scheduler, and is about to end.
                 job.waiting = "no service is running on this database: `warptune wait` or `warptune serve` runs it"
