@@ -23,7 +23,12 @@ pytest_plugins = [
 ]
 
 settings.register_profile(
-    "warptune", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+    "warptune",
+    derandomize=True,
+    print_blob=True,  # Examples also take constants from the modules that a worker has imported, which vary.
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("warptune")
 
