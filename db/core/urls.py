@@ -71,6 +71,23 @@ def _start_as_copy(path: Path, earlier: Path) -> None:
             os.link(copy, path)
 
 
+def _refuse_orphaned_log(path: Path) -> None:
+    """SQLite would delete it. The log is read first, as another process may be making both."""
+    if _size(log := Path(f"{path}-wal")) and not _size(path):
+        raise InvalidInput(
+            f"the database {path} is missing or empty, but its log may hold its last writes. "
+            f"Put the file back, or delete {log} to start anew.",
+            "db",
+        )
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
 def _sqlite_file(url: URL) -> Path:
     if url.host or url.query or not url.database or url.database == ":memory:":
         raise InvalidInput(
@@ -80,6 +97,7 @@ def _sqlite_file(url: URL) -> Path:
     try:
         # Links are resolved so that every name of one file leads to the same scheduler lock.
         path = Path(url.database).expanduser().resolve()
+        _refuse_orphaned_log(path)
         if path == (default := _default_file()).resolve():
             path.parent.mkdir(parents=True, exist_ok=True)
             if default != (earlier := default.with_name(_DEFAULT_NAME)) and earlier.exists() and not path.exists():

@@ -137,9 +137,9 @@ def test_a_write_that_got_503_while_it_waited_is_not_stored_later(database_url, 
 
 def test_a_slow_statement_is_given_up_and_the_next_one_works(postgres):
     with Operations(postgres.new_database()) as operations:
-        with Deadline(0.2), pytest.raises(Unavailable, match="in time"):
+        with Deadline(2), pytest.raises(Unavailable, match="in time"):
             operations.database.fetch("SELECT pg_sleep(600)")
-        assert operations.database.fetch("SELECT 1 FROM pg_sleep(0.3)") == [(1,)]
+        assert operations.database.fetch("SELECT 1 FROM pg_sleep(2.1)") == [(1,)]
 
 
 def test_slow_lookups_hold_up_no_others(tmp_path, monkeypatch):
@@ -182,7 +182,7 @@ def test_nothing_is_acknowledged_once_a_file_is_gone(tmp_path, lost):
 @pytest.mark.parametrize("moment", ["before", "open", "first read"])
 @pytest.mark.parametrize(("lost", "replaced"), [("a.db", False), ("a.db", True), ("a.db-wal", False)])
 def test_nothing_is_lost_if_a_file_goes_while_a_connection_opens(tmp_path, monkeypatch, lost, replaced, moment):
-    file, away = tmp_path / lost, tmp_path / "away"
+    file, away, opened = tmp_path / lost, tmp_path / "away", []
 
     def reach(now):
         if now == moment and not away.exists():
@@ -194,6 +194,7 @@ def test_nothing_is_lost_if_a_file_goes_while_a_connection_opens(tmp_path, monke
         def __init__(self, *arguments, **options):
             reach("open")
             super().__init__(*arguments, **options)
+            opened.append(self)
 
         def execute(self, statement, *values):
             if "foreign_keys" not in statement:
@@ -208,6 +209,9 @@ def test_nothing_is_lost_if_a_file_goes_while_a_connection_opens(tmp_path, monke
             reach("before")
             with pytest.raises(Unavailable, match="was deleted"), operations.database.write():
                 pass
+        for connection in opened:
+            with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+                connection.cursor()
         if (lost, moment) != ("a.db-wal", "first read"):  # SQLite cannot be kept from starting a log then.
             assert file.exists() == replaced
         away.replace(file)

@@ -81,6 +81,27 @@ def test_a_files_name_is_not_read_as_a_uri(tmp_path, monkeypatch, name):
     assert sorted(tmp_path.rglob("*")) == [tmp_path / name, tmp_path / name / "a.db"]
 
 
+def test_a_new_databases_connections_all_hold_its_log(tmp_path):
+    with closing(Database(f"sqlite:///{tmp_path}/a.db")) as database:
+        assert database.engine.pool.checkedin() == 0
+
+
+@pytest.mark.parametrize("emptied", [False, True])
+def test_a_log_without_its_file_is_kept_until_that_is_back(tmp_path, emptied):
+    file, away, url = tmp_path / "a.db", tmp_path / "away", f"sqlite:///{tmp_path}/a.db"
+    with closing(Database(url)) as database:
+        with database.write() as connection:
+            connection.exec_driver_sql("CREATE TABLE kept AS SELECT 7")
+        file.rename(away)
+    if emptied:
+        file.touch()
+    with pytest.raises(InvalidInput, match=r"Put the file back, or delete .*a\.db-wal"):
+        Database(url)
+    away.replace(file)
+    with closing(Database(url)) as database:
+        assert database.fetch("SELECT * FROM kept") == [(7,)]
+
+
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     path = tmp_path / "notes.txt"
     path.write_text("my notes\n" * 100)
