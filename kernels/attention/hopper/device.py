@@ -10,7 +10,7 @@ from warptune.kernels.attention.common.sequences import Tables
 from warptune.kernels.attention.hopper import ptx
 from warptune.kernels.attention.hopper.consumer import consume
 from warptune.kernels.attention.hopper.epilogue import Output
-from warptune.kernels.attention.hopper.plan import init_ring, write_ones
+from warptune.kernels.attention.hopper.plan import clear_spare_rows, init_ring, write_ones
 from warptune.kernels.attention.hopper.producer import Work, produce
 from warptune.kernels.common.boxes import jit_with_boxes
 from warptune.kernels.common.dependent_launch import let_later_start, wait_for_earlier
@@ -47,6 +47,7 @@ def hopper_attention(
             init_ring(4 * PLAN.consumers, (PLAN.q, PLAN.k, PLAN.v)[ring])
         if PLAN.ones:
             write_ones(PLAN)
+        clear_spare_rows(tile_queries * pack, PLAN.q)
         ptx.publish_shared()
     let_later_start()
     wait_for_earlier()

@@ -29,7 +29,7 @@ _ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
 _DESCRIPTORS = 0, 9, 20
 _TWO_ONES = {"bfloat16": 0x3F803F80, "float16": 0x3C003C00}
 _MOST_COUNTED = 2**31 - 2**16  # an index may pass its end by a wave or a tile
-_MERGED_SPLITS, _MERGED_ELEMENTS = 4, 1024  # by one program at once
+_MERGED_SPLITS, _MERGED_ELEMENTS = 8, 1024  # by one program at once
 
 
 def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) -> None:

@@ -163,6 +163,16 @@ def write_ones(PLAN: gl.constexpr):
 
 
 @gluon.jit
+def clear_spare_rows(loaded, Q: gl.constexpr):
+    """By one warp. No load touches Q's rows after the last whole pack, and large leftovers there cause rescaling."""
+    zero, end = loaded * 0, Q.rows * Q.swizzle
+    for first in range(loaded * Q.swizzle, end, 32 * 16):
+        at = Q.address + gl.minimum(first + (ptx.thread() & 31) * 16, end - 16)
+        for strip in gl.static_range(Q.stages * Q.strips):
+            ptx.store_words(at + strip * Q.rows * Q.swizzle, (zero, zero, zero, zero))
+
+
+@gluon.jit
 def write_tile(turn, tile):
     """Once Q's stage is empty. Consumers are then at most three tiles behind, so four places need no barrier."""
     at = _TILES + (turn & 3) * 64
