@@ -1,6 +1,6 @@
 """Fits the rates of an attention's estimate to recorded times, and scores the choices that it makes.
 
-`attention_times.jsonl.gz` has the times of several configs and splits of each problem, from an H100 or an H200.
+`attention_times.jsonl.gz` has the times of each problem's likeliest configs and splits, from an H100 or an H200.
 Every fourth problem is held out.
 """
 
@@ -52,7 +52,8 @@ def score(records: list[Record], rates: Any) -> str:
     shares, misses = [], []
     for record in records:
         times, error = np.array([trial[2] for trial in record[2]]), errors(record, rates)
-        shares.append(times.min() / times[np.argmin(times * np.exp(error))])
+        if len(times) > 1:
+            shares.append(times.min() / times[np.argmin(times * np.exp(error))])
         misses += np.abs(error).tolist()
     choice = f"{statistics.geometric_mean(shares):.3f}, worst {min(shares):.2f}, on {len(shares)} problems"
     return f"{choice}; median error {statistics.median(misses):.1%}"

@@ -14,7 +14,7 @@ from warptune.records import Config, Device
 
 _BLOCKS = [32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256]
 _BANDS = [1, 2, 4, 8, 16, 32, 64, 128]
-_SPLITS = [1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32]
+_SPLITS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 16, 20, 24, 32]
 _WIDEST_OUTPUT = 256
 _WORKING_REGISTERS = 32
 _MOST_DECODED_ROWS = 32  # up to which the portable implementation's smaller tiles waste less
@@ -94,9 +94,7 @@ def _is_worth_a_trial(problem: AttentionProblem, config: dict[str, Any], device:
 def candidates(problem: AttentionProblem, device: Device) -> Iterator[dict[str, Any]]:
     """A head has a build for each number of consumers. All that differs between sizes is passed at run time."""
     few_rows = problem.q_len * problem.group <= tiling.CONSUMER_ROWS
-    builds = [build for consumers in ((1,) if few_rows else (2, 3)) if (build := _build(problem, device, consumers))]
-    if not builds and not few_rows:  # a very wide Q
-        builds = [build for build in [_build(problem, device, 1)] if build]
+    builds = [build for consumers in ((1,) if few_rows else (1, 2, 3)) if (build := _build(problem, device, consumers))]
     for build, packs in product(builds, {problem.group > 1, False}):
         config = build | {"pack_heads": packs}
         heads = problem.batch * problem.heads // tiling.pack_of(problem, config)
@@ -120,7 +118,8 @@ def _build(problem: AttentionProblem, device: Device, consumers: int) -> dict[st
         "order": "longest_first",
         "band": 1,
     }
-    blocks = [(block, by_mma) for block in (128, 96, 64, 32) for by_mma in (True, False)]
+    widths = (128, 64, 32) if consumers == 1 else (128, 96, 64, 32)  # a lone consumer gains more from a third stage
+    blocks = [(block, by_mma) for block in widths for by_mma in (True, False)]
     if consumers == 3:
         blocks = [(block, by_mma) for by_mma in (True, False) for block in (128, 112, 96, 80)]
     for (block_n, by_mma), (hold_q, q_stages), stages in product(blocks, ((True, 1), (False, 2), (False, 1)), (3, 2)):

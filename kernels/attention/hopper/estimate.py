@@ -21,22 +21,22 @@ _UNMODELLED = 1.03  # for each choice that the rates were not fitted to
 class Rates(NamedTuple):
     """In cycles, for one consumer."""
 
-    launch: float = 13600
-    third_consumer: float = 4890  # more, once
-    mma: float = 1.0  # times the matrix units' own time
-    q_column: float = 0.0693  # that `wgmma` reads from shared memory in each step
-    softmax_key: float = 5.7
-    summed_key: float = 0.85  # more, without `sum_by_mma`
-    chain_key: float = 0.93  # times those, as the softmax follows the consumer's own `wgmma`s
-    chain: float = 162
-    loaded_byte: float = 0.0117
-    tile: float = 2080
-    tile_column: float = 5.73  # of each consumer's output
-    late_q: float = 1580  # where the next tile's Q cannot load during this one
-    idle_sms: float = 0.123  # of the share of SMs with no tile is won back, by a faster clock and L2
-    memory: float = 0.891  # times the bytes over the bandwidth
-    merge: float = 3220
-    merged_byte: float = 0.000792
+    launch: float = 13000
+    third_consumer: float = 4020  # more, once
+    mma: float = 0.951  # times the matrix units' own time
+    q_column: float = 0.174  # that `wgmma` reads from shared memory in each step
+    softmax_key: float = 5.74
+    summed_key: float = 1.09  # more, without `sum_by_mma`
+    chain_key: float = 1.2  # times those, as the softmax follows the consumer's own `wgmma`s
+    chain: float = 105
+    loaded_byte: float = 0.015
+    tile: float = 1310
+    tile_column: float = 8.63  # of each consumer's output
+    late_q: float = 834  # where the next tile's Q cannot load during this one
+    idle_sms: float = 0.136  # of the share of SMs with no tile is won back, by a faster clock and L2
+    memory: float = 0.982  # times the bytes over the bandwidth
+    merge: float = 2840
+    merged_byte: float = 0.000909
 
 
 RATES = Rates()
@@ -51,7 +51,7 @@ class _Tiles(NamedTuple):
     mean: float
 
 
-def _tiles(problem: AttentionProblem, config: dict[str, Any]) -> _Tiles:
+def _tiles(problem: AttentionProblem, config: dict[str, Any], sms: int) -> _Tiles:
     queries, keys = problem.q_len, problem.kv_len
     together = min(queries, tiling.tile_queries(problem, config))
     reach = together + (problem.window - 1) * (1 if problem.causal else 2) if problem.window else keys
@@ -60,7 +60,11 @@ def _tiles(problem: AttentionProblem, config: dict[str, Any]) -> _Tiles:
     rising = ceil_div(longest - shortest, together)  # a head's tiles that are not yet the longest
     rows, splits = ceil_div(queries, together), config["splits"]
     mean = longest - rising * (longest - shortest - (rising - 1) * together / 2) / rows
-    return _Tiles(tiling.tile_count(problem, config), longest / splits, shortest / splits, mean / splits)
+    number, of_all = tiling.tile_count(problem, config), splits * config["block_n"]
+    # Splits take whole blocks, and a lone wave waits for those that have one more.
+    if number <= sms and longest % of_all >= config["block_n"]:
+        longest = ceil_div(longest, of_all) * of_all
+    return _Tiles(number, longest / splits, shortest / splits, mean / splits)
 
 
 def _step(problem: AttentionProblem, config: dict[str, Any], rates: Rates) -> float:
@@ -85,7 +89,9 @@ def _makespan(tiles: _Tiles, in_band: int, sms: int, of_key: float, of_tile: flo
     if tiles.number <= sms:
         return of_tile + of_key * tiles.longest
     fall, typical = sms * (tiles.longest - tiles.shortest) / max(1, in_band - 1), of_tile + of_key * tiles.mean
-    bounds = [tiles.number * typical / sms + (of_tile + of_key * tiles.shortest) / 2]
+    # Tiles of one length keep the SMs in step. Otherwise the last starts when the others are half done with theirs.
+    out_of_step = min(1.0, tiles.number / sms * (tiles.longest - tiles.shortest) / tiles.longest)
+    bounds = [tiles.number * typical / sms + out_of_step * (of_tile + of_key * tiles.shortest) / 2]
     for waves in {1, 2, ceil_div(in_band, sms)}:
         if (waves - 1) * sms < in_band:  # of the last band, on top of an SM's share of those before
             even = (waves - 1) // 2 * 2
@@ -97,7 +103,7 @@ def _makespan(tiles: _Tiles, in_band: int, sms: int, of_key: float, of_tile: flo
 def estimate(
     problem: AttentionProblem, config: dict[str, Any], device: Device, rates: Rates = RATES
 ) -> dict[str, float]:
-    tiles, splits, sms = _tiles(problem, config), config["splits"], device.sm_count
+    tiles, splits, sms = _tiles(problem, config, device.sm_count), config["splits"], device.sm_count
     heads = problem.batch * problem.heads // tiling.pack_of(problem, config)
     of_tile = rates.tile + rates.tile_column * problem.v_head_dim * config["consumers"]
     of_tile += rates.late_q * (config["q_stages"] == 1 and not config["hold_q"] and tiles.number > sms)

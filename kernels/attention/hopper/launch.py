@@ -29,7 +29,8 @@ _ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
 _DESCRIPTORS = 0, 9, 20
 _TWO_ONES = {"bfloat16": 0x3F803F80, "float16": 0x3C003C00}
 _MOST_COUNTED = 2**31 - 2**16  # an index may pass its end by a wave or a tile
-_MERGED_SPLITS, _MERGED_ELEMENTS = 8, 1024  # by one program at once
+# By one program at once. A second round costs a microsecond, and so do absent splits where there are many rows.
+_MERGED_ELEMENTS, _FEW_SPLITS, _MANY_SPLITS = 512, 4, 16
 
 
 def launch(problem: AttentionProblem, config: dict[str, Any], tensors: Tensors) -> None:
@@ -119,7 +120,8 @@ def _of_keys(cache: torch.Tensor, strip: int) -> object:
 
 def _merge(problem: AttentionProblem, tensors: Tensors, partials: torch.Tensor, splits: int) -> None:
     (entries, _, q_len, width), columns = tensors.out.shape, next_power_of_two(problem.v_head_dim)
-    slots, merging = len(partials) // (width + 2), Merging(_MERGED_ELEMENTS // columns, _MERGED_SPLITS, columns)
+    at_once = _FEW_SPLITS if splits <= _FEW_SPLITS else _MANY_SPLITS
+    slots, merging = len(partials) // (width + 2), Merging(_MERGED_ELEMENTS // columns, at_once, columns)
     results = Results(strided(tensors.out), tensors.lse, *torch.split(partials, [slots * width, slots, slots]))
     programs = entries * problem.kv_heads * ceil_div(q_len * problem.group, _MERGED_ELEMENTS // columns)
     heads = Heads(problem.kv_heads, problem.group, width)

@@ -128,6 +128,7 @@ class _Start(NamedTuple):
 
 _MOST_DECODE_ROWS = 32
 _STAGE_BYTES = 32 * 1024
+_PADDED_KEYS = 128  # of a block. With so much in flight, one program fills an SM
 _MOST_MERGED_BY_LAST = 2048  # elements of a tile's output
 _FEWEST_STREAMED = 8  # sequences
 _LEAST_STREAMED_BYTES = 160e6
@@ -214,6 +215,8 @@ def _decode_default(problem: AttentionProblem, device: Device) -> _Start:
     """Its stages are small enough for two or three programs to share an SM."""
     block_n = min((32, 64, 128), key=lambda keys: abs(math.log(keys * key_bytes(problem) / _STAGE_BYTES)))
     tma = "tma" in target_of(device).features and not _against_tma(problem, {"block_n": min(block_n, 64)})
+    if _pads_head(problem, device):
+        block_n = _PADDED_KEYS
     if tma and problem.page_size % block_n:
         block_n = 64
     start = _Start(32, block_n, 4, 3, hold_q=tma, loads="tma" if tma else "pointer", programs_per_sm=2)
@@ -229,6 +232,13 @@ def _decode_default(problem: AttentionProblem, device: Device) -> _Start:
     elif problem.fp8 and not tma and block_n > 32:  # the addresses of more keys would spill
         start = start._replace(block_n=block_n // 2, num_warps=2, programs_per_sm=4)
     return start._replace(merge="stream_k")
+
+
+def _pads_head(problem: AttentionProblem, device: Device) -> bool:
+    """One padded copy of a head arrives sooner than its strips. It can be a third slower where programs share an SM."""
+    is_alone = problem.q_len * problem.group <= SMALLEST_BLOCK and problem.batch * problem.kv_heads <= device.sm_count
+    is_plain = not (problem.fp8 or problem.ragged or _against_tma(problem, {"block_n": _PADDED_KEYS}))
+    return 64 < problem.head_dim < 128 and "wgmma" in target_of(device).features and is_alone and is_plain
 
 
 def _streams(problem: AttentionProblem, device: Device) -> bool:
@@ -247,7 +257,8 @@ def _best_split(problem: AttentionProblem, config: dict[str, Any], device: Devic
     """By the estimate, if there is one. They all share a build."""
     if config["merge"] == "stream_k" or "wgmma" not in target_of(device).features:
         return config
-    candidates = (config | {"programs_per_sm": count} for count in reversed(_ESTIMATED_PROGRAMS))
+    counts = [1] if _pads_head(problem, device) else _ESTIMATED_PROGRAMS
+    candidates = (config | {"programs_per_sm": count} for count in reversed(counts))
     by_splits = {split_count(problem, each, device): each for each in candidates}
     return min(by_splits.values(), key=lambda each: sum((estimate(problem, each, device) or {}).values()))
 
@@ -276,9 +287,10 @@ def _suited(problem: AttentionProblem, start: _Start, device: Device) -> dict[st
     # Otherwise only the loop over the strips would be pipelined, or each step would narrow Q again.
     elif ceil_div(dim, config["block_d"]) > 1 or problem.fp8:
         config["hold_q"] = True
+    pads = dim > 512 or (problem.fp8 and 64 < dim < 128) or _pads_head(problem, device)
     if "tma" not in target.features or _against_tma(problem, config):
         config["loads"] = "pointer"
-    elif config["loads"] == "tma" and config["block_m"] == 16 and (64 < dim < 128 or dim > 512):
+    elif config["loads"] == "tma" and config["block_m"] == 16 and pads:
         config["block_d"] = 128  # fewer copies, and their padding is not read
     return config
 

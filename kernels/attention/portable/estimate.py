@@ -21,25 +21,26 @@ _RAGGED_SHARE = 0.5  # of the longest sequence that the mean one is taken to hav
 class Rates(NamedTuple):
     """In nanoseconds. A step is one block of keys, and sizes count in thousands."""
 
-    launch: float = 5410
-    program: float = 1360  # until its first block arrives, and after its last
-    program_element: float = 50.4  # of its Q and its output
-    wgmma: float = 0.271  # for each multiply-add
-    mma: float = 1.31
-    score: float = 41.1
-    loaded_byte: float = 0.936
-    pointer_byte: float = 10.7  # more, without TMA
-    widened_byte: float = 5.63  # more, in FP8
-    step: float = 198  # its barriers and reductions, which only other programs hide
-    alone: float = 1.14  # times a step's work, where the program has four warps
-    latency: float = 476  # of a load, which the stages in flight hide
-    memory: float = 0.98  # times the bytes over the bandwidth
-    tail: float = 0.15  # of a last wave's idle share slows the reading too
-    merge_kernel: float = 2530
-    merge_last: float = 1260
-    merge_round: float = 319  # of the last program's loads
-    partial_byte: float = 1.02
-    stream_k: float = 3300
+    launch: float = 5120
+    program: float = 1510  # until its first block arrives, and after its last
+    program_element: float = 41.3  # of its Q and its output
+    turnover: float = 469  # more, where a tall tile follows another beside a program that is still running
+    wgmma: float = 0.247  # for each multiply-add
+    mma: float = 1.16
+    score: float = 38.7
+    loaded_byte: float = 1.19
+    pointer_byte: float = 9.16  # more, without TMA
+    widened_byte: float = 4.28  # more, in FP8
+    step: float = 162  # its barriers and reductions, which only other programs hide
+    alone: float = 1.04  # times a step's work, where the program has four warps
+    latency: float = 231  # of a load, which the stages in flight hide
+    memory: float = 0.958  # times the bytes over the bandwidth
+    tail: float = 0.131  # of a last wave's idle share slows the reading too
+    merge_kernel: float = 2720
+    merge_last: float = 1600
+    merge_round: float = 404  # of the last program's loads
+    partial_byte: float = 0.929
+    stream_k: float = 2660
 
 
 RATES = Rates()
@@ -76,8 +77,10 @@ def parts(
     resident = _resident(problem, config, target)
     waves, rest = divmod(programs, resident * sms)
     on_sms = waves * wave(resident, mean) + (wave(ceil_div(rest, sms), mean) if rest else 0)
+    if resident > 1 and config["block_m"] >= 64:
+        on_sms += rates.turnover * max(0, programs / sms - resident)
     if longest > 1.2 * mean:  # uneven programs do not end together
-        on_sms = _slower(on_sms, wave(1, longest))
+        on_sms = _slower(on_sms, wave(1, longest)) if programs > sms else wave(1, longest)
     rows = problem.batch * problem.heads * problem.q_len
     cached = problem.batch * problem.kv_heads * keys_seen(problem, problem.q_len, problem.kv_len) * key_bytes(problem)
     moved = share * cached + 2 * rows * (problem.head_dim + problem.v_head_dim)
@@ -127,4 +130,4 @@ def _last_merge(problem: AttentionProblem, config: dict[str, Any], splits: float
 
 
 def _slower(one: float, other: float) -> float:
-    return float((one**5 + other**5) ** 0.2)
+    return float((one**3 + other**3) ** (1 / 3))

@@ -28,6 +28,7 @@ LARGE = {
     "more queries than keys": case(**_MANY | {"kv_len": 300}, causal=True, lse=True),
     "large logits": case(**_MANY, twist="with_large_logits", causal=True, lse=True),
     "head_dim 192 with 128": case(**_MANY | {"head_dim": 192}, v_head_dim=128, causal=True),
+    "a padded head": decode(batch=2, heads=32, kv_heads=32, kv_len=1500, head_dim=96, layout="bshd"),
     "head_dim 512": case(**_MANY | {"head_dim": 512}),
     "left padding and sinks": case(**_MANY, left_padding=True, sinks=True, causal=True, lse=True),
     "packed and capped": case(**_MANY | {"batch": 9, "kv_len": 700}, packed=True, softcap=5.0, causal=True, lse=True),
@@ -69,8 +70,9 @@ def configs_of(case, device):
             return []
         whole = [config for config in candidates(space.problem, device) if config["splits"] == 1]
         if case == SCHEDULED:
-            whole = [whole[0] | change for change in _SCHEDULES]
-        return [config | {"splits": splits} for config in whole for splits in (1, 3)]
+            usual = next(config for config in whole if config["consumers"] == 2)
+            whole = [usual | change for change in _SCHEDULES]
+        return [config | {"splits": splits} for config in whole for splits in (1, 3, 20)]
     configs = covering_configs(space, every_value=case in EVERY_VALUE.values())
     if case in CASES.values():
         return [case.portable_config(device), *(each for each in configs if each["implementation"] != "portable")]

@@ -114,10 +114,16 @@ def test_a_default_with_long_keys_fills_most_sms(space_of):
         assert tiling.tile_count(space.problem, space.default()) > 0.8 * DEVICE.sm_count
 
 
-def test_any_size_starts_from_legal_configs_of_two_builds_whose_bands_fit_the_l2(space_of):
+@pytest.mark.parametrize("kv_len", [4000, 7544, 16000])
+def test_even_tiles_that_nearly_fill_their_last_wave_are_not_split(space_of, kv_len):
+    space = space_of(batch=2, heads=64, kv_heads=8, q_len=248, kv_len=kv_len, head_dim=128, causal=True)
+    assert tiling.tile_count(space.problem, space.default()) == 256
+
+
+def test_any_size_starts_from_legal_configs_whose_bands_fit_the_l2_and_whose_build_follows_their_consumers(space_of):
     chance, at_run_time = random.Random(0), dict.fromkeys(("pack_heads", "splits", "band"))
     for head_dim in range(32, 257, 8):
-        builds = set()
+        builds = {}
         for fields in chance.sample(suites.drawn(head_dim), 8):
             space = space_of(**fields | {"head_dim": head_dim})
             starts = list(configs.starts(space.problem, DEVICE))
@@ -125,5 +131,4 @@ def test_any_size_starts_from_legal_configs_of_two_builds_whose_bands_fit_the_l2
             assert not any(space.rejects(config) or space.skips(config) for config in starts)
             for default in starts[:1]:
                 assert default["band"] == 1 or band_bytes(space.problem, default) <= L2_BYTES
-                builds.add(str(default | at_run_time))
-        assert len(builds) <= 2
+                assert builds.setdefault(default["consumers"], default | at_run_time) == default | at_run_time

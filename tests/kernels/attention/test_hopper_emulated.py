@@ -7,10 +7,12 @@ import pytest
 import torch
 from support.emulator.launch import CPU, check_attention, emulating, small_device
 from support.emulator.sm import Emulator
+from support.emulator.swizzled import Atoms
 from support.emulator.warps import WarpHopper
 from support.kernels.attention import with_huge_logits
 
 from warptune.kernels.attention.hopper import launch as hopper
+from warptune.kernels.attention.hopper.tiling import HEADER_BYTES
 from warptune.kernels.attention.inputs import empty_outputs, random_tensors
 from warptune.kernels.attention.kernel import Attention
 from warptune.kernels.core.problems import parse_problem
@@ -54,6 +56,7 @@ CASES = {
     "an odd band": ({"heads": 3, "q_len": 130, "kv_len": 20}, {"order": "paired", "band": 2, "block_n": 32}),
     "scores near the cap and far from it": ({"softcap": 18.0, "dtype": "float16", "causal": True}, {}),
     "more splits than blocks": (GROUPED | {"q_len": 20, "causal": True, "sinks": True}, {"splits": 4}),
+    "two rounds of merging": ({"q_len": 5, "kv_len": 620}, {"splits": 20, "block_n": 32}),
     "packed splits": (GROUPED | {"batch": 2, "q_len": 20, "kv_len": 70, "packed": True}, {"splits": 2, "block_n": 32}),
     "padded splits": ({"batch": 2, "q_len": 20, "kv_len": 70, "lengths": True, "lse": False}, {"splits": 2}),
     "sums by the matrix units": ({"head_dim": 64, "causal": True, "sinks": True}, {"sum_by_mma": True, "block_n": 80}),
@@ -97,6 +100,15 @@ def test_float16_weights_stay_in_range(logit_gain):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_huge_logits_give_the_mean_of_the_top_keys(dtype, changes):
     check({"dtype": dtype, "q_len": 64, "kv_len": 200, "causal": True}, changes, twist=with_huge_logits)
+
+
+def test_the_rows_of_q_after_the_last_whole_pack_are_zeros(monkeypatch):
+    memories, allocate = [], Atoms.__init__
+    monkeypatch.setattr(Atoms, "__init__", lambda self, *sizes: (allocate(self, *sizes), memories.append(self))[0])
+    check({"heads": 5, "kv_heads": 1, "q_len": 9, "kv_len": 20, "head_dim": 128}, {"q_stages": 2}, sm_count=1)
+    strips = memories[0].units.flatten()[HEADER_BYTES:][: 4 * 64 * 128].view(4, 64, 128)
+    assert not strips[:, 60:].any()
+    assert strips[:, 0].any(1).all()
 
 
 def test_a_sink_that_is_nan_shows_in_its_head_alone():

@@ -162,6 +162,17 @@ def test_a_portable_config_must_fit_into_tensor_memory(kernel, fields, columns):
     assert f"{columns} columns of tensor memory" in space.rejects(default | {"block_n": 64})
 
 
+@pytest.mark.parametrize(
+    ("fields", "strip"), [({"batch": 1}, 128), ({"batch": 4}, 128), ({"batch": 5}, 32), ({"lengths": True}, 32)]
+)
+def test_a_head_is_padded_only_where_each_program_has_its_own_sm(kernel, fields, strip):
+    problem = decode(**{"batch": 2, "heads": 32, "kv_heads": 32, "kv_len": 9000, "head_dim": 96} | fields)
+    problem = problem.space(HOPPER).problem
+    default = kernel.default(problem, HOPPER)
+    assert default["block_d"] == strip
+    assert strip < 96 or 32 * problem.batch * split_count(problem, default, HOPPER) <= HOPPER.sm_count
+
+
 def test_the_options_leave_the_keys_of_plain_problems_as_they_were(kernel):
     problem = parse_problem(kernel, case(layout="bhsd", kv_dtype="bf16", softcap=0, packed=False).fields)
     assert problem_key(problem) == '{"batch":1,"head_dim":64,"heads":1,"kv_len":72,"q_len":40}'
