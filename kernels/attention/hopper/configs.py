@@ -63,7 +63,7 @@ def skips(problem: AttentionProblem, config: dict[str, Any], device: Device) -> 
     rows, tiles = problem.q_len * tiling.pack_of(problem, config), tiling.tile_count(problem, config)
     heads, splits = problem.batch * problem.heads // tiling.pack_of(problem, config), config["splits"]
     return bool(
-        problem.q_len * problem.group <= _MOST_DECODED_ROWS
+        rows <= _MOST_DECODED_ROWS
         or tiling.tile_rows(config) >= rows + tiling.CONSUMER_ROWS
         or config["block_n"] >= 2 * max(problem.kv_len, 128)
         or (config["order"] == "paired" and not problem.causal)
@@ -118,11 +118,12 @@ def _build(problem: AttentionProblem, device: Device, consumers: int) -> dict[st
         "order": "longest_first",
         "band": 1,
     }
-    widths = (128, 64, 32) if consumers == 1 else (128, 96, 64, 32)  # a lone consumer gains more from a third stage
-    blocks = [(block, by_mma) for block in widths for by_mma in (True, False)]
+    blocks = [(block, by_mma) for block in (128, 96, 64, 32) for by_mma in (True, False)]
     if consumers == 3:
         blocks = [(block, by_mma) for by_mma in (True, False) for block in (128, 112, 96, 80)]
     for (block_n, by_mma), (hold_q, q_stages), stages in product(blocks, ((True, 1), (False, 2), (False, 1)), (3, 2)):
+        if consumers == 1 and block_n in (64, 96) and stages < 3:  # its steps are too short to hide a load
+            continue
         config |= {"block_n": block_n, "num_stages": stages, "q_stages": q_stages}
         config |= {"hold_q": hold_q, "sum_by_mma": by_mma}
         if not rejects(problem, config, device):

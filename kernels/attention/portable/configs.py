@@ -129,6 +129,7 @@ class _Start(NamedTuple):
 _MOST_DECODE_ROWS = 32
 _STAGE_BYTES = 32 * 1024
 _PADDED_KEYS = 128  # of a block. With so much in flight, one program fills an SM
+_MOST_IDLE = 0.3  # of the SMs, while the others still read at the full rate
 _MOST_MERGED_BY_LAST = 2048  # elements of a tile's output
 _FEWEST_STREAMED = 8  # sequences
 _LEAST_STREAMED_BYTES = 160e6
@@ -236,9 +237,11 @@ def _decode_default(problem: AttentionProblem, device: Device) -> _Start:
 
 def _pads_head(problem: AttentionProblem, device: Device) -> bool:
     """One padded copy of a head arrives sooner than its strips. It can be a third slower where programs share an SM."""
-    is_alone = problem.q_len * problem.group <= SMALLEST_BLOCK and problem.batch * problem.kv_heads <= device.sm_count
-    is_plain = not (problem.fp8 or problem.ragged or _against_tma(problem, {"block_n": _PADDED_KEYS}))
-    return 64 < problem.head_dim < 128 and "wgmma" in target_of(device).features and is_alone and is_plain
+    if problem.fp8 or problem.latent or problem.ragged or _against_tma(problem, {"block_n": _PADDED_KEYS}):
+        return False
+    idle = device.sm_count % (problem.batch * problem.kv_heads)  # all of them, where there are more tiles
+    is_alone = problem.q_len * problem.group <= SMALLEST_BLOCK and idle <= _MOST_IDLE * device.sm_count
+    return is_alone and 64 < problem.head_dim < 128 and "wgmma" in target_of(device).features
 
 
 def _streams(problem: AttentionProblem, device: Device) -> bool:

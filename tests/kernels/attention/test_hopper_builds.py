@@ -114,6 +114,17 @@ def test_a_default_with_long_keys_fills_most_sms(space_of):
         assert tiling.tile_count(space.problem, space.default()) > 0.8 * DEVICE.sm_count
 
 
+@pytest.mark.parametrize(("heads", "q_len"), [(71, 1), (53, 1), (37, 3)])
+def test_few_queries_of_a_group_that_packs_badly_stay_portable(space_of, heads, q_len):
+    space = space_of(batch=64, heads=heads, kv_heads=1, q_len=q_len, kv_len=8192, head_dim=64, causal=True)
+    assert space.default()["implementation"] == "portable"
+
+
+def test_a_lone_consumer_of_a_wide_head_has_three_stages(space_of):
+    default = space_of(batch=2, heads=8, kv_heads=4, q_len=26, kv_len=4103, head_dim=256, causal=True).default()
+    assert [default[name] for name in ("consumers", "block_n", "num_stages")] == [1, 64, 3]
+
+
 @pytest.mark.parametrize("kv_len", [4000, 7544, 16000])
 def test_even_tiles_that_nearly_fill_their_last_wave_are_not_split(space_of, kv_len):
     space = space_of(batch=2, heads=64, kv_heads=8, q_len=248, kv_len=kv_len, head_dim=128, causal=True)

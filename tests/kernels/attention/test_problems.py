@@ -163,7 +163,14 @@ def test_a_portable_config_must_fit_into_tensor_memory(kernel, fields, columns):
 
 
 @pytest.mark.parametrize(
-    ("fields", "strip"), [({"batch": 1}, 128), ({"batch": 4}, 128), ({"batch": 5}, 32), ({"lengths": True}, 32)]
+    ("fields", "strip"),
+    [
+        ({"batch": 1}, 128),
+        ({"batch": 4}, 128),
+        ({"batch": 5}, 32),
+        ({"batch": 9, "kv_heads": 8}, 32),
+        ({"lengths": True}, 32),
+    ],
 )
 def test_a_head_is_padded_only_where_each_program_has_its_own_sm(kernel, fields, strip):
     problem = decode(**{"batch": 2, "heads": 32, "kv_heads": 32, "kv_len": 9000, "head_dim": 96} | fields)
